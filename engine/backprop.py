@@ -1,0 +1,227 @@
+"""The usual training step: loss, backward, clip, update."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from engine import ranks
+from engine.batches import size_of
+from engine.errors import require_count, require_positive
+from engine.metrics import Mean, named
+
+_AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass
+class Turn:
+    """What the loop knows about the batch in hand. A `Backprop` reads it even from inside a
+    custom step, which is why it travels in a context variable."""
+
+    known: Sequence["Backprop"] = ()
+    last: bool = False
+    """Whether the update is due with this batch, however few came before."""
+    filler: bool = False
+
+
+TURN: ContextVar[Turn | None] = ContextVar("turn", default=None)
+
+
+class Backprop:
+    """Call it with a batch. Each `accumulate`-th call updates the weights.
+
+    `loss(batch)` returns a scalar tensor, a `Mean`, or a mapping with one under `"loss"`.
+    Micro-batches and ranks are weighted by their counts, so the gradient is that of the joined
+    batch. It runs on the training thread, and reads no value from the device, except that fp16
+    does so once a step with an optimizer that is not fused.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        loss: Callable[[Any], Any],
+        *,
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+        precision: Literal["fp32", "bf16", "fp16"] = "fp32",
+    ) -> None:
+        _check_parts(model, optimizer, loss)
+        require_count("accumulate", accumulate)
+        for name, limit in (("clip_norm", clip_norm), ("clip_value", clip_value)):
+            if limit is not None:
+                require_positive(name, limit)
+        if precision not in _AUTOCAST:
+            raise ValueError(f"precision must be one of {list(_AUTOCAST)}; got {precision!r}")
+        self.model, self.optimizer, self.accumulate = model, optimizer, accumulate
+        self._loss, self._clip_norm, self._clip_value = loss, clip_norm, clip_value
+        self._autocast = _AUTOCAST[precision]
+        self._scaler: torch.amp.GradScaler | None = None
+        self._spread = ranks.spread_parts(model)
+        self._plain = accumulate == 1 and not self._spread and self._autocast is None
+        self._taken = 0
+        self._unit: Tensor | float = 1.0
+        self._counted: Tensor | float = 0.0
+
+    @property
+    def _device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    def _parts(self) -> dict[str, Any]:
+        """What a checkpoint must hold. The engine asks once the model is on its device."""
+        parts: dict[str, Any] = {"model": self.model, "optimizer": self.optimizer}
+        if self._autocast is torch.float16:
+            if self._scaler is None or self._scaled_on != self._device.type:
+                self._scaled_on: str = self._device.type
+                self._scaler = torch.amp.GradScaler(self._scaled_on)
+            parts["scaler"] = self._scaler
+        return parts
+
+    def __call__(self, batch: Any) -> Any:
+        """Returns what `loss` returned. Under fp16, an update also reports `skipped`, 0 or 1."""
+        if not self._plain:
+            return self._weighted(batch, TURN.get())
+        self.optimizer.zero_grad()
+        output = self._loss(batch)
+        _loss_in(output)[0].backward()
+        self._clip()
+        self.optimizer.step()
+        return output
+
+    def _weighted(self, batch: Any, turn: Turn | None) -> Any:
+        if turn is None:
+            self._parts()
+        elif self not in turn.known and (self.accumulate > 1 or self._autocast is torch.float16):
+            raise ValueError(
+                "A Backprop with accumulate or fp16 is called inside a custom step, and the "
+                "engine has to know of it. Name it: Engine(step, state={'main': backprop})."
+            )
+        turn = turn or Turn()
+        if self._taken == 0:
+            self.optimizer.zero_grad()
+        last = turn.last or self._taken + 1 == self.accumulate
+        with ranks.no_sync(() if last else self._spread):
+            if self._autocast is None:
+                output = self._loss(batch)
+            else:
+                with torch.autocast(self._device.type, self._autocast):
+                    output = self._loss(batch)
+            loss, count = _loss_in(output)
+            if self.accumulate > 1 or self._spread:
+                count = size_of(batch) if count is None else count
+                loss = loss * self._weight(0 if turn.filler else count)
+            if self._scaler:
+                loss = self._scaler.scale(loss)
+            # In a GAN, this backward pass must not add to what the other half is accumulating.
+            others = any(other._taken and other is not self for other in turn.known)
+            loss.backward(inputs=self._parameters() if others else None)
+        self._taken += 1
+        if last and (extra := self._update()):
+            return {**named(output), **extra}
+        return output
+
+    def _weight(self, count: Tensor | float) -> Tensor | float:
+        """This micro-batch's share, supposing that all are the size of the first.
+
+        Later counts are not known yet, so `_update` corrects the guess. With equal batches it is
+        right, and the gradient is bit for bit that of `loss / accumulate`.
+        """
+        if isinstance(count, Tensor):
+            count = count.detach().reshape(()).float()
+        if self._taken == 0:
+            first = ranks.average(count, self._device) if self._spread else count
+            self._unit, self._counted = _or_one(first) * self.accumulate, 0.0
+        self._counted = self._counted + count
+        return count / self._unit
+
+    def _finish(self) -> dict[str, Any]:
+        """Make the update for a window that the data left unfinished."""
+        if not self._taken:
+            return {}
+        ranks.sync_gradients(self._spread)
+        return self._update()
+
+    def _update(self) -> dict[str, Any]:
+        self._taken = 0
+        if self.accumulate > 1:
+            counted = ranks.average(self._counted, self._device) if self._spread else self._counted
+            correction = self._unit / _or_one(counted)
+            if isinstance(correction, Tensor) or correction != 1:
+                self._rescale(correction)
+        scaler = self._scaler
+        if scaler is None:
+            self._clip()
+            self.optimizer.step()
+            return {}
+        if self._clip_norm or self._clip_value:
+            scaler.unscale_(self.optimizer)
+            self._clip()
+        one = torch.ones((), device=self._device)
+        before = scaler.scale(one)  # The scale as a tensor: get_scale() would sync.
+        scaler.step(self.optimizer)
+        scaler.update()
+        return {"skipped": Mean(scaler.scale(one) < before, 1)}
+
+    def _rescale(self, factor: Tensor | float) -> None:
+        for parameter in self._parameters():
+            if (gradient := parameter.grad) is not None:
+                with torch.no_grad():
+                    local: Any = gradient
+                    (local.to_local() if ranks.is_shard(local) else local).mul_(factor)
+
+    def _clip(self) -> None:
+        if self._clip_value:
+            nn.utils.clip_grad_value_(self._parameters(), self._clip_value)
+        if self._clip_norm:
+            nn.utils.clip_grad_norm_(self._parameters(), self._clip_norm)
+
+    def _parameters(self) -> list[Tensor]:
+        groups = self.optimizer.param_groups
+        return [each for group in groups for each in group["params"] if each.requires_grad]
+
+
+def _or_one(count: Tensor | float) -> Tensor | float:
+    return count + (count == 0)
+
+
+def _loss_in(output: Any) -> tuple[Tensor, Tensor | float | None]:
+    loss, count = output, None
+    if not isinstance(loss, Tensor):
+        if isinstance(loss, Mapping):
+            if "loss" not in loss:
+                raise KeyError(f"loss(batch) returned a mapping without 'loss': {list(loss)}")
+            loss = loss["loss"]
+        if isinstance(loss, Mean):
+            count, loss = loss.count, loss.value
+        if not isinstance(loss, Tensor):
+            raise TypeError(
+                "loss(batch) must return a tensor, a Mean, or a mapping with one under 'loss'; "
+                f"got {type(loss).__name__}. Do not call .item() on it."
+            )
+    if loss.numel() != 1:
+        raise ValueError(f"The loss has shape {tuple(loss.shape)}. Reduce it, with .mean().")
+    return loss, count
+
+
+def _check_parts(model: object, optimizer: object, loss: object) -> None:
+    if not isinstance(model, nn.Module) or not hasattr(optimizer, "param_groups"):
+        raise TypeError(
+            "Backprop takes (model, optimizer, loss); got "
+            f"({type(model).__name__}, {type(optimizer).__name__}, {type(loss).__name__})"
+        )
+    if not callable(loss) or type(loss).__module__ == "torch.nn.modules.loss":
+        raise TypeError(
+            "Backprop's loss is a function of the batch, like "
+            f"`lambda batch: criterion(model(batch[0]), batch[1])`; got {type(loss).__name__}"
+        )
+    trained = {id(each) for group in optimizer.param_groups for each in group["params"]}
+    if not any(id(each) in trained for each in model.parameters()):
+        raise ValueError(
+            "The optimizer holds none of the model's parameters. Build it from "
+            "model.parameters(), after any call to distribute()."
+        )

@@ -1,0 +1,99 @@
+"""Looking inside a batch of any shape: its tensors, its size and its fingerprint."""
+
+import copy
+import dataclasses
+import zlib
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+MAX_NESTING = 32
+
+
+def map_tensors(batch: Any, change: Callable[[Tensor], Any], depth: int = 0) -> Any:
+    """The batch with `change` applied to each tensor. Containers keep their types."""
+    if isinstance(batch, Tensor):
+        return change(batch)
+    if isinstance(batch, Mapping):
+        items = dict(batch.items())
+    elif isinstance(batch, list | tuple):
+        items = dict(enumerate(batch))
+    elif dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        items = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
+    else:
+        return batch
+    _check_depth(depth)
+    new = {key: map_tensors(value, change, depth + 1) for key, value in items.items()}
+    if all(new[key] is value for key, value in items.items()):
+        return batch
+    if isinstance(batch, list | tuple):
+        kind: Any = type(batch)
+        return kind._make(new.values()) if hasattr(kind, "_make") else kind(new.values())
+    if isinstance(batch, Mapping) and not isinstance(batch, MutableMapping):
+        return new
+    clone = copy.copy(batch)  # Hugging Face's BatchEncoding keeps its other attributes this way.
+    for key, value in new.items():
+        if isinstance(clone, MutableMapping):
+            clone[key] = value
+        else:
+            object.__setattr__(clone, key, value)
+    return clone
+
+
+def size_of(batch: Any, depth: int = 0) -> int:
+    """How many samples a batch holds, or 1 where that cannot be told.
+
+    It is the length of the shallowest tensor, or else of the shallowest list of samples.
+    """
+    if isinstance(batch, list | tuple):
+        fields = batch
+    elif isinstance(batch, Tensor | np.ndarray):
+        return batch.shape[0] if batch.ndim else 1
+    elif isinstance(batch, Mapping):
+        fields = list(batch.values())
+    elif dataclasses.is_dataclass(batch):
+        fields = [getattr(batch, field.name) for field in dataclasses.fields(batch)]
+    else:
+        return 1
+    for field in fields:
+        if isinstance(field, Tensor | np.ndarray) and field.ndim:
+            return field.shape[0]
+    _check_depth(depth)
+    for candidate in (batch, *fields):
+        if _lists_samples(candidate):
+            return len(candidate)
+    return next((size for field in fields if (size := size_of(field, depth + 1)) > 1), 1)
+
+
+def _lists_samples(value: Any) -> bool:
+    """Whether this is a list with one like item for each sample, and not a list of fields."""
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    if isinstance(value[0], Mapping):
+        return all(isinstance(item, Mapping) and item.keys() == value[0].keys() for item in value)
+    return all(isinstance(item, str | bytes | int | float) for item in value)
+
+
+def fingerprint(batch: Any) -> int:
+    """A checksum of the start of each host tensor, to tell whether a replay met the same batch."""
+    crc = 0
+
+    def add(tensor: Tensor) -> Tensor:
+        nonlocal crc
+        if tensor.is_cpu and not tensor.is_sparse:
+            crc = zlib.crc32(repr(tensor.flatten()[:32].tolist()).encode(), crc)
+        return tensor
+
+    map_tensors(batch, add)
+    plain = batch if isinstance(batch, list | tuple) else [batch]
+    return zlib.crc32(repr([x for x in plain if isinstance(x, int | float | str)]).encode(), crc)
+
+
+def _check_depth(depth: int) -> None:
+    if depth >= MAX_NESTING:
+        raise ValueError(
+            f"A batch is nested more than {MAX_NESTING} levels deep, or contains itself. "
+            "Flatten it in the loader's collate_fn."
+        )

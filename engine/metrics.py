@@ -1,0 +1,118 @@
+"""Named, weighted means: reading them from a step's output, and adding them up."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from engine.device import keep
+
+MAX_METRICS = 10_000
+
+Reading = tuple[dict[str, Any], dict[str, Any]]
+"""Values and counts by name. Each is a number, or a 0-d tensor that is still on the device."""
+
+
+@dataclass(frozen=True)
+class Mean:
+    """A mean and its weight, such as a loss and its number of tokens. Either may be a tensor."""
+
+    value: Tensor | float
+    count: Tensor | float
+
+    def __post_init__(self) -> None:
+        count = self.count
+        if isinstance(count, Tensor):
+            if count.numel() != 1:
+                raise ValueError(f"Mean's count has shape {tuple(count.shape)}; pass its .sum()")
+        elif not (isinstance(count, Real) and 0 <= count < float("inf")):
+            raise ValueError(f"Mean's count must be a number, 0 or more; got {count!r}")
+
+
+def scalar(name: str, value: Any) -> float | Tensor:
+    """A number if the value is on the host already. Otherwise a copy that stays where it is."""
+    if isinstance(value, Tensor):
+        if value.numel() == 1 and not value.is_complex():
+            if type(value) is Tensor and value.is_cpu:
+                return float(value.item())  # Host memory: there is nothing to wait for.
+            whole = getattr(value, "full_tensor", None)  # A DTensor, like FSDP2's gradient norm.
+            return keep(whole() if whole else value)
+        problem = f"a {value.dtype} tensor of shape {tuple(value.shape)}. Reduce it, with .mean()"
+    elif isinstance(value, Real | np.bool_):
+        return float(value)
+    elif isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biuf":
+        return float(value.item())
+    else:
+        problem = f"a {type(value).__name__}: {value!r:.60}. Return a number, or leave it out"
+    raise TypeError(f"The metric {name!r} must be one number, but is {problem}.")
+
+
+def named(output: Any) -> Mapping[str, Any]:
+    """A step's output as a mapping. A lone value is the loss."""
+    if output is None:
+        return {}
+    if not isinstance(output, Mapping):
+        return {"loss": output}
+    if len(output) > MAX_METRICS:
+        raise ValueError(
+            f"A step returned {len(output):,} metrics, and the limit is {MAX_METRICS:,}. "
+            "Summarise them in the step."
+        )
+    return output
+
+
+def read(output: Any, size: int, split: str) -> Reading:
+    """The metrics in a step's output. Those that are not a `Mean` weigh `size`."""
+    values, counts = {}, {}
+    for key, value in named(output).items():
+        if not isinstance(key, str):
+            raise TypeError(f"A metric's name must be text; got the key {key!r}")
+        name = f"{split}/{key}"
+        if isinstance(value, Mean):
+            values[name], counts[name] = scalar(key, value.value), scalar(key, value.count)
+        else:
+            values[name], counts[name] = scalar(key, value), size
+    return values, counts
+
+
+class Sums:
+    """Running weighted means of numbers on the host."""
+
+    def __init__(self, sums: dict[str, list[float]] | None = None) -> None:
+        self.sums = sums or {}
+        """For each name, the weighted total and the weight."""
+
+    def add(self, values: Mapping[str, float], counts: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            pair = self.sums.get(name)
+            if pair is None:
+                pair = self.sums[name] = [0.0, 0.0]
+            if count := counts[name]:  # The mean of nothing is often NaN, and must not spread.
+                pair[0] += value * count
+                pair[1] += count
+
+    def means(self) -> dict[str, float]:
+        return {name: total / count for name, (total, count) in self.sums.items() if count}
+
+
+def merge(readings: Iterable[Reading]) -> Reading:
+    """The joint means of several micro-batches or ranks. A metric of no weight is left out."""
+    sums = Sums()
+    for values, counts in readings:
+        sums.add(values, counts)
+    means = sums.means()
+    return means, {name: sums.sums[name][1] for name in means}
+
+
+def tensors_in(readings: Iterable[Reading]) -> list[tuple[dict[str, Any], str]]:
+    """The places in these readings that still hold a tensor."""
+    return [
+        (part, name)
+        for reading in readings
+        for part in reading
+        for name, value in part.items()
+        if isinstance(value, Tensor)
+    ]

@@ -1,0 +1,118 @@
+"""The random streams: saving them, putting them back, and keeping other work off them."""
+
+import contextlib
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+Generator = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
+_CPU = torch.device("cpu")
+
+
+def capture(device: torch.device = _CPU) -> dict[str, Any]:
+    """The global streams of Python, NumPy, torch and the device. This needs no device sync."""
+    state = {
+        "python": _pack(random.getstate()),
+        "numpy": _plain(np.random.get_state(legacy=False)),
+        "torch": torch.get_rng_state(),
+    }
+    if device.type not in ("cpu", "meta"):
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def restore(state: dict[str, Any], device: torch.device = _CPU) -> None:
+    random.setstate(_unpack(state["python"]))
+    np.random.set_state(_arrays(state["numpy"]))
+    torch.set_rng_state(state["torch"])
+    if device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+def seed_host(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+def mix(*numbers: int) -> int:
+    """One seed from several numbers. Neighbouring inputs give unrelated seeds."""
+    return int(np.random.SeedSequence(numbers).generate_state(1, np.uint64)[0]) >> 1
+
+
+def state_of(generator: Generator) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, random.Random):
+        return _pack(generator.getstate())
+    if isinstance(generator, np.random.Generator):
+        return _plain(generator.bit_generator.state)
+    return _plain(generator.get_state(legacy=False))
+
+
+def set_states(generators: Sequence[Generator], states: Sequence[Any]) -> None:
+    for generator, state in zip(generators, states, strict=True):
+        if isinstance(generator, torch.Generator):
+            generator.set_state(state)
+        elif isinstance(generator, random.Random):
+            generator.setstate(_unpack(state))
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = _arrays(state)
+        else:
+            generator.set_state(_arrays(state))
+
+
+@contextlib.contextmanager
+def forked(device: torch.device = _CPU, generators: Sequence[Generator] = ()) -> Iterator[None]:
+    """Whatever is drawn inside, the streams are afterwards as they were before."""
+    streams, states = capture(device), [state_of(generator) for generator in generators]
+    try:
+        yield
+    finally:
+        set_states(generators, states)
+        restore(streams, device)
+
+
+def generators_in(source: object, depth: int = 4) -> list[Generator]:
+    """The generators held by a loader, its samplers, its datasets and their transforms."""
+    found: dict[int, Generator] = {}
+    for value in getattr(source, "__dict__", {}).values():
+        few = isinstance(value, list | tuple) and len(value) <= 32
+        for item in value if few else [value]:
+            if isinstance(item, Generator) and not isinstance(item, random.SystemRandom):
+                found[id(item)] = item
+            elif depth and _is_plain_object(item):
+                found.update((id(each), each) for each in generators_in(item, depth - 1))
+    return list(found.values())
+
+
+def _is_plain_object(value: object) -> bool:
+    private = type(value).__name__.startswith("_")  # A loader's live iterator, for one.
+    return not private and not isinstance(value, type | type(random) | torch.Tensor)
+
+
+# States are stored as bytes and plain values, which `weights_only=True` accepts and which are
+# quick to copy.
+
+
+def _pack(state: tuple[Any, ...]) -> tuple[Any, ...]:
+    return state[0], np.array(state[1], dtype="<u4").tobytes(), state[2]
+
+
+def _unpack(state: Sequence[Any]) -> tuple[Any, ...]:
+    return state[0], tuple(np.frombuffer(state[1], dtype="<u4").tolist()), state[2]
+
+
+def _plain(state: Any) -> Any:
+    if isinstance(state, np.ndarray):
+        return state.dtype.str, state.tobytes()
+    return {key: _plain(each) for key, each in state.items()} if isinstance(state, dict) else state
+
+
+def _arrays(state: Any) -> Any:
+    if isinstance(state, tuple):
+        return np.frombuffer(state[1], dtype=state[0]).copy()
+    return {key: _arrays(each) for key, each in state.items()} if isinstance(state, dict) else state

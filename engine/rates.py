@@ -1,0 +1,89 @@
+"""Learning rates: each group's base rate, times every subscriber's latest factor.
+
+A scaled group carries two extra keys, so they are saved and loaded with its optimizer:
+`base_lr`, and `scaled_lr`, the value last written here.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from engine.commands import ScaleLR
+
+
+class Rates:
+    """The only writer of learning rates. For the training thread."""
+
+    def __init__(self, optimizers: Mapping[str, Optimizer]) -> None:
+        self._optimizers = dict(optimizers)
+        self.factors: dict[str, dict[str, float]] = {}
+        """For each scaled optimizer, the latest factor of each subscriber."""
+        self._started = False
+
+    def scale(self, subscriber: str, command: ScaleLR) -> None:
+        wanted, found = command.optimizer, False
+        for name, optimizer in self._optimizers.items():
+            if wanted is None or wanted is optimizer or wanted == name:
+                if name not in self.factors:
+                    self.factors[name] = {}
+                self.factors[name][subscriber] = float(command.factor)
+                found = True
+        if not found:
+            raise ValueError(
+                f"{subscriber} scales the rate of an optimizer that the engine does not know. "
+                f"Name it in Engine(state=...). Known optimizers: {list(self._optimizers)}."
+            )
+
+    def apply(self) -> None:
+        for name, factors in self.factors.items():
+            # Sorted, because a product of floats depends on their order, and attach order must not.
+            factor = math.prod(sorted(factors.values()))
+            for group in self._optimizers[name].param_groups:
+                rate = group["lr"]
+                if isinstance(rate, Tensor):
+                    if not self._started or "base_lr" not in group:
+                        self._adopt(name, group)
+                    group["scaled_lr"] = group["base_lr"] * factor
+                    rate.fill_(group["scaled_lr"])  # In place, so a compiled step stays compiled.
+                else:
+                    if not self._started or rate != group.get("scaled_lr"):
+                        self._adopt(name, group)
+                    group["lr"] = group["scaled_lr"] = group["base_lr"] * factor
+        self._started = True
+
+    def _adopt(self, name: str, group: dict[str, Any]) -> None:
+        """Take a base rate from a group that is new, or whose rate was set between two runs."""
+        who = " and ".join(self.factors[name])
+        if "initial_lr" in group or (self._started and "scaled_lr" in group):
+            raise ValueError(
+                f"{who} cannot scale the rate of {name!r}: a torch scheduler or other code sets "
+                "it too, and each would undo the other. Keep either the torch scheduler or the "
+                "ScaleLR subscribers (WarmupCosine, Plateau), which compose."
+            )
+        rate, written = group["lr"], group.get("scaled_lr")
+        if isinstance(rate, Tensor) and written is not None:
+            written = torch.full_like(rate, written)
+        if written is None or rate != written:
+            group["base_lr"] = float(rate)
+
+    def current(self) -> dict[str, Any]:
+        """Each group's rate: `lr`, with the optimizer's name and group's index where needed."""
+        rates = {}
+        for name, optimizer in self._optimizers.items():
+            key = "lr" if len(self._optimizers) == 1 else f"lr/{name}"
+            groups = optimizer.param_groups
+            for index, group in enumerate(groups):
+                rate = group.get("lr")
+                if type(rate) is not float:
+                    if rate is None:  # Adafactor can work out its own.
+                        continue
+                    if not isinstance(rate, Tensor) or rate.is_cpu:
+                        rate = float(rate)
+                    elif name in self.factors:
+                        rate = group.get("scaled_lr", rate)
+                rates[key if len(groups) == 1 else f"{key}/{index}"] = rate
+        return rates

@@ -1,0 +1,196 @@
+"""Takes snapshots, one at a time, and sees each through to the subscribers that write it.
+
+The training thread freezes the state. A copier thread fills the host buffers during the next
+forward and backward pass, collects the states that live on other lanes, and releases the event.
+"""
+
+import asyncio
+import threading
+from collections.abc import Mapping
+from concurrent.futures import CancelledError, Future
+from time import perf_counter
+from types import MappingProxyType
+from typing import Any
+
+from torch import Tensor
+
+from engine.background import Writer
+from engine.batches import map_tensors
+from engine.copying import Copy, is_finite, tensors_by_path
+from engine.delivery import Delivery
+from engine.device import Device
+from engine.events import Snapshot
+from engine.ranks import Ranks, is_shard, on_host
+from engine.state import State
+
+
+class Snapshots:
+    """For the training thread, except for `_finish`."""
+
+    def __init__(
+        self,
+        state: State,
+        delivery: Delivery,
+        device: Device,
+        ranks: Ranks,
+        *,
+        overlap: bool,
+        plain_step: bool,
+    ) -> None:
+        self._state, self._delivery, self._device, self._ranks = state, delivery, device, ranks
+        self._background = delivery.background
+        self._overlap, self._plain_step = overlap, plain_step
+        self._buffers: dict[int, Tensor] = {}
+        self._copier: threading.Thread | None = None
+        self._writing: dict[str, Future[None]] = {}
+        self._hooks: list[Any] = []
+        self._pending: tuple[threading.Event, Any] | None = None
+        modules = state.modules.items()
+        self._sharded = any(is_shard(p) for _, module in modules for p in module.parameters())
+        self._group = ranks.shard_group() if self._sharded else None
+        # Some buffers are infinite on purpose, like attention masks and quantization ranges.
+        self._never_finite = {
+            key.rpartition(".")[2]
+            for _, module in modules
+            for key, buffer in (module.named_buffers() if self.wanted else ())
+            if not buffer.is_meta and not _is_lazy(buffer) and not is_finite(buffer)
+        }
+
+    @property
+    def wanted(self) -> bool:
+        return bool(self._delivery.bus.snapshot.writers)
+
+    def take(self, head: dict[str, Any]) -> None:
+        """Snapshot the state, together with `head`, the loop's own part of a checkpoint."""
+        delivery, waits = self._delivery, self._background.waits
+        if not (delivery.writes or self._sharded) or delivery.bus.snapshot.is_muted:
+            return
+        for sink, written in self._writing.items():
+            self._background.wait(written.done, f"snapshot:writing:{sink}")
+        self._background.check()
+        self.before_update()
+        states = {
+            label: delivery.state_of(owner, lambda state, path=label: Copy().take(state, path))  # type: ignore[misc]
+            for label, owner in delivery.stateful().items()
+        }
+
+        start = perf_counter()
+        copy, live = Copy(self._device, self._buffers, self._overlap), self._state.state_dict()
+        contents = {**head, "state": copy.take(live, "state"), "subscribers": states}
+        for label, state in states.items():
+            if not isinstance(state, Future):
+                states[label] = copy.take(state, label)
+        copied = threading.Event()
+        self._pending = copied, copy.launch(self._untouched(live))
+        if not self._hooks:
+            self._hooks = [
+                optimizer.register_step_pre_hook(lambda *_: self.before_update())
+                for optimizer in self._state.optimizers.values()
+                if hasattr(optimizer, "_optimizer_step_pre_hooks")
+            ]
+
+        event: Future[Snapshot] = Future()
+        event.set_running_or_notify_cancel()  # So that one cancelled lane cannot cancel it.
+        self._writing = {}
+        for owner, handler in delivery.bus.snapshot.writers:
+            lane = delivery.lane(owner)
+            lane.queue.append((_when_complete, (handler, event)))
+            self._writing[owner.label] = lane.call(lambda: None)
+        self._copier = threading.Thread(
+            target=self._finish,
+            args=(copy, copied, contents, event),
+            name="trainbus snapshot",
+            daemon=True,
+        )
+        self._copier.start()
+        if copy.seconds_at_once:
+            waits["snapshot:copied at once"] += copy.seconds_at_once
+        waits["snapshot"] += perf_counter() - start - copy.seconds_at_once
+
+    def _untouched(self, live: Mapping[str, Any]) -> set[int]:
+        """The device tensors that are known not to change before the next update.
+
+        A forward pass may write to weights and buffers, and a custom step to anything.
+        """
+        if not (self._overlap and self._plain_step and self._device.where.type != "cpu"):
+            return set()
+        return {id(tensor) for tensor in tensors_by_path(live["optimizer"]["state"]).values()}
+
+    def before_update(self) -> None:
+        """Let the copy finish. On the CPU that only saves time: a write would copy its tensor."""
+        if self._pending is None:
+            return
+        (copied, device_wait), self._pending = self._pending, None
+        device_wait()
+        if self._device.where.type == "cpu" and not copied.is_set():
+            start = perf_counter()
+            copied.wait()
+            waited = perf_counter() - start
+            self._background.waits["snapshot:copying"] += waited
+            self._background.waits["step"] -= waited
+
+    def _finish(
+        self,
+        copy: Copy,
+        copied: threading.Event,
+        contents: dict[str, Any],
+        event: "Future[Snapshot]",
+    ) -> None:
+        """On the copier thread."""
+        try:
+            try:
+                copy.complete()
+            finally:
+                copied.set()
+            for lane in list(self._background.lanes):
+                lane.wake()
+            ruined = self._first_ruined(contents["state"])
+            states = contents["subscribers"]
+            for label, state in states.items():
+                if isinstance(state, Future):
+                    states[label] = state.result()
+            if self._sharded:
+                ruined = next(filter(None, self._ranks.gather(ruined, self._group)), None)
+                contents = _with_shards(contents, copy.shards, self._group)
+            step, epoch, metrics = (contents[key] for key in ("step", "epoch", "metrics"))
+            event.set_result(
+                Snapshot(step, epoch, MappingProxyType(metrics), contents, ruined, self._group)
+            )
+        except CancelledError:
+            event.set_exception(RuntimeError("not saved, since a sink whose state it holds failed"))
+        except BaseException as error:
+            event.set_exception(error)
+
+    def _first_ruined(self, state: dict[str, Any]) -> str | None:
+        for name in (*self._state.modules, *self._state.optimizers):
+            for path, tensor in tensors_by_path(state[name], name).items():
+                if not is_finite(tensor) and path.rpartition(".")[2] not in self._never_finite:
+                    return path
+        return None
+
+    def close(self, timeout: float | None) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        if self._copier:
+            self._copier.join(timeout)
+        self._buffers = {}
+
+
+async def _when_complete(job: tuple[Writer, "Future[Snapshot]"]) -> None:
+    handler, event = job
+    await handler(await asyncio.wrap_future(event))
+
+
+def _with_shards(contents: dict[str, Any], shards: dict[int, Any], group: Any) -> dict[str, Any]:
+    wrapped: dict[int, Tensor] = {}
+
+    def wrap(tensor: Tensor) -> Tensor:
+        if id(tensor) in shards and id(tensor) not in wrapped:
+            wrapped[id(tensor)] = on_host(tensor, shards[id(tensor)], group)
+        return wrapped.get(id(tensor), tensor)
+
+    return dict(map_tensors(contents, wrap))
+
+
+def _is_lazy(tensor: Tensor) -> bool:
+    return type(tensor).__name__.startswith("Uninitialized")

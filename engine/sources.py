@@ -1,0 +1,155 @@
+"""Three ways to go through an epoch, and to get back into the middle of one."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+
+from engine import loaders, randomness
+from engine.batches import fingerprint
+from engine.subscribers import is_stateful
+
+
+def source_for(data: Any, rank: int) -> "Replayed":
+    if is_stateful(data):
+        return Asked(data)
+    return Indexed(data, rank) if loaders.is_indexed(data) else Replayed(data)
+
+
+class Replayed:
+    """Any iterable. To resume, its first batches are read again and thrown away."""
+
+    def __init__(self, data: Any) -> None:
+        self.data = data
+        self._running = loaders.altered(data) if loaders.is_plain_loader(data) else data
+        self._iterator: Iterator[Any] = iter(())
+        self._last: Any = None
+
+    def open(self, epoch: int, skip: int = 0) -> None:
+        loaders.set_epoch(self.data, epoch)
+        self._start()
+        for self._last in islice(self._iterator, skip):  # noqa: B020
+            pass
+
+    def _start(self) -> None:
+        if hasattr(self._running, "worker_init_fn") and hasattr(self._running, "num_workers"):
+            with loaders.shielded(self._running):
+                self._iterator = iter(self._running)
+        else:
+            self._iterator = iter(self._running)
+
+    def next(self) -> Any:
+        self._last = next(self._iterator)
+        return self._last
+
+    def mark(self) -> int | None:
+        """A checksum of the last batch taken, which a faithful resume finds again."""
+        return fingerprint(self._last)
+
+    def doubt(self) -> str | None:
+        """What is known beforehand to make a resume inexact."""
+        if not getattr(self.data, "num_workers", 0):
+            return None
+        if randomness.generators_in(getattr(self.data, "dataset", None)):
+            return (
+                "the dataset holds a random generator of its own, and its copies in the workers "
+                "cannot be saved. Draw from torch, random or numpy.random instead."
+            )
+        return self._worker_doubt()
+
+    def _worker_doubt(self) -> str | None:
+        if getattr(self.data, "persistent_workers", False):
+            return "persistent workers over an iterable dataset keep state that cannot be saved."
+        return None
+
+    def state_dict(self) -> Any:
+        return None
+
+    def load_state_dict(self, state: Any) -> None:
+        """Nothing to load: `open` finds the place."""
+
+    def forget(self) -> None:
+        """Drop what one epoch hands on to the next."""
+
+    def close(self) -> None:
+        """End any workers now. A traceback could keep their iterator alive for long."""
+        own = self._running is not self.data or not getattr(self.data, "persistent_workers", False)
+        if own and (shut_down := getattr(self._iterator, "_shutdown_workers", None)):
+            shut_down()
+        self._iterator = iter(())
+
+
+class Asked(Replayed):
+    """A loader with its own `state_dict`, which is trusted to find its place."""
+
+    def __init__(self, data: Any) -> None:
+        super().__init__(data)
+        self._running = data
+
+    def open(self, epoch: int, skip: int = 0) -> None:
+        super().open(epoch)
+
+    def mark(self) -> None:
+        return None
+
+    def _worker_doubt(self) -> str:
+        return (
+            "a loader with its own state_dict restores its place, but not the random streams of "
+            "its workers. If it augments at random, use a plain DataLoader."
+        )
+
+    def state_dict(self) -> Any:
+        return self.data.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self.data.load_state_dict(state)
+
+
+class Indexed(Replayed):
+    """An ordinary `DataLoader`. To resume, its sampler is replayed, and no sample is loaded."""
+
+    def __init__(self, data: Any, rank: int) -> None:
+        super().__init__(data)
+        self._rank = rank
+        self._seed: int | None = None
+        self._order = loaders.Order(loaders.order_of(data), data.num_workers > 0)
+        self._running = loaders.altered(data, self._order, generator=torch.Generator())
+
+    def open(self, epoch: int, skip: int = 0) -> None:
+        loaders.set_epoch(self.data, epoch)
+        # The very draw that iter(loader) makes, so the training stream is that of a plain loop.
+        if self._seed is None or not self.data.persistent_workers:
+            draw = torch.empty((), dtype=torch.int64, device="cpu")
+            self._seed = int(draw.random_(generator=self.data.generator))
+        order = self._order
+        order.skip = skip
+        if self.data.num_workers:
+            order.seed = randomness.mix(self._seed, epoch, self._rank)
+            self._running.generator.manual_seed(order.seed)
+        order.begin()
+        self._start()
+        if skip:
+            order.advance()
+        self._last = order.skipped
+
+    def next(self) -> Any:
+        batch = next(self._iterator)
+        self._last = self._order.issued.popleft()
+        return batch
+
+    def _worker_doubt(self) -> str | None:
+        if not getattr(self.data, "in_order", True):
+            return "the loader has in_order=False, so its batches come in no fixed order."
+        return None
+
+    def state_dict(self) -> Any:
+        return {"seed": self._seed, "share": getattr(self._order.inner, "seed", None)}
+
+    def load_state_dict(self, state: Any) -> None:
+        self._seed = state["seed"]
+        if isinstance(self._order.inner, loaders.Share) and state["share"] is not None:
+            self._order.inner.seed = state["share"]
+
+    def forget(self) -> None:
+        self._seed = None

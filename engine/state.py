@@ -1,0 +1,215 @@
+"""The things named in `Engine(state=...)`: their device, their mode, saving and loading them."""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from engine import ranks
+from engine.backprop import Backprop
+from engine.batches import map_tensors
+from engine.subscribers import is_stateful
+
+
+class State:
+    """For the training thread."""
+
+    def __init__(
+        self, step: object, given: Mapping[str, Any] | None, device: torch.device | None
+    ) -> None:
+        if given is not None and not isinstance(given, Mapping):
+            raise TypeError("state is a mapping, like {'model': model, 'optimizer': optimizer}")
+        given = dict(given or {})
+        steps = {f"{name}_": each for name, each in given.items() if isinstance(each, Backprop)}
+        if isinstance(step, Backprop):
+            steps = {"": step, **{key: each for key, each in steps.items() if each is not step}}
+        self.backprops = list(steps.values())
+        self.parts = {name: each for name, each in given.items() if not isinstance(each, Backprop)}
+        for name, part in self.parts.items():
+            if not isinstance(name, str) or not is_stateful(part):
+                raise TypeError(
+                    f"state[{name!r}] is a {type(part).__name__}. Each entry needs a text key, and "
+                    "state_dict and load_state_dict methods. Keep a lone tensor in an nn.Module."
+                )
+        lengths = {each.accumulate for each in self.backprops} or {1}
+        if len(lengths) > 1:
+            raise ValueError(f"One step is one update, so accumulate must be equal; got {lengths}")
+        (self.accumulate,) = lengths
+
+        for prefix, backprop in steps.items():
+            if device is not None:
+                backprop.model.to(device)
+            for name, part in backprop._parts().items():
+                named_already = prefix and any(part is known for known in self.parts.values())
+                if not named_already and self.parts.setdefault(prefix + name, part) is not part:
+                    raise ValueError(f"state[{prefix + name!r}] is Backprop's. Use another name.")
+        self.modules = {k: v for k, v in self.parts.items() if isinstance(v, nn.Module)}
+        self.optimizers = {k: v for k, v in self.parts.items() if hasattr(v, "param_groups")}
+        self._device = device
+        if device is not None:
+            for module in self.modules.values():
+                module.to(device)
+            for optimizer in self.optimizers.values():
+                if optimizer.state:  # Loading moves the moments to their parameters.
+                    optimizer.load_state_dict(optimizer.state_dict())
+
+    def device(self) -> torch.device:
+        tensors = (t for m in self.modules.values() for t in (*m.parameters(), *m.buffers()))
+        return self._device or next((tensor.device for tensor in tensors), torch.device("cpu"))
+
+    def start_training(self) -> None:
+        """Wake each trained model that is in eval mode as a whole, as a pretrained one is.
+
+        A model that is in train mode is left alone, so submodules frozen in eval mode stay so.
+        """
+        groups = [group for each in self.optimizers.values() for group in each.param_groups]
+        trained = {id(parameter) for group in groups for parameter in group["params"]}
+        for module in self.modules.values():
+            parameters = list(module.parameters())
+            learns = any(p.requires_grad and (id(p) in trained or not trained) for p in parameters)
+            if not _unwrapped(module).training and (learns or not parameters):
+                module.train()
+
+    @contextlib.contextmanager
+    def keeping_modes(self) -> Iterator[None]:
+        modes = [(each, each.training) for m in self.modules.values() for each in m.modules()]
+        try:
+            yield
+        finally:
+            for module, training in modes:  # Parents come first, so their children have the say.
+                if module.training != training:
+                    module.train(training)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        spread = [part for module in self.modules.values() for part in ranks.spread_parts(module)]
+        with self.keeping_modes(), torch.no_grad(), ranks.evaluating(spread):
+            for module in self.modules.values():
+                module.eval()
+            yield
+
+    def state_dict(self) -> dict[str, Any]:
+        """Each part's state, which still aliases the live tensors. No key names a wrapper."""
+        return {
+            name: _plain_state(part) if name in self.modules else part.state_dict()
+            for name, part in self.parts.items()
+        }
+
+    def differences(self, saved: Mapping[str, Any]) -> list[str]:
+        """Why the saved state cannot be loaded. Nothing is changed."""
+        found = [f"it has no state for {name!r}" for name in self.parts if name not in saved]
+        for name in self.modules.keys() & saved.keys():
+            live, old = _plain_state(self.modules[name]), saved[name]
+            found += [f"it lacks {name}.{key}" for key in live if key not in old]
+            found += [f"the model has no {name}.{key}" for key in old if key not in live]
+            found += [
+                f"{name}.{key} is {tuple(old[key].shape)} there and {tuple(tensor.shape)} here"
+                for key, tensor in live.items()
+                if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor)
+                if key in old and old[key].shape != tensor.shape
+            ]
+        for name in self.optimizers.keys() & saved.keys():
+            here, there = self.optimizers[name].param_groups, saved[name]["param_groups"]
+            sizes = [[len(group["params"]) for group in groups] for groups in (there, here)]
+            if sizes[0] != sizes[1]:
+                found.append(f"{name} has groups of {sizes[0]} tensors there and {sizes[1]} here")
+            elif missing := self.optimizers[name].defaults.keys() - there[0].keys() - _NEWER_FLAGS:
+                found.append(f"{name} was another kind of optimizer, without {sorted(missing)}")
+        return found
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        for name, part in self.parts.items():
+            if name in self.modules:
+                _load_module(part, saved[name])
+            elif name in self.optimizers:
+                _load_optimizer(part, saved[name])
+            else:
+                part.load_state_dict(owned(saved[name]))
+
+
+_NEWER_FLAGS = {"decoupled_weight_decay", "fused", "foreach", "capturable", "differentiable"}
+
+
+def owned(saved: Any) -> Any:
+    """A copy of loaded state that is safe to keep.
+
+    Optimizers alias what they load. Loaded storage may be a mapped file, and torch cannot make it
+    copy-on-write, so every later snapshot would have to copy it at once.
+    """
+    return map_tensors(saved, torch.clone)
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    while (inner := _wrapped_name(module)) is not None:
+        module = module.get_submodule(inner)
+    return module
+
+
+def _wrapped_name(module: nn.Module) -> str | None:
+    if isinstance(module, DistributedDataParallel | nn.DataParallel):
+        return "module"
+    return "_orig_mod" if "_orig_mod" in module._modules else None
+
+
+def _plain_key(module: nn.Module, key: str) -> str:
+    """A state key without the parts that torch.compile and DDP put into it."""
+    kept, current = [], module
+    for part in key.split("."):
+        if part != _wrapped_name(current):
+            kept.append(part)
+        current = current._modules.get(part) or current
+    return ".".join(kept)
+
+
+def _renamed(state: Any, names: Mapping[str, str]) -> Any:
+    renamed: Any = OrderedDict((names.get(key, key), value) for key, value in state.items())
+    if hasattr(state, "_metadata"):
+        renamed._metadata = {names.get(key, key): value for key, value in state._metadata.items()}
+    return renamed
+
+
+def _plain_names(module: nn.Module, state: Any) -> dict[str, str]:
+    keys = (*state, *getattr(state, "_metadata", ()))
+    return {key: _plain_key(module, key) for key in keys if "_orig_mod" in key or "module" in key}
+
+
+def _plain_state(module: nn.Module) -> Any:
+    module = _unwrapped(module)
+    state = module.state_dict()
+    names = _plain_names(module, state)
+    return _renamed(state, names) if names else state
+
+
+def _load_module(module: nn.Module, saved: Any) -> None:
+    module = _unwrapped(module)
+    live = module.state_dict()
+    saved = _renamed(saved, {plain: key for key, plain in _plain_names(module, live).items()})
+    for key, tensor in live.items():
+        if ranks.is_shard(tensor):
+            saved[key] = ranks.like(saved[key], tensor)
+    module.load_state_dict(saved)
+
+
+def _load_optimizer(optimizer: Any, saved: Any) -> None:
+    parameters = [each for group in optimizer.param_groups for each in group["params"]]
+
+    def place(value: Any, parameter: Any) -> Any:
+        sharded = ranks.is_shard(parameter) and getattr(value, "shape", None) == parameter.shape
+        return ranks.like(value, parameter) if sharded else owned(value)
+
+    state = {
+        key: {name: place(value, parameters[key]) for name, value in entry.items()}
+        if isinstance(key, int)
+        else owned(entry)
+        for key, entry in saved["state"].items()
+    }
+    rest = owned({key: value for key, value in saved.items() if key != "state"})
+    rates = [group.get("lr") for group in optimizer.param_groups]
+    optimizer.load_state_dict({**rest, "state": state})
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        if isinstance(rate, Tensor):  # A compiled step or a CUDA graph holds this very tensor.
+            group["lr"] = rate.fill_(float(group["lr"]))
