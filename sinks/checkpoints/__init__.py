@@ -1,0 +1,1 @@
+"""Checkpoints: when to save (`saver`), what to keep (`ranking`), how to commit (`store`)."""

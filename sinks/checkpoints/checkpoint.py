@@ -1,0 +1,72 @@
+"""Reading one checkpoint file, and making sure that it is whole."""
+
+import pickle
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sinks.checkpoints import shards
+from sinks.files import StrPath, resolve
+
+NEWEST_FORMAT = 1
+
+
+class DamagedCheckpoint(ValueError):
+    """A checkpoint cannot be trusted. The message names the file and the cause."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A file that has been verified. Pass it to `fit(resume=...)`, or `load()` it."""
+
+    path: Path
+    step: int
+    epoch: int
+    metrics: Mapping[str, float]
+    _places: Mapping[str, Any] = field(repr=False, compare=False)
+
+    @classmethod
+    def read(cls, path: StrPath) -> "Checkpoint":
+        """Verify every byte of a file. Raises `DamagedCheckpoint` if that fails."""
+        path = resolve(path)
+        if path.is_dir():
+            raise IsADirectoryError(f"{path} is a folder. Use RunFolder(folder).latest().")
+        try:
+            _check_archive(path)
+            contents = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            version = contents["format"]
+            if version <= NEWEST_FORMAT:
+                shards.verify(path, contents)
+                step, epoch, metrics = (contents[key] for key in ("step", "epoch", "metrics"))
+                return cls(path, step, epoch, metrics, contents.get("best", {}))
+        except (FileNotFoundError, PermissionError, MemoryError):
+            raise
+        except Exception as error:  # A damaged archive fails in all sorts of ways.
+            cause = f"{type(error).__name__}: {error}"
+            if isinstance(error, pickle.UnpicklingError):
+                cause = "it holds objects that are not safe to load"
+            raise DamagedCheckpoint(
+                f"{path} is damaged or no trainbus checkpoint ({cause})"
+            ) from error
+        raise ValueError(
+            f"{path} has format {version}, and this trainbus reads up to {NEWEST_FORMAT}. "
+            "Upgrade trainbus."
+        )
+
+    def load(self) -> dict[str, Any]:
+        """The contents, on the CPU. `["state"]["model"]` is the plain model's state dict."""
+        contents = torch.load(self.path, map_location="cpu", weights_only=True)
+        return shards.assemble(self.path, contents)
+
+
+def _check_archive(path: Path) -> None:
+    """torch writes a CRC for each member of its zip archive, but never checks one."""
+    with zipfile.ZipFile(path) as archive:
+        # torch would take a member flagged as a folder for empty, and leave its tensor unset.
+        flagged = next((each.filename for each in archive.infolist() if each.external_attr), None)
+        if bad := flagged or archive.testzip():
+            raise ValueError(f"{bad} fails its checksum")

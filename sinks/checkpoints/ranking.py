@@ -1,0 +1,28 @@
+"""What to keep: the best few steps by each monitor."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from sinks.monitor import Monitor
+
+Places = dict[str, list[tuple[int, float]]]
+"""For each metric, the (step, value) of its best checkpoints, best first."""
+
+
+def offer(places: Places, monitor: Monitor, step: int, value: float, size: int) -> bool:
+    """Enter a score if it earns one of `size` places. Says whether it did."""
+    others = [entry for entry in places.get(monitor.name, ()) if entry[0] != step]
+    for index, (_, rival) in enumerate([*others, (0, monitor.worst)][:size]):
+        if monitor.better(value, rival):
+            places[monitor.name] = [*others[:index], (step, value), *others[index:]][:size]
+            return True
+    return False
+
+
+def among(places: Mapping[str, Sequence[tuple[int, float]]], steps: Collection[int]) -> Places:
+    return {
+        name: [each for each in entries if each[0] in steps] for name, entries in places.items()
+    }
+
+
+def ranked_steps(places: Places) -> set[int]:
+    return {step for entries in places.values() for step, _ in entries}

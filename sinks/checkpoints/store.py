@@ -1,0 +1,137 @@
+"""A folder of checkpoints: naming, committing, finding and deleting them."""
+
+import re
+import shutil
+import warnings
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sinks.checkpoints import shards
+from sinks.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint
+from sinks.files import PARTIAL, Lock, committed, set_aside
+
+WHOLE, WEIGHTS = "step", "best"
+_STEM = rf"({WHOLE}|{WEIGHTS})-(\d{{8,}})"
+_FILE = re.compile(rf"{_STEM}\.pt")
+_SHARDS = re.compile(rf"{_STEM}\.[0-9a-f]{{8}}\.shards")
+_DEBRIS = re.compile(rf"\.{_STEM}\.pt{re.escape(PARTIAL)}")
+
+
+def is_checkpoint(path: Path) -> bool:
+    return _FILE.fullmatch(path.name) is not None
+
+
+def checkpoint_of(path: Path) -> Path | None:
+    """The checkpoint that a file is, or holds shards of."""
+    if shard := _SHARDS.fullmatch(path.parent.name):
+        return path.parent.with_name(f"{shard[1]}-{shard[2]}.pt")
+    return path if is_checkpoint(path) else None
+
+
+class Store:
+    """Reading is for any process. The methods that change the folder need its `lock`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.lock = Lock(folder / ".lock")
+
+    def files(self, kind: str) -> dict[int, Path]:
+        """The committed files of one kind, by step, newest first."""
+        found = {int(m[2]): path for path, m in self._matching(_FILE) if m[1] == kind}
+        return dict(sorted(found.items(), reverse=True))
+
+    def _matching(self, pattern: re.Pattern[str]) -> list[tuple[Path, re.Match[str]]]:
+        paths = self.folder.iterdir() if self.folder.exists() else ()
+        return [(path, match) for path in paths if (match := pattern.fullmatch(path.name))]
+
+    def latest(self) -> Checkpoint | None:
+        while True:
+            try:
+                return self._first_whole(self.files(WHOLE).values())
+            except FileNotFoundError as error:  # A live run pruned it. A newer one is there.
+                if error.filename and Path(error.filename).is_symlink():
+                    raise
+
+    def best(self, name: str | None) -> Checkpoint | None:
+        while (latest := self.latest()) is not None:
+            names = list(latest._places)
+            if name not in names and (name is not None or len(names) != 1):
+                raise ValueError(f"Asked for the best by {name!r}, but this run ranks by {names}")
+            paths = self.files(WHOLE) | self.files(WEIGHTS)
+            steps = [step for step, _ in latest._places[name or names[0]]]
+            try:
+                found = self._first_whole(paths[step] for step in steps if step in paths)
+            except FileNotFoundError:
+                continue
+            if found or max(paths, default=0) == latest.step or not self.lock.is_taken():
+                return found
+        return None
+
+    def _first_whole(self, paths: Iterable[Path]) -> Checkpoint | None:
+        damage = []
+        for path in paths:
+            try:
+                found = Checkpoint.read(path)
+            except DamagedCheckpoint as error:
+                if not path.exists():
+                    raise FileNotFoundError(path) from error
+                damage.append(str(error))
+            else:
+                if damage:
+                    warnings.warn(f"{'; '.join(damage)}. Using {path.name} instead.", stacklevel=4)
+                return found
+        if damage:
+            raise DamagedCheckpoint(
+                f"{'; '.join(damage)}. There is no other to fall back on. Restore a copy, or move "
+                f"{self.folder} away to start afresh."
+            )
+        return None
+
+    def commit(self, kind: str, contents: Mapping[str, Any], shard_group: Any) -> None:
+        """With a `shard_group` every rank calls this, and the holder of the lock commits."""
+        path = self.folder / f"{kind}-{contents['step']:08d}.pt"
+        if shard_group is not None:
+            contents = shards.write(path, contents, shard_group)
+        if not self.lock.ours:
+            return
+        torch.serialization.set_crc32_options(True)
+        with committed(path) as partial:
+            try:
+                torch.save(contents, partial)
+            except RuntimeError as error:  # torch's own words for this are of no help.
+                free = shutil.disk_usage(self.folder).free / 1e6
+                raise OSError(
+                    f"Could not write {path}. Is the disk full? {free:,.0f} MB free."
+                ) from error
+        self._drop_shards(path, but=shards.folder_of(path, contents))
+
+    def prune(self, kind: str, keep: Collection[int]) -> None:
+        for step, path in self.files(kind).items():
+            if step not in keep:
+                path.unlink()  # The marker goes first, so a kill here leaves only debris.
+                self._drop_shards(path)
+
+    def _drop_shards(self, path: Path, but: Path | None = None) -> None:
+        for folder, match in self._matching(_SHARDS):
+            if folder != but and path.stem == f"{match[1]}-{match[2]}":
+                shutil.rmtree(folder)
+
+    def clear_after(self, step: int) -> None:
+        """Remove what a kill left behind, and move aside checkpoints later than `step`."""
+        for path, _ in self._matching(_DEBRIS):
+            path.unlink()
+        for folder, match in self._matching(_SHARDS):
+            if not folder.with_name(f"{match[1]}-{match[2]}.pt").exists():
+                shutil.rmtree(folder)
+            elif int(match[2]) > step:
+                set_aside(folder)
+        for path, match in self._matching(_FILE):
+            if int(match[2]) > step:
+                warnings.warn(
+                    f"{path.name} is later than step {step}, where this run starts. "
+                    f"It is kept as {set_aside(path).name}.",
+                    stacklevel=2,
+                )

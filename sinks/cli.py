@@ -1,0 +1,118 @@
+"""The `trainbus` command: look at run folders, finished, live or crashed."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from sinks.checkpoints.checkpoint import Checkpoint
+from sinks.checkpoints.store import Store
+from sinks.export import export_weights
+from sinks.files import resolve
+from sinks.logs.progress import describe_waits, say
+from sinks.reports.html_report import write_report
+from sinks.reports.summary import CHECKPOINTS, summarise
+from sinks.text import brief, printable
+
+
+def show(options: argparse.Namespace) -> None:
+    run = summarise(options.run)
+    lines = {
+        "run": run.folder,
+        "status": run.status + (f" ({run.ending['reason']})" if run.ending else ""),
+        "logged to": f"step {run.step:,}, epoch {run.epoch}",
+        "latest": brief(run.latest),
+        "best": ", ".join(
+            f"{brief({name: best['value']})} at epoch {best['epoch']}, step {best['step']:,}"
+            for name, best in run.bests.items()
+        ),
+        "checkpoints": " ".join(path.name for path in run.checkpoints),
+        "time": describe_waits(run.waits),
+        "config": "  ".join(f"{k}={v}" for k, v in run.record["attempts"][-1]["config"].items()),
+    }
+    for name, value in lines.items():
+        if value:
+            say(f"{name:<12} {printable(value)}")
+
+
+def compare(options: argparse.Namespace) -> None:
+    runs = [summarise(folder) for folder in options.runs]
+    configs = [run.record["attempts"][-1]["config"] for run in runs]
+    columns = []
+    for folder, run, config in zip(options.runs, runs, configs, strict=True):
+        column = {
+            "": folder,
+            "status": run.status,
+            "step": f"{run.step:,}",
+            "epoch": str(run.epoch),
+        }
+        column |= {f"best {name}": f"{best['value']:.4g}" for name, best in run.bests.items()}
+        column |= {f"last {name}": f"{value:.4g}" for name, value in run.latest.items()}
+        differing = (key for key in config if any(c.get(key) != config[key] for c in configs))
+        columns.append(column | {f"config {key}": str(config[key]) for key in differing})
+    names = dict.fromkeys(name for column in columns for name in column)
+    table = [[printable(c) for c in (n, *(col.get(n, "-") for col in columns))] for n in names]
+    widths = [max(map(len, cells)) for cells in zip(*table, strict=True)]
+    for cells in table:
+        say("  ".join(map(str.ljust, cells, widths)).rstrip())
+
+
+def report(options: argparse.Namespace) -> None:
+    say(printable(write_report(options.run)))
+
+
+def export(options: argparse.Namespace) -> None:
+    source = resolve(options.run)
+    checkpoint: Checkpoint | None
+    if source.is_file():
+        checkpoint = Checkpoint.read(source)
+    else:
+        store = Store(source / CHECKPOINTS if (source / CHECKPOINTS).is_dir() else source)
+        checkpoint = store.latest()
+        if checkpoint and not options.latest and (options.best or checkpoint._places):
+            checkpoint = store.best(options.best or next(iter(checkpoint._places)))
+    if checkpoint is None:
+        raise FileNotFoundError(f"{source} has no such checkpoint yet")
+    target = resolve(
+        options.output or (source.parent if source.is_file() else source) / "model.safetensors"
+    )
+    if target.suffix != ".safetensors":
+        raise ValueError(f"The output's name must end in .safetensors; got {target.name}")
+    export_weights(checkpoint, options.module, target)
+    say(
+        printable(
+            f"Wrote step {checkpoint.step:,} to {target}  {brief(checkpoint.metrics)}".strip()
+        )
+    )
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="trainbus", description=__doc__)
+    commands = parser.add_subparsers(required=True, metavar="command")
+    helps = {
+        show: "print a run's status, metrics and checkpoints",
+        compare: "print several runs side by side",
+        report: "render report.html into a run's folder",
+        export: "write the best weights as safetensors",
+    }
+    for action, words in helps.items():
+        command = commands.add_parser(action.__name__, help=words, description=words)
+        command.set_defaults(action=action)
+        if action is compare:
+            command.add_argument("runs", nargs="+", help="run folders")
+        else:
+            command.add_argument(
+                "run", help="a run folder" + ", or a checkpoint" * (action is export)
+            )
+        if action is export:
+            command.add_argument("-o", "--output", help="default: model.safetensors in the folder")
+            command.add_argument("--module", help="its name in the engine's state; default: model")
+            which = command.add_mutually_exclusive_group()
+            which.add_argument("--best", metavar="METRIC", help="default: the run's first monitor")
+            which.add_argument("--latest", action="store_true", help="the newest, not the best")
+    options = parser.parse_args(arguments)
+    try:
+        options.action(options)
+    except (OSError, ValueError, ImportError) as error:
+        print(f"trainbus: {printable(error)}", file=sys.stderr)
+        return 1
+    return 0

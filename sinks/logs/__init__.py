@@ -1,0 +1,1 @@
+"""Logs: `windows` makes the rows, and each other module writes or reads one format."""

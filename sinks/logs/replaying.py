@@ -1,0 +1,97 @@
+"""Feeds a recorded log to deciding subscribers, with no model."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
+
+from engine import Closed, Engine, EpochEnd, IterEnd, RunStart, Save, ScaleLR, Stop, ValEnd
+from sinks.files import StrPath, resolve
+from sinks.logs.jsonl import ROW_KEYS, read_rows
+from sinks.logs.windows import Row
+
+Command = Stop | Save | ScaleLR
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """Where a replay ended, the reason if a subscriber stopped it, and each (step, command)."""
+
+    step: int
+    epoch: int
+    reason: str | None
+    commands: tuple[tuple[int, Command], ...]
+
+
+def replay(log: StrPath | Iterable[Row], *subscribers: object) -> Replayed:
+    """Send a log's rows to the `def` handlers, on this thread, until one returns a `Stop`.
+
+    `log` is a run folder, a `JsonlLog` file, or rows. There is one `IterEnd` for each row, not for
+    each step. No writer runs.
+    """
+    if isinstance(log, Iterable) and not isinstance(log, str):
+        rows = list(log)
+    else:
+        path = resolve(log)
+        rows = list(read_rows(path / "log.jsonl" if path.is_dir() else path))
+    if not rows:
+        raise ValueError("There is nothing to replay: the log has no rows")
+    bus = Engine(lambda batch: None).attach(*subscribers).bus
+    commands: list[tuple[int, Command]] = []
+    stops: list[Stop] = []
+
+    def send(event: Any) -> None:
+        for _, handler in bus.channels[type(event)].deciders:
+            for command in _commands(handler(event)):
+                commands.append((event.step, command))
+                if isinstance(command, Stop):
+                    stops.append(command)
+
+    step = epoch = 0
+    try:
+        send(_start(rows))
+        for row, following in zip(rows, [*rows[1:], {}], strict=True):
+            if stops and row["step"] != step:  # A stop takes effect once its boundary is over.
+                break
+            step, epoch = row["step"], row["epoch"]
+            send(_event(row, following.get("event") == "epoch_end" and following["step"] == step))
+    finally:
+        send(Closed(step, epoch))
+    stop = min(stops, key=lambda each: (not each.final, each.reason), default=None)
+    return Replayed(step, epoch, stop.reason if stop else None, tuple(commands))
+
+
+def _start(rows: list[Row]) -> RunStart:
+    names = {name for row in rows if row["event"] == "val_end" for name in row if "/" in name}
+    return RunStart(
+        0,
+        0,
+        total_steps=rows[-1]["step"],
+        total_epochs=rows[-1]["epoch"],
+        steps_per_epoch=next((row["step"] for row in rows if row["event"] == "epoch_end"), None),
+        splits=tuple(sorted({name.partition("/")[0] for name in names} - {"lr"})),
+        writes=False,
+    )
+
+
+def _event(row: Row, ends_epoch: bool) -> IterEnd | ValEnd | EpochEnd:
+    numbers = {name: float(value) for name, value in row.items() if name not in ROW_KEYS}
+    rates = {name: numbers.pop(name) for name in list(numbers) if name.partition("/")[0] == "lr"}
+    where: tuple[int, int, Mapping[str, float]] = (
+        row["step"],
+        row["epoch"],
+        MappingProxyType(numbers),
+    )
+    if row["event"] == "iter_end":
+        return IterEnd(*where, MappingProxyType(dict.fromkeys(numbers, 1)), MappingProxyType(rates))
+    return ValEnd(*where, ends_epoch=ends_epoch) if row["event"] == "val_end" else EpochEnd(*where)
+
+
+def _commands(answer: Any) -> Iterator[Command]:
+    if isinstance(answer, Command):
+        yield answer
+    elif isinstance(answer, list | tuple | Iterator):
+        for each in answer:
+            yield from _commands(each)
+    elif answer is not None:
+        raise TypeError(f"A handler returned {answer!r}, which is not Stop, Save or ScaleLR")

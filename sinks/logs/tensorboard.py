@@ -1,0 +1,84 @@
+"""Rows as TensorBoard scalars."""
+
+import io
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import aiofiles
+
+from engine import RunStart, pause
+from sinks import checks
+from sinks.files import StrPath, fsync, resolve
+from sinks.logs.jsonl import ROW_KEYS
+from sinks.logs.windows import MetricLog, Row
+
+
+class TensorBoardLog(MetricLog):
+    """Writes event files into `folder`. Takes the options of `MetricLog`.
+
+    An epoch's training means are tagged `epoch/train/...`. It frames the records itself, because
+    TensorBoard's writer has a thread that cannot be paused and files that cannot be cut back.
+    """
+
+    def __init__(self, folder: StrPath, **options: Any) -> None:
+        super().__init__(**options)
+        self._proto = checks.optional("tensorboard.compat.proto.event_pb2", "tensorboard")
+        self._framing = checks.optional("tensorboard.summary.writer.record_writer", "tensorboard")
+        self._folder = resolve(folder)
+        self.name, self.outputs = self._folder.name, (self._folder,)
+        self._sizes: dict[str, int] = {}
+        self._current = ""
+
+    async def on_run_start(self, event: RunStart) -> None:
+        await super().on_run_start(event)
+        if not event.resumed:
+            self._sizes = {}
+        self._folder.mkdir(parents=True, exist_ok=True)
+        for path in self._folder.glob("events.out.tfevents.*.trainbus"):
+            if path.name in self._sizes:
+                os.truncate(path, min(self._sizes[path.name], path.stat().st_size))
+            else:  # Written after the checkpoint. Without "tfevents" in its name it is not shown.
+                path.rename(path.with_name(path.name.replace("tfevents", "superseded")))
+        # A new file with a start marker, which tells a running TensorBoard to forget later steps.
+        self._current = f"events.out.tfevents.{time.time():.6f}.trainbus"
+        self._sizes[self._current] = 0
+        marker = self._proto.SessionLog(status=self._proto.SessionLog.START)
+        version = self._proto.Event(wall_time=time.time(), file_version="brain.Event:2")
+        start = self._proto.Event(wall_time=time.time(), step=event.step + 1, session_log=marker)
+        await self._append([version, start])
+
+    async def write(self, rows: list[Row]) -> None:
+        await self._append(map(self._event, rows))
+
+    def _event(self, row: Row) -> Any:
+        event = self._proto.Event(wall_time=time.time(), step=row["step"])
+        for name, value in row.items():
+            if row["event"] == "epoch_end":
+                tag = f"epoch/{name}" if name.startswith("train/") else None
+            else:
+                is_rate = name.partition("/")[0] == "lr"
+                tag = None if name in ROW_KEYS or (is_rate and row["event"] == "val_end") else name
+            if tag:
+                event.summary.value.add(tag=tag, simple_value=value)
+        return event
+
+    async def _append(self, events: Any) -> None:
+        records = io.BytesIO()
+        writer = self._framing.RecordWriter(records)
+        for number, event in enumerate(events, 1):
+            writer.write(event.SerializeToString())  # Its checksum is computed in pure Python.
+            if number % 20 == 0:
+                await pause()
+        async with aiofiles.open(self._folder / self._current, "ab") as file:
+            self._sizes[self._current] += await file.write(records.getvalue())
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._sizes.get(self._current):
+            fsync(self._folder / self._current)
+        return {**super().state_dict(), "sizes": self._sizes}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._sizes = state["sizes"]

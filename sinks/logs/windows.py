@@ -1,0 +1,134 @@
+"""`MetricLog`, which turns events into rows of windowed means."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from engine import EpochEnd, Every, IterEnd, RunEnd, RunStart, ValEnd
+from sinks import checks
+
+Row = dict[str, Any]
+
+
+class MetricLog:
+    """Base for loggers: a subclass adds `async def write(self, rows)`.
+
+    An `iter_end` row holds the count-weighted means of the steps since the last one. Steps are
+    counted from the start of the run, or of each epoch with `per_epoch`. An epoch's last steps get
+    a short row unless `drop_last`. With `errors="warn"`, a failed write loses its rows and the run
+    goes on. Everything runs on this subscriber's own background thread, so `write` may block.
+    """
+
+    def __init__(
+        self,
+        *,
+        every: Every = Every(steps=10),
+        per_epoch: bool = False,
+        drop_last: bool = False,
+        errors: Literal["raise", "warn"] = "raise",
+    ) -> None:
+        if type(self).write is MetricLog.write:
+            raise TypeError(f"{type(self).__name__} needs a method `async def write(self, rows)`")
+        if errors not in ("raise", "warn"):
+            raise ValueError(f"errors must be 'raise' or 'warn'; got {errors!r}")
+        self.__every = checks.cadence("every", every)
+        self.__per_epoch, self.__drop_last, self.__errors = per_epoch, drop_last, errors
+        self.__clock = every.start()
+        self.__rows: list[Row] = []
+        self.__lost = 0
+        self.__reset()
+
+    def __reset(self) -> None:
+        self.__sums: dict[str, list[float]] = {}
+        self.__rates: Mapping[str, float] = {}
+        self.__open = self.__saved = False
+        self.__epoch_start = 0
+
+    async def write(self, rows: list[Row]) -> None:
+        """Take the next rows, in order. Called about ten times a second, never with none."""
+        raise NotImplementedError
+
+    async def on_run_start(self, event: RunStart) -> None:
+        self.__clock, self.__rows = self.__every.start(), []
+        if not event.resumed:
+            self.__reset()
+
+    async def on_iter_end(self, event: IterEnd) -> None:
+        self.__rates, self.__saved = event.rates, False
+        due = self.__clock.at_step(event.step - self.__epoch_start)
+        if due and not self.__open:  # A window of one step needs no arithmetic.
+            self.__add("iter_end", event, event.metrics)
+            return
+        self.__open = True
+        for name, value in event.metrics.items():
+            pair, count = self.__sums.setdefault(name, [0.0, 0.0]), event.counts.get(name, 1)
+            pair[0] += value * count
+            pair[1] += count
+        if due:
+            self.__close(event)
+
+    async def on_val_end(self, event: ValEnd) -> None:
+        if event.ends_epoch:
+            self.__end_epoch(event)
+        self.__add("val_end", event, event.metrics)
+
+    async def on_epoch_end(self, event: EpochEnd) -> None:
+        self.__end_epoch(event)
+        self.__add("epoch_end", event, event.metrics)
+
+    async def on_run_end(self, event: RunEnd) -> None:
+        # A half-full window that a checkpoint holds is left for the resumed run to fill.
+        if not self.__drop_last and (event.final or not self.__saved):
+            self.__close(event)
+        await self.flush()
+        if self.__lost:
+            logging.getLogger("trainbus").warning(
+                "%s lost %d rows.", type(self).__name__, self.__lost
+            )
+            self.__lost = 0
+
+    def __end_epoch(self, event: ValEnd | EpochEnd) -> None:
+        by_epoch = self.__every.epochs is not None
+        if self.__clock.at_epoch(event.epoch) if by_epoch else not self.__drop_last:
+            self.__close(event)
+        if self.__per_epoch and not by_epoch:
+            self.__sums, self.__open, self.__epoch_start = {}, False, event.step
+
+    def __close(self, event: IterEnd | ValEnd | EpochEnd | RunEnd) -> None:
+        if self.__open:
+            means = {name: total / count for name, (total, count) in self.__sums.items()}
+            self.__add("iter_end", event, means)
+            self.__sums, self.__open = {}, False
+
+    def __add(self, kind: str, event: Any, metrics: Mapping[str, float]) -> None:
+        row = {"event": kind, "step": event.step, "epoch": event.epoch, **metrics, **self.__rates}
+        self.__rows.append(row)
+
+    async def flush(self) -> None:
+        rows, self.__rows = self.__rows, []
+        try:
+            if rows:
+                await self.write(rows)
+        except Exception as error:
+            if self.__errors == "raise":
+                raise
+            if not self.__lost:
+                logging.getLogger("trainbus").warning(
+                    "%s failed, and the run goes on without these rows: %r",
+                    type(self).__name__,
+                    error,
+                )
+            self.__lost += len(rows)
+
+    def state_dict(self) -> dict[str, Any]:
+        self.__saved = True
+        return {
+            "sums": self.__sums,
+            "open": self.__open,
+            "rates": dict(self.__rates),
+            "epoch_start": self.__epoch_start,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.__sums, self.__open, self.__saved = state["sums"], state["open"], True
+        self.__rates, self.__epoch_start = state["rates"], state["epoch_start"]

@@ -1,0 +1,74 @@
+"""Each validation's records as JSON files."""
+
+import os
+import re
+import string
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import aiofiles
+
+from engine import ValEnd, pause
+from sinks.files import StrPath, committed, resolve
+from sinks.text import to_json
+
+SLICE_RECORDS = 200
+
+
+class Predictions:
+    """Writes each split's records as a JSON list, in data order, in the background.
+
+    `template` is a path that may use `{split}`, `{epoch}` and `{step}`. A split whose step returns
+    no records gets no file.
+    """
+
+    def __init__(self, template: StrPath) -> None:
+        template = os.fspath(template)
+        try:
+            pieces = list(string.Formatter().parse(template))
+            template.format(split="val", epoch=1, step=1)
+        except (KeyError, IndexError, ValueError, AttributeError):
+            raise ValueError(
+                f"{template!r} may use {{split}}, {{epoch}} and {{step}}. Double any other brace."
+            ) from None
+        self._template = os.path.expanduser(template)
+        self._base = Path.cwd()
+        self.name = Path(template).name
+        fixed = ""
+        for text, field, _, _ in pieces:
+            fixed += text
+            if field is not None:
+                fixed = os.path.dirname(fixed)
+                break
+        self.outputs = (resolve(fixed),) if fixed else ()
+
+    async def on_val_end(self, event: ValEnd) -> None:
+        paths = {split: self._path(split, event) for split in event.records}
+        if len(set(paths.values())) < len(paths):
+            raise ValueError(f"{list(paths)} would share one file. Put {{split}} in the template.")
+        for split, path in paths.items():
+            await _write(path, event.records[split])
+
+    def _path(self, split: str, event: ValEnd) -> Path:
+        safe = re.sub(r'^\.|[\\:*?"<>|%\x00-\x1f]', lambda m: f"%{ord(m[0]):02X}", split)
+        return self._base / self._template.format(split=safe, epoch=event.epoch, step=event.step)
+
+    # There is nothing to restore. Having a state makes each checkpoint wait for the files before
+    # it, so a kill cannot leave a validation that is saved but not written.
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """There is nothing to load."""
+
+
+async def _write(path: Path, records: Sequence[Mapping[str, Any]]) -> None:
+    slices = []
+    for start in range(0, len(records), SLICE_RECORDS):
+        slices.append(to_json(records[start : start + SLICE_RECORDS])[1:-1])
+        await pause()  # Encoding holds the interpreter, which training needs between torch calls.
+    with committed(path) as partial:
+        async with aiofiles.open(partial, "wb") as file:
+            await file.write(b"[%s]\n" % b",\n".join(slices))

@@ -1,0 +1,150 @@
+"""Learning-rate schedules. All of these decide on the training thread."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from engine import EpochEnd, Every, IterEnd, RunStart, ScaleLR, ValEnd
+from sinks import checks
+from sinks.monitor import Monitor, Watcher, one_monitor
+
+
+class WarmupCosine:
+    """A linear rise from `start_factor` to 1, then half a cosine down to `min_lr_ratio`.
+
+    Warm-up lasts the larger of its two lengths. The horizon defaults to the run's length, and past
+    it the floor holds. Each parameter group is scaled from its own base rate.
+    """
+
+    def __init__(
+        self,
+        *,
+        warmup_epochs: float = 0,
+        warmup_steps: int = 0,
+        start_factor: float = 0.0,
+        min_lr_ratio: float = 0.0,
+        total_epochs: float | None = None,
+        total_steps: int | None = None,
+        optimizer: Optimizer | str | None = None,
+    ) -> None:
+        checks.number("warmup_epochs", warmup_epochs)
+        checks.number("warmup_steps", warmup_steps, whole=True)
+        checks.number("start_factor", start_factor, 0, 1)
+        checks.number("min_lr_ratio", min_lr_ratio, 0, 1)
+        if total_epochs is not None and total_steps is not None:
+            raise ValueError("WarmupCosine takes total_epochs or total_steps, not both")
+        if total_epochs is not None:
+            checks.number("total_epochs", total_epochs)
+        if total_steps is not None:
+            checks.number("total_steps", total_steps, 1, whole=True)
+        self._warmup_epochs, self._warmup_steps = warmup_epochs, warmup_steps
+        self._total_epochs, self._total_steps = total_epochs, total_steps
+        self._start, self._floor, self._optimizer = start_factor, min_lr_ratio, optimizer
+        self._warmup = self._total = 0
+
+    def on_run_start(self, event: RunStart) -> ScaleLR:
+        per_epoch, total = event.steps_per_epoch, self._total_steps or event.total_steps
+        if per_epoch and self._total_epochs:
+            total = round(self._total_epochs * per_epoch)
+        if total is None or (not per_epoch and (self._warmup_epochs or self._total_epochs)):
+            raise ValueError(
+                "WarmupCosine cannot turn epochs into steps, since the data has no length. "
+                "Use warmup_steps, and total_steps or fit(steps=...)."
+            )
+        self._warmup = max(round(self._warmup_epochs * (per_epoch or 0)), self._warmup_steps)
+        self._total = total
+        return self.on_iter_end(event)
+
+    def on_iter_end(self, event: IterEnd | RunStart) -> ScaleLR:
+        done, warmup, floor = event.step, self._warmup, self._floor
+        if done <= warmup:
+            factor = self._start + (1 - self._start) * done / warmup if warmup else 1.0
+        elif done < self._total:
+            angle = math.pi * (done - warmup) / (self._total - warmup)
+            factor = floor + (1 - floor) * 0.5 * (1 + math.cos(angle))
+        else:
+            factor = floor
+        return ScaleLR(factor, self._optimizer)
+
+
+class Plateau(Watcher):
+    """Multiplies the rate by `factor` each time `patience` values in a row bring no improvement.
+
+    It counts as `EarlyStopping` does, so torch's `patience=n` is `n + 1` here.
+    """
+
+    def __init__(
+        self,
+        monitor: Monitor,
+        *,
+        factor: float,
+        patience: int,
+        optimizer: Optimizer | str | None = None,
+    ) -> None:
+        super().__init__(one_monitor(monitor))
+        checks.number("factor", factor, 0, 1)
+        checks.number("patience", patience, whole=True)
+        self.name = monitor.name
+        self._factor, self._patience, self._optimizer = factor, patience, optimizer
+        self.reset()
+
+    def reset(self) -> None:
+        self._best, self._waited, self._scale = self.monitors[0].worst, 0, 1.0
+
+    def on_run_start(self, event: RunStart) -> ScaleLR:
+        super().on_run_start(event)
+        return ScaleLR(self._scale, self._optimizer)
+
+    def see(self, monitor: Monitor, value: float, event: ValEnd | EpochEnd) -> ScaleLR:
+        if monitor.better(value, self._best):
+            self._best, self._waited = value, 0
+        else:
+            self._waited += 1
+            if self._waited >= self._patience:
+                self._scale, self._waited = self._scale * self._factor, 0
+        return ScaleLR(self._scale, self._optimizer)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self._best, "waited": self._waited, "scale": self._scale}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._best, self._waited, self._scale = state["best"], state["waited"], state["scale"]
+
+
+class TorchScheduler:
+    """Steps a torch scheduler at a cadence, and saves its state.
+
+    The scheduler sets rates itself, so no `ScaleLR` may touch the same optimizer.
+    """
+
+    def __init__(self, scheduler: Any, every: Every) -> None:
+        if isinstance(scheduler, ReduceLROnPlateau):
+            raise TypeError(
+                "ReduceLROnPlateau follows a metric, not a cadence. Use Plateau(monitor, "
+                f"factor={scheduler.factor}, patience={scheduler.patience + 1})."
+            )
+        if not (hasattr(scheduler, "step") and hasattr(scheduler, "optimizer")):
+            raise TypeError(f"Expected a torch.optim.lr_scheduler; got {type(scheduler).__name__}")
+        self.name = type(scheduler).__name__
+        self._scheduler, self._every = scheduler, checks.cadence("every", every)
+        self._clock = every.start()
+
+    def on_run_start(self, event: RunStart) -> None:
+        self._clock = self._every.start()
+
+    def on_iter_end(self, event: IterEnd) -> None:
+        if self._clock.at_step(event.step):
+            self._scheduler.step()
+
+    def on_epoch_end(self, event: EpochEnd) -> None:
+        if self._clock.at_epoch(event.epoch):
+            self._scheduler.step()
+
+    def state_dict(self) -> Any:
+        return self._scheduler.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self._scheduler.load_state_dict(state)

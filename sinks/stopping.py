@@ -1,0 +1,150 @@
+"""Reasons to stop a run. All of these decide on the training thread."""
+
+import math
+import signal
+import threading
+from collections import deque
+from collections.abc import Mapping
+from time import monotonic
+from typing import Any
+
+from engine import Abort, Closed, EpochEnd, IterEnd, RunEnd, RunStart, Stop, ValBatch, ValEnd
+from sinks import checks
+from sinks.monitor import Monitor, Watcher, one_monitor
+
+
+class EarlyStopping(Watcher):
+    """Stops once `patience` looks in a row have brought no improvement.
+
+    It looks at every `interval`-th fresh value. With `check_finite`, a NaN or an infinity stops
+    the run at once. `best` is the best value so far.
+    """
+
+    def __init__(
+        self, monitor: Monitor, *, patience: int = 3, check_finite: bool = True, interval: int = 1
+    ) -> None:
+        super().__init__(one_monitor(monitor))
+        checks.number("patience", patience, whole=True)
+        checks.number("interval", interval, 1, whole=True)
+        self.name = monitor.name
+        self._patience, self._check_finite, self._interval = patience, check_finite, interval
+        self.reset()
+
+    def reset(self) -> None:
+        self.best, self._waited, self._seen = self.monitors[0].worst, 0, 0
+
+    def see(self, monitor: Monitor, value: float, event: ValEnd | EpochEnd) -> Stop | None:
+        self._seen += 1
+        if self._seen % self._interval:
+            return None
+        if self._check_finite and not math.isfinite(value):
+            return Stop(f"early stop: {monitor.name} is {value}")
+        if monitor.better(value, self.best):
+            self.best, self._waited = value, 0
+            return None
+        self._waited += 1
+        if self._waited < self._patience:
+            return None
+        return Stop(
+            f"early stop: no gain on {monitor.name} {self.best:.4g} in {self._waited} checks"
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best, "waited": self._waited, "seen": self._seen}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.best, self._waited, self._seen = state["best"], state["waited"], state["seen"]
+
+
+class StopOnNonFinite:
+    """Stops when a training metric is NaN or infinite.
+
+    It never waits for the device. On the CPU it stops on that very step. On a GPU or several
+    ranks it stops once the value has come over, at most 32 steps later.
+    """
+
+    def __init__(self) -> None:
+        self._unread: deque[IterEnd] = deque()
+
+    def on_run_start(self, event: RunStart) -> None:
+        self._unread.clear()
+
+    def on_iter_end(self, event: IterEnd) -> Stop | None:
+        self._unread.append(event)
+        return self.on_epoch_end(event)
+
+    def on_epoch_end(self, event: object) -> Stop | None:
+        while self._unread and self._unread[0].ready:
+            past = self._unread.popleft()
+            for name, value in past.metrics.items():
+                if not math.isfinite(value):
+                    return Stop(f"{name} was {value} at step {past.step}")
+        return None
+
+
+class TimeLimit:
+    """Stops at the first boundary `seconds` into this `fit`. A resume gets as long again."""
+
+    def __init__(self, seconds: float) -> None:
+        checks.number("seconds", seconds)
+        self._seconds, self._deadline = seconds, math.inf
+
+    def on_run_start(self, event: RunStart) -> None:
+        self._deadline = monotonic() + self._seconds
+
+    def on_iter_end(self, event: IterEnd | ValEnd) -> Stop | None:
+        if monotonic() < self._deadline:
+            return None
+        return Stop(f"time limit of {self._seconds:g} s", final=False)
+
+    on_val_end = on_iter_end
+
+
+class StopOnSignal:
+    """Turns SIGTERM, SIGUSR1 and Ctrl-C into a stop that can be resumed.
+
+    The step in hand finishes, a validation is abandoned, and the run saves and drains. `fit` then
+    raises `KeyboardInterrupt`, or `SystemExit(128 + signal)`. A second Ctrl-C aborts at once.
+    Python delivers signals to the main thread only, so on another thread this does nothing.
+    """
+
+    def __init__(self) -> None:
+        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+        self._stops = {each: Stop(f"received {each.name}", final=False) for each in numbers}
+        self._before: dict[signal.Signals, Any] = {}
+        self._received: signal.Signals | None = None
+        self._interrupted_at = math.inf
+
+    def on_run_start(self, event: RunStart) -> None:
+        self._received, self._interrupted_at = None, math.inf
+        if threading.current_thread() is threading.main_thread():
+            self._before = {each: signal.signal(each, self._receive) for each in self._stops}
+
+    def _receive(self, number: int, frame: object) -> None:
+        if number == signal.SIGINT:
+            # Launchers forward the terminal's Ctrl-C, so one key press can arrive twice.
+            if monotonic() - self._interrupted_at > 0.05:
+                self._received = None
+                raise Abort
+            self._interrupted_at = monotonic()
+        self._received = self._received or signal.Signals(number)
+
+    def on_iter_end(self, event: IterEnd | ValBatch | EpochEnd) -> Stop | None:
+        return None if self._received is None else self._stops[self._received]
+
+    on_val_batch = on_val_end = on_epoch_end = on_iter_end
+
+    def on_run_end(self, event: RunEnd) -> None:
+        for number, stop in self._stops.items():
+            if stop.reason == event.reason:  # Perhaps another rank received it.
+                self._received = number
+
+    def on_closed(self, event: Closed) -> None:
+        while self._before:
+            number, handler = self._before.popitem()
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        received, self._received = self._received, None
+        if received == signal.SIGINT:
+            raise KeyboardInterrupt
+        if received is not None:
+            raise SystemExit(128 + received)
