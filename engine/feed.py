@@ -51,7 +51,6 @@ class Feed:
 
     def open_afresh(self) -> None:
         """Start a pass that owes nothing to earlier ones, as each validation does."""
-        self._source.forget()
         self._source.open(1)
         self.taken = 0
 
@@ -68,6 +67,7 @@ class Feed:
         if self.taken != self.length:
             return False
         # Run off the end, as a plain loop does: samplers and generators have work to do there.
+        self._source.near_end()
         found = self._fetch()
         if found[0] is not END:
             self._ahead.append(found)
@@ -81,7 +81,7 @@ class Feed:
         except StopIteration:
             batch = END
         if self._may_be_spent:
-            # A loader that was saved at the end of an epoch may first finish that epoch.
+            # A loader with no length, saved after an epoch, may first finish that epoch.
             self._may_be_spent = False
             if batch is END and self._opening:
                 randomness.restore(self._opening["streams"])

@@ -1,5 +1,6 @@
 """Three ways to go through an epoch, and to get back into the middle of one."""
 
+import copy
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -69,8 +70,8 @@ class Replayed:
     def load_state_dict(self, state: Any) -> None:
         """Nothing to load: `open` finds the place."""
 
-    def forget(self) -> None:
-        """Drop what one epoch hands on to the next."""
+    def near_end(self) -> None:
+        """The epoch's last batch has been taken, and `next` is about to find that out."""
 
     def close(self) -> None:
         """End any workers now. A traceback could keep their iterator alive for long."""
@@ -86,9 +87,20 @@ class Asked(Replayed):
     def __init__(self, data: Any) -> None:
         super().__init__(data)
         self._running = data
+        self._at_end: Any = None
 
     def open(self, epoch: int, skip: int = 0) -> None:
+        self._at_end = None
         super().open(epoch)
+
+    def next(self) -> Any:
+        batch = super().next()
+        self._at_end = None
+        return batch
+
+    def near_end(self) -> None:
+        # Loaders disagree on what a state saved between two epochs means. All can finish an epoch.
+        self._at_end = copy.deepcopy(self.data.state_dict())
 
     def mark(self) -> None:
         return None
@@ -100,10 +112,16 @@ class Asked(Replayed):
         )
 
     def state_dict(self) -> Any:
-        return self.data.state_dict()
+        if self._at_end is None:
+            return {"loader": self.data.state_dict(), "at_end": False}
+        return {"loader": self._at_end, "at_end": True}
 
     def load_state_dict(self, state: Any) -> None:
-        self.data.load_state_dict(state)
+        self.data.load_state_dict(state["loader"])
+        if state["at_end"]:
+            self._start()
+            next(self._iterator, None)
+            self._at_end = state["loader"]
 
 
 class Indexed(Replayed):
@@ -119,7 +137,7 @@ class Indexed(Replayed):
     def open(self, epoch: int, skip: int = 0) -> None:
         loaders.set_epoch(self.data, epoch)
         # The very draw that iter(loader) makes, so the training stream is that of a plain loop.
-        if self._seed is None or not self.data.persistent_workers:
+        if epoch == 1 or self._seed is None or not self.data.persistent_workers:
             draw = torch.empty((), dtype=torch.int64, device="cpu")
             self._seed = int(draw.random_(generator=self.data.generator))
         order = self._order
@@ -150,6 +168,3 @@ class Indexed(Replayed):
         self._seed = state["seed"]
         if isinstance(self._order.inner, loaders.Share) and state["share"] is not None:
             self._order.inner.seed = state["share"]
-
-    def forget(self) -> None:
-        self._seed = None

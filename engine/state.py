@@ -161,7 +161,8 @@ def _plain_key(module: nn.Module, key: str) -> str:
     for part in key.split("."):
         if part != _wrapped_name(current):
             kept.append(part)
-        current = current._modules.get(part) or current
+        if (child := current._modules.get(part)) is not None:
+            current = child
     return ".".join(kept)
 
 

@@ -45,7 +45,7 @@ class Engine:
         queue_size: int = 10_000,
         overlap_saves: bool = True,
     ) -> None:
-        if not callable(step) or isinstance(step, type):
+        if not callable(step):
             raise TypeError(
                 "Engine takes a function of one batch, such as Backprop(model, optimizer, loss); "
                 f"got {step!r:.80}"

@@ -1,0 +1,163 @@
+import csv
+import io
+import math
+import os
+import pty
+import re
+import sys
+import threading
+
+import pytest
+
+from engine import Engine, Every, Mean, SinkError
+from sinks import Checkpoints, CsvLog, JsonlLog, MetricLog, Monitor, Progress, TensorBoardLog
+from sinks.logs import progress
+from tests.support import At, Rows, StopAt, cases, job, read_log, scripted
+
+
+@cases("log_windows")
+def test_recorded_windows(case):
+    steps = map(Mean, case["values"], case["counts"])
+    log = Rows(
+        every=Every(steps=case["interval"]),
+        per_epoch=case["by_epoch"],
+        drop_last=case["ignore_last"],
+    )
+    Engine(lambda _: next(steps)).attach(log).fit(
+        range(case["steps_per_epoch"]), epochs=case["epochs"]
+    )
+    assert [(row["epoch"], row["step"], row["train/loss"]) for row in log.of("iter_end")] == [
+        (row["epoch"], row["step"], pytest.approx(row["mean"], abs=1e-9)) for row in case["rows"]
+    ]
+
+
+def test_rows_in_order_with_rates():
+    trainer, evals = scripted([{"train/loss": 1, "val/x": 0}, {"train/loss": 3, "val/x": 5}] * 2)
+    log = Rows()
+    trainer.attach(log).fit([0, 0], steps=3, evals=evals)
+    where = {"step": 2, "epoch": 1, "lr": 1.0}
+    assert log.rows == [
+        {"event": "iter_end", **where, "train/loss": 2},
+        {"event": "val_end", **where, "val/x": 5},
+        {"event": "epoch_end", **where, "train/loss": 2, "val/x": 5},
+        {"event": "iter_end", "step": 3, "epoch": 2, "lr": 1.0, "train/loss": 1},
+    ]
+
+
+def test_windows_by_epoch():
+    log = Rows(every=Every(epochs=2))
+    Engine(float).attach(log).fit([1, 2], epochs=4)
+    assert [row["step"] for row in log.of("iter_end")] == [4, 8]
+
+
+def test_odd_names_late_columns_and_non_finite_values(tmp_path):
+    odd = 'a,"b"}, {"event": 名\n'
+    data = [{"x": 1}, {"x": math.inf}, {"x": 3, odd: math.nan}, {"x": -math.inf}]
+    logs = [
+        JsonlLog(tmp_path / "j", every=Every(steps=1)),
+        CsvLog(tmp_path / "c", every=Every(steps=1)),
+    ]
+    Engine(dict, queue_size=1).attach(*logs).fit(data, epochs=1)
+    rows = read_log(tmp_path / "j")
+    assert [row["train/x"] for row in rows[:4]] == [1, "inf", 3, "-inf"]
+    assert rows[2][f"train/{odd}"] == "nan"
+    header, *table = csv.reader(io.StringIO((tmp_path / "c").read_text()))
+    assert header == ["event", "step", "epoch", "train/x", f"train/{odd[:-1]}\\n"]
+    assert [cells[4] for cells in table[:4]] == ["", "", "nan", ""]
+
+
+def test_a_fresh_run_keeps_an_old_log(tmp_path):
+    for value in (1, 2):
+        Engine(float).attach(JsonlLog(tmp_path / "log")).fit([value], epochs=1)
+    assert [read_log(tmp_path / name)[0]["train/loss"] for name in ("log.old", "log")] == [1, 2]
+
+
+def test_every_log_has_each_step_once_after_a_crash_with_a_torn_line(tmp_path):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+
+    def fit(*extra):
+        run, saver, each = (
+            job(),
+            Checkpoints(tmp_path / "k", every=Every(steps=10)),
+            {"every": Every(steps=1)},
+        )
+        logs = (
+            JsonlLog(tmp_path / "j", **each),
+            CsvLog(tmp_path / "c", **each),
+            TensorBoardLog(tmp_path / "t", **each),
+        )
+        run.trainer.attach(saver, *logs, *extra).fit(
+            run.data, steps=20, evals=run.evals, resume=saver.latest()
+        )
+
+    with pytest.raises(ZeroDivisionError):
+        fit(At(15, lambda: 1 / 0))
+    watching = reader.EventAccumulator(str(tmp_path / "t")).Reload()
+    assert watching.Scalars("train/loss")[-1].step == 15
+    for name in "jc":
+        with open(tmp_path / name, "a") as file:
+            file.write('{"event": "iter_e')
+    fit()
+    rows = [row for row in read_log(tmp_path / "j") if row["event"] == "iter_end"]
+    assert [row["step"] for row in rows] == list(range(1, 21))
+    with open(tmp_path / "c") as file:
+        table = [row for row in csv.DictReader(file) if row["event"] == "iter_end"]
+    assert [float(row["train/loss"]) for row in table] == [row["train/loss"] for row in rows]
+    for board in (watching.Reload(), reader.EventAccumulator(str(tmp_path / "t")).Reload()):
+        assert [(s.step, s.value) for s in board.Scalars("train/loss")] == [
+            (row["step"], pytest.approx(row["train/loss"])) for row in rows
+        ]
+        assert [s.step for s in board.Scalars("val/loss")] == [6, 12, 18]
+
+
+def test_a_tracker_gets_a_half_full_window_once(tmp_path):
+    rows = []
+    for stop in (2, None):
+        run, saver, log = job(), Checkpoints(tmp_path), Rows(every=Every(steps=3))
+        run.trainer.attach(saver, log, StopAt(stop)).fit(run.data, epochs=1, resume=saver.latest())
+        rows += log.of("iter_end")
+    assert [row["step"] for row in rows] == [3, 6]
+
+
+def test_a_failing_tracker_raises_or_warns(caplog):
+    class Tracker(MetricLog):
+        async def write(self, rows):
+            raise ConnectionError("offline")
+
+    with pytest.raises(SinkError, match="Tracker"):
+        Engine(float).attach(Tracker()).fit([1], epochs=1)
+    assert Engine(float).attach(Tracker(errors="warn")).fit([1], epochs=3).epoch == 3
+    assert "offline" in caplog.text
+    assert "lost 6 rows" in caplog.text
+
+
+def test_progress_is_plain_when_piped(capsys):
+    name = "val/[red]\x1b[2J"
+    trainer, evals = scripted([{name: 1}, {name: 2}])
+    trainer.attach(Progress(best=Monitor(name, "min"))).fit([0], epochs=2, evals=evals)
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0] == r"epoch 1  step 1  train/loss 1  val/[red]\x1b[2J 1"
+    assert lines[2].endswith("finished")
+    assert lines[3] == r"  best val/[red]\x1b[2J 1 at epoch 1, step 1"
+    assert lines[4].startswith("  time: ")
+
+
+def test_progress_draws_a_bar_on_a_terminal(monkeypatch):
+    ours, theirs = pty.openpty()
+    screen = bytearray()
+
+    def watch():
+        while b"time:" not in screen:
+            screen.extend(os.read(ours, 1 << 16))
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    with open(theirs, "w", encoding="utf-8") as terminal:
+        monkeypatch.setattr(sys, "stdout", terminal)
+        monkeypatch.setenv("TERM", "xterm")
+        monkeypatch.setattr(progress, "FRAME_SECONDS", 0)
+        Engine(float, queue_size=1).attach(Progress()).fit([1, 2], epochs=2)
+        watcher.join(60)
+    os.close(ours)
+    assert re.search(r"━.*step 2/4 .*steps/s .*left .*train/loss 2", screen.decode())
+    assert screen.rfind(b"\x1b[?25h") > screen.rfind(b"\x1b[?25l")  # The cursor is back.

@@ -1,0 +1,74 @@
+"""Real torchrun jobs on gloo. The assertions inside the ranks are in rank_cases.py."""
+
+import pickle
+import shutil
+
+import pytest
+import torch
+
+from engine import distribute, split
+from sinks import RunFolder, cli
+from sinks.checkpoints import shards
+from tests import rank_cases
+from tests.support import ROOT, assert_same, torchrun
+
+CASES = ROOT / "tests/rank_cases.py"
+COMMON = ["means", "gradients", "shuffling", "agreement"]
+
+
+def test_one_process_needs_no_change(tmp_path):
+    model, data = torch.nn.Linear(1, 1), [1]
+    assert distribute(model, shard=True) is model and split(data) is data
+    rank_cases.means(tmp_path)
+
+
+def test_three_ranks_then_two_then_one(tmp_path):
+    for ranks, last in ((3, "leave_for_other_ranks"), (2, "take_over")):
+        cases = [*COMMON, last, "resuming"]
+        output = torchrun(ranks, CASES, tmp_path, *cases).stdout
+        assert [output.count(f"passed {case}\n") for case in cases] == [ranks] * len(cases)
+        for case in ("agreement", "resuming"):
+            shutil.rmtree(tmp_path / case)
+    rank_cases.take_over(tmp_path / "one")
+
+    sharded = RunFolder(tmp_path / "handed-True")
+    files = sharded.path / "checkpoints"
+    assert {p.stem for p in files.glob("*.pt")} == {
+        p.name.partition(".")[0] for p in files.glob("*.shards")
+    }
+    (shard,) = files.glob("step-00000004.*.shards/__2_0.distcp")
+    shard.write_bytes(shard.read_bytes()[:-1] + b"!")
+    with pytest.warns(UserWarning, match="__2_0.distcp.*checksum"):
+        assert sharded.latest().step == 3
+
+
+@pytest.mark.parametrize(
+    ("case", "words"), [("one_rank_raises", "ZeroDivisionError"), ("full_disk", "disk full")]
+)
+def test_a_failure_ends_every_rank(case, words, tmp_path):
+    done = torchrun(2, CASES, tmp_path, case, check=False, timeout=90)
+    assert done.returncode != 0
+    assert words in done.stderr
+    assert "passed" not in done.stdout and "SIGKILL" not in done.stderr
+
+
+def test_torchrun_brings_a_killed_rank_back_to_the_same_bits(tmp_path):
+    assert torchrun(2, "--max-restarts=1", CASES, tmp_path, "restart").stdout.count("passed") == 2
+
+
+@pytest.mark.parametrize("version", ["format-1"])
+def test_a_released_sharded_checkpoint_still_exports(version, tmp_path):
+    safetensors = pytest.importorskip("safetensors.torch")
+    fixture = ROOT / "tests/fixtures" / version
+    assert (
+        cli.main(["export", str(fixture / "sharded"), "-o", str(tmp_path / "w.safetensors")]) == 0
+    )
+    weights = safetensors.load_file(tmp_path / "w.safetensors")
+    assert_same(weights, {"weight": torch.arange(6.0).view(3, 2), "bias": torch.ones(3)})
+
+
+def test_the_index_of_shards_cannot_name_arbitrary_code(tmp_path):
+    (tmp_path / "s").mkdir()
+    (tmp_path / "s/.metadata").write_bytes(pickle.dumps(print))
+    with pytest.raises(BaseException, match="refused"):
+        shards.assemble(tmp_path / "a.pt", {"shards": {"folder": "s"}})
