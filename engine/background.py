@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from time import monotonic, perf_counter, sleep, thread_time
 from typing import Any
 
+from engine.commands import Command
 from engine.errors import SinkError
 
 Writer = Callable[[Any], Awaitable[object]]
@@ -105,7 +106,8 @@ class Lane(threading.Thread):
             # Only what is here now: a loop that is faster than the sink must not put off the flush.
             for _ in range(len(queue)):
                 handler, event = queue.popleft()
-                await handler(event)
+                if isinstance(answer := await handler(event), Command):
+                    raise TypeError(f"it returned {answer}, but only a `def` handler can command")
             del handler, event
             if self._flush:
                 await self._flush()

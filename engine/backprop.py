@@ -1,6 +1,6 @@
 """The usual training step: loss, backward, clip, update."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -23,6 +23,8 @@ class Turn:
     custom step, which is why it travels in a context variable."""
 
     known: Sequence["Backprop"] = ()
+    saved: Collection[object] | None = None
+    """The optimizers that the checkpoints hold, if there are checkpoints."""
     last: bool = False
     """Whether the update is due with this batch, however few came before."""
     filler: bool = False
@@ -64,6 +66,7 @@ class Backprop:
         self._scaler: torch.amp.GradScaler | None = None
         self._spread = ranks.spread_parts(model)
         self._plain = accumulate == 1 and not self._spread and self._autocast is None
+        self._turn: Turn | None = None
         self._taken = 0
         self._unit: Tensor | float = 1.0
         self._counted: Tensor | float = 0.0
@@ -84,8 +87,11 @@ class Backprop:
 
     def __call__(self, batch: Any) -> Any:
         """Returns what `loss` returned. Under fp16, an update also reports `skipped`, 0 or 1."""
+        turn = TURN.get()
+        if turn is not self._turn:
+            self._meet(turn)
         if not self._plain:
-            return self._weighted(batch, TURN.get())
+            return self._weighted(batch, turn)
         self.optimizer.zero_grad()
         output = self._loss(batch)
         _loss_in(output)[0].backward()
@@ -93,15 +99,21 @@ class Backprop:
         self.optimizer.step()
         return output
 
+    def _meet(self, turn: Turn | None) -> None:
+        """On the first call in a run, make sure that the engine knows enough of this step."""
+        if turn is not None and self not in turn.known:
+            unsaved = turn.saved is not None and self.optimizer not in turn.saved
+            if unsaved or self.accumulate > 1 or self._autocast is torch.float16:
+                raise ValueError(
+                    "A Backprop is called inside a custom step, and the engine has to know of it "
+                    "to count its updates and save it: Engine(step, state={'main': backprop})."
+                )
+        self._turn, self._taken = turn, 0
+
     def _weighted(self, batch: Any, turn: Turn | None) -> Any:
         if turn is None:
             self._parts()
-        elif self not in turn.known and (self.accumulate > 1 or self._autocast is torch.float16):
-            raise ValueError(
-                "A Backprop with accumulate or fp16 is called inside a custom step, and the "
-                "engine has to know of it. Name it: Engine(step, state={'main': backprop})."
-            )
-        turn = turn or Turn()
+            turn = Turn()
         if self._taken == 0:
             self.optimizer.zero_grad()
         last = turn.last or self._taken + 1 == self.accumulate
@@ -119,7 +131,9 @@ class Backprop:
                 loss = self._scaler.scale(loss)
             # In a GAN, this backward pass must not add to what the other half is accumulating.
             others = any(other._taken and other is not self for other in turn.known)
-            loss.backward(inputs=self._parameters() if others else None)
+            # A mean over nothing may be NaN, which no weight would cancel. Ranks cannot sit out.
+            if self._spread or not _is_zero(count):
+                loss.backward(inputs=self._parameters() if others else None)
         self._taken += 1
         if last and (extra := self._update()):
             return {**named(output), **extra}
@@ -154,7 +168,7 @@ class Backprop:
             if isinstance(correction, Tensor) or correction != 1:
                 self._rescale(correction)
         scaler = self._scaler
-        if scaler is None:
+        if scaler is None or all(each.grad is None for each in self._parameters()):
             self._clip()
             self.optimizer.step()
             return {}
@@ -183,6 +197,11 @@ class Backprop:
     def _parameters(self) -> list[Tensor]:
         groups = self.optimizer.param_groups
         return [each for group in groups for each in group["params"] if each.requires_grad]
+
+
+def _is_zero(count: Tensor | float | None) -> bool:
+    """Whether a count is known to be 0 without a look at the device."""
+    return not (isinstance(count, Tensor) and not count.is_cpu) and bool(count == 0)
 
 
 def _or_one(count: Tensor | float) -> Tensor | float:
@@ -219,6 +238,8 @@ def _check_parts(model: object, optimizer: object, loss: object) -> None:
             "Backprop's loss is a function of the batch, like "
             f"`lambda batch: criterion(model(batch[0]), batch[1])`; got {type(loss).__name__}"
         )
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise TypeError("LBFGS needs a closure. Write a step that calls optimizer.step(closure).")
     trained = {id(each) for group in optimizer.param_groups for each in group["params"]}
     if not any(id(each) in trained for each in model.parameters()):
         raise ValueError(

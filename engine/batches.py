@@ -7,15 +7,27 @@ from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 MAX_NESTING = 32
 
 
-def map_tensors(batch: Any, change: Callable[[Tensor], Any], depth: int = 0) -> Any:
-    """The batch with `change` applied to each tensor. Containers keep their types."""
+def map_tensors(
+    batch: Any,
+    change: Callable[[Tensor], Any],
+    other: Callable[[Any], Any] = lambda value: value,
+    depth: int = 0,
+) -> Any:
+    """The batch with `change` applied to each tensor, and `other` to every other leaf.
+
+    Containers keep their types.
+    """
     if isinstance(batch, Tensor):
         return change(batch)
+    if isinstance(batch, PackedSequence):  # Part of it must stay on the host.
+        return other(batch)
     if isinstance(batch, Mapping):
         items = dict(batch.items())
     elif isinstance(batch, list | tuple):
@@ -23,9 +35,9 @@ def map_tensors(batch: Any, change: Callable[[Tensor], Any], depth: int = 0) -> 
     elif dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         items = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
     else:
-        return batch
+        return other(batch)
     _check_depth(depth)
-    new = {key: map_tensors(value, change, depth + 1) for key, value in items.items()}
+    new = {key: map_tensors(value, change, other, depth + 1) for key, value in items.items()}
     if all(new[key] is value for key, value in items.items()):
         return batch
     if isinstance(batch, list | tuple):
@@ -47,7 +59,13 @@ def size_of(batch: Any, depth: int = 0) -> int:
 
     It is the length of the shallowest tensor, or else of the shallowest list of samples.
     """
-    if isinstance(batch, list | tuple):
+    if type(batch) is tuple or type(batch) is list:
+        if batch and type(first := batch[0]) is Tensor and first.ndim:  # The usual batch.
+            return first.shape[0]
+        fields = batch
+    elif isinstance(batch, PackedSequence):
+        return int(batch.batch_sizes[0])
+    elif isinstance(batch, list | tuple):
         fields = batch
     elif isinstance(batch, Tensor | np.ndarray):
         return batch.shape[0] if batch.ndim else 1
@@ -56,7 +74,8 @@ def size_of(batch: Any, depth: int = 0) -> int:
     elif dataclasses.is_dataclass(batch):
         fields = [getattr(batch, field.name) for field in dataclasses.fields(batch)]
     else:
-        return 1
+        size = getattr(batch, "num_graphs", None) or getattr(batch, "batch_size", None)
+        return size if isinstance(size, int) else 1
     for field in fields:
         if isinstance(field, Tensor | np.ndarray) and field.ndim:
             return field.shape[0]
@@ -82,7 +101,7 @@ def fingerprint(batch: Any) -> int:
 
     def add(tensor: Tensor) -> Tensor:
         nonlocal crc
-        if tensor.is_cpu and not tensor.is_sparse:
+        if tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested:
             crc = zlib.crc32(repr(tensor.flatten()[:32].tolist()).encode(), crc)
         return tensor
 

@@ -1,5 +1,6 @@
 """The blinker signals of one engine, and who is connected to them."""
 
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from engine.subscribers import (
     handlers_of,
     is_async,
     label_of,
+    outputs_of,
 )
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -56,8 +58,7 @@ class Channel(Signal):
 
     def _sort(self) -> None:
         self._owners = {key: self._owners[key] for key in self.receivers}
-        pairs = [(owner, self.receivers[key]) for key, owner in self._owners.items()]
-        route: Any = pairs
+        route: Any = [(owner, self.receivers[key]) for key, owner in self._owners.items()]
         self.deciders = tuple(pair for pair in route if not is_async(pair[1]))
         self.writers = tuple(pair for pair in route if is_async(pair[1]))
 
@@ -94,10 +95,11 @@ class Bus:
         for known in self.subscribers:
             if known.target is target:
                 return known
-        taken = {known.label for known in self.subscribers}
-        label, number = label_of(target), 1
-        while label in taken:
-            number += 1
-            label = f"{label_of(target)}#{number}"
-        self.subscribers.append(Subscriber(target, label))
-        return self.subscribers[-1]
+        new, label = Subscriber(target, ""), label_of(target)
+        self.subscribers.append(new)
+        # Saved state goes by label. Where files tell namesakes apart, attach order need not.
+        namesakes = [each for each in self.subscribers if re.sub(r"#\d+$", "", each.label) == label]
+        namesakes = sorted([*namesakes, new], key=lambda each: outputs_of(each.target))
+        for number, each in enumerate(namesakes, 1):
+            each.label = label if number == 1 else f"{label}#{number}"
+        return new

@@ -183,7 +183,11 @@ def tensors_by_path(value: Any, path: str = "") -> dict[str, Tensor]:
     return found
 
 
-def is_finite(tensor: Tensor) -> bool:
+def is_finite(tensor: Any) -> bool:
+    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+        return True
+    if ranks.is_shard(tensor):
+        tensor = tensor.to_local()
     if not tensor.is_floating_point() or tensor.layout is not torch.strided or tensor.itemsize < 2:
         return True
     # A sum is the quickest look at every element, but a large one can overflow.

@@ -54,15 +54,14 @@ class Device:
     def upload(self, batch: Any) -> Any:
         if not self._moves:
             return batch
-        moved = map_tensors(batch, lambda tensor: tensor.to(self.where))
+        moved = map_tensors(batch, lambda tensor: tensor.to(self.where), self._move_object)
         if self.where.type == "cpu" and moved is batch:
             self._moves = False  # Host data for a host model: later batches need no look.
-        return self._move_object(moved)
+        return moved
 
-    def _move_object(self, batch: Any) -> Any:
-        """Move a batch that is no container but has a `to` method, like a graph library's."""
-        opaque = not isinstance(batch, Tensor) and hasattr(batch, "to")
-        return batch.to(self.where) if opaque and self.where.type != "cpu" else batch
+    def _move_object(self, value: Any) -> Any:
+        """Move what is no container but has a `to` method, like a graph."""
+        return value.to(self.where) if self.where.type != "cpu" and hasattr(value, "to") else value
 
     def download(self, scalars: Sequence[Tensor]) -> Callable[[], list[float]]:
         """Start one transfer of `keep`'s copies. Call the result before starting another."""
@@ -111,9 +110,9 @@ class Cuda(Device):
             with self._api.stream(self._up):
                 return self._send(tensor, compute)
 
-        moved = map_tensors(batch, send)
+        moved = map_tensors(batch, send, self._move_object)
         compute.wait_stream(self._up)
-        return self._move_object(moved)
+        return moved
 
     def download(self, scalars: Sequence[Tensor]) -> Callable[[], list[float]]:
         stacked = torch.stack([self._gather(scalar) for scalar in scalars])
@@ -162,8 +161,9 @@ class Cuda(Device):
 
     def _send(self, tensor: Tensor, user: Any) -> Tensor:
         # A pageable source would make the copy block.
-        pinned = tensor if tensor.is_pinned() else tensor.contiguous().pin_memory()
-        moved = pinned.to(self.where, non_blocking=True)
+        if not tensor.is_pinned():
+            tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+        moved = tensor.to(self.where, non_blocking=True)
         moved.record_stream(user)
         return moved
 

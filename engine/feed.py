@@ -4,24 +4,26 @@ Nothing is fetched before the step that needs it, so loading and the step draw f
 streams in the same order as in a plain loop.
 """
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
-from engine import randomness
+from engine import loaders, randomness
 from engine.device import Device
 from engine.errors import warn_inexact
 from engine.ranks import Ranks
 from engine.sources import Asked, source_for
+from engine.subscribers import is_stateful
 
 END: Any = object()
+_REMEDY = "If it has state of its own, give it state_dict and load_state_dict methods."
 
 
 def require_iterable(name: str, data: Any) -> None:
-    if isinstance(data, str | bytes) or not (
-        isinstance(data, Iterable) or hasattr(data, "__getitem__")
-    ):
+    if isinstance(data, str | bytes) or not isinstance(data, Iterable):
         raise TypeError(
-            f"{name} must be a DataLoader or another iterable of batches; got {type(data).__name__}"
+            f"{name} must be an iterable of batches; got {type(data).__name__}. "
+            "Put a dataset into a DataLoader."
         )
 
 
@@ -30,6 +32,8 @@ class Feed:
         self._source = source_for(data, ranks.rank)
         self._device, self._ranks = device, ranks
         self.generators = randomness.generators_in(data)
+        asked = isinstance(self._source, Asked)
+        self._stateful = [] if asked else list(filter(is_stateful, loaders.parts_of(data)))
         lengths = ranks.gather(_length(data))
         known = [] if None in lengths else [length or 0 for length in lengths]
         self.length = max(known, default=None)
@@ -46,6 +50,7 @@ class Feed:
 
     def open(self, epoch: int) -> None:
         self._opening = {"epoch": epoch, "streams": randomness.capture(), **self._own_state()}
+        loaders.set_epoch(self._source.data, epoch)
         self._source.open(epoch)
         self.taken = 0
 
@@ -105,7 +110,17 @@ class Feed:
         self._source.close()
 
     def _own_state(self) -> dict[str, Any]:
-        return {"generators": [randomness.state_of(each) for each in self.generators]}
+        return {
+            "generators": [randomness.state_of(each) for each in self.generators],
+            "parts": copy.deepcopy([each.state_dict() for each in self._stateful]),
+        }
+
+    def _load_own_state(self, state: dict[str, Any]) -> None:
+        if len(state["generators"]) == len(self.generators):
+            randomness.set_states(self.generators, state["generators"])
+        if len(state["parts"]) == len(self._stateful):
+            for part, saved in zip(self._stateful, state["parts"], strict=True):
+                part.load_state_dict(copy.deepcopy(saved))
 
     def describe(self) -> dict[str, Any]:
         """What must be the same for a resume to be exact."""
@@ -116,7 +131,7 @@ class Feed:
             "the batch size": getattr(data, "batch_size", None) or size,
             "the number of batches": self.length,
             "the use of loader workers": bool(getattr(data, "num_workers", 0)),
-            "the number of generators in the loader": len(self.generators),
+            "the number of stateful parts in the loader": len(self.generators + self._stateful),
         }
 
     def state_dict(self, mid_epoch: bool) -> dict[str, Any]:
@@ -124,12 +139,14 @@ class Feed:
         if mid_epoch:
             mark = None if self._ahead or self.filler else self._source.mark()
             state.update(opening=self._opening, taken=self.taken, length=self.length, mark=mark)
+        elif self._opening:
+            state.update(epoch=self._opening["epoch"], outline=loaders.outline(self._source.data))
         return state
 
     def rewind(self, state: dict[str, Any]) -> None:
         """Put the user's loader and its generators back as they were before any epoch."""
         self._source.load_state_dict(state["source"])
-        randomness.set_states(self.generators, state["generators"])
+        self._load_own_state(state)
 
     def load_state_dict(self, state: dict[str, Any], alike: dict[str, bool]) -> None:
         """Go back to the saved place. The caller restores the global streams afterwards.
@@ -142,24 +159,27 @@ class Feed:
         if sure and (doubt := source.doubt()):
             warn_inexact(doubt)
             sure = False
-        generators = self.generators if alike["the number of generators in the loader"] else []
         opening = self._opening = state.get("opening")
         if opening is None:
             self._may_be_spent = isinstance(source, Asked)
-        else:
-            self.taken = state["taken"]
-            if self.length and state["length"]:  # With other batches, the same share is done.
-                self.taken = self.taken * self.length // state["length"]
-            randomness.restore(opening["streams"])
-            randomness.set_states(generators, opening["generators"][: len(generators)])
-            source.open(opening["epoch"], skip=self.taken)
-            if sure and state["mark"] not in (None, source.mark()):
-                warn_inexact(
-                    "replaying the data did not lead to the batch that the run stopped on. Its "
-                    "order or content depends on something that is not saved. Give the loader "
-                    "state_dict and load_state_dict methods, or use a plain DataLoader."
-                )
-        randomness.set_states(generators, state["generators"][: len(generators)])
+            self._load_own_state(state)
+            if "epoch" in state:
+                loaders.set_epoch(source.data, state["epoch"])
+                sure = sure and not self._may_be_spent
+                if sure and state["outline"] != loaders.outline(source.data):
+                    warn_inexact(f"the sampler or iterable is not as the run left it. {_REMEDY}")
+            return
+        self.taken = state["taken"]
+        if self.length and state["length"]:  # With other batches, the same share is done.
+            self.taken = self.taken * self.length // state["length"]
+        randomness.restore(opening["streams"])
+        self._load_own_state(opening)
+        loaders.set_epoch(source.data, opening["epoch"])
+        source.open(opening["epoch"], skip=self.taken)
+        if sure and state["mark"] not in (None, source.mark()):
+            warn_inexact(f"replaying the data did not lead to the batch last trained on. {_REMEDY}")
+        if len(state["generators"]) == len(self.generators):  # Skipped samples drew nothing.
+            randomness.set_states(self.generators, state["generators"])
 
 
 def _length(data: Any) -> int | None:

@@ -29,6 +29,8 @@ from engine.rates import Rates
 from engine.resume import FORMAT, Position, compare
 from engine.snapshot import Snapshots
 from engine.state import State, owned
+from engine.subscribers import outputs_of
+from engine.tuning import Tuning
 
 
 @dataclass(frozen=True)
@@ -64,13 +66,15 @@ class Job:
         self.ranks = ranks = Ranks()
         self.device = device = open_device(self.state.device())
         self.rates = Rates(self.state.optimizers)
+        self.tuning = Tuning(self.state.modules, self.state.optimizers)
+        self._first_rates = self.rates.initial()
         self.background = Background(setup.queue_size, self.waits)
         self.delivery = Delivery(setup.bus, self.background, self.rates, writes and not ranks.rank)
         self.ledger = Ledger(device, ranks, self.delivery.post, self.waits)
         ranks.on_summons = self.ledger.settle
         self.feed = Feed(plan.data, device, ranks)
         self.evaluator = Evaluator(plan.evals, self.state, device, ranks)
-        self.saves = writes
+        self.saves = writes and bool(setup.bus.snapshot.writers)
         self.snapshots = Snapshots(
             self.state,
             self.delivery,
@@ -85,7 +89,7 @@ class Job:
         plan, length = self.plan, self.feed.length
         per_epoch = math.ceil(length / self.state.accumulate) if length else None
         by_epochs = plan.epochs * per_epoch if plan.epochs and per_epoch else None
-        outputs = (getattr(each.target, "outputs", ()) for each in self.setup.bus.subscribers)
+        outputs = {path for each in self.setup.bus.subscribers for path in outputs_of(each.target)}
         return RunStart(
             self.at.step,
             self.at.epoch,
@@ -95,17 +99,7 @@ class Job:
             splits=tuple(plan.evals),
             resumed=self._resumed is not None,
             resumed_from=resumed_from,
-            outputs=tuple(
-                sorted(
-                    {
-                        p
-                        for each in outputs
-                        if type(each) is tuple
-                        for p in each
-                        if isinstance(p, Path)
-                    }
-                )
-            ),
+            outputs=tuple(sorted(outputs)),
             writes=self.delivery.writes,
         )
 
@@ -117,6 +111,7 @@ class Job:
         return {
             "the number of ranks": self.ranks.world,
             "the device": self.device.where.type,
+            "the starting rate": self._first_rates,
             "accumulate": self.state.accumulate,
             **self.feed.describe(),
         }
@@ -127,7 +122,7 @@ class Job:
         self.ledger.settle()
 
     def save(self) -> None:
-        if self.saves and self.snapshots.wanted:
+        if self.saves:
             self.settle()  # The logs and the epoch's means in a checkpoint need every step.
             start = perf_counter()
             head = self.head()
@@ -145,6 +140,7 @@ class Job:
             "position": vars(at),
             "sums": self.ledger.epoch.sums,
             "factors": self.rates.factors,
+            "tuning": self.tuning.state_dict(),
             "setup": self._describe(),
             "ranks": self.ranks.gather(Copy().take(own, "the loader's state")),
         }
@@ -171,7 +167,8 @@ class Job:
         if saved is None:
             return
         stateful, loop = self.delivery.stateful(), saved["loop"]
-        alike = compare(saved, self.state, stateful, self._describe())
+        alike = compare(saved, self.state, self.tuning, stateful, self._describe())
+        self.tuning.load_state_dict(loop["tuning"])
         self.state.load_state_dict(saved["state"])
         for label in stateful.keys() & saved["subscribers"].keys():
             state = copy.deepcopy(owned(saved["subscribers"][label]))
@@ -184,6 +181,7 @@ class Job:
             for optimizer, factors in loop["factors"].items()
             if optimizer in self.state.optimizers
         }
+        self._first_rates = loop["setup"]["the starting rate"]
         self._resumed = copy.deepcopy(loop["ranks"]), alike
 
     def enter(self) -> None:

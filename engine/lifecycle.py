@@ -22,21 +22,20 @@ class Result:
     step: int
     epoch: int
     reason: str
-    metrics: Mapping[str, float]
-    waits: Mapping[str, float]
+    metrics: dict[str, float]
+    waits: dict[str, float]
 
 
 def run(job: Job, saved: Mapping[str, Any] | None, saved_at: Path | None = None) -> Result:
     job.load(saved)
     del saved  # It may map a file that is soon to be pruned.
     job.state.start_training()
-    for backprop in job.state.backprops:
-        backprop._taken = 0  # An earlier run may have failed halfway through a window.
     delivery, errors = job.delivery, []
     started, stop, outer_turn = False, Stop("failed", final=False), TURN.get()
     try:
         start = job.start_event(saved_at)
         delivery.decide(start)
+        job.rates.release()
         job.rates.apply()
         # No rank goes on, and no writer touches a file, until every rank has accepted the run.
         delivery.stop = strongest(*job.ranks.gather(delivery.stop))
@@ -75,7 +74,7 @@ def run(job: Job, saved: Mapping[str, Any] | None, saved_at: Path | None = None)
         for other in errors[1:]:
             errors[0].add_note(f"While the run was ending, also: {type(other).__name__}: {other}")
         raise errors[0]
-    return Result(at.step, at.epoch, stop.reason, metrics, waits)
+    return Result(at.step, at.epoch, stop.reason, dict(metrics), dict(waits))
 
 
 def _drain(job: Job, end: RunEnd | None, errors: list[BaseException]) -> None:

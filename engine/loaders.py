@@ -15,6 +15,8 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from engine import randomness, ranks
+from engine.batches import fingerprint
+from engine.subscribers import is_stateful
 
 Data = TypeVar("Data", bound=Iterable[Any])
 
@@ -41,10 +43,31 @@ def altered(loader: Any, order: Any = None, **fields: Any) -> Any:
     return clone
 
 
+def parts_of(data: Any) -> list[Any]:
+    """A loader, its dataset and its samplers."""
+    parts = [data, *(getattr(data, name, None) for name in ("dataset", "sampler", "batch_sampler"))]
+    parts += [getattr(parts[-1], name, None) for name in ("sampler", "inner")]
+    return list({id(part): part for part in parts if part is not None}.values())
+
+
+def outline(data: Any) -> int:
+    """A checksum of the counters and lists that a user's own sampler or iterable keeps.
+
+    If a freshly built one differs, it carries something from epoch to epoch that is not saved.
+    """
+    found = []
+    for part in parts_of(data):
+        ours = type(part).__module__.partition(".")[0] in ("torch", "engine")
+        if isinstance(part, Iterable) and not ours and not is_stateful(part):
+            for value in getattr(part, "__dict__", {}).values():
+                if type(value) in (int, list):
+                    found.append(fingerprint(value[:8] if type(value) is list else value))
+    return fingerprint(found)
+
+
 def set_epoch(data: Any, epoch: int) -> None:
     """Tell whatever reshuffles by epoch, as `DistributedSampler` does. It counts from 0."""
-    holders = [getattr(data, name, None) for name in ("dataset", "sampler", "batch_sampler")]
-    for holder in (data, *holders, getattr(holders[-1], "sampler", None)):
+    for holder in parts_of(data):
         if callable(tell := getattr(holder, "set_epoch", None)):
             tell(epoch - 1)
 

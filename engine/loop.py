@@ -18,7 +18,7 @@ def train(job: Job) -> Stop:
     if at.final_reason is not None:
         return Stop(at.final_reason)
     clock = plan.eval_every.start()
-    turn = Turn(job.state.backprops)
+    turn = Turn(job.state.backprops, job.state.optimizers.values() if job.saves else None)
     TURN.set(turn)
 
     while delivery.stop is None and not finished(job):

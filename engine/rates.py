@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from engine.commands import ScaleLR
+from engine.device import keep
 
 
 class Rates:
@@ -38,6 +39,22 @@ class Rates:
                 f"Name it in Engine(state=...). Known optimizers: {list(self._optimizers)}."
             )
 
+    def initial(self) -> dict[str, float]:
+        """The rate that each optimizer's first group was built with."""
+        firsts = {name: each.param_groups[0] for name, each in self._optimizers.items()}
+        rates = {k: g.get("initial_lr", g.get("base_lr", g.get("lr"))) for k, g in firsts.items()}
+        return {name: float(rate or 0) for name, rate in rates.items()}
+
+    def release(self) -> None:
+        """Give their base rates back to groups that an earlier run scaled and this one does not."""
+        for name in self._optimizers.keys() - self.factors.keys():
+            for group in self._optimizers[name].param_groups:
+                if "scaled_lr" in group and "initial_lr" not in group:
+                    self._adopt(name, group)
+                    rate, base = group["lr"], group.pop("base_lr")
+                    group["lr"] = rate.fill_(base) if isinstance(rate, Tensor) else base
+                    del group["scaled_lr"]
+
     def apply(self) -> None:
         for name, factors in self.factors.items():
             # Sorted, because a product of floats depends on their order, and attach order must not.
@@ -57,8 +74,8 @@ class Rates:
 
     def _adopt(self, name: str, group: dict[str, Any]) -> None:
         """Take a base rate from a group that is new, or whose rate was set between two runs."""
-        who = " and ".join(self.factors[name])
         if "initial_lr" in group or (self._started and "scaled_lr" in group):
+            who = " and ".join(self.factors[name])
             raise ValueError(
                 f"{who} cannot scale the rate of {name!r}: a torch scheduler or other code sets "
                 "it too, and each would undo the other. Keep either the torch scheduler or the "
@@ -83,7 +100,7 @@ class Rates:
                         continue
                     if not isinstance(rate, Tensor) or rate.is_cpu:
                         rate = float(rate)
-                    elif name in self.factors:
-                        rate = group.get("scaled_lr", rate)
+                    else:
+                        rate = group["scaled_lr"] if "scaled_lr" in group else keep(rate)
                 rates[key if len(groups) == 1 else f"{key}/{index}"] = rate
         return rates

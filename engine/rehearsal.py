@@ -28,6 +28,8 @@ def dry_run(setup: Setup, plan: Plan) -> Result:
     for feed in job.evaluator.feeds.values():
         feed.limit = DRY_EVAL_BATCHES
     before = job.contents()
+    flags = [(p, p.requires_grad) for m in setup.state.modules.values() for p in m.parameters()]
+    groups = [(each, len(each.param_groups)) for each in setup.state.optimizers.values()]
     gradients = [
         (p, p.grad) for module in setup.state.modules.values() for p in module.parameters()
     ]
@@ -38,6 +40,10 @@ def dry_run(setup: Setup, plan: Plan) -> Result:
             result = lifecycle.run(job, None)
             Job(setup, plan, writes=False).load(through_a_file(job.contents()))
     finally:
+        for parameter, flag in flags:
+            parameter.requires_grad_(flag)
+        for each, count in groups:
+            del each.param_groups[count:]
         undo = Job(setup, plan, writes=False)
         undo.load(before)
         own = before["loop"]["ranks"][undo.ranks.rank]

@@ -6,6 +6,7 @@ from typing import Any
 
 from engine.errors import warn_inexact
 from engine.state import State
+from engine.tuning import Tuning
 
 FORMAT = 1
 """The version of a checkpoint's layout. Raise it with any change, and migrate in `contents_of`."""
@@ -56,13 +57,20 @@ def contents_of(resume: Any) -> Mapping[str, Any]:
 
 
 def compare(
-    saved: Mapping[str, Any], state: State, subscribers: Collection[str], setup: Mapping[str, Any]
+    saved: Mapping[str, Any],
+    state: State,
+    tuning: Tuning,
+    subscribers: Collection[str],
+    setup: Mapping[str, Any],
 ) -> dict[str, bool]:
     """Refuse a checkpoint that does not fit, and warn once of all that makes it inexact.
 
     Returns, for each entry of `setup`, whether it is as it was.
     """
-    if problems := state.differences(saved["state"]):
+    added = {
+        name: tuning.missing_groups(saved["loop"]["tuning"], name) for name in state.optimizers
+    }
+    if problems := state.differences(saved["state"], added):
         more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise ValueError(
             f"The checkpoint does not fit this job: {'; '.join(problems[:5])}{more}. Nothing was "
@@ -76,6 +84,8 @@ def compare(
     changes += [
         f"{n} is new, and starts afresh" for n in subscribers if n not in saved["subscribers"]
     ]
+    if not alike["the starting rate"]:
+        changes.append("the saved rate holds, unless a ScaleLR changes it")
     if changes:
         warn_inexact("; ".join(changes) + ".")
     return alike

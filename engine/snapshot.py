@@ -6,7 +6,7 @@ forward and backward pass, collects the states that live on other lanes, and rel
 
 import asyncio
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError, Future
 from time import perf_counter
 from types import MappingProxyType
@@ -48,17 +48,9 @@ class Snapshots:
         modules = state.modules.items()
         self._sharded = any(is_shard(p) for _, module in modules for p in module.parameters())
         self._group = ranks.shard_group() if self._sharded else None
-        # Some buffers are infinite on purpose, like attention masks and quantization ranges.
-        self._never_finite = {
-            key.rpartition(".")[2]
-            for _, module in modules
-            for key, buffer in (module.named_buffers() if self.wanted else ())
-            if not buffer.is_meta and not _is_lazy(buffer) and not is_finite(buffer)
-        }
-
-    @property
-    def wanted(self) -> bool:
-        return bool(self._delivery.bus.snapshot.writers)
+        # Some tensors are infinite on purpose, like attention masks and quantization ranges.
+        saving = bool(delivery.bus.snapshot.writers)
+        self._never_finite = set(self._not_finite(state.state_dict()) if saving else ())
 
     def take(self, head: dict[str, Any]) -> None:
         """Snapshot the state, together with `head`, the loop's own part of a checkpoint."""
@@ -81,13 +73,13 @@ class Snapshots:
             if not isinstance(state, Future):
                 states[label] = copy.take(state, label)
         copied = threading.Event()
-        self._pending = copied, copy.launch(self._untouched(live))
         if not self._hooks:
             self._hooks = [
                 optimizer.register_step_pre_hook(lambda *_: self.before_update())
                 for optimizer in self._state.optimizers.values()
-                if hasattr(optimizer, "_optimizer_step_pre_hooks")
+                if hasattr(optimizer, "_optimizer_step_pre_hooks")  # A wrapper may have none.
             ]
+        self._pending = copied, copy.launch(self._untouched(live))
 
         event: Future[Snapshot] = Future()
         event.set_running_or_notify_cancel()  # So that one cancelled lane cannot cancel it.
@@ -112,7 +104,8 @@ class Snapshots:
 
         A forward pass may write to weights and buffers, and a custom step to anything.
         """
-        if not (self._overlap and self._plain_step and self._device.where.type != "cpu"):
+        hooked = len(self._hooks) == len(self._state.optimizers)
+        if not (hooked and self._overlap and self._plain_step and self._device.where.type != "cpu"):
             return set()
         return {id(tensor) for tensor in tensors_by_path(live["optimizer"]["state"]).values()}
 
@@ -144,7 +137,9 @@ class Snapshots:
                 copied.set()
             for lane in list(self._background.lanes):
                 lane.wake()
-            ruined = self._first_ruined(contents["state"])
+            ruined = min(
+                set(self._not_finite(contents["state"])) - self._never_finite, default=None
+            )
             states = contents["subscribers"]
             for label, state in states.items():
                 if isinstance(state, Future):
@@ -161,12 +156,10 @@ class Snapshots:
         except BaseException as error:
             event.set_exception(error)
 
-    def _first_ruined(self, state: dict[str, Any]) -> str | None:
+    def _not_finite(self, state: dict[str, Any]) -> Iterator[str]:
         for name in (*self._state.modules, *self._state.optimizers):
-            for path, tensor in tensors_by_path(state[name], name).items():
-                if not is_finite(tensor) and path.rpartition(".")[2] not in self._never_finite:
-                    return path
-        return None
+            tensors = tensors_by_path(state[name], name)
+            yield from (path for path, tensor in tensors.items() if not is_finite(tensor))
 
     def close(self, timeout: float | None) -> None:
         for hook in self._hooks:
@@ -190,7 +183,3 @@ def _with_shards(contents: dict[str, Any], shards: dict[int, Any], group: Any) -
         return wrapped.get(id(tensor), tensor)
 
     return dict(map_tensors(contents, wrap))
-
-
-def _is_lazy(tensor: Tensor) -> bool:
-    return type(tensor).__name__.startswith("Uninitialized")

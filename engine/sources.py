@@ -28,7 +28,6 @@ class Replayed:
         self._last: Any = None
 
     def open(self, epoch: int, skip: int = 0) -> None:
-        loaders.set_epoch(self.data, epoch)
         self._start()
         for self._last in islice(self._iterator, skip):  # noqa: B020
             pass
@@ -41,8 +40,9 @@ class Replayed:
             self._iterator = iter(self._running)
 
     def next(self) -> Any:
-        self._last = next(self._iterator)
-        return self._last
+        batch = next(self._iterator)
+        self._last = batch.copy() if type(batch) is dict else batch  # A step may pop its labels.
+        return batch
 
     def mark(self) -> int | None:
         """A checksum of the last batch taken, which a faithful resume finds again."""
@@ -135,7 +135,6 @@ class Indexed(Replayed):
         self._running = loaders.altered(data, self._order, generator=torch.Generator())
 
     def open(self, epoch: int, skip: int = 0) -> None:
-        loaders.set_epoch(self.data, epoch)
         # The very draw that iter(loader) makes, so the training stream is that of a plain loop.
         if epoch == 1 or self._seed is None or not self.data.persistent_workers:
             draw = torch.empty((), dtype=torch.int64, device="cpu")

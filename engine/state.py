@@ -1,6 +1,7 @@
 """The things named in `Engine(state=...)`: their device, their mode, saving and loading them."""
 
 import contextlib
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from engine import ranks
 from engine.backprop import Backprop
 from engine.batches import map_tensors
 from engine.subscribers import is_stateful
+from engine.tuning import Loose
 
 
 class State:
@@ -49,25 +51,35 @@ class State:
                     raise ValueError(f"state[{prefix + name!r}] is Backprop's. Use another name.")
         self.modules = {k: v for k, v in self.parts.items() if isinstance(v, nn.Module)}
         self.optimizers = {k: v for k, v in self.parts.items() if hasattr(v, "param_groups")}
+        held = {id(each) for module in self.modules.values() for each in module.parameters()}
+        loose = [each for each in self._trained() if id(each) not in held]
+        if loose:
+            self.parts["loose_parameters"] = Loose(loose)
         self._device = device
         if device is not None:
+            for parameter in loose:
+                parameter.data = parameter.data.to(device)
             for module in self.modules.values():
                 module.to(device)
             for optimizer in self.optimizers.values():
                 if optimizer.state:  # Loading moves the moments to their parameters.
                     optimizer.load_state_dict(optimizer.state_dict())
 
+    def _trained(self) -> list[Tensor]:
+        groups = [group for each in self.optimizers.values() for group in each.param_groups]
+        return [parameter for group in groups for parameter in group["params"]]
+
     def device(self) -> torch.device:
         tensors = (t for m in self.modules.values() for t in (*m.parameters(), *m.buffers()))
-        return self._device or next((tensor.device for tensor in tensors), torch.device("cpu"))
+        first = next(itertools.chain(self._trained(), tensors), None)
+        return self._device or (torch.device("cpu") if first is None else first.device)
 
     def start_training(self) -> None:
         """Wake each trained model that is in eval mode as a whole, as a pretrained one is.
 
         A model that is in train mode is left alone, so submodules frozen in eval mode stay so.
         """
-        groups = [group for each in self.optimizers.values() for group in each.param_groups]
-        trained = {id(parameter) for group in groups for parameter in group["params"]}
+        trained = set(map(id, self._trained()))
         for module in self.modules.values():
             parameters = list(module.parameters())
             learns = any(p.requires_grad and (id(p) in trained or not trained) for p in parameters)
@@ -99,8 +111,10 @@ class State:
             for name, part in self.parts.items()
         }
 
-    def differences(self, saved: Mapping[str, Any]) -> list[str]:
-        """Why the saved state cannot be loaded. Nothing is changed."""
+    def differences(
+        self, saved: Mapping[str, Any], added: Mapping[str, list[list[Tensor]]]
+    ) -> list[str]:
+        """Why the saved state cannot be loaded, once the optimizers have the `added` groups."""
         found = [f"it has no state for {name!r}" for name in self.parts if name not in saved]
         for name in self.modules.keys() & saved.keys():
             live, old = _plain_state(self.modules[name]), saved[name]
@@ -111,10 +125,12 @@ class State:
                 for key, tensor in live.items()
                 if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor)
                 if key in old and old[key].shape != tensor.shape
+                if not _resizes_on_load(self.modules[name], key)
             ]
         for name in self.optimizers.keys() & saved.keys():
             here, there = self.optimizers[name].param_groups, saved[name]["param_groups"]
             sizes = [[len(group["params"]) for group in groups] for groups in (there, here)]
+            sizes[1] += map(len, added[name])
             if sizes[0] != sizes[1]:
                 found.append(f"{name} has groups of {sizes[0]} tensors there and {sizes[1]} here")
             elif missing := self.optimizers[name].defaults.keys() - there[0].keys() - _NEWER_FLAGS:
@@ -132,6 +148,12 @@ class State:
 
 
 _NEWER_FLAGS = {"decoupled_weight_decay", "fused", "foreach", "capturable", "differentiable"}
+
+
+def _resizes_on_load(module: nn.Module, key: str) -> bool:
+    """Whether a key's module loads in a way of its own, as quantization observers do."""
+    owner = dict(_unwrapped(module).named_modules()).get(key.rpartition(".")[0], module)
+    return not type(owner)._load_from_state_dict.__module__.startswith("torch.nn.")
 
 
 def owned(saved: Any) -> Any:

@@ -5,6 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from engine import events
@@ -46,6 +47,12 @@ def label_of(target: object) -> str:
         return getattr(target, "__name__", "handler")
     name = getattr(target, "name", None)
     return type(target).__name__ + (f"({name})" if isinstance(name, str) else "")
+
+
+def outputs_of(target: object) -> tuple[Path, ...]:
+    """The paths that a subscriber says it writes. A user's own `outputs` may be anything."""
+    outputs = getattr(target, "outputs", ())
+    return tuple(p for p in outputs if isinstance(p, Path)) if type(outputs) is tuple else ()
 
 
 def is_async(handler: Any) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 import torch
 
 from engine import lifecycle, rehearsal
+from engine.backprop import Backprop
 from engine.bus import Bus
 from engine.cadence import Every
 from engine.device import choose, open_device
@@ -53,6 +54,15 @@ class Engine:
         require_count("queue_size", queue_size)
         self.bus = Bus()
         parts = State(step, state, None if device is None else choose(device))
+        for name, part in parts.parts.items():
+            if isinstance(step, Backprop) and isinstance(
+                part, torch.optim.lr_scheduler.LRScheduler
+            ):
+                warnings.warn(
+                    f"state[{name!r}] is saved, but the engine does not step it. "
+                    "For that, attach TorchScheduler(scheduler, every).",
+                    stacklevel=2,
+                )
         self._setup = Setup(step, parts, self.bus, queue_size, overlap_saves)
         self._running = threading.Lock()
 
@@ -131,7 +141,13 @@ def _warn_of_surprises(job: Job) -> None:
             f"{first}. Pass a shorter eval_every, like Every(steps={start.total_steps}).",
             stacklevel=3,
         )
-    if job.snapshots.wanted and not job.state.parts:
+    if start.splits and every.epochs and not (start.steps_per_epoch or start.total_epochs):
+        warnings.warn(
+            "Validation is by epoch, and this data has no length. If it never ends, pass "
+            "eval_every=Every(steps=...).",
+            stacklevel=3,
+        )
+    if job.saves and not job.state.parts:
         warnings.warn(
             "Checkpoints will hold no weights. Name them: Engine(step, state={'model': model}).",
             stacklevel=3,

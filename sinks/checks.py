@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import random
 from numbers import Integral, Real
 from typing import Any
 
@@ -23,9 +24,18 @@ def cadence(name: str, value: object) -> Every:
     return value
 
 
-def optional(module: str, extra: str) -> Any:
+def quietly_import(module: str) -> Any:
+    """Import on the training thread, undoing any draw from `random`. rich makes one."""
+    state = random.getstate()
     try:
         return importlib.import_module(module)
+    finally:
+        random.setstate(state)
+
+
+def optional(module: str, extra: str) -> Any:
+    try:
+        return quietly_import(module)
     except ImportError as error:
         raise ImportError(
             f"This needs {module.partition('.')[0]}, from trainbus's `{extra}` extra. "

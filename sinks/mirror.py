@@ -39,6 +39,9 @@ class Mirror:
         fsspec = checks.optional("fsspec", "mirror")
         if str(url).startswith("s3://"):
             checks.optional("s3fs", "s3")
+            # botocore's retries draw their jitter from `random`, which belongs to training.
+            once = {"retries": {"total_max_attempts": 1}}
+            options["config_kwargs"] = once | options.get("config_kwargs", {})
         self._fs, self._remote = fsspec.core.url_to_fs(
             str(url), use_listings_cache=False, **options
         )

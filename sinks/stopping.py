@@ -117,7 +117,8 @@ class StopOnSignal:
 
     def on_run_start(self, event: RunStart) -> None:
         self._received, self._interrupted_at = None, math.inf
-        if threading.current_thread() is threading.main_thread():
+        taken = isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), type(self))
+        if threading.current_thread() is threading.main_thread() and not taken:
             self._before = {each: signal.signal(each, self._receive) for each in self._stops}
 
     def _receive(self, number: int, frame: object) -> None:

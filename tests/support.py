@@ -81,7 +81,8 @@ def state_of(run):
 
 
 def assert_same(one, other):
-    assert first_difference(one, other) is None
+    difference = first_difference(one, other)
+    assert difference is None, difference
 
 
 def scripted(history):

@@ -155,7 +155,7 @@ def test_damage_falls_back_with_a_warning_and_never_starts_afresh(tmp_path):
     oldest, middle, newest = sorted(tmp_path.glob("*.pt"))
     newest.write_bytes(newest.read_bytes()[:-100])
     data = bytearray(middle.read_bytes())
-    data[len(data) // 2] ^= 4
+    data[data.index(torch.load(middle)["state"]["model"]["3.bias"].numpy().tobytes())] ^= 4
     middle.write_bytes(data)
     with pytest.warns(UserWarning, match="00018.*00012.*checksum.*Using step-00000006"):
         latest = saver.latest()

@@ -12,7 +12,7 @@ import pytest
 from engine import Engine, Every, Mean, SinkError
 from sinks import Checkpoints, CsvLog, JsonlLog, MetricLog, Monitor, Progress, TensorBoardLog
 from sinks.logs import progress
-from tests.support import At, Rows, StopAt, cases, job, read_log, scripted
+from tests.support import At, Rows, StopAt, cases, job, python, read_log, scripted
 
 
 @cases("log_windows")
@@ -161,3 +161,13 @@ def test_progress_draws_a_bar_on_a_terminal(monkeypatch):
     os.close(ours)
     assert re.search(r"━.*step 2/4 .*steps/s .*left .*train/loss 2", screen.decode())
     assert screen.rfind(b"\x1b[?25h") > screen.rfind(b"\x1b[?25l")  # The cursor is back.
+
+
+def test_a_run_folder_in_a_new_process_leaves_pythons_random_stream_alone(tmp_path):
+    code = (
+        "import random, sys; from engine import Engine; from sinks import RunFolder\n"
+        "before = random.getstate()\n"
+        "Engine(float).attach(RunFolder(sys.argv[1])).fit([1], epochs=2)\n"
+        "print(random.getstate() == before)"
+    )
+    assert python("-c", code, tmp_path).stdout.endswith("True\n")

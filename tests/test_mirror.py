@@ -38,9 +38,8 @@ class Server:
             "endpoint_url": f"http://127.0.0.1:{self.port}",
             "key": "dummy",
             "secret": "dummy",
-            "client_kwargs": {"region_name": "us-east-1"},
+            "client_kwargs": {"region_name": "eu-west-1"},
             "config_kwargs": {
-                "retries": {"total_max_attempts": 1},
                 "read_timeout": 0.5,
                 "proxies": {},
             },
@@ -49,6 +48,8 @@ class Server:
         self.process = subprocess.Popen(
             command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
         )
+
+    def prepare(self):
         until(self.listens)
         patient = {**self.options, "config_kwargs": {"proxies": {}}}
         self.fs = fsspec.filesystem("s3", use_listings_cache=False, **patient)
@@ -69,9 +70,12 @@ def s3(monkeypatch):
     monkeypatch.setattr(pytest.importorskip("s3fs").S3FileSystem, "retries", 1)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     server = Server()
-    yield server
-    server.process.kill()
-    server.process.wait()
+    try:
+        server.prepare()
+        yield server
+    finally:
+        server.process.kill()
+        server.process.wait()
 
 
 def fit(folder, remote, *extra, start=0, report=False):

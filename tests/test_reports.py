@@ -109,7 +109,7 @@ def finish(table, folder=None, *extra_subscribers, epochs=2, **extra):
 def test_runs_that_finish_together_each_get_their_row(tmp_path):
     code = (
         "import os, sys; from tests.test_reports import finish\n"
-        "children = []\n"
+        "finish(sys.argv[1] + '.warm'); children = []\n"
         "for n in range(6):\n"
         "    if (pid := os.fork()) == 0: finish(sys.argv[1], **{f'c{n}': n}); os._exit(0)\n"
         "    children.append(pid)\n"
@@ -147,8 +147,8 @@ NEW = [{"epoch": 2, "val/x": 0.5, "note": "=é;1"}]
         (b"", "epoch,val/x,note\n2,0.5,'=é;1\n".encode()),
         (b"val/x,epoch\n0.10,01", "val/x,epoch,note\n0.10,01,\n0.5,2,'=é;1\n".encode()),
         (
-            b'\xef\xbb\xbfMy runs;;\r\n\r\nepoch;val/x;note\r\n1;0,25;"a\r\nb"\r\n;;\r\n',
-            '\ufeffMy runs;;\r\n\r\nepoch;val/x;note\r\n1;0,25;"a\r\nb"\r\n2;0,5;"\'=é;1"\r\n;;\r\n'.encode(),
+            b'\xef\xbb\xbfRuns;;\r\n\r\nepoch;val/x;note\r\n1;0,25;"a\r\nb"\r\n;;\r\n',
+            '\ufeffRuns;;\r\n\r\nepoch;val/x;note\r\n1;0,25;"a\r\nb"\r\n2;0,5;"\'=é;1"\r\n;;\r\n'.encode(),
         ),
         (
             b'epoch,val/x,note\n1,"0,25",\xfc\n',

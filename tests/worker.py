@@ -7,24 +7,26 @@ import sys
 from pathlib import Path
 
 import torch
+from torch.utils.data import DataLoader
 
-from engine import Every, IterEnd, ValBatch
+from engine import Eval, Every, IterEnd, ValBatch
 from sinks import RunFolder
 from sinks.checkpoints import store
-from tests.support import job
+from tests.support import Noisy, job
 
 
 def main(folder, workers=0, send=None, at=None, die_in=None, epochs=3):
     run = job(loader={"num_workers": workers})
-    run.evals["val"].data.num_workers = workers
+    run.evals["val"] = Eval(DataLoader(Noisy(7), 3, num_workers=workers), run.loss)
     saver = RunFolder(folder, keep=1, log_every=Every(steps=1), report=False)
 
     def kill_group(event):
         if [type(event).__name__, event.step] == at:
             os.killpg(0, signal.Signals[send])
 
-    run.trainer.attach(saver).on(IterEnd)(kill_group)
+    run.trainer.on(IterEnd)(kill_group)
     run.trainer.on(ValBatch)(kill_group)
+    run.trainer.attach(saver)
     if die_in:
         die_during_second_save(die_in)
     run.trainer.fit(run.data, epochs=epochs, evals=run.evals, resume=saver.latest())

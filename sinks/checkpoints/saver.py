@@ -1,6 +1,7 @@
 """When to save: the `Checkpoints` subscriber."""
 
 import logging
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -62,6 +63,16 @@ class Checkpoints(Watcher):
         self._clock = None if self._every is None else self._every.start()
         if event.writes:
             self._claim(event)
+            if (
+                self._every
+                and self._every.epochs
+                and not (event.steps_per_epoch or event.total_epochs)
+            ):
+                warnings.warn(
+                    "Checkpoints are saved by epoch, and this data has no length. If it never "
+                    "ends, save by Every(steps=...) or Every(seconds=...).",
+                    stacklevel=2,
+                )
         if event.resumed:  # A best whose file is gone holds no place.
             on_disk = self._store.files(WHOLE) | self._store.files(WEIGHTS)
             self._decided = ranking.among(self._decided, on_disk)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 from collections.abc import Mapping
 from typing import Any
 
@@ -49,6 +50,13 @@ class FileLog(MetricLog):
             found = 0
             while found < self._rows and (line := file.readline()).endswith(b"\n"):
                 found, end = found + 1, end + len(line)
+            # One row is the run's closing window, which is written again. More may never be.
+            file.seek(end)
+            if file.readline() and file.readline():
+                file.seek(end)
+                with self.path.with_name(f"{self.path.name}.cut").open("ab") as kept:
+                    shutil.copyfileobj(file, kept)
+                    kept.write(b"\n")
             file.truncate(end)
         if found < self._rows:
             logging.getLogger("trainbus").warning(

@@ -8,6 +8,7 @@ from time import monotonic
 from typing import Any
 
 from engine import Closed, EpochEnd, IterEnd, RunEnd, RunStart, ValBatch, ValEnd
+from sinks import checks
 from sinks.monitor import Bests, Monitor
 from sinks.text import brief, printable
 
@@ -24,6 +25,7 @@ class Progress:
     """
 
     def __init__(self, *, best: Monitor | Iterable[Monitor] = ()) -> None:
+        checks.quietly_import("rich.live")
         self._bests = Bests(best)
         self.subscribers = (self._bests,) if self._bests.monitors else ()
         self._console: Any = None
