@@ -1,7 +1,7 @@
 """Where `async def` handlers run: one thread, event loop and bounded queue for each subscriber.
 
 The training thread only appends to a deque. It wakes nobody, because a wake-up for each event
-costs more than a blocking write would. Each lane looks at its queue ten times a second instead.
+costs more than a blocking write would. Each lane looks at its queue four times a second instead.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from engine.errors import SinkError
 
 Writer = Callable[[Any], Awaitable[object]]
 
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.25
 COMPLAIN_AFTER_SECONDS = 5.0
 PAUSED_SHARE = 0.04
 """The share of the interpreter that a handler which calls `pause` takes from training."""
@@ -106,7 +106,8 @@ class Lane(threading.Thread):
             # Only what is here now: a loop that is faster than the sink must not put off the flush.
             for _ in range(len(queue)):
                 handler, event = queue.popleft()
-                if isinstance(answer := await handler(event), Command):
+                answer = await handler(event)
+                if answer is not None and isinstance(answer, Command):
                     raise TypeError(f"it returned {answer}, but only a `def` handler can command")
             del handler, event
             if self._flush:

@@ -94,8 +94,9 @@ class Backprop:
             return self._weighted(batch, turn)
         self.optimizer.zero_grad()
         output = self._loss(batch)
-        _loss_in(output)[0].backward()
-        self._clip()
+        (output if type(output) is Tensor and not output.ndim else _loss_in(output)[0]).backward()
+        if self._clip_norm or self._clip_value:
+            self._clip()
         self.optimizer.step()
         return output
 

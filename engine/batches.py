@@ -61,7 +61,7 @@ def size_of(batch: Any, depth: int = 0) -> int:
     """
     if type(batch) is tuple or type(batch) is list:
         if batch and type(first := batch[0]) is Tensor and first.ndim:  # The usual batch.
-            return first.shape[0]
+            return first.size(0)
         fields = batch
     elif isinstance(batch, PackedSequence):
         return int(batch.batch_sizes[0])

@@ -25,7 +25,7 @@ class Save:
     """Take a snapshot at this boundary, once every subscriber has seen it."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class ScaleLR:
     """Set this subscriber's factor on the base rate of each parameter group.
 
@@ -33,11 +33,13 @@ class ScaleLR:
     """
 
     factor: float
-    optimizer: Optimizer | str | None = None
+    optimizer: Optimizer | str | None
 
-    def __post_init__(self) -> None:
-        if not 0 <= self.factor < math.inf:
-            raise ValueError(f"ScaleLR needs a finite factor, 0 or more; got {self.factor!r}")
+    def __init__(self, factor: float, optimizer: Optimizer | str | None = None) -> None:
+        if not 0.0 <= factor < math.inf:
+            raise ValueError(f"ScaleLR needs a finite factor, 0 or more; got {factor!r}")
+        own = self.__dict__  # As for IterEnd: a schedule makes one for every step.
+        own["factor"], own["optimizer"] = float(factor), optimizer
 
 
 Command = Stop | Save | ScaleLR

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from engine import ranks
-from engine.device import Device
+from engine.buffers import Buffers
+from engine.device import Wait
 
 LAZY_CLONE_TESTED = (2, 11) <= tuple(map(int, torch.__version__.split(".")[:2])) <= (2, 14)
 """`Tensor._lazy_clone` is private to torch, so it is used only where the tests have passed."""
@@ -40,21 +41,14 @@ class Unsavable(TypeError):
 class Copy:
     """One copy of some state. Build it on the thread that owns the state; `complete` it on any.
 
-    `buffers` is handed from one copy to the next, and only one copy may use it at a time. Without
-    it, everything is cloned at once.
+    Without `buffers`, everything is cloned at once.
     """
 
-    def __init__(
-        self,
-        device: Device | None = None,
-        buffers: dict[int, Tensor] | None = None,
-        lazy: bool = False,
-    ) -> None:
-        self._device, self._buffers, self._lazy = device, buffers, lazy and LAZY_CLONE_TESTED
+    def __init__(self, buffers: Buffers | None = None, lazy: bool = False) -> None:
+        self._buffers, self._lazy = buffers, lazy and LAZY_CLONE_TESTED
         self._seen: dict[int, list[tuple[Tensor, Tensor]]] = {}
         self._storages: list[Any] = []
-        self._slots = 0
-        self._clones: list[tuple[int, Tensor]] = []
+        self._clones: list[Tensor] = []
         self._streamed: list[tuple[Tensor, Tensor]] = []
         self.shards: dict[int, Any] = {}
         """The layout of each copied DTensor, by the id of its local part."""
@@ -120,13 +114,12 @@ class Copy:
         return copy
 
     def _copy(self, tensor: Tensor, storage: torch.UntypedStorage) -> Tensor:
-        if self._device is None:
+        if self._buffers is None:
             return tensor.to("cpu", copy=True)
         if tensor.is_cpu and tensor.nbytes <= SMALL_BYTES:
             return tensor.clone()
-        self._slots += 1
-        if self._device.streams(tensor):
-            buffer = self._buffer(self._slots, tensor)
+        if self._buffers.device.streams(tensor):
+            buffer = self._buffers.take(tensor)
             self._streamed.append((buffer, tensor))
             return buffer
         # Storage that is not resizable came from torch.load or is shared with NumPy. A lazy clone
@@ -137,38 +130,31 @@ class Copy:
             except RuntimeError:
                 pass  # Shared or pinned memory.
             else:
-                self._clones.append((self._slots, clone))
+                self._clones.append(clone)
                 return clone
         start = perf_counter()
-        buffer = self._buffer(self._slots, tensor).copy_(tensor)
+        buffer = self._buffers.take(tensor).copy_(tensor)
         self.seconds_at_once += perf_counter() - start
         return buffer
 
-    def _buffer(self, slot: int, like: Tensor) -> Tensor:
-        assert self._buffers is not None and self._device is not None
-        buffer = self._buffers.get(slot)
-        if buffer is None or buffer.shape != like.shape or buffer.dtype != like.dtype:
-            self._buffers.pop(slot, None)
-            buffer = self._buffers[slot] = self._device.host_buffer(like)
-        return buffer
-
-    def launch(self, untouched: Collection[int] = ()) -> Any:
+    def launch(self, untouched: Collection[int] = ()) -> Wait:
         """Queue the device's copies. Returns the wait that must precede the next update.
 
         `untouched` holds the ids of tensors that nothing writes to before that update.
         """
-        assert self._device is not None
-        self._before_update, self._arrive = self._device.copy_out(
+        assert self._buffers is not None
+        before_update, self._arrive = self._buffers.device.copy_out(
             [pair for pair in self._streamed if id(pair[1]) not in untouched],
             [pair for pair in self._streamed if id(pair[1]) in untouched],
         )
-        return self._before_update
+        return before_update
 
     def complete(self) -> None:
-        for slot, clone in self._clones:
+        assert self._buffers is not None
+        for clone in self._clones:
             # Pointing the clone at its buffer lets go of the shared storage, so the next write to
             # the original need not copy it.
-            clone.data = self._buffer(slot, clone).copy_(clone)
+            clone.data = self._buffers.take(clone).copy_(clone)
         self._arrive()
         self._seen, self._storages, self._streamed = {}, [], []
 

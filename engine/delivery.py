@@ -37,7 +37,9 @@ class Delivery:
         for owner, handler in channel.deciders:
             try:
                 answer = handler(event)
-                if answer is not None:
+                if type(answer) is ScaleLR:  # Comes at every step, so it goes straight there.
+                    self._rates.scale(owner.label, answer)
+                elif answer is not None:
                     self._merge(owner, answer)
             except Exception as error:
                 error.add_note(f"Raised by {owner.label}, on {type(event).__name__}.")

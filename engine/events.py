@@ -40,15 +40,28 @@ class RunStart(Event):
     """False in a dry run, and on every rank but the first. A handler then touches no file."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class IterEnd(Event):
     """Sent after each update."""
 
-    metrics: Mapping[str, float] = field(default_factory=_empty)
-    counts: Mapping[str, float] = field(default_factory=_empty)
+    metrics: Mapping[str, float]
+    counts: Mapping[str, float]
     """The weight behind each metric: samples, or the count of its `Mean`."""
-    rates: Mapping[str, float] = field(default_factory=_empty)
+    rates: Mapping[str, float]
     """The learning rates that this update used."""
+
+    def __init__(
+        self,
+        step: int,
+        epoch: int,
+        metrics: Mapping[str, float] = _empty(),
+        counts: Mapping[str, float] = _empty(),
+        rates: Mapping[str, float] = _empty(),
+    ) -> None:
+        # One is made for every step, and a frozen dataclass's own __init__ is three times slower.
+        own = self.__dict__
+        own["step"], own["epoch"] = step, epoch
+        own["metrics"], own["counts"], own["rates"] = metrics, counts, rates
 
     @property
     def ready(self) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 from engine.device import Device
 from engine.events import IterEnd
-from engine.metrics import Reading, Sums, merge, tensors_in
+from engine.metrics import Reading, Sums, Unready, merge, tensors_in
 from engine.ranks import Ranks
 
 BATCH_STEPS = 16
@@ -66,6 +66,7 @@ class Ledger:
     ) -> None:
         self._device, self._ranks, self._post, self._waits = device, ranks, post, waits
         self.epoch = Sums()
+        self._always_late = ranks.many or device.where.type != "cpu"
         self._held: list[Held] = []
         self._sent: list[Held] = []
         self._places: list[tuple[dict[str, Any], str]] = []
@@ -75,7 +76,10 @@ class Ledger:
     def record(
         self, step: int, epoch: int, readings: list[Reading], rates: dict[str, Any]
     ) -> IterEnd:
-        if self._held or self._sent or self._ranks.many or tensors_in([*readings, (rates, {})]):
+        late = self._always_late or bool(self._held or self._sent)
+        for values, _ in readings:
+            late = late or type(values) is Unready
+        if late:
             fetch = self._fetch
             event = IterEnd(step, epoch, Late(fetch), Late(fetch), Late(fetch))
             self._held.append((event, readings, rates))

@@ -17,18 +17,20 @@ def train(job: Job) -> Stop:
     at, plan, delivery = job.at, job.plan, job.delivery
     if at.final_reason is not None:
         return Stop(at.final_reason)
-    clock = plan.eval_every.start()
+    clock, first = plan.eval_every.start(), at.step + 1
     turn = Turn(job.state.backprops, job.state.optimizers.values() if job.saves else None)
     TURN.set(turn)
 
-    while delivery.stop is None and not finished(job):
+    done = delivery.stop is not None or finished(job)
+    while not done:
         # A resumed run may first have to complete the boundary at which it was interrupted.
         if not (at.validation_due or at.data_ended):
             stepped = step(job, turn)
+            if at.step == first and stepped and job.saves:
+                job.snapshots.prepare()
             if plan.evals:
-                due = (stepped and clock.at_step(at.step)) or (
-                    at.data_ended and clock.at_epoch(at.epoch)
-                )
+                due = stepped and clock.at_step(at.step)
+                due = due or (at.data_ended and clock.at_epoch(at.epoch))
                 if plan.eval_every.seconds:
                     (due,) = job.ranks.vote(due)
                 at.validation_due = due and at.validated_step != at.step
@@ -36,7 +38,7 @@ def train(job: Job) -> Stop:
             validate(job)
         if at.data_ended and not at.validation_due:
             end_epoch(job)
-        obey(job)
+        done = obey(job)
 
     stop = delivery.stop or Stop("finished")
     return Stop(stop.reason, stop.final or finished(job))
@@ -126,8 +128,8 @@ def end_epoch(job: Job) -> None:
     job.delivery.emit(EpochEnd(at.step, at.epoch, MappingProxyType(at.scores())))
 
 
-def obey(job: Job) -> None:
-    """Carry out a boundary's merged commands: learning rates, at most one snapshot, stop."""
+def obey(job: Job) -> bool:
+    """Carry out a boundary's merged commands: rates, at most one snapshot, and True to stop."""
     delivery, ledger = job.delivery, job.ledger
     job.background.check()
     job.rates.apply()
@@ -140,8 +142,10 @@ def obey(job: Job) -> None:
         job.waits["ranks"] += perf_counter() - start
     if transfer:
         ledger.advance()
-    if save or stop or finished(job):
+    done = stop or finished(job)
+    if save or done:
         delivery.save = False
         if delivery.stop and delivery.stop.final:
             job.at.final_reason = delivery.stop.reason
         job.save()
+    return done

@@ -16,6 +16,10 @@ Reading = tuple[dict[str, Any], dict[str, Any]]
 """Values and counts by name. Each is a number, or a 0-d tensor that is still on the device."""
 
 
+class Unready(dict[str, Any]):
+    """The values of a reading that holds a tensor. The type saves looking through them again."""
+
+
 @dataclass(frozen=True)
 class Mean:
     """A mean and its weight, such as a loss and its number of tokens. Either may be a tensor."""
@@ -34,6 +38,8 @@ class Mean:
 
 def scalar(name: str, value: Any) -> float | Tensor:
     """A number if the value is on the host already. Otherwise a copy that stays where it is."""
+    if type(value) is float:
+        return value
     if isinstance(value, Tensor):
         if value.numel() == 1 and not value.is_complex():
             if type(value) is Tensor and value.is_cpu:
@@ -54,7 +60,7 @@ def named(output: Any) -> Mapping[str, Any]:
     """A step's output as a mapping. A lone value is the loss."""
     if output is None:
         return {}
-    if not isinstance(output, Mapping):
+    if type(output) is not dict and not isinstance(output, Mapping):
         return {"loss": output}
     if len(output) > MAX_METRICS:
         raise ValueError(
@@ -66,6 +72,9 @@ def named(output: Any) -> Mapping[str, Any]:
 
 def read(output: Any, size: int, split: str) -> Reading:
     """The metrics in a step's output. Those that are not a `Mean` weigh `size`."""
+    if type(output) is Tensor and output.is_cpu and not output.ndim:  # The usual case.
+        name = "train/loss" if split == "train" else f"{split}/loss"
+        return {name: float(output.item())}, {name: size}
     values, counts = {}, {}
     for key, value in named(output).items():
         if not isinstance(key, str):
@@ -75,7 +84,7 @@ def read(output: Any, size: int, split: str) -> Reading:
             values[name], counts[name] = scalar(key, value.value), scalar(key, value.count)
         else:
             values[name], counts[name] = scalar(key, value), size
-    return values, counts
+    return (Unready(values) if tensors_in([(values, counts)]) else values), counts
 
 
 class Sums:
@@ -114,5 +123,5 @@ def tensors_in(readings: Iterable[Reading]) -> list[tuple[dict[str, Any], str]]:
         for reading in readings
         for part in reading
         for name, value in part.items()
-        if isinstance(value, Tensor)
+        if type(value) not in (float, int)
     ]

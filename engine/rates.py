@@ -24,6 +24,7 @@ class Rates:
         self.factors: dict[str, dict[str, float]] = {}
         """For each scaled optimizer, the latest factor of each subscriber."""
         self._started = False
+        self._only = next(iter(optimizers.values())) if len(optimizers) == 1 else None
 
     def scale(self, subscriber: str, command: ScaleLR) -> None:
         wanted, found = command.optimizer, False
@@ -31,7 +32,7 @@ class Rates:
             if wanted is None or wanted is optimizer or wanted == name:
                 if name not in self.factors:
                     self.factors[name] = {}
-                self.factors[name][subscriber] = float(command.factor)
+                self.factors[name][subscriber] = command.factor
                 found = True
         if not found:
             raise ValueError(
@@ -57,11 +58,13 @@ class Rates:
 
     def apply(self) -> None:
         for name, factors in self.factors.items():
-            # Sorted, because a product of floats depends on their order, and attach order must not.
-            factor = math.prod(sorted(factors.values()))
+            if len(factors) == 1:
+                (factor,) = factors.values()
+            else:  # Sorted, because a product of floats depends on their order.
+                factor = math.prod(sorted(factors.values()))
             for group in self._optimizers[name].param_groups:
                 rate = group["lr"]
-                if isinstance(rate, Tensor):
+                if type(rate) is not float and isinstance(rate, Tensor):
                     if not self._started or "base_lr" not in group:
                         self._adopt(name, group)
                     group["scaled_lr"] = group["base_lr"] * factor
@@ -89,6 +92,9 @@ class Rates:
 
     def current(self) -> dict[str, Any]:
         """Each group's rate: `lr`, with the optimizer's name and group's index where needed."""
+        groups: Any = () if self._only is None else self._only.param_groups
+        if len(groups) == 1 and type(rate := groups[0].get("lr")) is float:  # The usual case.
+            return {"lr": rate}
         rates = {}
         for name, optimizer in self._optimizers.items():
             key = "lr" if len(self._optimizers) == 1 else f"lr/{name}"

@@ -6,17 +6,19 @@ forward and backward pass, collects the states that live on other lanes, and rel
 
 import asyncio
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import CancelledError, Future
 from time import perf_counter
 from types import MappingProxyType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from engine.background import Writer
 from engine.batches import map_tensors
-from engine.copying import Copy, is_finite, tensors_by_path
+from engine.buffers import Buffers
+from engine.copying import SMALL_BYTES, Copy, is_finite, tensors_by_path
 from engine.delivery import Delivery
 from engine.device import Device
 from engine.events import Snapshot
@@ -40,7 +42,7 @@ class Snapshots:
         self._state, self._delivery, self._device, self._ranks = state, delivery, device, ranks
         self._background = delivery.background
         self._overlap, self._plain_step = overlap, plain_step
-        self._buffers: dict[int, Tensor] = {}
+        self._buffers = Buffers(device)
         self._copier: threading.Thread | None = None
         self._writing: dict[str, Future[None]] = {}
         self._hooks: list[Any] = []
@@ -52,6 +54,19 @@ class Snapshots:
         saving = bool(delivery.bus.snapshot.writers)
         self._never_finite = set(self._not_finite(state.state_dict()) if saving else ())
 
+    def prepare(self) -> None:
+        """Get the host buffers ready in the background. Call it once the optimizers have state."""
+        wanted = self._delivery.writes and not self._sharded and self._copier is None
+        if wanted and self._device.where.type == "cpu":
+            tensors = tensors_by_path(self._state.state_dict()).values()
+            large = [t for t in tensors if t.layout is torch.strided and t.nbytes > SMALL_BYTES]
+            untied = {(id(t.untyped_storage()), t.storage_offset()): t for t in large}
+            self._start(self._buffers.reserve, [t for t in untied.values() if not t.is_quantized])
+
+    def _start(self, work: Callable[..., None], *arguments: Any) -> None:
+        self._copier = threading.Thread(None, work, "trainbus snapshot", arguments, daemon=True)
+        self._copier.start()
+
     def take(self, head: dict[str, Any]) -> None:
         """Snapshot the state, together with `head`, the loop's own part of a checkpoint."""
         delivery, waits = self._delivery, self._background.waits
@@ -59,6 +74,8 @@ class Snapshots:
             return
         for sink, written in self._writing.items():
             self._background.wait(written.done, f"snapshot:writing:{sink}")
+        if (copier := self._copier) and not self._writing:
+            self._background.wait(lambda: not copier.is_alive(), "snapshot:copying")
         self._background.check()
         self.before_update()
         states = {
@@ -67,7 +84,8 @@ class Snapshots:
         }
 
         start = perf_counter()
-        copy, live = Copy(self._device, self._buffers, self._overlap), self._state.state_dict()
+        self._buffers.recycle()
+        copy, live = Copy(self._buffers, self._overlap), self._state.state_dict()
         contents = {**head, "state": copy.take(live, "state"), "subscribers": states}
         for label, state in states.items():
             if not isinstance(state, Future):
@@ -88,13 +106,7 @@ class Snapshots:
             lane = delivery.lane(owner)
             lane.queue.append((_when_complete, (handler, event)))
             self._writing[owner.label] = lane.call(lambda: None)
-        self._copier = threading.Thread(
-            target=self._finish,
-            args=(copy, copied, contents, event),
-            name="trainbus snapshot",
-            daemon=True,
-        )
-        self._copier.start()
+        self._start(self._finish, copy, copied, contents, event)
         if copy.seconds_at_once:
             waits["snapshot:copied at once"] += copy.seconds_at_once
         waits["snapshot"] += perf_counter() - start - copy.seconds_at_once
@@ -166,7 +178,7 @@ class Snapshots:
             hook.remove()
         if self._copier:
             self._copier.join(timeout)
-        self._buffers = {}
+        self._buffers = Buffers(self._device)
 
 
 async def _when_complete(job: tuple[Writer, "Future[Snapshot]"]) -> None:

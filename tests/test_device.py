@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from engine import Backprop, Engine, Every, IterEnd, Mean, device
+from engine.buffers import Buffers
 from engine.copying import Copy
 from sinks import JsonlLog, Progress, StopOnNonFinite, WarmupCosine
 from tests.support import Rows, assert_same
@@ -215,7 +216,7 @@ def test_a_snapshot_lies_between_two_updates_whichever_stream_runs_first(first):
         gpu.compute.queue.append(lambda: state[name].add_(1))
 
     later("weight"), later("moment")  # The update before the snapshot, still queued.
-    snapshot = Copy(gpu, {}, lazy=True)
+    snapshot = Copy(Buffers(gpu), lazy=True)
     saved = snapshot.take(state)
     before_update = snapshot.launch(untouched={id(state["moment"])})
     later("weight")  # The next forward pass.

@@ -12,7 +12,7 @@ from sinks import checks
 from sinks.monitor import Bests, Monitor
 from sinks.text import brief, printable
 
-FRAME_SECONDS = 0.25
+FRAME_SECONDS = 0.2
 PLAIN_LINE_SECONDS = 10.0
 SHOWN_METRICS = 6
 

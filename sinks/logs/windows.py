@@ -45,7 +45,7 @@ class MetricLog:
         self.__epoch_start = 0
 
     async def write(self, rows: list[Row]) -> None:
-        """Take the next rows, in order. Called about ten times a second, never with none."""
+        """Take the next rows, in order. Called about four times a second, never with none."""
         raise NotImplementedError
 
     async def on_run_start(self, event: RunStart) -> None:

@@ -1,0 +1,41 @@
+"""Measures trainbus beside a bare loop and the other engines."""
+
+import argparse
+import importlib.util
+from pathlib import Path
+
+import torch
+
+from benchmarks import compare, growth, output, saving
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument(
+    "parts", nargs="*", help="overhead, peers, saving, growth, around; default: all"
+)
+parser.add_argument("--quick", action="store_true", help="a minute's smoke test: do not quote it")
+parser.add_argument("--workload", action="append", help="mlp, cnn, transformer or module:function")
+parser.add_argument("--threads", type=int, default=1, help="torch threads; default: 1")
+parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
+options = parser.parse_args()
+
+parts = {
+    "overhead": compare.overhead,
+    "peers": lambda quick: compare.against_peers(
+        options.workload or ["mlp", "cnn", "transformer"], quick
+    ),
+    "saving": saving.run,
+    "growth": growth.growth,
+    "around": growth.around,
+}
+if unknown := set(options.parts) - parts.keys():
+    parser.error(f"no part {sorted(unknown)}; choose from {list(parts)}")
+torch.set_num_threads(options.threads)
+results = {}
+for name in options.parts or (["peers"] if options.workload else parts):
+    print(f"\n## {name}\n", flush=True)
+    results[name] = list(parts[name](options.quick))
+    print(output.table(results[name]), flush=True)
+    output.save(results, options.out)
+if "peers" in results and importlib.util.find_spec("matplotlib"):
+    output.chart(results["peers"], options.out / "throughput.png")
+print(f"\nThe results are in {options.out}.")
