@@ -74,7 +74,10 @@ class Copy:
                 try:
                     if type(key) not in _PLAIN:
                         key = self._take(key)
-                    copy[key] = item if type(item) in _PLAIN else self._take(item)
+                    if type(item) is Tensor:
+                        copy[key] = self._tensor(item)
+                    else:
+                        copy[key] = item if type(item) in _PLAIN else self._take(item)
                 except Unsavable as error:
                     error.path = f".{key}{error.path}"
                     raise

@@ -62,7 +62,7 @@ def run(job: Job, saved: Mapping[str, Any] | None, saved_at: Path | None = None)
     except BaseException as error:  # Ctrl-C while waiting.
         errors.insert(0, error)
         job.background.abandon()
-        job.snapshots.close(timeout=1.0)
+    job.snapshots.close()
 
     waits = MappingProxyType(delivery.waits())
     if started:
@@ -85,5 +85,4 @@ def _drain(job: Job, end: RunEnd | None, errors: list[BaseException]) -> None:
     job.feed.close()
     job.evaluator.close()
     job.background.drain()
-    job.snapshots.close(timeout=None)
     errors += [error for error in job.background.errors if error not in errors]

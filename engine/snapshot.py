@@ -1,6 +1,6 @@
 """Takes snapshots, one at a time, and sees each through to the subscribers that write it.
 
-The training thread freezes the state. A copier thread fills the host buffers during the next
+The training thread freezes the state. A copier lane fills the host buffers during the next
 forward and backward pass, collects the states that live on other lanes, and releases the event.
 """
 
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.background import Writer
+from engine.background import Lane, Writer
 from engine.batches import map_tensors
 from engine.buffers import Buffers
 from engine.copying import SMALL_BYTES, Copy, is_finite, tensors_by_path
@@ -43,8 +43,9 @@ class Snapshots:
         self._background = delivery.background
         self._overlap, self._plain_step = overlap, plain_step
         self._buffers = Buffers(device)
-        self._copier: threading.Thread | None = None
-        self._writing: dict[str, Future[None]] = {}
+        self._copier: Lane | None = None
+        self._busy: dict[str, Future[None]] = {}
+        """What must end before the buffers are free, by its name in `waits`."""
         self._hooks: list[Any] = []
         self._pending: tuple[threading.Event, Any] | None = None
         modules = state.modules.items()
@@ -64,18 +65,18 @@ class Snapshots:
             self._start(self._buffers.reserve, [t for t in untied.values() if not t.is_quantized])
 
     def _start(self, work: Callable[..., None], *arguments: Any) -> None:
-        self._copier = threading.Thread(None, work, "trainbus snapshot", arguments, daemon=True)
-        self._copier.start()
+        if self._copier is None:
+            self._copier = self._background.open("snapshot", None)
+        self._busy["snapshot:copying"] = self._copier.call(lambda: work(*arguments))
+        self._copier.wake()
 
     def take(self, head: dict[str, Any]) -> None:
         """Snapshot the state, together with `head`, the loop's own part of a checkpoint."""
         delivery, waits = self._delivery, self._background.waits
         if not (delivery.writes or self._sharded) or delivery.bus.snapshot.is_muted:
             return
-        for sink, written in self._writing.items():
-            self._background.wait(written.done, f"snapshot:writing:{sink}")
-        if (copier := self._copier) and not self._writing:
-            self._background.wait(lambda: not copier.is_alive(), "snapshot:copying")
+        for charge, work in self._busy.items():
+            self._background.wait(work.done, charge)
         self._background.check()
         self.before_update()
         states = {
@@ -101,11 +102,10 @@ class Snapshots:
 
         event: Future[Snapshot] = Future()
         event.set_running_or_notify_cancel()  # So that one cancelled lane cannot cancel it.
-        self._writing = {}
         for owner, handler in delivery.bus.snapshot.writers:
             lane = delivery.lane(owner)
             lane.queue.append((_when_complete, (handler, event)))
-            self._writing[owner.label] = lane.call(lambda: None)
+            self._busy[f"snapshot:writing:{owner.label}"] = lane.call(lambda: None)
         self._start(self._finish, copy, copied, contents, event)
         if copy.seconds_at_once:
             waits["snapshot:copied at once"] += copy.seconds_at_once
@@ -141,7 +141,7 @@ class Snapshots:
         contents: dict[str, Any],
         event: "Future[Snapshot]",
     ) -> None:
-        """On the copier thread."""
+        """On the copier lane."""
         try:
             try:
                 copy.complete()
@@ -173,11 +173,9 @@ class Snapshots:
             tensors = tensors_by_path(state[name], name)
             yield from (path for path, tensor in tensors.items() if not is_finite(tensor))
 
-    def close(self, timeout: float | None) -> None:
+    def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        if self._copier:
-            self._copier.join(timeout)
         self._buffers = Buffers(self._device)
 
 

@@ -82,7 +82,10 @@ def test_each_best_holds_the_weights_that_earned_its_score(tmp_path):
 
 
 def test_a_checkpoint_waits_for_a_lagging_log(tmp_path):
-    gate, seen = Gate(), []
+    gate, committed, seen = Gate(), threading.Event(), []
+
+    async def note(event):
+        committed.set()
 
     class Slow(JsonlLog):
         async def write(self, rows):
@@ -90,15 +93,14 @@ def test_a_checkpoint_waits_for_a_lagging_log(tmp_path):
             await super().write(rows)
 
     def look():
-        copier = [t for t in threading.enumerate() if t.name == "trainbus snapshot"]
-        copier[0].join(0.3)
-        seen.append((copier[0].is_alive(), saver.latest()))
+        seen.append(committed.wait(0.5))  # Ample time for a commit that did not wait.
         gate.set()
 
     run, saver = job(), Checkpoints(tmp_path / "k", every=Every(steps=3))
     run.trainer.attach(saver, Slow(tmp_path / "log", every=Every(steps=1)), At(5, look))
+    run.trainer.bus.snapshot.connect(note)
     run.trainer.fit(run.data, epochs=1)
-    assert seen == [(True, None)]
+    assert (seen, committed.is_set()) == ([False], True)
 
 
 def test_no_checkpoint_is_committed_past_a_failed_log(tmp_path):
