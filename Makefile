@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench soak gpu
+
+demo: $(VENV)/demo.installed
+	$(BIN)/python examples/digits.py $(ARGS)
+
+test: $(VENV)/dev.installed
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: $(VENV)/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/peers.installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: $(VENV)/demo.installed
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+gpu: $(VENV)/dev.installed $(VENV)/peers.installed
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+$(VENV)/%.installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[$*]"
+	touch $@
