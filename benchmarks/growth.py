@@ -120,27 +120,25 @@ def predictions(quick: bool) -> Iterator[Row]:
     calm = 500 if quick else 6000
 
     def once(path: Path) -> tuple[float, float]:
-        marks, written = {}, []
+        marks, written = {}, []  # When each step ended, and the step at which the file was whole.
 
         class Timed(Predictions):
             async def on_val_end(self, event: Any) -> None:
                 await super().on_val_end(event)
-                written.append(True)
+                written.append(len(marks))
 
         trainer = Engine(step).attach(Timed(path))
 
         @trainer.on(IterEnd)
         def mark(event: IterEnd) -> Stop | None:
             marks[event.step] = time.perf_counter()
-            if written == [True]:
-                written.append(event.step)
-            return Stop("done") if written and event.step == written[1] + calm else None
+            return Stop("done") if written and event.step >= written[0] + calm else None
 
         data = [*work.batches * (calm // 100)]
         evals = {"val": Eval([0], lambda _: [] if len(marks) > calm else records)}
         trainer.fit(data, epochs=10**6, evals=evals)
         assert len(json.loads(path.read_bytes())) == count
-        done = written[1]
+        done = written[0]
         during = (marks[done] - marks[calm + 1]) / (done - calm - 1)
         around = (marks[calm] - marks[1] + marks[done + calm] - marks[done]) / (2 * calm - 1)
         return during / around, marks[done] - marks[calm + 1]

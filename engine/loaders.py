@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import multiprocessing
 import os
 import signal
 import threading
@@ -154,8 +155,12 @@ def _shield_worker(
     handled: set[signal.Signals], trainer: int, user_init: Callable[[int], None] | None, worker: int
 ) -> None:
     def obey_only_the_trainer() -> None:
-        while signal.sigwaitinfo(handled).si_pid != trainer:
-            pass
+        # torch's own watchdog misses a trainer that is killed while this worker starts.
+        parent = multiprocessing.parent_process()
+        while parent and parent.is_alive():
+            received = signal.sigtimedwait(handled, 1)
+            if received and received.si_pid == trainer:
+                break
         os._exit(0)
 
     signal.pthread_sigmask(signal.SIG_BLOCK, handled)

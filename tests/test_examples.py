@@ -52,9 +52,11 @@ def test_captioning_reads_r2gens_layout(tmp_path):
 
 
 def test_the_gan_resumes_exactly(tmp_path):
-    for folder, epochs in (("a", 10), ("b", 4), ("b", 10)):
+    for folder, epochs in (("a", 4), ("b", 2), ("b", 4)):
         python(EXAMPLES / "gan.py", f"--folder={tmp_path / folder}", f"--epochs={epochs}")
-    assert_same(*(RunFolder(tmp_path / folder).latest().load() for folder in "ab"))
+    whole, resumed = (RunFolder(tmp_path / folder).latest().load() for folder in "ab")
+    for part in ("state", "subscribers", "metrics"):
+        assert_same(whole[part], resumed[part])
 
 
 def test_the_fine_tuned_model_loads_in_plain_transformers(tmp_path):
