@@ -28,9 +28,7 @@ def measure(
     rounds: int,
     check: bool = True,
 ) -> Iterator[Row]:
-    """The first contender is the baseline.
-
-    With `check`, all must end on the second's weights."""
+    """The first contender is the baseline. With `check`, all must end on the second's weights."""
     present = {name: run for name, run in contenders.items() if run}
     for run in present.values():  # Imports and first-call costs.
         play(run, work, dataclasses.replace(PLAIN, save_steps=scenario.save_steps and 3), 3)
@@ -93,11 +91,12 @@ def against_peers(names: list[str], quick: bool) -> Iterator[Row]:
 
 
 def overhead(quick: bool) -> Iterator[Row]:
-    """Rounds that are long enough for the cost of ending a run not to count."""
-    work, (steps, rounds) = workloads.find("mlp"), (500, 2) if quick else (3000, 31)
+    """Many short rounds, since a shared machine changes speed from one second to the next."""
+    work, (steps, rounds) = workloads.find("mlp"), (300, 2) if quick else (1000, 61)
     contenders = {
         "bare loop": loops.bare,
         "by hand": loops.by_hand,
+        "by hand, grad = None": functools.partial(loops.by_hand, zero_grad=False),
         "WarmupCosine + JsonlLog": loops.trainbus,
         "WarmupCosine + RunFolder": loops.run_folder,
     }
@@ -107,7 +106,7 @@ def overhead(quick: bool) -> Iterator[Row]:
     yield from measure("mlp", work, slow_log, contenders, 5 * steps, (rounds + 2) // 3)
     contenders = {"bare loop": loops.bare, "trainbus": loops.trainbus}
     timed = Scenario("saves every 5 s", save_seconds=5)
-    steps, rounds = (20, 1) if quick else (420, 5)
-    yield from measure(
-        "transformer", workloads.find("transformer"), timed, contenders, steps, rounds
-    )
+    work = workloads.find("transformer")
+    pace = statistics.median(play(loops.bare, work, PLAIN, 20).gaps)
+    steps, rounds = (20, 1) if quick else (round(7 / pace), 11)
+    yield from measure("transformer", work, timed, contenders, steps, rounds)

@@ -23,8 +23,11 @@ def bare(task: Task) -> None:
         optimizer.step()
 
 
-def by_hand(task: Task) -> None:
-    """The same features as the engines, in the leanest way: no scheduler object, no fsync."""
+def by_hand(task: Task, zero_grad: bool = True) -> None:
+    """The same features as the engines, with no scheduler object and no fsync.
+
+    Without `zero_grad`, it clears the gradients in the quicker way that `Backprop` does.
+    """
     optimizer, scenario, device = task.optimizer, task.scenario, task.device
     (group,) = optimizer.param_groups
     base, saved_at = group["lr"], time.monotonic()
@@ -32,7 +35,11 @@ def by_hand(task: Task) -> None:
         if device.type != "cpu":
             batch = [each.to(device, non_blocking=True) for each in batch]
         group["lr"] = base * task.factor(step - 1)
-        optimizer.zero_grad()
+        if zero_grad:
+            optimizer.zero_grad()
+        else:
+            for parameter in group["params"]:
+                parameter.grad = None
         loss = task.loss(batch)
         loss.backward()
         optimizer.step()

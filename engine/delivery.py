@@ -36,10 +36,7 @@ class Delivery:
         start = perf_counter()
         for owner, handler in channel.deciders:
             try:
-                answer = handler(event)
-                if type(answer) is ScaleLR:  # Comes at every step, so it goes straight there.
-                    self._rates.scale(owner.label, answer)
-                elif answer is not None:
+                if (answer := handler(event)) is not None:
                     self._merge(owner, answer)
             except Exception as error:
                 error.add_note(f"Raised by {owner.label}, on {type(event).__name__}.")

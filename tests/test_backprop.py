@@ -140,3 +140,19 @@ def test_mistakes():
     ]:
         with pytest.raises((TypeError, ValueError, KeyError), match=words):
             call()
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_an_optimizers_own_zero_grad_is_called(accumulate):
+    class Counting(torch.optim.SGD):
+        cleared = 0
+
+        def zero_grad(self):
+            self.cleared += 1
+            super().zero_grad()
+
+    model = torch.nn.Linear(1, 1)
+    optimizer = Counting(model.parameters())
+    step = Backprop(model, optimizer, lambda batch: model(batch).sum(), accumulate=accumulate)
+    Engine(step).fit([torch.ones(1, 1)] * 6, steps=3)
+    assert optimizer.cleared == 3
