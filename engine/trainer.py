@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from engine import lifecycle, rehearsal
 from engine.backprop import Backprop
@@ -55,9 +56,7 @@ class Engine:
         self.bus = Bus()
         parts = State(step, state, None if device is None else choose(device))
         for name, part in parts.parts.items():
-            if isinstance(step, Backprop) and isinstance(
-                part, torch.optim.lr_scheduler.LRScheduler
-            ):
+            if isinstance(step, Backprop) and isinstance(part, LRScheduler):
                 warnings.warn(
                     f"state[{name!r}] is saved, but the engine does not step it. "
                     "For that, attach TorchScheduler(scheduler, every).",

@@ -63,11 +63,8 @@ class Checkpoints(Watcher):
         self._clock = None if self._every is None else self._every.start()
         if event.writes:
             self._claim(event)
-            if (
-                self._every
-                and self._every.epochs
-                and not (event.steps_per_epoch or event.total_epochs)
-            ):
+            endless = not (event.steps_per_epoch or event.total_epochs)
+            if endless and self._every and self._every.epochs:
                 warnings.warn(
                     "Checkpoints are saved by epoch, and this data has no length. If it never "
                     "ends, save by Every(steps=...) or Every(seconds=...).",

@@ -16,7 +16,7 @@ class CsvLog(FileLog):
     A new metric becomes a new column, blank in the earlier rows. A true NaN is written `nan`.
     """
 
-    def _rows_start(self) -> int:
+    def _read_header(self) -> int:
         header = b""
         if self._rows and self.path.is_file():
             with self.path.open("rb") as file:

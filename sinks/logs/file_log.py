@@ -34,13 +34,13 @@ class FileLog(MetricLog):
             self._rows = 0
             if self.path.is_file() and self.path.stat().st_size:
                 set_aside(self.path)
-        start = self._rows_start()
+        start = self._read_header()
         if self.path.is_file() or self._rows:
             self._rewind(start)
         await self._open()
 
-    def _rows_start(self) -> int:
-        """Read any header, and return the offset of the first row."""
+    def _read_header(self) -> int:
+        """Returns the offset of the first row."""
         return 0
 
     def _rewind(self, end: int) -> None:

@@ -63,9 +63,8 @@ class Progress:
 
     async def flush(self) -> None:
         step, now = self._latest, monotonic()
-        if step is None or now - self._drawn < (
-            FRAME_SECONDS if self._live else PLAIN_LINE_SECONDS
-        ):
+        interval = FRAME_SECONDS if self._live else PLAIN_LINE_SECONDS
+        if step is None or now - self._drawn < interval:
             return
         self._drawn, total = now, self._start.total_steps
         rate = (step.step - self._start.step) / (now - self._began)

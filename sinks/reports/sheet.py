@@ -18,6 +18,7 @@ _BOMS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
 _DECIMAL = re.compile(r"\s*[-+−]?\d*([.,])\d+([eE][-+]?\d+)?\s*%?\s*")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")  # Like 1,234, which tells nothing.
 
 Record = tuple[list[str], str]
 """A row's cells, and its text exactly as it stands in the file, without the line's end."""
@@ -62,9 +63,7 @@ def extend(old: bytes, rows: Sequence[Mapping[str, Any]]) -> bytes:
     text = newline.join([*lines, *blank_end]) + newline
     try:
         return bom + text.encode(encoding)
-    except (
-        UnicodeEncodeError
-    ):  # Windows-1252 cannot hold the new text. With a BOM, Excel reads this.
+    except UnicodeEncodeError:  # Windows-1252 cannot hold the new text. Excel reads this too.
         return codecs.BOM_UTF8 + text.encode(errors="backslashreplace")
 
 
@@ -97,12 +96,9 @@ def _parse(text: str, names: list[str]) -> tuple[str, list[Record], int]:
         found.append((max(scores), delimiter, records, scores))
     best = max((score for score, *_ in found), default=0)
     if best < 2:
-        cause = (
-            f"its quotes do not pair up ({failure})"
-            if len(found) < 1 or (failure and '"' in text)
-            else ""
-        )
-        raise Unclear(cause or f"no row of it is a header with columns like {names[:3]}")
+        if not found or (failure and '"' in text):
+            raise Unclear(f"its quotes do not pair up ({failure})")
+        raise Unclear(f"no row of it is a header with columns like {names[:3]}, spelt just so")
     (_, delimiter, records, scores), *rivals = [each for each in found if each[0] == best]
     if rivals:
         raise Unclear("its rows use more than one delimiter")
@@ -124,10 +120,7 @@ def _decimal_mark(body: list[Record], titles: list[str], ours: set[str], delimit
     seen: dict[bool, dict[str, str]] = {True: {}, False: {}}
     for cells, _ in body:
         for title, cell in zip(titles, cells, strict=False):
-            # 1,234 could be a thousand and more, so it tells nothing.
-            if (match := _DECIMAL.fullmatch(cell)) and not re.fullmatch(
-                r"-?[1-9]\d{0,2}[.,]\d{3}", cell
-            ):
+            if (match := _DECIMAL.fullmatch(cell)) and not _THOUSANDS.fullmatch(cell):
                 seen[title in ours].setdefault(match[1], cell)
     marks = seen[True] or seen[False]
     if len(marks) > 1:
