@@ -231,7 +231,9 @@ def _loss_in(output: Any) -> tuple[Tensor, Tensor | float | None]:
         if not isinstance(loss, Tensor):
             raise TypeError(
                 "loss(batch) must return a tensor, a Mean, or a mapping with one under 'loss'; "
-                f"got {type(loss).__name__}. Do not call .item() on it."
+                f"got {type(loss).__name__}."
+                + " Do not call .item() on it."
+                * (type(loss) is float)
             )
     if loss.numel() != 1:
         raise ValueError(f"The loss has shape {tuple(loss.shape)}. Reduce it, with .mean().")
@@ -244,7 +246,8 @@ def _check_parts(model: object, optimizer: object, loss: object) -> None:
             "Backprop takes (model, optimizer, loss); got "
             f"({type(model).__name__}, {type(optimizer).__name__}, {type(loss).__name__})"
         )
-    if not callable(loss) or type(loss).__module__ == "torch.nn.modules.loss":
+    home = getattr(loss, "__module__", None)
+    if not callable(loss) or home in ("torch.nn.modules.loss", "torch.nn.functional"):
         raise TypeError(
             "Backprop's loss is a function of the batch, like "
             f"`lambda batch: criterion(model(batch[0]), batch[1])`; got {type(loss).__name__}"

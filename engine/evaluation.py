@@ -139,6 +139,11 @@ class Evaluator:
 
 def _reduced(output: Any, spec: Eval) -> dict[str, Any]:
     """The output with per-sample values turned into `Mean`s, and the metric objects updated."""
+    if isinstance(output, Tensor) and (output.ndim > 1 or not output.is_floating_point()):
+        raise TypeError(
+            f"A lone tensor from an Eval's step is the loss, and this is a {output.dtype} tensor "
+            f"of shape {tuple(output.shape)}. Name what it measures: {{'acc': guesses == labels}}."
+        )
     reduced = {}
     for key, value in named(output).items():
         if key in spec.metrics:

@@ -67,7 +67,7 @@ class Job:
         self.device = device = open_device(self.state.device())
         self.rates = Rates(self.state.optimizers)
         self.tuning = Tuning(self.state.modules, self.state.optimizers)
-        self._first_rates = self.rates.initial()
+        self._first_rates, self._settings = self.rates.initial(), self.state.settings
         self.background = Background(setup.queue_size, self.waits)
         self.delivery = Delivery(setup.bus, self.background, self.rates, writes and not ranks.rank)
         self.ledger = Ledger(device, ranks, self.delivery.post, self.waits)
@@ -142,6 +142,7 @@ class Job:
             "factors": self.rates.factors,
             "tuning": self.tuning.state_dict(),
             "setup": self._describe(),
+            "settings": self._settings,
             "ranks": self.ranks.gather(Copy().take(own, "the loader's state")),
         }
         head = {"format": FORMAT, "step": at.step, "epoch": at.epoch, "metrics": at.scores()}
@@ -181,7 +182,7 @@ class Job:
             for optimizer, factors in loop["factors"].items()
             if optimizer in self.state.optimizers
         }
-        self._first_rates = loop["setup"]["the starting rate"]
+        self._first_rates, self._settings = loop["setup"]["the starting rate"], loop["settings"]
         self._resumed = copy.deepcopy(loop["ranks"]), alike
 
     def enter(self) -> None:

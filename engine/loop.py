@@ -10,6 +10,7 @@ from engine.events import EpochEnd, ValBatch, ValEnd
 from engine.feed import END
 from engine.job import Job
 from engine.metrics import Reading, read
+from engine.surprises import warn_of_first_output
 
 
 def train(job: Job) -> Stop:
@@ -19,7 +20,7 @@ def train(job: Job) -> Stop:
         return Stop(at.final_reason)
     clock, first = plan.eval_every.start(), at.step + 1
     turn = Turn(job.state.backprops, job.state.optimizers.values() if job.saves else None)
-    TURN.set(turn)
+    TURN.set(turn)  # This is how a Backprop, even inside a custom step, learns of a last batch.
 
     done = delivery.stop is not None or finished(job)
     while not done:
@@ -70,7 +71,10 @@ def step(job: Job, turn: Turn) -> bool:
         size = size_of(batch)
         fetched = perf_counter()
         output = job.setup.step(batch)
+        # A filler is a batch borrowed from another rank, to keep the collectives in step.
         readings.append(read(None if feed.filler else output, size, "train"))
+        if not at.step and feed.taken == 1:
+            warn_of_first_output(job, output)
         waits["data"] += fetched - start
         start = perf_counter()
         waits["step"] += start - fetched
@@ -92,6 +96,7 @@ def step(job: Job, turn: Turn) -> bool:
     if accumulate > 1:
         readings += [read(each._finish(), 1, "train") for each in turn.known]
     at.step += 1
+    # The ledger posts this IterEnd to the writers, once its numbers are on the host.
     job.delivery.decide(job.ledger.record(at.step, at.epoch, readings, rates))
     return True
 

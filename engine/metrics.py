@@ -46,7 +46,8 @@ def scalar(name: str, value: Any) -> float | Tensor:
                 return float(value.item())  # Host memory: there is nothing to wait for.
             whole = getattr(value, "full_tensor", None)  # A DTensor, like FSDP2's gradient norm.
             return keep(whole() if whole else value)
-        problem = f"a {value.dtype} tensor of shape {tuple(value.shape)}. Reduce it, with .mean()"
+        remedy = ".mean()" if value.is_floating_point() else ".float().mean()"
+        problem = f"a {value.dtype} tensor of shape {tuple(value.shape)}. Reduce it, with {remedy}"
     elif isinstance(value, Real | np.bool_):
         return float(value)
     elif isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biuf":

@@ -11,16 +11,18 @@ from engine import lifecycle, randomness
 from engine.cadence import Every
 from engine.job import Job, Plan, Setup
 from engine.lifecycle import Result
+from engine.surprises import NAME_THEM
 
 DRY_STEPS = 2
 DRY_EVAL_BATCHES = 2
 
 
 def dry_run(setup: Setup, plan: Plan) -> Result:
-    if any(
-        isinstance(data, Iterator) for data in (plan.data, *(e.data for e in plan.evals.values()))
-    ):
+    sources = [plan.data, *(each.data for each in plan.evals.values())]
+    if any(isinstance(data, Iterator) for data in sources):
         raise ValueError("A dry run would use up part of a generator. Pass a DataLoader or a list.")
+    if not setup.state.optimizers:
+        raise ValueError(f"A dry run can undo only what the engine knows of. Use {NAME_THEM}.")
     # The plan keeps its limits, so that the schedules see the horizon of the real run.
     job = Job(setup, replace(plan, eval_every=Every(epochs=1)), writes=False)
     job.last_epoch = 1

@@ -1,6 +1,6 @@
 """The loop's own part of a checkpoint, and the checks made before one is loaded."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -86,6 +86,17 @@ def compare(
     ]
     if not alike["the starting rate"]:
         changes.append("the saved rate holds, unless a ScaleLR changes it")
+    changes += dict.fromkeys(_overridden_settings(saved, state))
     if changes:
         warn_inexact("; ".join(changes) + ".")
     return alike
+
+
+def _overridden_settings(saved: Mapping[str, Any], state: State) -> Iterator[str]:
+    """The optimizers' settings that were edited in the script, and that loading will undo."""
+    for name, built in state.settings.items():
+        first, latest = saved["loop"]["settings"].get(name, ()), saved["state"][name]
+        for new, old, group in zip(built, first, latest["param_groups"], strict=False):
+            for key, value in new.items():
+                if key in old and value not in (old[key], repr(group[key])):
+                    yield f"{name} is built with {key}={value}, but the saved {group[key]} holds"

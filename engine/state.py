@@ -55,6 +55,8 @@ class State:
         loose = [each for each in self._trained() if id(each) not in held]
         if loose:
             self.parts["loose_parameters"] = Loose(loose)
+        self.settings = {name: _settings(each) for name, each in self.optimizers.items()}
+        """Each optimizer's settings as it was built. A run may go on to change them."""
         self._device = device
         if device is not None:
             for parameter in loose:
@@ -148,6 +150,15 @@ class State:
 
 
 _NEWER_FLAGS = {"decoupled_weight_decay", "fused", "foreach", "capturable", "differentiable"}
+
+
+def _settings(optimizer: Any) -> list[dict[str, str]]:
+    """Each group's momentum, weight decay and the like, as text. `Rates` looks after the rate."""
+    keys = getattr(optimizer, "defaults", {}).keys() - _NEWER_FLAGS - {"lr"}
+    return [
+        {k: repr(v) for k, v in group.items() if k in keys and isinstance(v, int | float | tuple)}
+        for group in optimizer.param_groups
+    ]
 
 
 def _resizes_on_load(module: nn.Module, key: str) -> bool:

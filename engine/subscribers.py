@@ -91,6 +91,12 @@ def handlers_of(target: object) -> dict[type[events.Event], Handler]:
         elif hasattr(target, "optimizer") and hasattr(target, "step"):
             hint = "Wrap a torch scheduler: TorchScheduler(scheduler, Every(epochs=1))"
         raise TypeError(f"{label} has no handler. {hint}.")
+    writes, flush = any(map(is_async, found.values())), getattr(target, "flush", None)
+    if callable(flush) and is_async(flush) != writes:
+        raise TypeError(
+            f"{label}.flush would never be called. It runs in the background after the "
+            "`async def` handlers, so it and at least one handler must be `async def`."
+        )
     if hasattr(target, "state_dict") != hasattr(target, "load_state_dict"):
         raise TypeError(f"{label} needs both state_dict and load_state_dict, or neither")
     if is_stateful(target) and any(

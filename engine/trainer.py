@@ -1,6 +1,5 @@
 """`Engine`, the class that users hold."""
 
-import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -23,6 +22,7 @@ from engine.lifecycle import Result
 from engine.ranks import Ranks
 from engine.resume import contents_of
 from engine.state import State
+from engine.surprises import warn_of_plan
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -101,7 +101,7 @@ class Engine:
             if dry_run:
                 return rehearsal.dry_run(self._setup, plan)
             job = Job(self._setup, plan)
-            _warn_of_surprises(job)
+            warn_of_plan(job)
             path = getattr(resume, "path", None)
             return lifecycle.run(job, None if resume is None else contents_of(resume), path)
         finally:
@@ -129,30 +129,3 @@ def _plan(data: Any, epochs: int | None, steps: int | None, evals: Any, eval_eve
     if not isinstance(eval_every, Every):
         raise TypeError(f"eval_every needs a unit, like Every(steps=100); got {eval_every!r}")
     return Plan(data, epochs, steps, check_evals({} if evals is None else evals), eval_every)
-
-
-def _warn_of_surprises(job: Job) -> None:
-    start, every = job.start_event(None), job.plan.eval_every
-    first = every.steps or (every.epochs or 0) * (start.steps_per_epoch or 0)
-    if start.splits and start.total_steps and first > start.total_steps:
-        warnings.warn(
-            f"The run ends at step {start.total_steps}, before its first validation at step "
-            f"{first}. Pass a shorter eval_every, like Every(steps={start.total_steps}).",
-            stacklevel=3,
-        )
-    if start.splits and every.epochs and not (start.steps_per_epoch or start.total_epochs):
-        warnings.warn(
-            "Validation is by epoch, and this data has no length. If it never ends, pass "
-            "eval_every=Every(steps=...).",
-            stacklevel=3,
-        )
-    if job.saves and not job.state.parts:
-        warnings.warn(
-            "Checkpoints will hold no weights. Name them: Engine(step, state={'model': model}).",
-            stacklevel=3,
-        )
-    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["WORLD_SIZE"] != str(job.ranks.world):
-        warnings.warn(
-            "Each torchrun process is training alone. Use distribute(model) and split(loader).",
-            stacklevel=3,
-        )

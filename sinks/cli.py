@@ -16,11 +16,12 @@ from sinks.text import brief, printable
 
 def show(options: argparse.Namespace) -> None:
     run = summarise(options.run)
+    reason = run.ending.get("reason", run.status)
     lines = {
         "run": run.folder,
-        "status": run.status + (f" ({run.ending['reason']})" if run.ending else ""),
+        "status": run.status if reason == run.status else f"{run.status} ({reason})",
         "logged to": f"step {run.step:,}, epoch {run.epoch}",
-        "latest": brief(run.latest),
+        "last logged": brief(run.latest),
         "best": ", ".join(
             f"{brief({name: best['value']})} at epoch {best['epoch']}, step {best['step']:,}"
             for name, best in run.bests.items()
@@ -63,6 +64,8 @@ def report(options: argparse.Namespace) -> None:
 def export(options: argparse.Namespace) -> None:
     source = resolve(options.run)
     checkpoint: Checkpoint | None
+    if not source.exists():
+        raise FileNotFoundError(f"{source} does not exist. Name a run folder or a checkpoint.")
     if source.is_file():
         checkpoint = Checkpoint.read(source)
     else:
@@ -78,11 +81,7 @@ def export(options: argparse.Namespace) -> None:
     if target.suffix != ".safetensors":
         raise ValueError(f"The output's name must end in .safetensors; got {target.name}")
     export_weights(checkpoint, options.module, target)
-    say(
-        printable(
-            f"Wrote step {checkpoint.step:,} to {target}  {brief(checkpoint.metrics)}".strip()
-        )
-    )
+    say(f"Wrote step {checkpoint.step:,} to {printable(target)}  {brief(checkpoint.metrics)}")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -27,7 +27,8 @@ class Monitor:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or "/" not in self.name:
             raise ValueError(
-                f"A metric is named split/name, like 'val/{self.name}'; got {self.name!r}"
+                "Monitor takes a metric named split/name and then a mode, like "
+                f"Monitor('val/acc', 'max'); got ({self.name!r}, {self.mode!r})"
             )
         if self.mode not in ("min", "max"):
             raise ValueError(f"mode must be 'min' or 'max'; got {self.mode!r}")
@@ -71,8 +72,10 @@ class Monitor:
 
 def one_monitor(monitor: object) -> Monitor:
     if not isinstance(monitor, Monitor):
-        name = monitor if isinstance(monitor, str) else "val/loss"
-        raise TypeError(f"Expected a Monitor, like Monitor({name!r}, 'min'); got {monitor!r}")
+        raise TypeError(
+            "Expected a Monitor, like Monitor('val/loss', 'min') or Monitor('val/acc', 'max'); "
+            f"got {monitor!r}"
+        )
     return monitor
 
 

@@ -14,7 +14,7 @@ from engine import Every, RunEnd, RunStart
 from sinks import checks
 from sinks.checkpoints.checkpoint import Checkpoint
 from sinks.checkpoints.saver import Checkpoints
-from sinks.files import StrPath, committed, resolve
+from sinks.files import StrPath, committed, resolve, set_aside
 from sinks.logs.jsonl import JsonlLog
 from sinks.logs.progress import Progress
 from sinks.mirror import Mirror
@@ -94,6 +94,9 @@ class RunFolder:
         from importlib import metadata
 
         known = event.resumed and (self.path / summary.RECORD).exists()
+        for name in () if known else (summary.RECORD, summary.REPORT):
+            if (self.path / name).exists():
+                set_aside(self.path / name)
         attempts = summary.read_record(self.path)["attempts"] if known else []
         versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
         for found in metadata.distributions(name="trainbus"):

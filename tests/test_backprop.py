@@ -1,6 +1,5 @@
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -128,11 +127,11 @@ def test_mistakes():
     x = torch.ones(2, 3).double()
     hidden = Backprop(model, optimizer, lambda x: model(x).sum(), accumulate=2)
     for call, words in [
-        (lambda: Backprop(optimizer, model, F.relu), r"\(model, optimizer, loss\)"),
+        (lambda: Backprop(optimizer, model, torch.sum), r"\(model, optimizer, loss\)"),
         (lambda: Backprop(model, optimizer, nn.MSELoss()), "function of the batch"),
-        (lambda: Backprop(nn.Linear(1, 1), optimizer, F.relu), "none of the model's"),
-        (lambda: Backprop(model, optimizer, F.relu, precision="16"), "one of"),
-        (lambda: Backprop(model, optimizer, F.relu, clip_norm=-1), "above 0"),
+        (lambda: Backprop(nn.Linear(1, 1), optimizer, torch.sum), "none of the model's"),
+        (lambda: Backprop(model, optimizer, torch.sum, precision="16"), "one of"),
+        (lambda: Backprop(model, optimizer, torch.sum, clip_norm=-1), "above 0"),
         (lambda: Backprop(model, optimizer, model)(x), r"Reduce it"),
         (lambda: Backprop(model, optimizer, lambda x: 1.0)(x), r"\.item\(\)"),
         (lambda: Backprop(model, optimizer, lambda x: {"nll": x})(x), "without 'loss'"),

@@ -1,6 +1,6 @@
 """Feeds a recorded log to deciding subscribers, with no model."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Coroutine, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
@@ -40,8 +40,8 @@ def replay(log: StrPath | Iterable[Row], *subscribers: object) -> Replayed:
     commands: list[tuple[int, Command]] = []
     stops: list[Stop] = []
 
-    def send(event: Any) -> None:
-        for _, handler in bus.channels[type(event)].deciders:
+    def send(signal: str, event: Any) -> None:
+        for handler in getattr(bus, signal).receivers.values():
             for command in _commands(handler(event)):
                 commands.append((event.step, command))
                 if isinstance(command, Stop):
@@ -49,14 +49,15 @@ def replay(log: StrPath | Iterable[Row], *subscribers: object) -> Replayed:
 
     step = epoch = 0
     try:
-        send(_start(rows))
+        send("run_start", _start(rows))
         for row, following in zip(rows, [*rows[1:], {}], strict=True):
             if stops and row["step"] != step:  # A stop takes effect once its boundary is over.
                 break
             step, epoch = row["step"], row["epoch"]
-            send(_event(row, following.get("event") == "epoch_end" and following["step"] == step))
+            ends_epoch = following.get("event") == "epoch_end" and following["step"] == step
+            send(row["event"], _event(row, ends_epoch))
     finally:
-        send(Closed(step, epoch))
+        send("closed", Closed(step, epoch))
     stop = min(stops, key=lambda each: (not each.final, each.reason), default=None)
     return Replayed(step, epoch, stop.reason if stop else None, tuple(commands))
 
@@ -93,5 +94,7 @@ def _commands(answer: Any) -> Iterator[Command]:
     elif isinstance(answer, list | tuple | Iterator):
         for each in answer:
             yield from _commands(each)
+    elif isinstance(answer, Coroutine):
+        answer.close()  # A writer's, which has not begun.
     elif answer is not None:
         raise TypeError(f"A handler returned {answer!r}, which is not Stop, Save or ScaleLR")

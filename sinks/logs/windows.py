@@ -1,5 +1,6 @@
 """`MetricLog`, which turns events into rows of windowed means."""
 
+import inspect
 import logging
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -17,6 +18,7 @@ class MetricLog:
     counted from the start of the run, or of each epoch with `per_epoch`. An epoch's last steps get
     a short row unless `drop_last`. With `errors="warn"`, a failed write loses its rows and the run
     goes on. Everything runs on this subscriber's own background thread, so `write` may block.
+    A subclass that overrides a handler must await `super()`'s too.
     """
 
     def __init__(
@@ -27,7 +29,7 @@ class MetricLog:
         drop_last: bool = False,
         errors: Literal["raise", "warn"] = "raise",
     ) -> None:
-        if type(self).write is MetricLog.write:
+        if type(self).write is MetricLog.write or not inspect.iscoroutinefunction(self.write):
             raise TypeError(f"{type(self).__name__} needs a method `async def write(self, rows)`")
         if errors not in ("raise", "warn"):
             raise ValueError(f"errors must be 'raise' or 'warn'; got {errors!r}")
