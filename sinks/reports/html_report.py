@@ -23,6 +23,7 @@ _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; max-width: 70rem; margin: 2rem auto;
   padding: 0 1rem }
 h1 { margin-bottom: 0 } h2 { margin: 1.6rem 0 .4rem; font-size: 1.15rem }
+h3 { margin: 1rem 0 0; font-size: 1rem; color: #5a6675 }
 table { border-collapse: collapse } img { width: 22.5rem; max-width: 100% }
 th, td { text-align: left; vertical-align: top; padding: .2rem 1.2rem .2rem 0;
   border-bottom: 1px solid #dde2e8; overflow-wrap: anywhere; white-space: pre-wrap }
@@ -152,5 +153,5 @@ def _samples(folder: Path) -> str:
         for key, history in histories.items():
             fields = [name for name in history[0] if name != "id"]
             rows = [[str(each.get(name, ""))[:500] for name in fields] for each in history]
-            parts.append(f"<h3>{html.escape(f'{split} {key}')}</h3>{_table(fields, rows)}")
+            parts.append(f"<h3>{html.escape(f'{split}: {key}')}</h3>{_table(fields, rows)}")
     return "".join(parts)
