@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import compare, growth, output, saving
+from benchmarks import around, compare, growth, output, saving
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument(
@@ -24,8 +24,8 @@ parts = {
         options.workload or ["mlp", "cnn", "transformer"], quick
     ),
     "saving": saving.run,
-    "growth": growth.growth,
-    "around": growth.around,
+    "growth": growth.run,
+    "around": around.run,
 }
 if unknown := set(options.parts) - parts.keys():
     parser.error(f"no part {sorted(unknown)}; choose from {list(parts)}")
