@@ -70,5 +70,5 @@ def test_a_released_sharded_checkpoint_still_exports(version, tmp_path):
 def test_the_index_of_shards_cannot_name_arbitrary_code(tmp_path):
     (tmp_path / "s").mkdir()
     (tmp_path / "s/.metadata").write_bytes(pickle.dumps(print))
-    with pytest.raises(BaseException, match="refused"):
+    with pytest.raises(pickle.UnpicklingError, match="refused"):
         shards.assemble(tmp_path / "a.pt", {"shards": {"folder": "s"}})

@@ -209,7 +209,7 @@ def test_the_report_is_self_contained_and_escapes_text(tmp_path):
     for words in (
         "Finished at step 18",
         "step-00000018.pt",
-        "val &lt;script&gt;",
+        "val: &lt;script&gt;",
         "images",
         torch.__version__,
     ):

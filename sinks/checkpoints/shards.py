@@ -62,10 +62,12 @@ def assemble(path: Path, contents: dict[str, Any]) -> dict[str, Any]:
         return contents
     import torch.distributed.checkpoint as dcp
 
+    with (folder / ".metadata").open("rb") as file:  # Read here, since torch would hide an error.
+        metadata = _MetadataUnpickler(file).load()
+
     class Reader(dcp.FileSystemReader):  # type: ignore[name-defined,misc]
         def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-            with (self.path / ".metadata").open("rb") as file:
-                return _MetadataUnpickler(file).load()
+            return metadata
 
     tensors: dict[str, torch.Tensor] = {}
 
