@@ -28,7 +28,10 @@ def measure(
     rounds: int,
     check: bool = True,
 ) -> Iterator[Row]:
-    """The first contender is the baseline. With `check`, all must end on the second's weights."""
+    """The first contender is the baseline. With `check`, all must end on the second's weights.
+
+    `ratio` counts until all is written. `undrained` stops at the last step, as if the run went on.
+    """
     present = {name: run for name, run in contenders.items() if run}
     for run in present.values():  # Imports and first-call costs.
         play(run, work, dataclasses.replace(PLAIN, save_steps=scenario.save_steps and 3), 3)
@@ -45,6 +48,7 @@ def measure(
         row |= {
             "samples/s": len(work.batches[0][0]) * steps / statistics.median(seconds),
             **ratios(seconds, [each.seconds for each in baseline]),
+            "undrained": ratios(gaps.sum(1) / 1e3, [sum(each.gaps) for each in baseline])["ratio"],
             "p50 ms": np.percentile(gaps, 50),
             "p99 ms": np.percentile(gaps, 99),
             "peak MB": max(each.peak_mb for each in own),

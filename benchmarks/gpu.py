@@ -34,7 +34,7 @@ def small_cnn(batch: int) -> workloads.Workload:
     )
 
 
-# Each contender gets about 31 s on a large model, so that one timed save falls into its run.
+# Each contender gets about 34 s on a large model, so that one timed save falls into its run.
 if options.cpu:
     seconds, every = 0.4, 0.3
     torch.set_num_threads(1)
@@ -44,7 +44,7 @@ if options.cpu:
         "GPT-2": lambda: workloads.language(100, 64, 2, 16, 2, 0),
     }
 else:
-    seconds, every = 31, 30
+    seconds, every = 34, 30
     torch.set_float32_matmul_precision("high")
     models = {
         "small CNN": lambda: small_cnn(256),
