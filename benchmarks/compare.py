@@ -16,7 +16,7 @@ Row = dict[str, Any]
 Contenders = dict[str, Callable[[Task], object] | None]
 
 PLAIN = Scenario("plain")
-SAVES = 5
+SAVES = 3
 
 
 def measure(
@@ -80,18 +80,18 @@ def against_peers(names: list[str], quick: bool) -> Iterator[Row]:
     contenders |= peers.installed()
     for name in names[:1] if quick else names:
         work = workloads.find(name)
-        steps = max(work.steps // (10 if quick else 1) // SAVES, 2) * SAVES
+        steps = max(work.steps // (3 if quick else 1) // SAVES, 2) * SAVES
         saving = Scenario("saves, fast disk", save_steps=steps // SAVES)
         # A disk that needs 60% of the time between two saves for the weights and two moments.
-        interval = play(loops.bare, work, PLAIN, steps).seconds / SAVES
+        interval = min(play(loops.bare, work, PLAIN, steps).seconds for _ in range(3)) / SAVES
         size = sum(each.nbytes for each in work.model.parameters()) * 3 / 1e6 + 0.02
         slow = dataclasses.replace(
             saving, name="saves, slow disk", disk_mb_per_second=size / interval / 0.6
         )
         for scenario in (PLAIN, saving, slow):
-            yield from measure(name, work, scenario, contenders, steps, 1 if quick else 7)
+            yield from measure(name, work, scenario, contenders, steps, 1 if quick else 14)
         slow_log = Scenario("5 ms log", write_seconds=0.005)
-        yield from measure(name, work, slow_log, contenders, min(steps, 300), 1 if quick else 3)
+        yield from measure(name, work, slow_log, contenders, min(steps, 100), 1 if quick else 7)
 
 
 def overhead(quick: bool) -> Iterator[Row]:
@@ -107,7 +107,7 @@ def overhead(quick: bool) -> Iterator[Row]:
     yield from measure("mlp", work, PLAIN, contenders, steps, rounds)
     contenders = {"WarmupCosine alone": loops.trainbus_without_log, "with the log": loops.trainbus}
     slow_log = Scenario("50 ms log", write_seconds=0.05)
-    yield from measure("mlp", work, slow_log, contenders, 5 * steps, (rounds + 2) // 3)
+    yield from measure("mlp", work, slow_log, contenders, 4 * steps, (rounds + 1) // 2)
     contenders = {"bare loop": loops.bare, "trainbus": loops.trainbus}
     timed = Scenario("saves every 5 s", save_seconds=5)
     work = workloads.find("transformer")

@@ -66,7 +66,7 @@ def run(quick: bool) -> Iterator[Row]:
         series["metrics logged"][n] = lambda n=n: _per_step(_logging(n), steps // 3)
     for n in (10, 100) if quick else (100, 1000, 10_000):
         series["tensors saved"][n] = lambda n=n: _per_step(_saving(n), 3)
-    for n in (steps * 3, steps * 30):
+    for n in (steps * 7, steps * 70):  # Both well past a queue's length, so that both wait for it.
         series["steps"][n] = lambda n=n: _per_step(_logging(1), n)
     for name, plays in series.items():
         for size, times in interleaved(plays, 1 if quick else 3).items():

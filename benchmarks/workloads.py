@@ -21,8 +21,8 @@ class Workload:
     loss: Callable[[nn.Module, Batch], Tensor] = lambda model, batch: F.cross_entropy(
         model(batch[0]), batch[1]
     )
-    steps: int = 200
-    """The length of one round."""
+    steps: int = 30
+    """The length of one round. Rounds of under a second are the least disturbed by other work."""
 
 
 def sgd(parameters: object) -> torch.optim.Optimizer:
@@ -42,7 +42,7 @@ def mlp() -> Workload:
     model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
     batches = [(torch.randn(32, 64), torch.randint(10, (32,))) for _ in range(100)]
     return Workload(
-        model, lambda parameters: torch.optim.SGD(parameters, lr=0.01), batches, steps=2000
+        model, lambda parameters: torch.optim.SGD(parameters, lr=0.01), batches, steps=600
     )
 
 
@@ -59,7 +59,7 @@ def cnn() -> Workload:
     )
     labels = torch.tensor(digits.target[:1792])
     return Workload(
-        model, sgd, list(zip(images.split(64), labels.split(64), strict=True)), steps=70
+        model, sgd, list(zip(images.split(64), labels.split(64), strict=True)), steps=21
     )
 
 
@@ -98,7 +98,7 @@ def language(words: int, width: int, layers: int, length: int, batch: int, steps
 
 def transformer() -> Workload:
     """A two-layer causal transformer of width 128, batch 8 of 64 random tokens, AdamW."""
-    return language(256, 128, 2, 64, 8, steps=30)
+    return language(256, 128, 2, 64, 8, steps=12)
 
 
 def deep(megabytes: float, layers: int = 84) -> Workload:
