@@ -159,8 +159,8 @@ def _shield_worker(
         parent = multiprocessing.parent_process()
         while parent and parent.is_alive():
             received = signal.sigtimedwait(handled, 1)
-            if received and received.si_pid == trainer:
-                break
+            if received and received.si_pid == trainer and received.si_signo == signal.SIGTERM:
+                break  # This is how torch ends a worker that does not leave when asked.
         os._exit(0)
 
     signal.pthread_sigmask(signal.SIG_BLOCK, handled)

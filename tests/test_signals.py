@@ -29,18 +29,19 @@ def assert_resumes_exactly(folder, **options):
 
 
 @pytest.mark.parametrize(
-    ("send", "at", "status"),
+    ("sender", "send", "at", "step", "status"),
     [
-        ("SIGTERM", ["IterEnd", 8], 143),
-        ("SIGTERM", ["ValBatch", 12], 143),
-        ("SIGUSR1", ["IterEnd", 2], 138),
+        ("scheduler", "SIGTERM", ["IterEnd", 7], 8, 143),
+        ("scheduler", "SIGTERM", ["ValBatch", 12], 12, 143),
+        ("scheduler", "SIGUSR1", ["IterEnd", 1], 2, 138),
+        ("trainer", "SIGUSR1", ["IterEnd", 1], 2, 138),
     ],
 )
-def test_a_signal_to_the_whole_group_saves_and_drains(send, at, status, tmp_path):
-    done = spawn(tmp_path / "run", workers=2, send=send, at=at)
+def test_a_signal_to_the_whole_group_saves_and_drains(sender, send, at, step, status, tmp_path):
+    done = spawn(tmp_path / "run", workers=2, sender=sender, send=send, at=at)
     assert done.returncode == status, done.stderr
-    assert RunFolder(tmp_path / "run").latest().step == at[1]
-    assert read_log(tmp_path / "run/log.jsonl")[-1]["step"] == at[1]
+    assert RunFolder(tmp_path / "run").latest().step == step
+    assert read_log(tmp_path / "run/log.jsonl")[-1]["step"] == step
     assert summarise(tmp_path / "run").status == "stopped"
     assert_resumes_exactly(tmp_path / "run", workers=2)
 

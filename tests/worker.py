@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -15,21 +16,35 @@ from sinks.checkpoints import store
 from tests.support import Noisy, job
 
 
-def main(folder, workers=0, send=None, at=None, die_in=None, epochs=3):
+def main(folder, workers=0, send=None, at=None, sender=None, die_in=None, epochs=3):
     run = job(loader={"num_workers": workers})
     run.evals["val"] = Eval(DataLoader(Noisy(7), 3, num_workers=workers), run.loss)
     saver = RunFolder(folder, keep=1, log_every=Every(steps=1), report=False)
 
     def kill_group(event):
         if [type(event).__name__, event.step] == at:
-            os.killpg(0, signal.Signals[send])
+            signal_group(signal.Signals[send], sender)
 
+    run.trainer.attach(saver)  # It sees the signal one event later, after the workers' next batch.
     run.trainer.on(IterEnd)(kill_group)
     run.trainer.on(ValBatch)(kill_group)
-    run.trainer.attach(saver)
     if die_in:
         die_during_second_save(die_in)
     run.trainer.fit(run.data, epochs=epochs, evals=run.evals, resume=saver.latest())
+
+
+def signal_group(number, sender):
+    """Signal this process group, and wait for the arrival here, which may be on any thread."""
+    arrived, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake)
+    if sender == "trainer":
+        os.killpg(0, number)
+    else:
+        code = f"import os; os.killpg({os.getpgrp()}, {number.value})"
+        subprocess.run([sys.executable, "-c", code], check=True, start_new_session=True)
+    while os.read(arrived, 1)[0] != number:
+        pass
 
 
 def die_during_second_save(stage):
