@@ -17,12 +17,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from benchmarks import workloads
-from benchmarks.trial import interleaved, memory_mb
+from benchmarks.trial import Row, interleaved, memory_mb
 from engine import Backprop, Engine, Eval, Every, IterEnd, Stop
 from sinks import Checkpoint, Checkpoints, Predictions, RunFolder, WarmupCosine
 from sinks.reports.summary import summarise
-
-Row = dict[str, Any]
 
 
 def memory(quick: bool) -> Iterator[Row]:

@@ -4,15 +4,13 @@ import dataclasses
 import functools
 import statistics
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import torch
 
 from benchmarks import loops, peers, workloads
-from benchmarks.trial import Round, Scenario, Task, interleaved, play, ratios
+from benchmarks.trial import Round, Row, Scenario, Task, interleaved, play, ratios
 
-Row = dict[str, Any]
 Contenders = dict[str, Callable[[Task], object] | None]
 
 PLAIN = Scenario("plain")

@@ -5,15 +5,12 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from benchmarks.trial import interleaved
+from benchmarks.trial import Row, interleaved
 from engine import Engine, Every, IterEnd
 from sinks import Checkpoints, JsonlLog
-
-Row = dict[str, Any]
 
 
 class Decider:

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-Row = dict[str, Any]
+from benchmarks.trial import Row
+
 _PACKAGES = ("trainbus", "torch", "lightning", "pytorch-ignite", "mmengine", "transformers")
 
 

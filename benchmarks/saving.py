@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from benchmarks import workloads
-from benchmarks.trial import interleaved, memory_mb, reset_peak
+from benchmarks.trial import Row, interleaved, memory_mb, reset_peak
 from engine import Backprop, Engine, Every, IterEnd, Stop
 from sinks import Checkpoints
 
@@ -125,7 +125,7 @@ class Bench:
             shutil.rmtree(folder)
 
 
-def run(quick: bool) -> Iterator[dict[str, Any]]:
+def run(quick: bool) -> Iterator[Row]:
     for megabytes, apart, rounds in [(5, 0.1, 1)] if quick else [(50, 0.4, 7), (500, 3.0, 3)]:
         bench = Bench(megabytes, apart)
         ways = {

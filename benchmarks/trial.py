@@ -18,6 +18,9 @@ import torch
 
 from benchmarks.workloads import Batch, Workload
 
+Row = dict[str, Any]
+"""One line of a table of results."""
+
 
 @dataclass(frozen=True)
 class Scenario:

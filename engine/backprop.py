@@ -229,11 +229,10 @@ def _loss_in(output: Any) -> tuple[Tensor, Tensor | float | None]:
         if isinstance(loss, Mean):
             count, loss = loss.count, loss.value
         if not isinstance(loss, Tensor):
+            hint = " Do not call .item() on it." if type(loss) is float else ""
             raise TypeError(
                 "loss(batch) must return a tensor, a Mean, or a mapping with one under 'loss'; "
-                f"got {type(loss).__name__}."
-                + " Do not call .item() on it."
-                * (type(loss) is float)
+                f"got {type(loss).__name__}.{hint}"
             )
     if loss.numel() != 1:
         raise ValueError(f"The loss has shape {tuple(loss.shape)}. Reduce it, with .mean().")

@@ -93,11 +93,13 @@ class RunFolder:
         # In the background, so only after Checkpoints has accepted and locked the folder.
         from importlib import metadata
 
-        known = event.resumed and (self.path / summary.RECORD).exists()
-        for name in () if known else (summary.RECORD, summary.REPORT):
-            if (self.path / name).exists():
-                set_aside(self.path / name)
-        attempts = summary.read_record(self.path)["attempts"] if known else []
+        if event.resumed and (self.path / summary.RECORD).exists():
+            attempts = summary.read_record(self.path)["attempts"]
+        else:
+            attempts = []
+            for name in (summary.RECORD, summary.REPORT):
+                if (self.path / name).exists():
+                    set_aside(self.path / name)
         versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
         for found in metadata.distributions(name="trainbus"):
             versions["trainbus"] = found.version
