@@ -7,7 +7,6 @@ decisions, and another gloo group for writing shards in the background.
 
 import atexit
 import contextlib
-import functools
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,6 +19,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 T = TypeVar("T")
 _FLAGS = 4
+_GROUPS: dict[tuple[str, object], Any] = {}
+"""Our gloo groups, by purpose and world. Nothing else holds the loop's: see `_end_own_groups`."""
 
 
 def join() -> bool:
@@ -42,15 +43,28 @@ def _joined() -> bool:
 
 
 def _leave() -> None:
-    _gloo_group.cache_clear()
     # After a failure the peers may be gone, and an orderly NCCL shutdown would wait for them.
     if _joined() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()
 
 
-@functools.cache
-def _gloo_group(purpose: str, world: object) -> Any:
-    return dist.new_group(backend="gloo")
+def _gloo_group(purpose: str) -> Any:
+    key = purpose, dist.group.WORLD
+    if key not in _GROUPS:
+        _GROUPS[key] = dist.new_group(backend="gloo")
+    return _GROUPS[key]
+
+
+@atexit.register
+def _end_own_groups() -> None:
+    """Join the groups' threads, which torch does only when the last reference goes.
+
+    One that frees the last vote's tensor while Python is finalizing aborts the process.
+    """
+    while _GROUPS:
+        (_, world), group = _GROUPS.popitem()
+        if world is dist.group.WORLD:
+            dist.destroy_process_group(group)
 
 
 def distribute(model: nn.Module, *, shard: bool = False) -> nn.Module:
@@ -184,11 +198,10 @@ class Ranks:
         self.many = _joined()
         self.rank = dist.get_rank() if self.many else 0
         self.world = dist.get_world_size() if self.many else 1
-        self._group = _gloo_group("loop", dist.group.WORLD) if self.many else None
         self.on_summons: Callable[[], None] = lambda: None
 
     def shard_group(self) -> Any:
-        return _gloo_group("shards", dist.group.WORLD)
+        return _gloo_group("shards")
 
     def vote(self, *flags: bool) -> Sequence[bool]:
         """For each flag, whether any rank raised it."""
@@ -208,7 +221,7 @@ class Ranks:
 
     def _any(self, *flags: bool) -> list[bool]:
         message = torch.tensor([*flags] + [False] * (_FLAGS - len(flags)), dtype=torch.uint8)
-        dist.all_reduce(message, dist.ReduceOp.MAX, group=self._group)
+        dist.all_reduce(message, dist.ReduceOp.MAX, group=_gloo_group("loop"))
         return [bool(flag) for flag in message.tolist()]
 
     def gather(self, value: T, group: Any = None) -> list[T]:
@@ -216,5 +229,5 @@ class Ranks:
         if not self.many:
             return [value]
         values: list[Any] = [None] * self.world
-        dist.all_gather_object(values, value, group=group or self._group)
+        dist.all_gather_object(values, value, group=group or _gloo_group("loop"))
         return values

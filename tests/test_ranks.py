@@ -52,6 +52,27 @@ def test_a_failure_ends_every_rank(case, words, tmp_path):
     assert "passed" not in done.stdout and "SIGKILL" not in done.stderr
 
 
+LEAVING = """
+import atexit, pathlib, torch
+
+def threads():
+    return sum("gloo_run" in p.read_text() for p in pathlib.Path("/proc/self/task").glob("*/comm"))
+
+atexit.register(lambda: print(f"ended {threads() < during[0]}\\n", end=""))  # Runs last.
+from engine import Backprop, Engine, distribute
+
+model, during = distribute(torch.nn.Linear(2, 1)), []
+trainer = Engine(Backprop(model, torch.optim.SGD(model.parameters()), lambda x: model(x).sum()))
+trainer.bus.iter_end.connect(lambda event: during.append(threads()))
+trainer.fit([torch.ones(1, 2)], epochs=1)
+"""
+
+
+def test_the_threads_that_carry_votes_end_before_python_does(tmp_path):
+    (tmp_path / "job.py").write_text(LEAVING)
+    assert torchrun(2, tmp_path / "job.py").stdout.count("ended True") == 2
+
+
 def test_torchrun_brings_a_killed_rank_back_to_the_same_bits(tmp_path):
     assert torchrun(2, "--max-restarts=1", CASES, tmp_path, "restart").stdout.count("passed") == 2
 
