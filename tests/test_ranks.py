@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from engine import distribute, split
-from sinks import RunFolder, cli
+from sinks import RunFolder
 from sinks.checkpoints import shards
 from tests import rank_cases
-from tests.support import ROOT, assert_same, torchrun
+from tests.support import ROOT, torchrun
 
 CASES = ROOT / "tests/rank_cases.py"
 COMMON = ["means", "gradients", "shuffling", "agreement"]
@@ -75,17 +75,6 @@ def test_the_threads_that_carry_votes_end_before_python_does(tmp_path):
 
 def test_torchrun_brings_a_killed_rank_back_to_the_same_bits(tmp_path):
     assert torchrun(2, "--max-restarts=1", CASES, tmp_path, "restart").stdout.count("passed") == 2
-
-
-@pytest.mark.parametrize("version", ["format-1"])
-def test_a_released_sharded_checkpoint_still_exports(version, tmp_path):
-    safetensors = pytest.importorskip("safetensors.torch")
-    fixture = ROOT / "tests/fixtures" / version
-    assert (
-        cli.main(["export", str(fixture / "sharded"), "-o", str(tmp_path / "w.safetensors")]) == 0
-    )
-    weights = safetensors.load_file(tmp_path / "w.safetensors")
-    assert_same(weights, {"weight": torch.arange(6.0).view(3, 2), "bias": torch.ones(3)})
 
 
 def test_the_index_of_shards_cannot_name_arbitrary_code(tmp_path):

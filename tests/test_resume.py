@@ -1,5 +1,4 @@
 import random
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -18,11 +17,9 @@ from sinks import (
     JsonlLog,
     Monitor,
     Plateau,
-    RunFolder,
     WarmupCosine,
 )
-from sinks.reports.summary import summarise
-from tests.support import ROOT, At, Noisy, Rows, StopAt, assert_same, job, scripted, state_of
+from tests.support import At, Noisy, Rows, StopAt, assert_same, job, scripted, state_of
 
 LOSS = Monitor("val/loss", "min")
 cadences = st.one_of(
@@ -266,28 +263,3 @@ def test_another_batch_size_goes_on_from_the_same_share_of_the_epoch(tmp_path):
     with pytest.warns(ResumeWarning):
         fit(lambda: DataLoader(Noisy(24, tmp_path / "trace"), 2), tmp_path, epochs=1)
     assert (tmp_path / "trace").read_text().split() == [str(n) for n in range(12, 24)]
-
-
-def released_job(folder, *extra):
-    """The job behind tests/fixtures. It must stay as it is, and so must they."""
-    run, saver = job(width=2), RunFolder(folder, best=LOSS, keep=1, report=False)
-    parts = [
-        WarmupCosine(warmup_steps=2),
-        Plateau(LOSS, factor=0.5, patience=1),
-        EarlyStopping(LOSS, patience=9),
-    ]
-    run.trainer.attach(saver, CsvLog(folder / "log.csv"), *parts, *extra)
-    return run.trainer.fit(run.data, epochs=3, evals=run.evals, resume=saver.latest())
-
-
-@pytest.mark.parametrize("version", ["format-1"])
-def test_a_released_run_folder_still_resumes(version, tmp_path):
-    shutil.copytree(ROOT / "tests/fixtures" / version / "run", tmp_path / "old")
-    assert summarise(tmp_path / "old").status == "stopped"
-    resumed, unbroken = released_job(tmp_path / "old"), released_job(tmp_path / "new")
-    # Another processor may round differently from the one that wrote the fixture.
-    assert dict(resumed.metrics) == pytest.approx(dict(unbroken.metrics), rel=0.05)
-    for name in ("log.jsonl", "log.csv"):
-        assert (
-            len({len((tmp_path / f / name).read_text().splitlines()) for f in ("old", "new")}) == 1
-        )

@@ -1,0 +1,37 @@
+"""Every call that a release accepted is still accepted, and means the same."""
+
+import json
+
+import pytest
+
+from tests.compat.released_jobs import signatures
+from tests.support import ROOT
+
+RELEASED = json.loads((ROOT / "tests/fixtures/format-1/signatures.json").read_text())
+
+
+def breaks(old, new):
+    """What is wrong with the parameters `new`, for a caller who knows `old`."""
+    by_position = [row for row in old if row[1].startswith("POSITIONAL")]
+    found = [f"{row[0]} has changed or gone" for row in old if row not in new]
+    if new[: len(by_position)] != by_position:
+        found.append("the order has changed")
+    added = [row for row in new if row not in old and not row[1].startswith("VAR")]
+    return found + [f"{name} is newly required" for name, _, default in added if default is None]
+
+
+def test_every_released_signature_holds():
+    now = signatures()
+    assert RELEASED.keys() - now.keys() == set()
+    found = {name: breaks(old, now[name]) for name, old in RELEASED.items()}
+    assert {name: each for name, each in found.items() if each} == {}
+
+
+A, B = ["a", "POSITIONAL_OR_KEYWORD", None], ["b", "POSITIONAL_OR_KEYWORD", "1"]
+
+
+@pytest.mark.parametrize(
+    "new", [[A], [B, A], [A, [*B[:2], "2"]], [A, B, ["c", "KEYWORD_ONLY", None]]]
+)
+def test_the_check_sees_each_kind_of_break(new):
+    assert breaks([A, B], new)
