@@ -9,7 +9,7 @@ demo: $(VENV)/demo.installed
 	$(BIN)/python examples/digits.py $(ARGS)
 
 test: $(VENV)/dev.installed
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

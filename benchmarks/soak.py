@@ -22,7 +22,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from engine import Backprop, Engine, Eval, Every
-from engine.verify import first_difference
+from engine.runtime.trees import first_difference
 from sinks import CsvLog, EarlyStopping, Monitor, Plateau, ResultsTable, RunFolder, WarmupCosine
 
 

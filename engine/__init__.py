@@ -1,19 +1,31 @@
 """The training loop of trainbus. Events go out, commands come back, only the loop changes the run.
 
-Everything public is named here. The modules are private, and `loop.py` is the one to read first.
+Everything public is named here. The modules are private, and `run/loop.py` is the one to read
+first.
 """
 
-from engine.background import pause
-from engine.backprop import Backprop
+from engine.bus.workers import pause
 from engine.cadence import Every
 from engine.commands import Save, ScaleLR, Stop
+from engine.data.rank_split import split
 from engine.errors import Abort, ResumeWarning, SinkError
-from engine.evaluation import Eval
-from engine.events import Closed, EpochEnd, IterEnd, RunEnd, RunStart, Snapshot, ValBatch, ValEnd
-from engine.lifecycle import Result
-from engine.loaders import split
-from engine.metrics import Mean
-from engine.ranks import distribute
+from engine.events import (
+    Closed,
+    EpochEnd,
+    EpochStart,
+    Event,
+    IterEnd,
+    RunEnd,
+    RunStart,
+    Snapshot,
+    ValBatch,
+    ValEnd,
+)
+from engine.metrics.values import Mean
+from engine.optim.backprop import Backprop
+from engine.run.evaluation import Eval
+from engine.run.lifecycle import Result
+from engine.runtime.parallel import distribute
 from engine.trainer import Engine
 from engine.verify import verify_resume
 
@@ -23,7 +35,9 @@ __all__ = [
     "Closed",
     "Engine",
     "EpochEnd",
+    "EpochStart",
     "Eval",
+    "Event",
     "Every",
     "IterEnd",
     "Mean",

@@ -1,14 +1,23 @@
 """How often something happens."""
 
+import time
 from dataclasses import dataclass
-from time import monotonic
 
 from engine.errors import require_count, require_positive
 
 
 @dataclass(frozen=True, kw_only=True)
 class Every:
-    """A cadence in exactly one unit: `Every(steps=100)`, `Every(epochs=1)`, `Every(seconds=30)`."""
+    """How often something happens, in exactly one unit.
+
+    Args:
+        steps: Every so many updates, counted from the start of the run.
+        epochs: At the end of every so many epochs.
+        seconds: At the first step after so much time.
+
+    Example:
+        >>> trainer.fit(train_loader, steps=6, evals=evals, eval_every=Every(steps=3))
+    """
 
     steps: int | None = None
     epochs: int | None = None
@@ -21,23 +30,27 @@ class Every:
         ((unit, value),) = given.items()
         (require_positive if unit == "seconds" else require_count)(f"Every({unit}=...)", value)
 
-    def start(self) -> "Clock":
-        """A clock for this cadence. Start one for each run."""
-        return Clock(self)
+    def start(self, now: float | None = None) -> "Clock":
+        """A clock for this cadence. Start one for each run.
+
+        A writer hears of events late, so it passes `event.time` as `now`, here and to `at_step`.
+        """
+        return Clock(self, time.time() if now is None else now)
 
 
 class Clock:
     """Says when a cadence is due. Ask it once for each step, and once for each epoch."""
 
-    def __init__(self, every: Every) -> None:
+    def __init__(self, every: Every, now: float) -> None:
         self._steps, self._epochs, self._seconds = every.steps, every.epochs, every.seconds
-        self._last = monotonic()
+        self._last = now
 
-    def at_step(self, step: int) -> bool:
+    def at_step(self, step: int, now: float | None = None) -> bool:
         if self._steps:
             return step % self._steps == 0
-        if self._seconds and monotonic() - self._last >= self._seconds:
-            self._last = monotonic()
+        now = time.time() if now is None else now
+        if self._seconds and abs(now - self._last) >= self._seconds:  # Clocks can be set back.
+            self._last = now
             return True
         return False
 

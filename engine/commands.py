@@ -1,6 +1,7 @@
 """What a `def` handler can ask of the loop."""
 
 import math
+from collections.abc import Generator
 from dataclasses import dataclass
 
 from torch.optim import Optimizer
@@ -8,7 +9,16 @@ from torch.optim import Optimizer
 
 @dataclass(frozen=True)
 class Stop:
-    """End the run at this boundary. A final stop still holds after a resume."""
+    """End the run once this step's events have been sent.
+
+    Args:
+        reason: Shown at the end, and kept in `Result.reason`.
+        final: Whether the stop still holds after a resume.
+
+    Example:
+        >>> trainer.on(IterEnd)(lambda event: Stop("enough") if event.step == 2 else None)
+        >>> assert trainer.fit(train_loader, epochs=1).reason == "enough"
+    """
 
     reason: str
     final: bool = True
@@ -22,14 +32,23 @@ class Stop:
 
 @dataclass(frozen=True)
 class Save:
-    """Take a snapshot at this boundary, once every subscriber has seen it."""
+    """Take a snapshot, once every subscriber has heard this step's events.
+
+    Example:
+        >>> trainer.on(RunStart)(lambda event: Save())  # The untrained weights, as step 0.
+    """
 
 
 @dataclass(frozen=True, init=False)
 class ScaleLR:
     """Set this subscriber's factor on the base rate of each parameter group.
 
-    `optimizer` is an optimizer of the engine's `state`, or its name there. None means all.
+    Args:
+        factor: Replaces this subscriber's last factor, and multiplies with the other subscribers'.
+        optimizer: An optimizer of the engine's `state`, or its name there. None means all.
+
+    Example:
+        >>> trainer.on(EpochEnd)(lambda event: ScaleLR(0.5**event.epoch))
     """
 
     factor: float
@@ -45,6 +64,20 @@ class ScaleLR:
 Command = Stop | Save | ScaleLR
 
 
-def strongest(*stops: Stop | None) -> Stop | None:
-    """The stop that counts: a final one, then the first by reason, so attach order has no say."""
+def merge_stops(*stops: Stop | None) -> Stop | None:
+    """The stop that counts. Final ones come first, then the alphabet: attach order has no say."""
     return min(filter(None, stops), key=lambda stop: (not stop.final, stop.reason), default=None)
+
+
+def commands_in(answer: object, who: str) -> list[Command]:
+    """What a handler returned, as a flat list. Anything but commands and None is refused."""
+    if isinstance(answer, Command):
+        return [answer]
+    if isinstance(answer, list | tuple | Generator):
+        return [command for item in answer for command in commands_in(item, who)]
+    if answer is not None:
+        raise TypeError(
+            f"{who} returned {answer!r}. A `def` handler returns Stop(...), Save(), "
+            "ScaleLR(...), a list of those, or None."
+        )
+    return []

@@ -3,20 +3,53 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import MappingProxyType
-from typing import Any
+from time import time as now
+from typing import Any, ClassVar, NoReturn, Self, TypeVar
+
+from engine import schema
+
+V = TypeVar("V")
 
 
-def _empty() -> Mapping[str, Any]:
-    return MappingProxyType({})
+class Frozen(dict[str, V]):
+    """A dict that cannot be changed. Unlike a `MappingProxyType`, it can be pickled."""
+
+    __slots__ = ()
+
+    def _refuse(self, *arguments: object, **options: object) -> NoReturn:
+        raise TypeError("An event's mappings are read-only. Change a copy: dict(event.metrics).")
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[type[Self], tuple[dict[str, V]]]:
+        return type(self), (dict(self),)
+
+
+_NOTHING: Frozen[float] = Frozen()
 
 
 @dataclass(frozen=True)
 class Event:
-    """`step` is the number of updates made so far, and `epoch` the one they were made in."""
+    """The base of the loop's events. Yours may inherit from it, or be any other dataclass.
+
+    Args:
+        step: The number of updates made so far.
+        epoch: The epoch that the run is in, counted from 1.
+        time: When the event was made, as `time.time()` gives it. `==` ignores it.
+
+    Example:
+        >>> from dataclasses import dataclass
+        >>> @dataclass(frozen=True)
+        ... class Sampled(Event):
+        ...     text: str
+        >>> trainer.on(Sampled)(lambda event: print(event.text))
+        >>> trainer.emit(Sampled(step=1, epoch=1, text="hello"))
+    """
 
     step: int
     epoch: int
+    time: float = field(default_factory=now, kw_only=True, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -40,6 +73,14 @@ class RunStart(Event):
     """False in a dry run, and on every rank but the first. A handler then touches no file."""
 
 
+@dataclass(frozen=True)
+class EpochStart(Event):
+    """Sent before an epoch's first batch is asked for, and not again on a resume in mid-epoch.
+
+    Commands given in answer take effect before the epoch's first step.
+    """
+
+
 @dataclass(frozen=True, init=False)
 class IterEnd(Event):
     """Sent after each update."""
@@ -54,13 +95,15 @@ class IterEnd(Event):
         self,
         step: int,
         epoch: int,
-        metrics: Mapping[str, float] = _empty(),
-        counts: Mapping[str, float] = _empty(),
-        rates: Mapping[str, float] = _empty(),
+        metrics: Mapping[str, float] = _NOTHING,
+        counts: Mapping[str, float] = _NOTHING,
+        rates: Mapping[str, float] = _NOTHING,
+        *,
+        time: float | None = None,
     ) -> None:
         # One is made for every step, and a frozen dataclass's own __init__ is three times slower.
         own = self.__dict__
-        own["step"], own["epoch"] = step, epoch
+        own["step"], own["epoch"], own["time"] = step, epoch, now() if time is None else time
         own["metrics"], own["counts"], own["rates"] = metrics, counts, rates
 
     @property
@@ -85,8 +128,8 @@ class ValBatch(Event):
 class ValEnd(Event):
     """Sent once all splits have been evaluated."""
 
-    metrics: Mapping[str, float] = field(default_factory=_empty)
-    records: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=_empty)
+    metrics: Mapping[str, float] = field(default_factory=Frozen)
+    records: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=Frozen)
     """The records of each split whose step returns any, in data order."""
     ends_epoch: bool = False
     """Whether `EpochEnd` comes next."""
@@ -96,7 +139,7 @@ class ValEnd(Event):
 class EpochEnd(Event):
     """Sent when the data runs out, with the epoch's training means and this step's validation."""
 
-    metrics: Mapping[str, float] = field(default_factory=_empty)
+    metrics: Mapping[str, float] = field(default_factory=Frozen)
 
 
 @dataclass(frozen=True)
@@ -107,9 +150,12 @@ class Snapshot(Event):
     handler must be done with them when it returns.
     """
 
-    metrics: Mapping[str, float] = field(default_factory=_empty)
+    FORMAT: ClassVar[int] = schema.FORMAT
+    """The newest `contents["format"]` that this release writes and reads."""
+
+    metrics: Mapping[str, float] = field(default_factory=Frozen)
     """This step's validation and epoch means, where there are any."""
-    contents: Mapping[str, Any] = field(default_factory=_empty)
+    contents: Mapping[str, Any] = field(default_factory=Frozen)
     """What `fit(resume=...)` takes, and `torch.load(weights_only=True)` accepts."""
     ruined: str | None = None
     """The name of a tensor that has become NaN or infinite, if any has."""
@@ -127,8 +173,8 @@ class RunEnd(Event):
     """True if the run reached its limit or a final stop; False if there is more to resume."""
     failed: bool = False
     """True if `fit` is about to raise."""
-    metrics: Mapping[str, float] = field(default_factory=_empty)
-    waits: Mapping[str, float] = field(default_factory=_empty)
+    metrics: Mapping[str, float] = field(default_factory=Frozen)
+    waits: Mapping[str, float] = field(default_factory=Frozen)
 
 
 @dataclass(frozen=True)

@@ -1,28 +1,31 @@
 """`Engine`, the class that users hold."""
 
+import contextlib
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from engine import lifecycle, rehearsal
-from engine.backprop import Backprop
-from engine.bus import Bus
+from engine.bus.dispatch import Dispatcher
+from engine.bus.signals import Bus
 from engine.cadence import Every
-from engine.device import choose, open_device
 from engine.errors import require_count
-from engine.evaluation import Eval, Evaluator, check_evals
-from engine.events import Event
-from engine.feed import require_iterable
-from engine.job import Job, Plan, Setup
-from engine.lifecycle import Result
-from engine.ranks import Ranks
-from engine.resume import contents_of
-from engine.state import State
-from engine.surprises import warn_of_plan
+from engine.optim.backprop import Backprop
+from engine.protocols import Loadable
+from engine.run.build import build_run
+from engine.run.config import EngineConfig, FitConfig
+from engine.run.diagnostics import warn_of_plan
+from engine.run.dry_run import run_dry
+from engine.run.evaluation import Eval, Evaluator, check_evals
+from engine.run.lifecycle import Result, raise_first
+from engine.runtime.collectives import Collectives
+from engine.runtime.device import choose, open_device
+from engine.runtime.timers import Timers
+from engine.state.compatibility import contents_of
+from engine.state.registry import State
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -30,12 +33,17 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Engine:
     """Runs `step(batch)` over the data, and tells its subscribers what happened.
 
-    `step` returns a scalar, a `Mean`, a mapping of those, or None. `state` names everything with a
-    `state_dict` that a checkpoint holds; a `Backprop` brings its own. Batches move to `device`,
-    which by default is where the model is. If one is given, the modules in `state` move there too.
+    Args:
+        step: Returns a scalar, a `Mean`, a mapping of those, or None. Usually a `Backprop`.
+        state: Names everything that a checkpoint holds. A `Backprop` brings its own.
+        device: Where batches move. By default, where the model is. If one is given, the modules in
+            `state` move there too. "auto" takes a GPU if there is one.
+        queue_size: How many events a writer may fall behind before the loop waits for it.
+        overlap_saves: With False, a snapshot is copied before the next step starts.
 
-    A subscriber's queue holds `queue_size` events before the loop waits for it. With
-    `overlap_saves=False`, a snapshot is copied before the next step starts.
+    Example:
+        >>> trainer = Engine(Backprop(model, optimizer, loss))
+        >>> trainer.fit(train_loader, epochs=2, evals=evals)
     """
 
     def __init__(
@@ -62,20 +70,48 @@ class Engine:
                     "For that, attach TorchScheduler(scheduler, every).",
                     stacklevel=2,
                 )
-        self._setup = Setup(step, parts, self.bus, queue_size, overlap_saves)
-        self._running = threading.Lock()
+        self._config = EngineConfig(step, parts, self.bus, queue_size, overlap_saves)
+        # Held by whichever thread is using the model. That thread may take it again, so that a
+        # `def` handler can call `evaluate`.
+        self._in_use = threading.RLock()
 
     def attach(self, *subscribers: object) -> Self:
-        """Connect the `on_...` methods of each object. A mistake in any of them fails here."""
+        """Connect the `on_...` methods of each object. A mistake in any of them fails here.
+
+        A subscriber takes the place of one of its class that wrote the same files in an earlier
+        `fit`, so a notebook cell can be run again. Other repeats get a warning.
+        """
         self.bus.attach(*subscribers)
         return self
 
-    def on(self, event_type: type[Event]) -> Callable[[F], F]:
+    def detach(self, *subscribers: object) -> Self:
+        """Take away subscribers' handlers, saved state and rate factors, also during a run.
+
+        Args:
+            subscribers: Attached objects or connected functions. A class or a name, such as
+                `WarmupCosine` or "notify", stands for all that have it.
+
+        Example:
+            >>> from sinks import WarmupCosine
+            >>> trainer.detach(WarmupCosine).attach(WarmupCosine(warmup_steps=4))
+        """
+        self.bus.detach(*subscribers)
+        return self
+
+    def on(self, event_type: type) -> Callable[[F], F]:
         """A decorator that connects one function, `def` or `async def`, to one type of event."""
-        if not isinstance(event_type, type) or event_type not in self.bus.channels:
-            names = ", ".join(kind.__name__ for kind in self.bus.channels)
-            raise TypeError(f"on() takes an event class, like @trainer.on(ValEnd): one of {names}")
-        return self.bus.channels[event_type].connect
+        return self.bus.signal(event_type).connect
+
+    def emit(self, event: object) -> None:
+        """Send an event of your own, from a step or a `def` handler.
+
+        Args:
+            event: An instance of any dataclass. `async def` handlers get a copy of it, with its
+                tensors on the host. Making that copy does not wait for the device.
+        """
+        if isinstance(event, type):
+            raise TypeError(f"emit takes an instance: write {event.__name__}(...), not the class")
+        self.bus.signal(type(event)).send(event)
 
     def fit(
         self,
@@ -85,47 +121,64 @@ class Engine:
         steps: int | None = None,
         evals: Mapping[str, Eval] | None = None,
         eval_every: Every = Every(epochs=1),
-        resume: Any = None,
+        resume: Loadable | Mapping[str, Any] | None = None,
         dry_run: bool = False,
     ) -> Result:
         """Train until `epochs` or `steps`, counted from the start of the run, or until a `Stop`.
 
-        `resume` is a `Checkpoint`, the contents of one, or None. When this returns or raises, all
-        writers have drained. With `dry_run=True`, it tries a few batches, a save and a load,
-        writes no file, and puts everything back.
+        When this returns or raises, all writers have drained.
+
+        Args:
+            data: The batches of one epoch: a `DataLoader`, a list or another iterable.
+            epochs: The epoch after which the run ends.
+            steps: The update after which the run ends.
+            evals: The splits to validate on, by name.
+            eval_every: How often to validate.
+            resume: A `Checkpoint`, the contents of one, or None to start afresh.
+            dry_run: Try a few batches, a save and a load, write no file, and put everything back.
         """
-        plan = _plan(data, epochs, steps, evals, eval_every)
-        if not self._running.acquire(blocking=False):
-            raise RuntimeError("This engine is running already. Build another for a second run.")
-        try:
+        fit = FitConfig(data, epochs, steps, {} if evals is None else evals, eval_every)
+        with self._using_the_model():
+            if self.bus.dispatcher:
+                raise RuntimeError(
+                    "This engine is running already. Build another for a second run."
+                )
             if dry_run:
-                return rehearsal.dry_run(self._setup, plan)
-            job = Job(self._setup, plan)
-            warn_of_plan(job)
+                return run_dry(self._config, fit)
+            run = build_run(self._config, fit)
+            saves, ranks = run.checkpointer.saves, run.ranks.world
+            warn_of_plan(run.start, eval_every, self._config.state, saves, ranks)
             path = getattr(resume, "path", None)
-            return lifecycle.run(job, None if resume is None else contents_of(resume), path)
-        finally:
-            self._running.release()
+            return run.execute(None if resume is None else contents_of(resume), path)
 
     def evaluate(self, evals: Mapping[str, Eval]) -> dict[str, float]:
-        """One pass over each split, outside training. It sends no events."""
-        state = self._setup.state
-        evaluator = Evaluator(check_evals(evals), state, open_device(state.device()), Ranks())
-        try:
+        """The metrics of one pass over each split. It sends none of the loop's events.
+
+        During `fit`, only the training thread may call it.
+        """
+        config, ranks = self._config, Collectives()
+        with self._using_the_model(), contextlib.ExitStack() as stack:
+            device = open_device(config.state.device())
+            if self.bus.dispatcher is None:  # For the events that the steps themselves emit.
+                dispatcher = Dispatcher(Timers(), device, config.queue_size, not ranks.rank)
+                stack.callback(raise_first, dispatcher.pool.errors)
+                stack.callback(dispatcher.drain)
+                stack.enter_context(self.bus.running(dispatcher))
+            evaluator = Evaluator(check_evals(evals), config.state, device, ranks)
+            for feed in evaluator.feeds.values():
+                stack.callback(feed.close)
             found = evaluator.run()
-        finally:
-            evaluator.close()
         assert found is not None
         return found[0]
 
-
-def _plan(data: Any, epochs: int | None, steps: int | None, evals: Any, eval_every: Any) -> Plan:
-    require_iterable("The training data", data)
-    if epochs is None and steps is None:
-        raise ValueError("Say how long to train: fit(data, epochs=10) or fit(data, steps=1000)")
-    for name, limit in (("epochs", epochs), ("steps", steps)):
-        if limit is not None:
-            require_count(name, limit)
-    if not isinstance(eval_every, Every):
-        raise TypeError(f"eval_every needs a unit, like Every(steps=100); got {eval_every!r}")
-    return Plan(data, epochs, steps, check_evals({} if evals is None else evals), eval_every)
+    @contextlib.contextmanager
+    def _using_the_model(self) -> Iterator[None]:
+        if not self._in_use.acquire(blocking=False):
+            raise RuntimeError(
+                "This engine is running already, on another thread. To evaluate during a run, use "
+                "a `def` handler, not an `async def` one. For a second run, build another engine."
+            )
+        try:
+            yield
+        finally:
+            self._in_use.release()

@@ -11,17 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine import lifecycle, randomness
-from engine.backprop import Backprop
 from engine.cadence import Every
 from engine.commands import Stop
-from engine.copying import Copy, Unsavable
 from engine.errors import require_count
 from engine.events import IterEnd
-from engine.job import Job
-from engine.rehearsal import through_a_file
-from engine.subscribers import is_stateful
-from engine.trainer import Engine, _plan
+from engine.optim.backprop import Backprop
+from engine.protocols import is_stateful
+from engine.run.build import build_run
+from engine.run.config import FitConfig
+from engine.run.dry_run import through_a_file
+from engine.runtime import rng
+from engine.runtime.trees import first_difference
+from engine.schema import Contents
+from engine.state.copying import Copy, Unsavable
+from engine.trainer import Engine
 
 _OURS = ("engine", "sinks", "torch", "numpy", "blinker", "threading", "asyncio", "logging")
 
@@ -29,15 +32,26 @@ _OURS = ("engine", "sinks", "torch", "numpy", "blinker", "threading", "asyncio",
 def verify_resume(build: Callable[[], tuple[Any, ...]], *, steps: int = 6) -> None:
     """Raise AssertionError, naming the first difference, unless the job resumes exactly.
 
-    `build()` makes the job afresh and returns `(trainer, data)` or `(trainer, data, evals)`. It is
-    run for `steps` steps unbroken, and again with a stop halfway. Besides what a checkpoint holds,
-    the tensors and modules that the step and the subscribers refer to are compared, which finds
-    things left out of `state`. No writer runs, and no file is touched.
+    The job is run unbroken, and again with a stop halfway. Besides what a checkpoint holds, the
+    tensors and modules that the step and the subscribers refer to are compared, which finds things
+    left out of `state`. No writer runs, and no file is touched.
+
+    Args:
+        build: Makes the job afresh, and returns `(trainer, data)` or `(trainer, data, evals)`.
+        steps: The length of each run.
+
+    Example:
+        >>> import torch
+        >>> def build():
+        ...     net = torch.nn.Linear(2, 1)
+        ...     step = Backprop(net, torch.optim.Adam(net.parameters()), lambda x: net(x).mean())
+        ...     return Engine(step), list(torch.randn(8, 4, 2))
+        >>> verify_resume(build)
     """
     require_count("steps", steps)
     if steps < 2:
         raise ValueError("verify_resume needs steps=2 or more, to have somewhere to stop")
-    with randomness.forked():
+    with rng.forked():
         unbroken = _run(build, steps)[1]
         saved = _run(build, steps, stop_at=steps // 2)[0]
         resumed = _run(build, steps, saved=through_a_file(saved))[1]
@@ -56,34 +70,38 @@ def verify_resume(build: Callable[[], tuple[Any, ...]], *, steps: int = 6) -> No
 
 
 def _run(
-    build: Callable[[], tuple[Any, ...]], steps: int, stop_at: int = 0, saved: Any = None
-) -> tuple[dict[str, Any], dict[str, Any]]:
+    build: Callable[[], tuple[Any, ...]],
+    steps: int,
+    stop_at: int = 0,
+    saved: Contents | None = None,
+) -> tuple[Contents, dict[str, Any]]:
     """A checkpoint of the job's end, and all that is to be compared."""
     torch.manual_seed(0)
-    randomness.seed_host(0)
+    rng.seed_host(0)
     built = build()
     if not (isinstance(built, tuple) and len(built) in (2, 3) and isinstance(built[0], Engine)):
         raise TypeError("build() must return (trainer, data) or (trainer, data, evals)")
     trainer: Engine = built[0]
-    data, evals = (*built[1:], None)[:2]
-    setup = trainer._setup
+    data, evals = built[1], built[2] if len(built) == 3 else None
+    config = trainer._config
 
     @trainer.on(IterEnd)
     def interrupt(event: IterEnd) -> Stop | None:
         return Stop("verify_resume", final=False) if event.step == stop_at else None
 
-    job = Job(setup, _plan(data, None, steps, evals, Every(steps=steps // 2)), writes=False)
-    lifecycle.run(job, saved)
-    contents = job.contents()
-    roots = {"step": setup.step, **{each.label: each.target for each in setup.bus.subscribers}}
-    roots.update({f"evals.{name}": each.step for name, each in job.plan.evals.items()})
+    fit = FitConfig(data, None, steps, evals or {}, Every(steps=steps // 2))
+    run = build_run(config, fit, writes=False)
+    result = run.execute(saved)
+    contents = run.checkpointer.capture()
+    roots = {"step": config.step, **{each.label: each.target for each in config.bus.subscribers}}
+    roots.update({f"evals.{name}": each.step for name, each in fit.evals.items()})
     loop = contents["loop"]
     # Causes come before their effects: what was left out, then the streams, then the weights.
     return contents, {
-        "outside the saved state": dict(_unsaved(roots, list(job.state.parts.values()))),
+        "outside the saved state": dict(_unsaved(roots, list(config.state.parts.values()))),
         "random streams": [rank["streams"] for rank in loop["ranks"]],
         "state": contents["state"],
-        "metrics": job.metrics(),
+        "metrics": result.metrics,
         "position": loop["position"],
     }
 
@@ -102,7 +120,7 @@ def _unsaved(roots: dict[str, Any], saved: list[Any]) -> Iterator[tuple[str, Any
             if isinstance(value, Tensor):
                 yield path, Copy().take(value)
             elif isinstance(value, torch.Generator | random.Random | np.random.Generator):
-                yield path, randomness.state_of(value)
+                yield path, rng.state_of(value)
             elif is_stateful(value) and (foreign or hasattr(value, "optimizer")):
                 yield path, Copy().take(value.state_dict())
         except Unsavable:
@@ -128,24 +146,3 @@ def _references(value: Any) -> Mapping[Any, Any]:
     if isinstance(value, dict):
         return value if len(value) <= 1000 else {}
     return {} if _is_ours(value) else getattr(value, "__dict__", {})
-
-
-def first_difference(one: Any, other: Any, path: str = "") -> str | None:
-    if isinstance(one, Mapping) and isinstance(other, Mapping):
-        if lone := one.keys() ^ other.keys():
-            return f"only one run has {path}.{min(map(str, lone))}"
-        pairs = [(key, one[key], other[key]) for key in one]
-    elif (
-        isinstance(one, list | tuple) and isinstance(other, list | tuple) and len(one) == len(other)
-    ):
-        pairs = [(index, *pair) for index, pair in enumerate(zip(one, other, strict=True))]
-    elif isinstance(one, Tensor) and isinstance(other, Tensor):
-        same = one.shape == other.shape and bool(
-            ((one == other) | (one != one) & (other != other)).all()
-        )
-        return None if same else f"the tensor {path} is not the same"
-    else:
-        same = type(one) is type(other) and (one == other or (one != one and other != other))
-        return None if same else f"{path} is {one!r:.40} in one run and {other!r:.40} in the other"
-    found = (first_difference(a, b, f"{path}.{key}" if path else f"({key})") for key, a, b in pairs)
-    return next(filter(None, found), None)

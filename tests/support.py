@@ -18,8 +18,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from engine import Backprop, Engine, Eval, Stop
-from engine.verify import first_difference
-from sinks import MetricLog
+from engine.runtime.trees import first_difference
+from sinks import Checkpoints, MetricLog
 
 ROOT = Path(__file__).parent.parent
 ENV = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
@@ -168,3 +168,32 @@ def torchrun(ranks, *arguments, **options):
     launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     env = {**ENV, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
     return python("-m", "torch.distributed.run", *launch, *arguments, env=env, **options)
+
+
+def assert_resumes(build, folder, stops=(3, 6, 8, 12)):
+    def fit(name, stop):
+        run, saver = build(), Checkpoints(folder / name)
+        run.trainer.attach(saver, StopAt(stop)).fit(run.data, epochs=3, resume=saver.latest())
+        return state_of(run)
+
+    for stop in stops:
+        fit("b", stop)
+    assert_same(fit("b", None), fit("a", None))
+
+
+class Holder:
+    def __init__(self, value):
+        self.value = value
+
+    def on_iter_end(self, event):
+        pass
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["value"]
+
+
+def counter(**options):
+    return Engine(lambda batch: float(batch), **options)

@@ -1,0 +1,30 @@
+"""The commands given since the last boundary."""
+
+from engine.bus.subscribers import Subscriber
+from engine.commands import Command, Save, ScaleLR, Stop, commands_in, merge_stops
+
+
+class CommandBuffer:
+    """Handlers add to it, and the loop carries out what it finds at the next boundary."""
+
+    def __init__(self) -> None:
+        self.stop: Stop | None = None
+        self.save = False
+        self.scales: list[tuple[Subscriber, ScaleLR | None]] = []
+        """None in place of a command says that the subscriber has been detached."""
+
+    def add(self, subscriber: Subscriber, answer: object) -> Command | list[Command]:
+        """Take what a handler returned. Returns it, with anything nested as one flat list."""
+        if isinstance(answer, ScaleLR):
+            if subscriber.attached:
+                self.scales.append((subscriber, answer))
+        elif isinstance(answer, Stop):
+            self.stop = merge_stops(self.stop, answer)
+        elif isinstance(answer, Save):
+            self.save = True
+        else:
+            commands = commands_in(answer, subscriber.label)
+            for command in commands:
+                self.add(subscriber, command)
+            return commands
+        return answer

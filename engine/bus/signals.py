@@ -1,0 +1,217 @@
+"""The blinker signals of one engine, and who is connected to them."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from blinker import ANY, Signal
+
+from engine import events
+from engine.bus import repeats
+from engine.bus.command_buffer import CommandBuffer
+from engine.bus.dispatch import Dispatcher
+from engine.bus.subscribers import (
+    LOOP_EVENTS,
+    Answers,
+    Handler,
+    Route,
+    Subscriber,
+    check_handler,
+    check_subscriber,
+    is_async,
+    label_of,
+    method_name,
+    relabel,
+)
+from engine.bus.workers import Deferred
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class EventSignal(Signal):
+    """The signal of one type of event. Receivers are held strongly, and run in connection order."""
+
+    def __init__(self, kind: type, bus: "Bus") -> None:
+        super().__init__(kind.__doc__)
+        self.kind, self._bus = kind, bus
+        # Sorted when a receiver comes or goes, not for each event as blinker would.
+        self.sync_handlers: Route = ()
+        self.async_handlers: Route = ()
+        self.owners: dict[object, Subscriber] = {}
+        """The subscriber behind each key of `receivers`."""
+
+    def send(  # type: ignore[override]
+        self, event: object, /, *, _async_wrapper: Callable[[Handler], Handler] | None = None
+    ) -> Answers:
+        """Run the `def` receivers now, and queue the event for the `async def` ones.
+
+        Returns each `def` receiver with its answer. During a run, the loop carries out those
+        commands. Outside a run there is no background, so `async def` receivers are refused
+        unless blinker's `_async_wrapper` says how to call them.
+        """
+        if type(event) is not self.kind and not isinstance(event, self.kind | Deferred):
+            raise TypeError(f"This signal sends a {self.kind.__name__}; got {event!r:.60}")
+        if self.is_muted:
+            return []
+        if dispatcher := self._bus.dispatcher:
+            return dispatcher.deliver(event, self.sync_handlers, self.async_handlers)
+        route = list(self.sync_handlers)
+        for subscriber, handler in self.async_handlers:
+            if _async_wrapper is None:
+                raise RuntimeError(
+                    f"{subscriber.label} is `async def`, and runs only during fit or evaluate. "
+                    f"Send the {self.kind.__name__} from a step or a `def` handler."
+                )
+            route.append((subscriber, _async_wrapper(handler)))
+        answers = [(subscriber, handler, handler(event)) for subscriber, handler in route]
+        return [(h, None if a is None else CommandBuffer().add(s, a)) for s, h, a in answers]
+
+    async def send_async(self, event: object, /) -> Answers:  # type: ignore[override]
+        """The same as `send`: each writer keeps its own thread and its order."""
+        return self.send(event)
+
+    def connect(self, receiver: F, sender: object = ANY, weak: bool = False) -> F:
+        """Call `receiver(event)` for each event. The connection is never weak."""
+        if sender is not ANY:
+            raise TypeError("connect takes no sender: a signal belongs to one engine already")
+        check_handler(receiver, self.kind, label_of(receiver))
+        if receiver not in self.receivers.values():
+            repeats.warn_of_function(receiver, self.owners.values())
+            owner = self._bus.find(getattr(receiver, "__self__", None))
+            self.add(owner or self._bus.record(receiver), receiver)
+        return receiver
+
+    def add(self, owner: Subscriber, handler: Handler) -> None:
+        super().connect(handler, weak=False)
+        for key in self.receivers:
+            self.owners.setdefault(key, owner)
+        self._sort()
+
+    def disconnect(self, receiver: Callable[..., Any], sender: object = ANY) -> None:
+        before = set(self.owners.values())
+        super().disconnect(receiver, sender)
+        self._sort()
+        for owner in before - set(self.owners.values()):
+            self._bus.forget_if_unconnected(owner)
+
+    def _sort(self) -> None:
+        self.owners = {key: self.owners[key] for key in self.receivers}
+        route: list[Any] = [(owner, self.receivers[key]) for key, owner in self.owners.items()]
+        self.sync_handlers = tuple(pair for pair in route if not is_async(pair[1]))
+        self.async_handlers = tuple(pair for pair in route if is_async(pair[1]))
+
+
+class Bus:
+    """One signal for each type of event, private to one engine."""
+
+    def __init__(self) -> None:
+        self.subscribers: list[Subscriber] = []
+        self.dispatcher: Dispatcher | None = None
+        """Set while a run lasts."""
+        self.signals: dict[type, EventSignal] = {}
+        self.run_start = self.signal(events.RunStart)
+        self.epoch_start = self.signal(events.EpochStart)
+        self.iter_end = self.signal(events.IterEnd)
+        self.val_batch = self.signal(events.ValBatch)
+        self.val_end = self.signal(events.ValEnd)
+        self.epoch_end = self.signal(events.EpochEnd)
+        self.snapshot = self.signal(events.Snapshot)
+        self.run_end = self.signal(events.RunEnd)
+        self.closed = self.signal(events.Closed)
+
+    def signal(self, kind: type) -> EventSignal:
+        """The signal of an event class, the loop's or your own. It is made on first use."""
+        if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)) or kind is events.Event:
+            names = ", ".join(known.__name__ for known in LOOP_EVENTS)
+            raise TypeError(f"{kind!r:.60} is no event class. Use a dataclass, or one of {names}.")
+        if kind not in self.signals:
+            self.signals[kind] = EventSignal(kind, self)
+            for subscriber in self.subscribers:
+                self._connect_method(subscriber, kind)
+        return self.signals[kind]
+
+    @contextlib.contextmanager
+    def running(self, dispatcher: Dispatcher) -> Iterator[None]:
+        self.dispatcher = dispatcher
+        try:
+            yield
+        finally:
+            self.dispatcher = None
+
+    def _connect_method(self, subscriber: Subscriber, kind: type) -> None:
+        name = method_name(kind)
+        taken = kind not in LOOP_EVENTS and name in LOOP_EVENTS.values()
+        if not taken and callable(method := getattr(subscriber.target, name, None)):
+            self.signals[kind].add(subscriber, method)
+
+    def attach(self, *targets: object) -> None:
+        """Connect each object's methods, and those of its `subscribers`. All or nothing."""
+        queue: list[tuple[object, object]] = [(target, None) for target in targets]
+        for target, _ in queue:
+            check_subscriber(target, self.signals)
+            queue.extend((part, target) for part in getattr(target, "subscribers", ()))
+        earlier = [known for known in self.subscribers if known.parent is None]
+        for target in targets:
+            if self.find(target) is None:
+                for superseded in repeats.superseded_by(target, earlier):
+                    self._remove(superseded)
+        for target, parent in queue:
+            subscriber = self.record(target)
+            subscriber.parent = self.find(parent)
+            for kind in self.signals:
+                self._connect_method(subscriber, kind)
+
+    def detach(self, *targets: object) -> None:
+        if self.dispatcher:
+            self.dispatcher.require_training_thread("detach")
+        leaving = []
+        for target in targets:
+            found = [known for known in self.subscribers if known.is_named_by(target)]
+            if not found and not isinstance(target, type):
+                labels = [known.label for known in self.subscribers]
+                raise ValueError(f"This {label_of(target)} is not attached. These are: {labels}.")
+            leaving += found
+        for subscriber in leaving:
+            self._remove(subscriber)
+
+    def _remove(self, subscriber: Subscriber) -> None:
+        if not subscriber.attached:
+            return
+        subscriber.attached = False
+        self.subscribers.remove(subscriber)
+        relabel(self.subscribers, subscriber.name)
+        if self.dispatcher:
+            on_closed = tuple(pair for pair in self.closed.sync_handlers if pair[0] is subscriber)
+            self.dispatcher.forget(subscriber, on_closed)
+        for signal in self.signals.values():
+            for owner, handler in signal.sync_handlers + signal.async_handlers:
+                if owner is subscriber:
+                    signal.disconnect(handler)
+        for part in [known for known in self.subscribers if known.parent is subscriber]:
+            self._remove(part)
+
+    def forget_if_unconnected(self, subscriber: Subscriber) -> None:
+        owners = itertools.chain(*(signal.owners.values() for signal in self.signals.values()))
+        if subscriber not in owners and not hasattr(subscriber.target, "subscribers"):
+            self._remove(subscriber)
+
+    def find(self, target: object) -> Subscriber | None:
+        return next((known for known in self.subscribers if known.target is target), None)
+
+    def record(self, target: object) -> Subscriber:
+        if (subscriber := self.find(target)) is None:
+            self.subscribers.append(subscriber := Subscriber(target, label_of(target)))
+            relabel(self.subscribers, subscriber.name)
+        return subscriber
+
+    def handlers_of(self, subscriber: Subscriber) -> list[Handler]:
+        """Its handlers for the events that come between the start and the end of a run."""
+        rest = (self.run_start, self.snapshot, self.run_end, self.closed)
+        return [
+            handler
+            for signal in self.signals.values()
+            for owner, handler in signal.sync_handlers + signal.async_handlers
+            if owner is subscriber and signal not in rest
+        ]

@@ -1,0 +1,1 @@
+"""Batches in: going through an epoch, and finding the place in it again after a resume."""

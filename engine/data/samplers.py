@@ -1,0 +1,115 @@
+"""Private copies of a user's `DataLoader` that can skip batches without loading them."""
+
+import copy
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from engine.protocols import is_stateful
+from engine.runtime import rng
+from engine.runtime.batches import fingerprint
+
+
+def is_plain_loader(data: object) -> bool:
+    return isinstance(data, DataLoader) and type(data).__iter__ is DataLoader.__iter__
+
+
+def is_indexed(data: Any) -> bool:
+    """Whether this is an ordinary loader, whose batches follow from a sampler's indices."""
+    return is_plain_loader(data) and not isinstance(data.dataset, IterableDataset)
+
+
+def order_of(loader: Any) -> Any:
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+def copy_loader(loader: Any, order: Any = None, **fields: Any) -> Any:
+    """A shallow copy with other fields, which keeps a subclass and all its other settings."""
+    clone = copy.copy(loader)
+    if order is not None:
+        fields["sampler" if loader.batch_sampler is None else "batch_sampler"] = order
+    vars(clone).update(fields, _iterator=None)  # DataLoader refuses plain assignment.
+    return clone
+
+
+def parts_of(data: Any) -> list[Any]:
+    """A loader, its dataset and its samplers."""
+    parts = [data, *(getattr(data, name, None) for name in ("dataset", "sampler", "batch_sampler"))]
+    parts += [getattr(parts[-1], name, None) for name in ("sampler", "inner")]
+    return list({id(part): part for part in parts if part is not None}.values())
+
+
+def sampler_hash(data: Any) -> int:
+    """A checksum of the counters and lists that a user's own sampler or iterable keeps.
+
+    If a freshly built one differs, it carries something from epoch to epoch that is not saved.
+    """
+    found = []
+    for part in parts_of(data):
+        ours = type(part).__module__.partition(".")[0] in ("torch", "engine")
+        if isinstance(part, Iterable) and not ours and not is_stateful(part):
+            for value in getattr(part, "__dict__", {}).values():
+                if type(value) in (int, list):
+                    found.append(fingerprint(value[:8] if type(value) is list else value))
+    return fingerprint(found)
+
+
+def set_epoch(data: Any, epoch: int) -> None:
+    """Tell whatever reshuffles by epoch, as `DistributedSampler` does. It counts from 0."""
+    for holder in parts_of(data):
+        if callable(tell := getattr(holder, "set_epoch", None)):
+            tell(epoch - 1)
+
+
+class ResumableSampler:
+    """Stands in for a loader's sampler: skips batches unloaded, and seeds workers for each one."""
+
+    def __init__(self, inner: Any, workers: bool) -> None:
+        self.inner, self._workers = inner, workers
+        self.skip, self.seed = 0, 0
+        self.skipped: Any = None
+        """The indices of the last batch skipped."""
+        self.issued: deque[Any] = deque()
+        """The indices of the batches handed to the loader, which runs ahead of the loop."""
+
+    def __len__(self) -> int:
+        return len(self.inner)
+
+    def begin(self) -> None:
+        self.issued.clear()
+        self._rest: Iterator[tuple[int, Any]] | None = None
+
+    def advance(self) -> Iterator[tuple[int, Any]]:
+        """Start the sampler, which draws its shuffle, and pass over the skipped batches."""
+        if self._rest is None:
+            self._rest = enumerate(self.inner)
+            for _, self.skipped in islice(self._rest, self.skip):  # noqa: B020
+                pass
+        return self._rest
+
+    def __iter__(self) -> Iterator[Any]:
+        for number, indices in self.advance():
+            self.issued.append(indices)
+            yield _Seeded(indices, self.seed, number) if self._workers else indices
+
+
+class _Seeded:
+    """Indices that seed the worker which unpickles them, just before it loads their samples.
+
+    A batch's augmentation then depends on its number alone: not on which worker loads it, nor on
+    what that worker loaded before. The dataset needs no wrapper.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        self._arguments = arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _seed_worker, self._arguments
+
+
+def _seed_worker(indices: Any, seed: int, number: int) -> Any:
+    rng.seed_host(rng.mix(seed, number))
+    return indices

@@ -1,0 +1,149 @@
+"""Brings each step's numbers to the host in batches, and keeps the epoch's means.
+
+A step whose numbers are on the device, or spread over ranks, is held back. Now and then the held
+steps are sent off in one transfer, and the transfer before it, long since finished, is received.
+Only then do the writers get those steps' events, so neither they nor the loop wait for the device.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from threading import get_ident
+from time import monotonic
+from typing import Any
+
+from engine.events import Frozen, IterEnd
+from engine.metrics.values import DeviceValues, Reading, Sums, merge, tensors_in
+from engine.runtime.collectives import Collectives
+from engine.runtime.device import Device
+from engine.runtime.timers import Timers
+
+BATCH_STEPS = 16
+BATCH_SECONDS = 0.5
+
+
+class PendingMetrics(Mapping[str, float]):
+    """Numbers on their way to the host. Reading them early fetches them, and waits."""
+
+    def __init__(self, fetch: Callable[[], None]) -> None:
+        self._fetch = fetch
+        self._numbers: dict[str, float] | None = None
+
+    @property
+    def ready(self) -> bool:
+        return self._numbers is not None
+
+    def receive(self, numbers: dict[str, float]) -> None:
+        self._numbers = numbers
+        del self._fetch
+
+    def _get(self) -> dict[str, float]:
+        if self._numbers is None:
+            self._fetch()
+        if self._numbers is None:
+            raise RuntimeError("These metrics never reached the host: the run failed first.")
+        return self._numbers
+
+    def __getitem__(self, name: str) -> float:
+        return self._get()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._get())
+
+    def __len__(self) -> int:
+        return len(self._get())
+
+    def __reduce__(self) -> tuple[type, tuple[dict[str, float]]]:
+        return Frozen, (self._get(),)
+
+    def __repr__(self) -> str:
+        return repr(self._numbers) if self.ready else "<not on the host yet>"
+
+
+Held = tuple[Any, list[Reading], dict[str, Any]]
+"""A step's event, the readings of its micro-batches, and its learning rates."""
+
+
+class MetricBuffer:
+    """For the training thread. It calls `on_arrival` when held events have their numbers."""
+
+    def __init__(
+        self, device: Device, ranks: Collectives, timers: Timers, on_arrival: Callable[[], None]
+    ) -> None:
+        self._device, self._ranks, self._timers = device, ranks, timers
+        self._on_arrival, self._thread = on_arrival, get_ident()
+        ranks.flush_metrics = self._flush
+        self.epoch = Sums()
+        self._always_late = ranks.is_distributed or device.where.type != "cpu"
+        self._held: list[Held] = []
+        self._sent: list[Held] = []
+        self._places: list[tuple[dict[str, Any], str]] = []
+        self._arrive: Callable[[], list[float]] = list
+        self._sent_at = monotonic()
+
+    def record(
+        self, step: int, epoch: int, readings: list[Reading], rates: dict[str, Any]
+    ) -> IterEnd:
+        late = self._always_late or bool(self._held or self._sent)
+        for values, _ in readings:
+            late = late or type(values) is DeviceValues
+        if late:
+            fetch = self._fetch
+            event = IterEnd(
+                step, epoch, PendingMetrics(fetch), PendingMetrics(fetch), PendingMetrics(fetch)
+            )
+            self._held.append((event, readings, rates))
+            return event
+        values, counts = readings[0]
+        if len(readings) > 1 or 0 in counts.values():
+            values, counts = merge(readings)
+        self.epoch.add(values, counts)
+        return IterEnd(step, epoch, Frozen(values), Frozen(counts), Frozen(rates))
+
+    def transfer_due(self) -> bool:
+        return bool(self._held) and (
+            len(self._held) >= BATCH_STEPS or monotonic() - self._sent_at > BATCH_SECONDS
+        )
+
+    def start_transfer(self, charge: bool = True) -> None:
+        """Receive the last transfer and start the next. All ranks call it at the same step."""
+        mark = self._timers.mark()
+        self._receive()
+        self._sent, self._held, self._sent_at = self._held, [], monotonic()
+        self._places = tensors_in(
+            reading for _, readings, rates in self._sent for reading in (*readings, (rates, {}))
+        )
+        scalars = [part[name] for part, name in self._places]
+        self._arrive = self._device.download(scalars) if scalars else list
+        if charge:
+            self._timers.charge("metrics", mark)
+        self._on_arrival()
+
+    def flush(self) -> None:
+        """Bring every step's numbers to the host: a device sync. All ranks must call it."""
+        self._ranks.barrier()  # A handler on another rank may be asking for them this moment.
+        self._flush()
+
+    def _flush(self, charge: bool = True) -> None:
+        while self._held or self._sent:
+            self.start_transfer(charge)
+
+    def _fetch(self) -> None:
+        if get_ident() != self._thread:
+            raise RuntimeError(
+                "Until `event.ready`, only the training thread may read its metrics."
+            )
+        self._ranks.request_flush()
+        self._flush(charge=False)  # The handler that asked pays for this one.
+
+    def _receive(self) -> None:
+        sent, self._sent = self._sent, []
+        if not sent:
+            return
+        for (part, name), number in zip(self._places, self._arrive(), strict=True):
+            part[name] = number
+        by_rank = self._ranks.gather([readings for _, readings, _ in sent])
+        for index, (event, _, rates) in enumerate(sent):
+            values, counts = merge(reading for steps in by_rank for reading in steps[index])
+            self.epoch.add(values, counts)
+            event.counts.receive(counts)
+            event.rates.receive(rates)
+            event.metrics.receive(values)

@@ -1,0 +1,136 @@
+"""Named, weighted means: reading them from a step's output, and adding them up."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from engine.runtime.device import detached_scalar
+
+MAX_METRICS = 10_000
+
+Reading = tuple[dict[str, Any], dict[str, Any]]
+"""Values and counts by name. Each is a number, or a 0-d tensor that is still on the device."""
+
+
+class DeviceValues(dict[str, Any]):
+    """The values of a reading that holds a tensor. The type saves looking through them again."""
+
+
+@dataclass(frozen=True)
+class Mean:
+    """A mean and its weight, such as a loss and its number of tokens.
+
+    Args:
+        value: The mean over this batch: a number, or a tensor of one element.
+        count: How many things it is the mean of. A tensor may stay on the device.
+
+    Example:
+        >>> Engine(Backprop(model, optimizer, lambda batch: Mean(loss(batch), len(batch[1]))))
+    """
+
+    value: Tensor | float
+    count: Tensor | float
+
+    def __post_init__(self) -> None:
+        count = self.count
+        if isinstance(count, Tensor):
+            if count.numel() != 1:
+                raise ValueError(f"Mean's count has shape {tuple(count.shape)}; pass its .sum()")
+        elif not (isinstance(count, Real) and 0 <= count < float("inf")):
+            raise ValueError(f"Mean's count must be a number, 0 or more; got {count!r}")
+
+
+def scalar(name: str, value: Any) -> float | Tensor:
+    """A number if the value is on the host already. Otherwise a copy that stays where it is."""
+    if type(value) is float:
+        return value
+    if isinstance(value, Tensor):
+        if value.numel() == 1 and not value.is_complex():
+            if type(value) is Tensor and value.is_cpu:
+                return float(value.item())  # Host memory: there is nothing to wait for.
+            whole = getattr(value, "full_tensor", None)  # A DTensor, like FSDP2's gradient norm.
+            return detached_scalar(whole() if whole else value)
+        remedy = ".mean()" if value.is_floating_point() else ".float().mean()"
+        problem = f"a {value.dtype} tensor of shape {tuple(value.shape)}. Reduce it, with {remedy}"
+    elif isinstance(value, Real | np.bool_):
+        return float(value)
+    elif isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biuf":
+        return float(value.item())
+    else:
+        problem = f"a {type(value).__name__}: {value!r:.60}. Return a number, or leave it out"
+    raise TypeError(f"The metric {name!r} must be one number, but is {problem}.")
+
+
+def named(output: Any) -> Mapping[str, Any]:
+    """A step's output as a mapping. A lone value is the loss."""
+    if output is None:
+        return {}
+    if type(output) is not dict and not isinstance(output, Mapping):
+        return {"loss": output}
+    if len(output) > MAX_METRICS:
+        raise ValueError(
+            f"A step returned {len(output):,} metrics, and the limit is {MAX_METRICS:,}. "
+            "Summarise them in the step."
+        )
+    return output
+
+
+def read(output: Any, size: int, split: str) -> Reading:
+    """The metrics in a step's output. Those that are not a `Mean` weigh `size`."""
+    if type(output) is Tensor and output.is_cpu and not output.ndim:  # The usual case.
+        name = "train/loss" if split == "train" else f"{split}/loss"
+        return {name: float(output.item())}, {name: size}
+    values, counts = {}, {}
+    for key, value in named(output).items():
+        if not isinstance(key, str):
+            raise TypeError(f"A metric's name must be text; got the key {key!r}")
+        name = f"{split}/{key}"
+        if isinstance(value, Mean):
+            values[name], counts[name] = scalar(key, value.value), scalar(key, value.count)
+        else:
+            values[name], counts[name] = scalar(key, value), size
+    return (DeviceValues(values) if tensors_in([(values, counts)]) else values), counts
+
+
+class Sums:
+    """Running weighted means of numbers on the host."""
+
+    def __init__(self, sums: dict[str, list[float]] | None = None) -> None:
+        self.sums = sums or {}
+        """For each name, the weighted total and the weight."""
+
+    def add(self, values: Mapping[str, float], counts: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            pair = self.sums.get(name)
+            if pair is None:
+                pair = self.sums[name] = [0.0, 0.0]
+            if count := counts[name]:  # The mean of nothing is often NaN, and must not spread.
+                pair[0] += value * count
+                pair[1] += count
+
+    def means(self) -> dict[str, float]:
+        return {name: total / count for name, (total, count) in self.sums.items() if count}
+
+
+def merge(readings: Iterable[Reading]) -> Reading:
+    """The joint means of several micro-batches or ranks. A metric of no weight is left out."""
+    sums = Sums()
+    for values, counts in readings:
+        sums.add(values, counts)
+    means = sums.means()
+    return means, {name: sums.sums[name][1] for name in means}
+
+
+def tensors_in(readings: Iterable[Reading]) -> list[tuple[dict[str, Any], str]]:
+    """The places in these readings that still hold a tensor."""
+    return [
+        (part, name)
+        for reading in readings
+        for part in reading
+        for name, value in part.items()
+        if type(value) not in (float, int)
+    ]

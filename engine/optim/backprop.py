@@ -1,0 +1,278 @@
+"""The usual training step: loss, backward, clip, update."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from engine.errors import require_count, require_positive
+from engine.metrics.values import Mean, named
+from engine.runtime import parallel
+from engine.runtime.batches import size_of
+
+_AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass
+class StepContext:
+    """What the loop knows about the batch in hand. A `Backprop` reads it even from inside a
+    custom step, which is why it travels in a context variable."""
+
+    backprops: Sequence["Backprop"] = ()
+    saved: Collection[object] | None = None
+    """The optimizers that the checkpoints hold, if there are checkpoints."""
+    is_last: bool = False
+    """Whether the update is due with this batch, however few came before."""
+    is_padding: bool = False
+    """Whether the batch is borrowed from another rank, and so counts for nothing."""
+
+
+STEP_CONTEXT: ContextVar[StepContext | None] = ContextVar("step_context", default=None)
+"""Set only while the user's step runs, so a `Backprop` in a handler stands alone."""
+
+
+class Backprop:
+    """Call it with a batch. Each `accumulate`-th call updates the weights.
+
+    Micro-batches and ranks are weighted by their counts, so the gradient is that of the joined
+    batch. It runs on the training thread, and reads no value from the device, except that fp16
+    does so once a step with an optimizer that is not fused.
+
+    Args:
+        model: The module that is trained, saved, and put in eval mode for validation.
+        optimizer: Built from the model's parameters, after any call to `distribute`.
+        loss: `loss(batch)` returns a scalar tensor, a `Mean`, or a mapping with one under "loss".
+        accumulate: The number of batches in one update.
+        clip_norm: The largest norm of all gradients together.
+        clip_value: The largest size of any one element. It is applied before `clip_norm`.
+        precision: With "bf16" or "fp16", `loss` runs under autocast. "fp16" also scales the loss.
+
+    Example:
+        >>> step = Backprop(model, optimizer, loss, accumulate=2, clip_norm=1.0)
+        >>> Engine(step).fit(train_loader, epochs=1)
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        loss: Callable[[Any], Any],
+        *,
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+        precision: Literal["fp32", "bf16", "fp16"] = "fp32",
+    ) -> None:
+        _check_parts(model, optimizer, loss)
+        require_count("accumulate", accumulate)
+        for name, limit in (("clip_norm", clip_norm), ("clip_value", clip_value)):
+            if limit is not None:
+                require_positive(name, limit)
+        if precision not in _AUTOCAST:
+            raise ValueError(f"precision must be one of {list(_AUTOCAST)}; got {precision!r}")
+        self.model, self.optimizer, self.accumulate = model, optimizer, accumulate
+        self._loss, self._clip_norm, self._clip_value = loss, clip_norm, clip_value
+        self._autocast = _AUTOCAST[precision]
+        self._scaler: torch.amp.GradScaler | None = None
+        self._parallel = parallel.parallel_modules(model)
+        self._plain = accumulate == 1 and not self._parallel and self._autocast is None
+        self._context: StepContext | None = None
+        self._taken = 0
+        self._unit: Tensor | float = 1.0
+        self._counted: Tensor | float = 0.0
+
+    @property
+    def _device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    def parts_to_save(self) -> dict[str, Any]:
+        """What a checkpoint must hold. The engine asks once the model is on its device."""
+        parts: dict[str, Any] = {"model": self.model, "optimizer": self.optimizer}
+        if self._autocast is torch.float16:
+            if self._scaler is None or self._scaled_on != self._device.type:
+                self._scaled_on: str = self._device.type
+                self._scaler = torch.amp.GradScaler(self._scaled_on)
+            parts["scaler"] = self._scaler
+        return parts
+
+    def __call__(self, batch: Any) -> Any:
+        """Returns what `loss` returned. Under fp16, an update also reports `skipped`, 0 or 1."""
+        context = STEP_CONTEXT.get()
+        if context is not self._context:
+            self._check_registered(context)
+        if not self._plain:
+            return self._weighted(batch, context)
+        _clear_gradients(self.optimizer)
+        output = self._loss(batch)
+        (output if type(output) is Tensor and not output.ndim else _loss_in(output)[0]).backward()
+        if self._clip_norm or self._clip_value:
+            self._clip()
+        self.optimizer.step()
+        return output
+
+    def _check_registered(self, context: StepContext | None) -> None:
+        """On the first call in a run, make sure that the engine knows enough of this step."""
+        if context is not None and self not in context.backprops:
+            unsaved = context.saved is not None and self.optimizer not in context.saved
+            if unsaved or self.accumulate > 1 or self._autocast is torch.float16:
+                raise ValueError(
+                    "A Backprop is called inside a custom step, and the engine has to know of it "
+                    "to count its updates and save it: Engine(step, state={'main': backprop})."
+                )
+        self._context, self._taken = context, 0
+
+    def _weighted(self, batch: Any, context: StepContext | None) -> Any:
+        if context is None:
+            self.parts_to_save()
+            context = StepContext()
+        if self._taken == 0:
+            _clear_gradients(self.optimizer)
+        last = context.is_last or self._taken + 1 == self.accumulate
+        with parallel.no_sync(() if last else self._parallel):
+            if self._autocast is None:
+                output = self._loss(batch)
+            else:
+                with torch.autocast(self._device.type, self._autocast):
+                    output = self._loss(batch)
+            loss, count = _loss_in(output)
+            if self.accumulate > 1 or self._parallel:
+                count = size_of(batch) if count is None else count
+                loss = loss * self._weight(0 if context.is_padding else count)
+            if self._scaler:
+                loss = self._scaler.scale(loss)
+            # In a GAN, this backward pass must not add to what the other half is accumulating.
+            others = any(other._taken and other is not self for other in context.backprops)
+            # Skip backward for an empty micro-batch: its loss may be NaN, and NaN times 0 is NaN.
+            # Under DDP or FSDP2 run it anyway, because every rank must join the reduction.
+            if self._parallel or not _is_zero(count):
+                loss.backward(inputs=self._parameters() if others else None)
+        self._taken += 1
+        if last and (extra := self._update()):
+            return {**named(output), **extra}
+        return output
+
+    def _weight(self, count: Tensor | float) -> Tensor | float:
+        """This micro-batch's share, supposing that all are the size of the first.
+
+        Later counts are not known yet, so `_update` corrects the guess. With equal batches it is
+        right, and the gradient is bit for bit that of `loss / accumulate`.
+        """
+        if isinstance(count, Tensor):
+            count = count.detach().reshape(()).float()
+        if self._taken == 0:
+            first = parallel.average(count, self._device) if self._parallel else count
+            self._unit, self._counted = _or_one(first) * self.accumulate, 0.0
+        self._counted = self._counted + count
+        return count / self._unit
+
+    def finish_window(self) -> dict[str, Any]:
+        """Make the update for a window that the data left unfinished."""
+        if not self._taken:
+            return {}
+        parallel.sync_gradients(self._parallel)
+        return self._update()
+
+    def _update(self) -> dict[str, Any]:
+        self._taken = 0
+        if self.accumulate > 1:
+            counted = (
+                parallel.average(self._counted, self._device) if self._parallel else self._counted
+            )
+            correction = self._unit / _or_one(counted)
+            if isinstance(correction, Tensor) or correction != 1:
+                self._rescale(correction)
+        scaler = self._scaler
+        if scaler is None or all(each.grad is None for each in self._parameters()):
+            self._clip()
+            self.optimizer.step()
+            return {}
+        if self._clip_norm or self._clip_value:
+            scaler.unscale_(self.optimizer)
+            self._clip()
+        one = torch.ones((), device=self._device)
+        before = scaler.scale(one)  # The scale as a tensor: get_scale() would sync.
+        scaler.step(self.optimizer)
+        scaler.update()
+        return {"skipped": Mean(scaler.scale(one) < before, 1)}
+
+    def _rescale(self, factor: Tensor | float) -> None:
+        for parameter in self._parameters():
+            if (gradient := parameter.grad) is not None:
+                with torch.no_grad():
+                    local: Any = gradient
+                    (local.to_local() if parallel.is_shard(local) else local).mul_(factor)
+
+    def _clip(self) -> None:
+        if self._clip_value:
+            nn.utils.clip_grad_value_(self._parameters(), self._clip_value)
+        if self._clip_norm:
+            nn.utils.clip_grad_norm_(self._parameters(), self._clip_norm)
+
+    def _parameters(self) -> list[Tensor]:
+        groups = self.optimizer.param_groups
+        return [each for group in groups for each in group["params"] if each.requires_grad]
+
+
+def _clear_gradients(optimizer: Optimizer) -> None:
+    """What `zero_grad` does, without its profiler and compiler wrappers: 7% of a small step."""
+    if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
+        optimizer.zero_grad()  # The optimizer has its own, which may do more.
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
+def _is_zero(count: Tensor | float | None) -> bool:
+    """Whether a count is known to be 0 without a look at the device."""
+    return not (isinstance(count, Tensor) and not count.is_cpu) and bool(count == 0)
+
+
+def _or_one(count: Tensor | float) -> Tensor | float:
+    return count + (count == 0)
+
+
+def _loss_in(output: Any) -> tuple[Tensor, Tensor | float | None]:
+    loss, count = output, None
+    if not isinstance(loss, Tensor):
+        if isinstance(loss, Mapping):
+            if "loss" not in loss:
+                raise KeyError(f"loss(batch) returned a mapping without 'loss': {list(loss)}")
+            loss = loss["loss"]
+        if isinstance(loss, Mean):
+            count, loss = loss.count, loss.value
+        if not isinstance(loss, Tensor):
+            hint = " Do not call .item() on it." if type(loss) is float else ""
+            raise TypeError(
+                "loss(batch) must return a tensor, a Mean, or a mapping with one under 'loss'; "
+                f"got {type(loss).__name__}.{hint}"
+            )
+    if loss.numel() != 1:
+        raise ValueError(f"The loss has shape {tuple(loss.shape)}. Reduce it, with .mean().")
+    return loss, count
+
+
+def _check_parts(model: object, optimizer: object, loss: object) -> None:
+    if not isinstance(model, nn.Module) or not hasattr(optimizer, "param_groups"):
+        raise TypeError(
+            "Backprop takes (model, optimizer, loss); got "
+            f"({type(model).__name__}, {type(optimizer).__name__}, {type(loss).__name__})"
+        )
+    home = getattr(loss, "__module__", None)
+    if not callable(loss) or home in ("torch.nn.modules.loss", "torch.nn.functional"):
+        raise TypeError(
+            "Backprop's loss is a function of the batch, like "
+            f"`lambda batch: criterion(model(batch[0]), batch[1])`; got {type(loss).__name__}"
+        )
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise TypeError("LBFGS needs a closure. Write a step that calls optimizer.step(closure).")
+    trained = {id(each) for group in optimizer.param_groups for each in group["params"]}
+    if not any(id(each) in trained for each in model.parameters()):
+        raise ValueError(
+            "The optimizer holds none of the model's parameters. Build it from "
+            "model.parameters(), after any call to distribute()."
+        )

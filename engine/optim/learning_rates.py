@@ -1,0 +1,154 @@
+"""Learning rates: each group's base rate, times every subscriber's latest factor.
+
+A scaled group carries two extra keys, so they are saved and loaded with its optimizer:
+`base_lr`, and `scaled_lr`, the value last written here.
+"""
+
+import inspect
+import math
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from engine.bus.subscribers import Subscriber
+from engine.commands import ScaleLR
+from engine.runtime.device import detached_scalar
+
+
+class LearningRates:
+    """The only writer of learning rates. For the training thread."""
+
+    def __init__(self, optimizers: Mapping[str, Optimizer]) -> None:
+        self._optimizers = dict(optimizers)
+        self._factors: dict[str, dict[Subscriber, float]] = {}
+        """For each scaled optimizer, the latest factor of each subscriber."""
+        self._started = False
+        self._only = next(iter(optimizers.values())) if len(optimizers) == 1 else None
+
+    def state_dict(self) -> dict[str, dict[str, float]]:
+        return {
+            name: {subscriber.label: factor for subscriber, factor in factors.items()}
+            for name, factors in self._factors.items()
+        }
+
+    def load_state_dict(
+        self, state: Mapping[str, Mapping[str, float]], subscribers: Iterable[Subscriber]
+    ) -> None:
+        attached = {subscriber.label: subscriber for subscriber in subscribers}
+        self._factors = {
+            name: {attached[label]: value for label, value in factors.items() if label in attached}
+            for name, factors in state.items()
+            if name in self._optimizers
+        }
+
+    def _set_factor(self, subscriber: Subscriber, command: ScaleLR) -> None:
+        wanted, found = command.optimizer, False
+        for name, optimizer in self._optimizers.items():
+            if wanted is None or wanted is optimizer or wanted == name:
+                if subscriber not in self._factors.get(name, ()):
+                    _warn_of_namesakes(subscriber, self._factors.setdefault(name, {}))
+                self._factors[name][subscriber] = command.factor
+                found = True
+        if not found:
+            raise ValueError(
+                f"{subscriber.label} scales the rate of an optimizer that the engine does not "
+                f"know. Name it in Engine(state=...). Known optimizers: {list(self._optimizers)}."
+            )
+
+    def initial(self) -> dict[str, float]:
+        """The rate that each optimizer's first group was built with."""
+        firsts = {name: each.param_groups[0] for name, each in self._optimizers.items()}
+        rates = {k: g.get("initial_lr", g.get("base_lr", g.get("lr"))) for k, g in firsts.items()}
+        return {name: float(rate or 0) for name, rate in rates.items()}
+
+    def _unscale(self) -> None:
+        """Give their base rates back to groups that were scaled, and that nobody scales now."""
+        self._factors = {name: factors for name, factors in self._factors.items() if factors}
+        for name in self._optimizers.keys() - self._factors.keys():
+            for group in self._optimizers[name].param_groups:
+                if "scaled_lr" in group and "initial_lr" not in group:
+                    self._adopt(name, group)
+                    rate, base = group["lr"], group.pop("base_lr")
+                    group["lr"] = rate.fill_(base) if isinstance(rate, Tensor) else base
+                    del group["scaled_lr"]
+
+    def apply(self, scales: list[tuple[Subscriber, ScaleLR | None]]) -> None:
+        """Carry out and empty the list of commands. None takes a subscriber's factors away."""
+        unscale = not self._started
+        for subscriber, command in scales:
+            if command is not None:
+                self._set_factor(subscriber, command)
+            else:
+                unscale = True
+                for factors in self._factors.values():
+                    factors.pop(subscriber, None)
+        scales.clear()
+        if unscale:
+            self._unscale()
+        for name, factors in self._factors.items():
+            if len(factors) == 1:
+                (factor,) = factors.values()
+            else:  # Sorted, because a product of floats depends on their order.
+                factor = math.prod(sorted(factors.values()))
+            for group in self._optimizers[name].param_groups:
+                rate = group["lr"]
+                if type(rate) is not float and isinstance(rate, Tensor):
+                    if not self._started or "base_lr" not in group:
+                        self._adopt(name, group)
+                    group["scaled_lr"] = group["base_lr"] * factor
+                    rate.fill_(group["scaled_lr"])  # In place, so a compiled step stays compiled.
+                else:
+                    if not self._started or rate != group.get("scaled_lr"):
+                        self._adopt(name, group)
+                    group["lr"] = group["scaled_lr"] = group["base_lr"] * factor
+        self._started = True
+
+    def _adopt(self, name: str, group: dict[str, Any]) -> None:
+        """Take a base rate from a group that is new, or whose rate was set between two runs."""
+        scalers = self._factors.get(name)
+        if scalers and ("initial_lr" in group or (self._started and "scaled_lr" in group)):
+            who = " and ".join(subscriber.label for subscriber in scalers)
+            raise ValueError(
+                f"{who} cannot scale the rate of {name!r}: a torch scheduler or other code sets "
+                "it too, and each would undo the other. Keep either the torch scheduler or the "
+                "ScaleLR subscribers (WarmupCosine, Plateau), which compose."
+            )
+        rate, written = group["lr"], group.get("scaled_lr")
+        if isinstance(rate, Tensor) and written is not None:
+            written = torch.full_like(rate, written)
+        if written is None or rate != written:
+            group["base_lr"] = float(rate)
+
+    def current(self) -> dict[str, Any]:
+        """Each group's rate: `lr`, with the optimizer's name and group's index where needed."""
+        groups: Any = () if self._only is None else self._only.param_groups
+        if len(groups) == 1 and type(rate := groups[0].get("lr")) is float:  # The usual case.
+            return {"lr": rate}
+        rates = {}
+        for name, optimizer in self._optimizers.items():
+            key = "lr" if len(self._optimizers) == 1 else f"lr/{name}"
+            groups = optimizer.param_groups
+            for index, group in enumerate(groups):
+                rate = group.get("lr")
+                if type(rate) is not float:
+                    if rate is None:  # Adafactor can work out its own.
+                        continue
+                    if not isinstance(rate, Tensor) or rate.is_cpu:
+                        rate = float(rate)
+                    else:
+                        rate = group["scaled_lr"] if "scaled_lr" in group else detached_scalar(rate)
+                rates[key if len(groups) == 1 else f"{key}/{index}"] = rate
+        return rates
+
+
+def _warn_of_namesakes(new: Subscriber, scalers: Iterable[Subscriber]) -> None:
+    if not inspect.isroutine(new.target) and any(other.name == new.name for other in scalers):
+        warnings.warn(
+            f"{new.label} and another {new.name} scale one optimizer, so their factors multiply. "
+            f"To keep only the newest, call trainer.detach({new.name!r}) before attaching it.",
+            stacklevel=1,
+        )

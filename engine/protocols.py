@@ -1,0 +1,50 @@
+"""What the engine looks for on users' objects. Nothing needs to inherit from these.
+
+A subscriber has `on_...` methods, one for each event that it wants. The rest is optional.
+"""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Protocol, TypeGuard
+
+
+class Stateful(Protocol):
+    """Its state is saved in checkpoints, and given back on a resume."""
+
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+class Named(Protocol):
+    """Its name tells it from others of its class, in errors, waits and checkpoints."""
+
+    name: str
+
+
+class Flushing(Protocol):
+    """A writer that collects in its handlers, and writes after each batch of events."""
+
+    async def flush(self) -> None: ...
+
+
+class WritesFiles(Protocol):
+    """The files and folders that it writes. A checkpoint waits for them; `Mirror` uploads them."""
+
+    outputs: tuple[Path, ...]
+
+
+class Bundle(Protocol):
+    """It brings more subscribers, which are attached and detached with it."""
+
+    subscribers: Iterable[object]
+
+
+class Loadable(Protocol):
+    """A checkpoint that `fit(resume=...)` can read."""
+
+    def load(self) -> Mapping[str, Any]: ...
+
+
+def is_stateful(target: object) -> TypeGuard[Stateful]:
+    # Not isinstance: from Python 3.12 that misses the methods of a wrapper with `__getattr__`.
+    return hasattr(target, "state_dict") and hasattr(target, "load_state_dict")

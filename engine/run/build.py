@@ -1,0 +1,102 @@
+"""Wires the parts of one run together. Each part is given only what it works with."""
+
+import math
+from dataclasses import dataclass
+
+from engine.bus.dispatch import Dispatcher
+from engine.bus.subscribers import outputs_of
+from engine.data.feed import Feed
+from engine.events import RunStart
+from engine.metrics.buffer import MetricBuffer
+from engine.optim.backprop import Backprop
+from engine.optim.learning_rates import LearningRates
+from engine.run.checkpointing import Checkpointer
+from engine.run.config import EngineConfig, FitConfig
+from engine.run.evaluation import Evaluator
+from engine.run.lifecycle import Run
+from engine.run.loop import TrainLoop
+from engine.run.updater import Updater
+from engine.runtime.collectives import Collectives
+from engine.runtime.device import open_device
+from engine.runtime.timers import Timers
+from engine.schema import Position
+from engine.state.snapshot import Snapshots
+
+
+@dataclass(frozen=True)
+class Miniature:
+    """Cuts a run down to one short epoch. The subscribers are still told its real length."""
+
+    train_batches: int
+    eval_batches: int
+
+
+def build_run(
+    config: EngineConfig, fit: FitConfig, *, writes: bool = True, small: Miniature | None = None
+) -> Run:
+    """With `writes=False`, no `async def` handler runs and nothing is saved."""
+    state, bus = config.state, config.bus
+    position, timers, ranks = Position(), Timers(), Collectives()
+    device = open_device(state.device())
+    saves = writes and bool(bus.snapshot.async_handlers)
+
+    dispatcher = Dispatcher(timers, device, config.queue_size, writes and not ranks.rank)
+    rates = LearningRates(state.optimizers)
+    metrics = MetricBuffer(device, ranks, timers, on_arrival=dispatcher.release)
+    feed = Feed(fit.data, device, ranks, small.train_batches if small else None)
+    evaluator = Evaluator(fit.evals, state, device, ranks, small.eval_batches if small else None)
+    updater = Updater(config.step, state, feed, timers, saves)
+    options = {"overlap": config.overlap_saves, "plain_step": isinstance(config.step, Backprop)}
+    snapshots = Snapshots(state, bus, dispatcher.pool, device, ranks, timers, **options)
+    checkpointer = Checkpointer(
+        state, bus, position, feed, metrics, rates, snapshots, ranks, timers, device.where, saves
+    )
+    loop = TrainLoop(
+        position=position,
+        last_step=fit.steps or math.inf,
+        last_epoch=1 if small else fit.epochs or math.inf,
+        eval_every=fit.eval_every if fit.evals else None,
+        bus=bus,
+        dispatcher=dispatcher,
+        feed=feed,
+        updater=updater,
+        evaluator=evaluator,
+        metrics=metrics,
+        rates=rates,
+        checkpointer=checkpointer,
+        ranks=ranks,
+        timers=timers,
+    )
+    return Run(
+        start=_start_event(config, fit, feed.length, dispatcher.writes),
+        loop=loop,
+        checkpointer=checkpointer,
+        state=state,
+        position=position,
+        bus=bus,
+        dispatcher=dispatcher,
+        metrics=metrics,
+        rates=rates,
+        ranks=ranks,
+        timers=timers,
+        feeds=[feed, *evaluator.feeds.values()],
+        snapshots=snapshots,
+    )
+
+
+def _start_event(
+    config: EngineConfig, fit: FitConfig, length: int | None, writes: bool
+) -> RunStart:
+    per_epoch = math.ceil(length / config.state.accumulate) if length else None
+    by_epochs = fit.epochs * per_epoch if fit.epochs and per_epoch else None
+    outputs = {path for known in config.bus.subscribers for path in outputs_of(known.target)}
+    return RunStart(
+        step=0,
+        epoch=0,
+        total_steps=min(filter(None, (fit.steps, by_epochs)), default=None),
+        total_epochs=fit.epochs,
+        steps_per_epoch=per_epoch,
+        splits=tuple(fit.evals),
+        outputs=tuple(sorted(outputs)),
+        writes=writes,
+    )

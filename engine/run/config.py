@@ -1,0 +1,43 @@
+"""The arguments of `Engine` and of `fit`, checked."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from engine.bus.signals import Bus
+from engine.cadence import Every
+from engine.data.feed import require_iterable
+from engine.errors import require_count
+from engine.run.evaluation import Eval, check_evals
+from engine.state.registry import State
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    step: Callable[[Any], Any]
+    state: State
+    bus: Bus
+    queue_size: int
+    overlap_saves: bool
+
+
+@dataclass
+class FitConfig:
+    data: Iterable[Any]
+    epochs: int | None
+    steps: int | None
+    evals: Mapping[str, Eval]
+    eval_every: Every
+
+    def __post_init__(self) -> None:
+        require_iterable("The training data", self.data)
+        if self.epochs is None and self.steps is None:
+            raise ValueError("Say how long to train: fit(data, epochs=10) or fit(data, steps=1000)")
+        for name, limit in (("epochs", self.epochs), ("steps", self.steps)):
+            if limit is not None:
+                require_count(name, limit)
+        if not isinstance(self.eval_every, Every):
+            raise TypeError(
+                f"eval_every needs a unit, like Every(steps=100); got {self.eval_every!r}"
+            )
+        self.evals = check_evals(self.evals)

@@ -1,0 +1,65 @@
+"""Warnings for jobs that would run, but not as their authors expect. For the training thread."""
+
+import os
+import warnings
+from typing import Any
+
+from torch import Tensor
+
+from engine.cadence import Every
+from engine.events import RunStart
+from engine.metrics.values import Mean, named
+from engine.state.registry import State
+
+NAME_THEM = "Engine(step, state={'model': model, 'optimizer': optimizer})"
+
+
+def warn_of_plan(start: RunStart, every: Every, state: State, saves: bool, ranks: int) -> None:
+    found = []
+    first = every.steps or (every.epochs or 0) * (start.steps_per_epoch or 0)
+    if start.splits and start.total_steps and first > start.total_steps:
+        found.append(
+            f"The run ends at step {start.total_steps}, before its first validation at step "
+            f"{first}. Pass a shorter eval_every, like Every(steps={start.total_steps})."
+        )
+    if start.splits and every.epochs and not (start.steps_per_epoch or start.total_epochs):
+        found.append(
+            "Validation is by epoch, and this data has no length. If it never ends, pass "
+            "eval_every=Every(steps=...)."
+        )
+    if saves and not state.parts:
+        found.append(f"Checkpoints will hold no weights. Name them: {NAME_THEM}.")
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["WORLD_SIZE"] != str(ranks):
+        found.append(
+            "Each torchrun process is training alone. Use distribute(model) and split(loader)."
+        )
+    for message in found:
+        warnings.warn(message, stacklevel=3)
+
+
+def warn_of_first_output(state: State, saves: bool, output: Any) -> None:
+    """Speak up if the step's loss has a graph, and the engine knows of no optimizer."""
+    loss = named(output).get("loss")
+    loss = loss.value if isinstance(loss, Mean) else loss
+    if state.optimizers or not isinstance(loss, Tensor) or loss.grad_fn is None:
+        return
+    if not _left_a_gradient(loss):
+        warnings.warn(
+            "The step's loss left no gradient, and the engine does not call backward. Use "
+            f"Engine(Backprop(model, optimizer, loss)). If the step does train, use {NAME_THEM}.",
+            stacklevel=1,
+        )
+    elif saves and state.parts:
+        warnings.warn(f"Checkpoints will hold no optimizer. Name it: {NAME_THEM}.", stacklevel=1)
+
+
+def _left_a_gradient(loss: Tensor) -> bool:
+    nodes: list[Any] = [loss.grad_fn]
+    seen = set(nodes)
+    for node in nodes:
+        if hasattr(node, "variable") and node.variable.grad is not None:
+            return True
+        new = {child for child, _ in node.next_functions if child is not None} - seen
+        seen |= new
+        nodes += new
+    return False

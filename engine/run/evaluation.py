@@ -1,0 +1,204 @@
+"""One pass over the validation splits. For the training thread."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.data.feed import END, Feed, require_iterable
+from engine.metrics.values import Mean, Reading, merge, named, read, tensors_in
+from engine.runtime import rng
+from engine.runtime.batches import size_of
+from engine.runtime.collectives import Collectives
+from engine.runtime.device import Device, widest_float
+from engine.state.registry import State
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Eval:
+    """A split to evaluate, in eval mode and without gradients.
+
+    Args:
+        data: The batches, as a `DataLoader`, a list or another iterable.
+        step: `step(batch)` returns a mapping of per-sample tensors, scalars and `Mean`s, or a list
+            of records with one dict for each sample.
+        score: `score(records)` returns metrics of the whole split, such as BLEU.
+        metrics: Objects with `update`, `compute` and `reset`, as torchmetrics' have. What the step
+            returns under the same key is the tuple of arguments for `update`.
+
+    Example:
+        >>> def accuracy(batch):
+        ...     return {"acc": model(batch[0]).argmax(1) == batch[1]}
+        >>> trainer.evaluate({"val": Eval(val_loader, accuracy)})
+    """
+
+    data: Iterable[Any]
+    step: Callable[[Any], Any]
+    score: Callable[[list[Record]], Mapping[str, Any]] | None = None
+    metrics: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not callable(self.step):
+            raise TypeError(f"Eval takes (data, step); the step is a {type(self.step).__name__}")
+        require_iterable("Eval's data", self.data)
+        if hasattr(self.score, "compute") or not (self.score is None or callable(self.score)):
+            raise TypeError(
+                "Eval's score is a function of the records. "
+                "A torchmetrics object goes in metrics={'name': metric}."
+            )
+        for name, metric in self.metrics.items():
+            if not all(hasattr(metric, method) for method in ("update", "compute", "reset")):
+                raise TypeError(f"metrics[{name!r}] needs update, compute and reset methods")
+
+
+def check_evals(evals: object) -> dict[str, Eval]:
+    if not isinstance(evals, Mapping) or not all(isinstance(e, Eval) for e in evals.values()):
+        raise TypeError("evals maps names to Evals, like evals={'val': Eval(loader, step)}")
+    for name in evals:
+        if not isinstance(name, str) or name in ("", "train", "lr") or "/" in name:
+            raise ValueError(
+                f"{name!r} cannot name a split. Use text without '/', and not 'train' or 'lr'."
+            )
+    return dict(evals)
+
+
+class Evaluator:
+    def __init__(
+        self,
+        evals: Mapping[str, Eval],
+        state: State,
+        device: Device,
+        ranks: Collectives,
+        limit: int | None = None,
+    ) -> None:
+        self._evals, self._state, self._device, self._ranks = evals, state, device, ranks
+        self.feeds = {name: Feed(spec.data, device, ranks, limit) for name, spec in evals.items()}
+
+    def run(
+        self,
+        should_continue: Callable[[str, int, int | None], bool] = lambda *_: True,
+        generators: Sequence[rng.Generator] = (),
+    ) -> tuple[dict[str, float], dict[str, tuple[Record, ...]]] | None:
+        """All splits' metrics and records, or None if `should_continue` said no."""
+        metrics: dict[str, float] = {}
+        records: dict[str, tuple[Record, ...]] = {}
+        with self._state.evaluating():
+            for name, feed in self.feeds.items():
+                with rng.forked(self._device.where, [*generators, *feed.generators]):
+                    found = self._split(name, feed, should_continue)
+                if found is None:
+                    return None
+                metrics.update(found[0])
+                if found[1]:
+                    records[name] = tuple(found[1])
+        return metrics, records
+
+    def _split(
+        self, name: str, feed: Feed, should_continue: Callable[[str, int, int | None], bool]
+    ) -> tuple[dict[str, float], list[Record]] | None:
+        spec = self._evals[name]
+        readings: list[Reading] = []
+        batches: list[list[Record]] = []
+        for metric in spec.metrics.values():
+            metric.reset()
+            if hasattr(metric, "to"):
+                metric.to(self._device.where)
+        feed.open_afresh()
+        while (batch := feed.next()) is not END:
+            if not should_continue(name, feed.taken, feed.length):
+                return None
+            output = spec.step(batch)
+            if feed.is_padding:
+                continue
+            if isinstance(output, list | tuple):
+                batches.append([_record(name, each) for each in output])
+            else:
+                readings.append(read(_reduced(output, spec), size_of(batch), name))
+        if not feed.taken:
+            raise ValueError(
+                f"evals[{name!r}] gave no batch. Its data is empty, or is a generator that an "
+                "earlier pass used up: pass a DataLoader or a list."
+            )
+
+        by_rank = self._ranks.gather((self._to_host(readings), batches))
+        means, _ = merge(reading for reading, _ in by_rank)
+        turns = range(max(len(batches) for _, batches in by_rank))
+        records = [r for i in turns for _, own in by_rank if i < len(own) for r in own[i]]
+        scores = dict(_flat({key: each.compute() for key, each in spec.metrics.items()}))
+        if spec.score:
+            if not records:
+                raise ValueError(f"evals[{name!r}] has a score, so its step must return records")
+            scored = spec.score(records)
+            if not isinstance(scored, Mapping):
+                raise TypeError(f"evals[{name!r}]: score must return a mapping, like {{'bleu': x}}")
+            scores.update(_flat(scored))
+        return means | self._to_host([read(scores, 1, name)])[0], records
+
+    def _to_host(self, readings: list[Reading]) -> Reading:
+        """The one device sync of a split."""
+        if places := tensors_in(readings):
+            numbers = self._device.download([part[name] for part, name in places])()
+            for (part, name), number in zip(places, numbers, strict=True):
+                part[name] = number
+        return merge(readings)
+
+
+def _reduced(output: Any, spec: Eval) -> dict[str, Any]:
+    """The output with per-sample values turned into `Mean`s, and the metric objects updated."""
+    if isinstance(output, Tensor) and (output.ndim > 1 or not output.is_floating_point()):
+        raise TypeError(
+            f"A lone tensor from an Eval's step is the loss, and this is a {output.dtype} tensor "
+            f"of shape {tuple(output.shape)}. Name what it measures: {{'acc': guesses == labels}}."
+        )
+    reduced = {}
+    for key, value in named(output).items():
+        if key in spec.metrics:
+            spec.metrics[key].update(*(value if isinstance(value, tuple) else (value,)))
+            continue
+        if hasattr(value, "compute"):
+            raise TypeError(
+                f"Pass the metric object as Eval(..., metrics={{{key!r}: metric}}), and return "
+                f"its arguments from the step: {{{key!r}: (predictions, targets)}}."
+            )
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            value = torch.tensor(value)
+        if isinstance(value, Tensor) and value.ndim:
+            value = Mean(value.mean(dtype=widest_float(value)), value.numel())
+        reduced[key] = value
+    return reduced
+
+
+def _flat(scores: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:
+    """Nested mappings and vectors, such as a score for each class, as `name/part` scalars."""
+    for key, value in scores.items():
+        if isinstance(value, Tensor) and value.numel() > 1:
+            value = dict(enumerate(value))
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _record(split: str, record: Any) -> Record:
+    if not isinstance(record, Mapping):
+        raise TypeError(
+            f"The step of evals[{split!r}] returned a sequence of {type(record).__name__}. Return "
+            "a mapping of metrics, or a list with one dict for each sample."
+        )
+    return {key: _on_host(value) for key, value in record.items()}
+
+
+def _on_host(value: Any) -> Any:
+    """A record's value, apart from any batch or buffer that the step may reuse."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, Tensor):
+        return value.to("cpu", copy=True) if value.ndim else value.item()
+    if isinstance(value, np.ndarray | np.generic):
+        return value.copy() if value.ndim else value.item()
+    return value

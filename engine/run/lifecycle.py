@@ -1,0 +1,134 @@
+"""Starts a run, and ends it in good order whatever goes wrong. For the training thread."""
+
+import contextlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from time import time
+
+from engine.bus.dispatch import Dispatcher
+from engine.bus.signals import Bus
+from engine.commands import Stop, merge_stops
+from engine.data.feed import Feed
+from engine.errors import Abort
+from engine.events import Closed, Frozen, RunEnd, RunStart
+from engine.metrics.buffer import MetricBuffer
+from engine.optim.learning_rates import LearningRates
+from engine.run.checkpointing import Checkpointer
+from engine.run.loop import TrainLoop
+from engine.runtime.collectives import Collectives
+from engine.runtime.timers import Timers
+from engine.schema import Contents, Position
+from engine.state.registry import State
+from engine.state.snapshot import Snapshots
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a run ended.
+
+    Args:
+        step: The number of updates, counted from the start of the run.
+        epoch: The epoch in which it ended.
+        reason: "finished" at a limit, or else the reason of the `Stop`.
+        metrics: The latest training means and the latest validation.
+        waits: The seconds that the training thread spent on each thing, longest first.
+
+    Example:
+        >>> print(trainer.fit(train_loader, epochs=1).metrics["train/loss"])
+    """
+
+    step: int
+    epoch: int
+    reason: str
+    metrics: dict[str, float]
+    waits: dict[str, float]
+
+
+@dataclass
+class Run:
+    """One attempt at a run: from a fresh start or a checkpoint, to a stop."""
+
+    start: RunStart
+    loop: TrainLoop
+    checkpointer: Checkpointer
+    state: State
+    position: Position
+    bus: Bus
+    dispatcher: Dispatcher
+    metrics: MetricBuffer
+    rates: LearningRates
+    ranks: Collectives
+    timers: Timers
+    feeds: list[Feed]
+    snapshots: Snapshots
+
+    def execute(self, saved: Contents | None, saved_at: Path | None = None) -> Result:
+        self.checkpointer.restore(saved)
+        resumed = saved is not None
+        del saved  # It may map a file that is soon to be pruned.
+        self.state.start_training()
+        errors, started, stop = self.dispatcher.pool.errors, False, Stop("failed", final=False)
+        with self.bus.running(self.dispatcher):
+            try:
+                self._send_start(resumed, saved_at)
+                started = True
+                self.dispatcher.release()
+                stop = self.loop.run()
+                self.metrics.flush()
+                failed = False
+            except BaseException as error:
+                failed = True
+                stop = Stop(f"{type(error).__name__}: {error}".rstrip(": "), final=False)
+                self._note_failure(error)
+            result = self._send_end(stop, started, failed)
+        if not failed and all(isinstance(e, SystemExit | KeyboardInterrupt) for e in errors):
+            self.ranks.barrier()  # Rank 0's files are complete before any rank reads them.
+        self.ranks.flush_metrics = None
+        raise_first(errors)
+        return result
+
+    def _send_start(self, resumed: bool, saved_at: Path | None) -> None:
+        """No rank goes on, and no writer touches a file, until every rank has accepted the run."""
+        step, epoch, commands = self.position.step, self.position.epoch, self.dispatcher.commands
+        start = replace(self.start, step=step, epoch=epoch, time=time())
+        for subscriber in self.bus.subscribers:
+            subscriber.has_run = True
+        with self.dispatcher.holding():
+            self.bus.run_start.send(replace(start, resumed=resumed, resumed_from=saved_at))
+            self.rates.apply(commands.scales)
+            commands.stop = merge_stops(*self.ranks.gather(commands.stop))
+
+    def _note_failure(self, error: BaseException) -> None:
+        if error not in self.dispatcher.pool.errors:
+            self.dispatcher.pool.errors.insert(0, error)
+        if isinstance(error, Abort):
+            self.dispatcher.abandon()
+        elif not self.ranks.is_distributed:
+            with contextlib.suppress(Exception):  # The device itself may be what failed.
+                self.metrics.flush()
+
+    def _send_end(self, stop: Stop, started: bool, failed: bool) -> Result:
+        step, epoch, metrics = self.position.step, self.position.epoch, self.latest_metrics()
+        try:
+            for feed in self.feeds:
+                feed.close()
+        except BaseException as error:  # Ctrl-C, while a loader's workers are ending.
+            self._note_failure(error)
+        if started:
+            waits = Frozen(self.timers.longest_first())
+            end = RunEnd(step, epoch, stop.reason, stop.final, failed, Frozen(metrics), waits)
+            self.bus.run_end.send(end)
+        self.bus.closed.send(Closed(step, epoch))
+        self.dispatcher.drain()  # Those two signals may be muted, or their handlers may emit.
+        self.snapshots.close()
+        return Result(step, epoch, stop.reason, metrics, self.timers.longest_first())
+
+    def latest_metrics(self) -> dict[str, float]:
+        return (self.metrics.epoch.means() or self.position.epoch_means) | self.position.validation
+
+
+def raise_first(errors: list[BaseException]) -> None:
+    if errors:
+        for other in errors[1:]:
+            errors[0].add_note(f"While the run was ending, also: {type(other).__name__}: {other}")
+        raise errors[0]

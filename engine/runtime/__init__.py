@@ -1,0 +1,1 @@
+"""What the machine offers: devices, random streams, ranks, clocks and process signals."""

@@ -1,0 +1,32 @@
+"""Where the training thread's time goes."""
+
+from collections import defaultdict
+from time import perf_counter
+
+
+class Timers:
+    """Seconds by cause. For the training thread.
+
+    `mark` reads a clock from which all charged time is taken out. So a span inside another, such
+    as a wait for a writer inside a step, is counted once. And `charge` puts that clock back to the
+    mark, so the same mark serves for the span that follows.
+    """
+
+    def __init__(self) -> None:
+        self._seconds: dict[str, float] = defaultdict(float, data=0.0, step=0.0, evaluation=0.0)
+        self._charged = 0.0
+
+    def mark(self) -> float:
+        return perf_counter() - self._charged
+
+    def charge(self, cause: str, mark: float) -> None:
+        seconds = perf_counter() - self._charged - mark
+        self._seconds[cause] += seconds
+        self._charged += seconds
+
+    def add(self, cause: str, seconds: float) -> None:
+        self._seconds[cause] += seconds
+        self._charged += seconds
+
+    def longest_first(self) -> dict[str, float]:
+        return dict(sorted(self._seconds.items(), key=lambda item: -item[1]))

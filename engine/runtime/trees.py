@@ -1,0 +1,54 @@
+"""Walking nested state: its tensors by name, and the first difference between two states."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def _children(value: object) -> Iterable[tuple[object, object]]:
+    if isinstance(value, Mapping):
+        return value.items()
+    return enumerate(value) if isinstance(value, list | tuple) else ()
+
+
+def tensors_by_path(value: object, path: str = "") -> dict[str, Tensor]:
+    if isinstance(value, Tensor):
+        return {path: value}
+    found: dict[str, Tensor] = {}
+    for key, child in _children(value):
+        found.update(tensors_by_path(child, f"{path}.{key}" if path else str(key)))
+    return found
+
+
+def first_difference(one: object, other: object, path: str = "") -> str | None:
+    """Where two states differ, or None. Tensors and arrays must agree in dtype and in every bit."""
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        if one.dtype != other.dtype:
+            return f"the tensor {path} is {one.dtype} in one run and {other.dtype} in the other"
+        same = one.shape == other.shape and torch.equal(_bytes(one), _bytes(other))
+        return None if same else f"the tensor {path} is not the same"
+    if isinstance(one, np.ndarray) and isinstance(other, np.ndarray):
+        same = (one.dtype, one.shape, one.tobytes()) == (other.dtype, other.shape, other.tobytes())
+        return None if same else f"the array {path} is not the same"
+    if not any(isinstance(one, k) and isinstance(other, k) for k in (Mapping, list | tuple)):
+        # A float's repr is exact, tells -0.0 from 0.0, and is the same for two NaNs.
+        exact = repr if isinstance(one, float) else lambda value: value
+        if type(one) is type(other) and exact(one) == exact(other):
+            return None
+        return f"{path} is {one!r:.40} in one run and {other!r:.40} in the other"
+    ours, theirs = dict(_children(one)), dict(_children(other))
+    if lone := ours.keys() ^ theirs.keys():
+        return f"only one run has {path}.{min(map(str, lone))}"
+    found = (
+        first_difference(ours[k], theirs[k], f"{path}.{k}" if path else f"({k})") for k in ours
+    )
+    return next(filter(None, found), None)
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().cpu()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    return tensor.to_dense().resolve_conj().resolve_neg().flatten().contiguous().view(torch.uint8)

@@ -1,0 +1,115 @@
+"""What a checkpoint stores: every key and fixed string of format 1.
+
+Users' files hold these strings, so they never change, whatever the code is called. A key that is
+added later must be `NotRequired`. Subscribers are stored under their class names, which are
+therefore fixed too. A change that older files cannot follow raises `FORMAT`, and needs a migration.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Final, Literal, NotRequired, TypedDict
+
+FORMAT: Final = 1
+
+SourceKind = Literal["asked", "indexed", "replayed"]
+STATEFUL_SOURCE: Final = "asked"
+SAMPLER_SOURCE: Final = "indexed"
+ITERABLE_SOURCE: Final = "replayed"
+
+EXTRA_PARAMETERS: Final = "loose_parameters"
+"""The entry of `state` for trained parameters that no module holds."""
+
+# The keys of `Loop.setup`. They are phrases, since a warning quotes them.
+RANKS: Final = "the number of ranks"
+DEVICE: Final = "the device"
+STARTING_RATE: Final = "the starting rate"
+ACCUMULATE: Final = "accumulate"
+LOADER_KIND: Final = "the kind of loader"
+BATCH_SIZE: Final = "the batch size"
+BATCHES: Final = "the number of batches"
+WORKERS: Final = "the use of loader workers"
+LOADER_PARTS: Final = "the number of stateful parts in the loader"
+
+Streams = dict[str, Any]
+"""The global random streams, under "python", "numpy", "torch" and the device's type."""
+
+
+@dataclass
+class Position:
+    """Where a run stands. A checkpoint holds these fields by name."""
+
+    step: int = 0
+    epoch: int = 0
+    in_epoch: bool = False
+    """True from an epoch's `EpochStart` until its `EpochEnd`."""
+    data_ended: bool = False
+    """The epoch has no more batches, and its `EpochEnd` is still to be sent."""
+    validation_due: bool = False
+    validated_step: int = -1
+    validation: dict[str, float] = field(default_factory=dict)
+    epoch_means: dict[str, float] = field(default_factory=dict)
+    final_reason: str | None = None
+
+    def scores(self) -> dict[str, float]:
+        """The epoch means and validation that belong to this very step."""
+        means = {} if self.in_epoch else self.epoch_means
+        return means | (self.validation if self.validated_step == self.step else {})
+
+
+class LoaderParts(TypedDict):
+    """The states of the generators and the stateful objects inside a loader."""
+
+    generators: list[Any]
+    parts: list[Any]
+
+
+class EpochOpening(LoaderParts):
+    """How things stood just before an epoch's loader was started."""
+
+    epoch: int
+    streams: Streams
+
+
+class FeedState(LoaderParts):
+    source: Any
+    opening: NotRequired[EpochOpening]
+    """This and the next three are there in mid-epoch. The last two are there between epochs."""
+    taken: NotRequired[int]
+    length: NotRequired[int | None]
+    mark: NotRequired[int | None]
+    """A hash of the last batch taken."""
+    epoch: NotRequired[int]
+    outline: NotRequired[int]
+    """A hash of the counters that a user's sampler keeps."""
+
+
+class RankState(TypedDict):
+    streams: Streams
+    feed: FeedState
+
+
+class ParamChangesState(TypedDict):
+    flags: dict[int, bool]
+    """`requires_grad`, for the parameters where the run has changed it."""
+    groups: dict[str, dict[int, list[int | None]]]
+    """For each optimizer, the parameters of each group that the run has added."""
+
+
+class Loop(TypedDict):
+    position: dict[str, Any]
+    sums: dict[str, list[float]]
+    factors: dict[str, dict[str, float]]
+    tuning: ParamChangesState
+    setup: dict[str, Any]
+    settings: dict[str, list[dict[str, str]]]
+    ranks: list[RankState]
+
+
+class Contents(TypedDict):
+    format: int
+    step: int
+    epoch: int
+    metrics: dict[str, float]
+    modules: list[str]
+    loop: Loop
+    state: dict[str, Any]
+    subscribers: dict[str, Any]

@@ -1,0 +1,74 @@
+"""Which parameters are trained, where the run itself changes that. For the training thread."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.schema import ParamChangesState
+
+
+class ExtraParameters:
+    """Parameters that an optimizer trains but no module in `state` holds, like a temperature."""
+
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self.parameters = parameters
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {str(index): each.detach() for index, each in enumerate(self.parameters)}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        with torch.no_grad():
+            for parameter, saved in zip(self.parameters, state.values(), strict=True):
+                parameter.copy_(saved)
+
+
+class ParamChanges:
+    """Notes parameters frozen or unfrozen, and groups added, since the job was built.
+
+    A resumed script builds the job as it was at step 0, so these changes must be made again.
+    Parameters are known by their place in the modules.
+    """
+
+    def __init__(
+        self, modules: Mapping[str, torch.nn.Module], optimizers: Mapping[str, Any]
+    ) -> None:
+        self._parameters = [p for _, module in sorted(modules.items()) for p in module.parameters()]
+        self._places = {id(each): place for place, each in enumerate(self._parameters)}
+        self._optimizers = optimizers
+        self._trained = [each.requires_grad for each in self._parameters]
+        self._groups = {name: len(each.param_groups) for name, each in optimizers.items()}
+
+    def state_dict(self) -> ParamChangesState:
+        flags = enumerate(zip(self._parameters, self._trained, strict=True))
+        return {
+            "flags": {place: not was for place, (each, was) in flags if each.requires_grad != was},
+            "groups": {
+                name: {
+                    index: [self._places.get(id(each)) for each in group["params"]]
+                    for index, group in enumerate(optimizer.param_groups)
+                    if index >= self._groups[name]
+                }
+                for name, optimizer in self._optimizers.items()
+            },
+        }
+
+    def missing_groups(self, state: ParamChangesState, name: str) -> list[list[Tensor]]:
+        """The groups that the run added to an optimizer, and that it does not have now."""
+        have, known = len(self._optimizers[name].param_groups), range(len(self._parameters))
+        return [
+            [self._parameters[place] for place in places if place is not None]
+            for index, places in state["groups"].get(name, {}).items()
+            if index >= have and all(place in known for place in places)
+        ]
+
+    def load_state_dict(self, state: ParamChangesState) -> None:
+        for place, flag in state["flags"].items():
+            if place < len(self._parameters):
+                self._parameters[place].requires_grad_(flag)
+                self._trained[place] = not flag
+        for name, optimizer in self._optimizers.items():
+            for parameters in self.missing_groups(state, name):
+                optimizer.add_param_group({"params": parameters})
+            self._groups[name] = min(state["groups"].get(name) or [self._groups[name]])

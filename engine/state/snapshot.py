@@ -1,0 +1,221 @@
+"""Takes snapshots, one at a time, and sees each through to the subscribers that write it.
+
+The training thread freezes the state. The copier, a worker of its own, fills the host buffers
+during the next forward and backward pass, collects the states that belong to other workers, and
+completes the event. The buffers are the copier's and the writers' until all of `_busy` is done.
+"""
+
+import asyncio
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import CancelledError, Future
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from engine.bus.signals import Bus
+from engine.bus.subscribers import Subscriber, is_async, outputs_of
+from engine.bus.workers import Deferred, WorkerPool
+from engine.events import Frozen, Snapshot
+from engine.protocols import is_stateful
+from engine.runtime.batches import map_tensors
+from engine.runtime.collectives import Collectives
+from engine.runtime.device import Device, Wait
+from engine.runtime.parallel import is_shard, on_host
+from engine.runtime.timers import Timers
+from engine.runtime.trees import tensors_by_path
+from engine.state.buffers import Buffers
+from engine.state.copying import SMALL_BYTES, Copy, is_finite
+from engine.state.registry import State
+
+
+def stateful_subscribers(bus: Bus) -> dict[str, Subscriber]:
+    found = {known.label: known for known in bus.subscribers if is_stateful(known.target)}
+    return dict(sorted(found.items()))
+
+
+class Snapshots:
+    """For the training thread, except for `_finish`."""
+
+    def __init__(
+        self,
+        state: State,
+        bus: Bus,
+        pool: WorkerPool,
+        device: Device,
+        ranks: Collectives,
+        timers: Timers,
+        *,
+        overlap: bool,
+        plain_step: bool,
+    ) -> None:
+        self._state, self._bus, self._pool = state, bus, pool
+        self._device, self._ranks, self._timers = device, ranks, timers
+        self._overlap, self._plain_step = overlap, plain_step
+        self._buffers = Buffers(device)
+        self._copier = Subscriber(None, "snapshot", label="snapshot")
+        self._busy: dict[str, Future[None]] = {}
+        """What must end before the buffers are free, by its name in `waits`."""
+        self._hooks: list[RemovableHandle] = []
+        self._pending: tuple[threading.Event, Wait] | None = None
+        modules = state.modules.values()
+        self._sharded = any(is_shard(p) for module in modules for p in module.parameters())
+        self._group = ranks.shard_group() if self._sharded else None
+        # Some tensors are infinite on purpose, like attention masks and quantization ranges.
+        saving = bool(bus.snapshot.async_handlers)
+        self._never_finite = set(self._not_finite(state.state_dict()) if saving else ())
+
+    def prepare(self) -> None:
+        """Get the host buffers ready in the background. Call it once the optimizers have state."""
+        if self._device.where.type == "cpu" and not (
+            self._ranks.rank or self._sharded or self._busy
+        ):
+            tensors = tensors_by_path(self._state.state_dict()).values()
+            large = [t for t in tensors if t.layout is torch.strided and t.nbytes > SMALL_BYTES]
+            untied = {(id(t.untyped_storage()), t.storage_offset()): t for t in large}
+            self._start(self._buffers.reserve, [t for t in untied.values() if not t.is_quantized])
+
+    def _start(self, work: Callable[..., None], *arguments: object) -> None:
+        copier = self._pool.worker(self._copier)
+        self._busy["snapshot:copying"] = copier.call_after_pending(lambda: work(*arguments))
+        copier.wake()
+
+    def take(self, head: Mapping[str, Any]) -> None:
+        """Snapshot the state, together with `head`, the loop's own part of a checkpoint."""
+        signal = self._bus.snapshot
+        if (self._ranks.rank and not self._sharded) or signal.is_muted or not signal.receivers:
+            return
+        for cause, work in self._busy.items():
+            self._pool.wait(work.done, cause)
+        self._pool.raise_if_failed()
+        self.before_update()
+
+        mark = self._timers.mark()
+        self._buffers.recycle()
+        copy, live = Copy(self._buffers, self._overlap), self._state.state_dict()
+        contents = {**head, "state": copy.take(live, "state")}
+        contents["subscribers"], written = self._subscribers_states(copy)
+        if not self._hooks:
+            self._hooks = [
+                optimizer.register_step_pre_hook(lambda *_: self.before_update())
+                for optimizer in self._state.optimizers.values()
+                if hasattr(optimizer, "_optimizer_step_pre_hooks")  # A wrapper may have none.
+            ]
+        copied = threading.Event()
+        self._pending = copied, copy.launch(self._untouched(live))
+
+        event: Future[Snapshot] = Future()
+        event.set_running_or_notify_cancel()  # So that one cancelled worker cannot cancel it.
+        signal.send(Deferred(lambda: asyncio.wrap_future(event)))
+        for owner, _ in signal.async_handlers:
+            done = self._pool.worker(owner).call_after_pending(lambda: None)
+            self._busy[f"snapshot:writing:{owner.label}"] = done
+        self._start(self._finish, copy, copied, contents, written, event)
+        if copy.seconds_at_once:
+            self._timers.add("snapshot:copied at once", copy.seconds_at_once)
+        self._timers.charge("snapshot", mark)
+
+    def _subscribers_states(self, copy: Copy) -> tuple[dict[str, Any], list[Future[None]]]:
+        """Each subscriber's state after all that it has been sent, or a future of that state.
+
+        State that only `async def` handlers change is read on their worker, in its turn. The
+        futures in the list are done when the writers of files have caught up. The snapshot waits
+        for both, which keeps a checkpoint from being committed ahead of the logs.
+        """
+        states, written = {}, []
+        for subscriber in sorted(self._bus.subscribers, key=lambda known: known.label):
+            target, label = subscriber.target, subscriber.label
+            kinds = {is_async(handler) for handler in self._bus.handlers_of(subscriber)}
+            if True in kinds and not self._ranks.rank:
+                after_pending = self._pool.worker(subscriber).call_after_pending
+                if not is_stateful(target):
+                    written += [after_pending(lambda: None)] if outputs_of(target) else []
+                elif False in kinds:  # Both threads change its state, so the worker must catch up.
+                    self._pool.wait(after_pending(lambda: None).done, f"queue:{label}")
+                else:
+                    states[label] = after_pending(functools.partial(_state_of, subscriber))
+            if is_stateful(target) and label not in states:
+                states[label] = copy.take(target.state_dict(), label)
+        return states, written
+
+    def _untouched(self, live: Mapping[str, Any]) -> set[int]:
+        """The device tensors that are known not to change before the next update.
+
+        A forward pass may write to weights and buffers, and a custom step to anything.
+        """
+        hooked = len(self._hooks) == len(self._state.optimizers)
+        if not (hooked and self._overlap and self._plain_step and self._device.where.type != "cpu"):
+            return set()
+        return {id(tensor) for tensor in tensors_by_path(live["optimizer"]["state"]).values()}
+
+    def before_update(self) -> None:
+        """Let the copy finish. On the CPU that only saves time: a write would copy its tensor."""
+        if self._pending is None:
+            return
+        (copied, device_wait), self._pending = self._pending, None
+        device_wait()
+        if self._device.where.type == "cpu" and not copied.is_set():
+            mark = self._timers.mark()
+            copied.wait()
+            self._timers.charge("snapshot:copying", mark)
+
+    def _finish(
+        self,
+        copy: Copy,
+        copied: threading.Event,
+        contents: dict[str, Any],
+        written: list[Future[None]],
+        event: Future[Snapshot],
+    ) -> None:
+        """On the copier's thread."""
+        try:
+            try:
+                copy.complete()
+            finally:
+                copied.set()
+            self._pool.wake()
+            not_finite = set(self._not_finite(contents["state"])) - self._never_finite
+            ruined = min(not_finite, default=None)
+            for files in written:
+                files.result()
+            states = contents["subscribers"]
+            for label, state in states.items():
+                if isinstance(state, Future):
+                    states[label] = state.result()
+            if self._sharded:
+                ruined = next(filter(None, self._ranks.gather(ruined, self._group)), None)
+                contents = _with_shards(contents, copy.shards, self._group)
+            step, epoch, metrics = (contents[key] for key in ("step", "epoch", "metrics"))
+            event.set_result(Snapshot(step, epoch, Frozen(metrics), contents, ruined, self._group))
+        except CancelledError:
+            event.set_exception(RuntimeError("not saved, since a sink whose state it holds failed"))
+        except BaseException as error:
+            event.set_exception(error)
+
+    def _not_finite(self, state: dict[str, Any]) -> Iterator[str]:
+        for name in (*self._state.modules, *self._state.optimizers):
+            tensors = tensors_by_path(state[name], name)
+            yield from (path for path, tensor in tensors.items() if not is_finite(tensor))
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._buffers, self._pending = Buffers(self._device), None
+
+
+def _state_of(subscriber: Subscriber) -> Any:
+    return Copy().take(subscriber.target.state_dict(), subscriber.label)
+
+
+def _with_shards(contents: dict[str, Any], shards: dict[int, Any], group: Any) -> dict[str, Any]:
+    wrapped: dict[int, Tensor] = {}
+
+    def wrap(tensor: Tensor) -> Tensor:
+        if id(tensor) in shards and id(tensor) not in wrapped:
+            wrapped[id(tensor)] = on_host(tensor, shards[id(tensor)], group)
+        return wrapped.get(id(tensor), tensor)
+
+    return dict(map_tensors(contents, wrap))

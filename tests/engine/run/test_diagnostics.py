@@ -1,0 +1,52 @@
+import warnings
+
+import pytest
+
+from engine import (
+    Engine,
+    Eval,
+)
+from sinks import Checkpoints
+from tests.support import job
+
+
+def by_hand(run):
+    def step(batch):
+        run.optimizer.zero_grad()
+        (loss := run.loss(batch)).backward()
+        run.optimizer.step()
+        return loss
+
+    return step
+
+
+def test_a_loss_in_place_of_a_step_warns_and_a_real_step_does_not():
+    run = job()
+    with pytest.warns(UserWarning, match="does not call backward"):
+        Engine(run.loss).fit(run.data, steps=2)
+    with warnings.catch_warnings(action="error"):
+        Engine(by_hand(run)).fit(run.data, steps=2)
+
+
+def test_an_optimizer_left_out_of_state(tmp_path):
+    run = job()
+    trainer = Engine(by_hand(run), state={"model": run.model}).attach(Checkpoints(tmp_path))
+    with pytest.raises(ValueError, match="can undo only"):
+        trainer.fit(run.data, steps=2, dry_run=True)
+    assert not run.optimizer.state
+    with pytest.warns(UserWarning, match="will hold no optimizer"):
+        trainer.fit(run.data, steps=2)
+
+
+def test_cadences_by_epoch_on_a_stream_are_pointed_out(tmp_path):
+    run = job()
+    with pytest.warns(UserWarning, match="If it never ends") as caught:
+        run.trainer.attach(Checkpoints(tmp_path)).fit(
+            (b for b in run.data), steps=2, evals=run.evals
+        )
+    assert len(caught) == 2
+
+
+def test_a_run_too_short_to_validate_says_so():
+    with pytest.warns(UserWarning, match="before its first validation"):
+        Engine(float).fit([1, 2, 3], steps=2, evals={"val": Eval([1], float)})

@@ -1,0 +1,39 @@
+import copy
+import dataclasses
+import json
+import pickle
+import time
+
+import pytest
+
+import engine
+from engine import Engine, Eval, Event, IterEnd, Snapshot
+from tests.engine.runtime.test_device import remote
+
+KINDS = [
+    kind
+    for kind in map(vars(engine).get, engine.__all__)
+    if isinstance(kind, type) and issubclass(kind, Event) and kind is not Event
+]
+
+
+@pytest.mark.filterwarnings("ignore:Checkpoints will hold no weights")
+@pytest.mark.parametrize("step", [float, remote], ids=["on the host", "late"])
+def test_every_event_can_be_pickled_copied_and_made_a_dict(step):
+    trainer, heard, before = Engine(step), [], time.time()
+
+    async def note_later(event):
+        heard.append(dataclasses.replace(event, contents={}))
+
+    for kind in KINDS:
+        trainer.on(kind)(note_later if kind is Snapshot else heard.append)
+    result = trainer.fit([1, 2], epochs=1, evals={"val": Eval([1], lambda _: [{"id": 1}])})
+    assert {type(event) for event in heard} == set(KINDS)
+    for event in heard:
+        assert pickle.loads(pickle.dumps(event)) == copy.deepcopy(event) == event
+        assert before <= json.loads(json.dumps(dataclasses.asdict(event)))["time"] <= time.time()
+    assert pickle.loads(pickle.dumps(result)) == result
+
+
+def test_time_is_no_part_of_equality():
+    assert IterEnd(1, 1, time=5.0) == IterEnd(1, 1, time=6.0) != IterEnd(2, 1, time=6.0)

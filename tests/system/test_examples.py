@@ -1,0 +1,110 @@
+"""The examples and benchmarks, run small, and the installed package."""
+
+import json
+import re
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+
+from sinks import RunFolder
+from tests.support import ENV, ROOT, assert_same, python, torchrun
+
+EXAMPLES = ROOT / "examples"
+PACKAGES = {"engine", "sinks", "trainbus"}
+pytest.importorskip("sklearn")
+
+
+def test_digits_learns_stops_early_and_then_says_that_it_is_finished(tmp_path):
+    first, again = (python(EXAMPLES / "digits.py", cwd=tmp_path).stdout for _ in range(2))
+    assert "early stop" in first
+    assert float(re.search(r"best weights: ([\d.]+)%", first)[1]) >= 97
+    assert "already ended" in again and "choose another folder" in again
+
+
+def test_captioning_learns_on_strips(tmp_path):
+    python(EXAMPLES / "captioning.py", "--epochs=2", "--strips=2000", cwd=tmp_path)
+    assert RunFolder(tmp_path / "runs/captioning").best().metrics["val/BLEU_4"] > 0.5
+    assert len((tmp_path / "runs/captioning.csv").read_text().splitlines()) == 3
+
+
+def test_captioning_reads_r2gens_layout(tmp_path):
+    from PIL import Image
+
+    (tmp_path / "images").mkdir()
+    Image.fromarray(np.eye(50, dtype=np.uint8) * 255).save(tmp_path / "images/a.png")
+    studies = [
+        {"id": f"CXR{n}", "image_path": ["a.png"] * n, "report": "The lungs are clear."}
+        for n in (1, 2, 3)
+    ]
+    (tmp_path / "annotation.json").write_text(
+        json.dumps(dict.fromkeys(("train", "val", "test"), studies))
+    )
+    python(EXAMPLES / "captioning.py", "--epochs=1", "--annotation=annotation.json", cwd=tmp_path)
+    records = json.loads(
+        (tmp_path / "runs/captioning/predictions/test-epoch1-step1.json").read_text()
+    )
+    assert [(r["id"], r["reference"]) for r in records] == [
+        (s["id"], "the lungs are clear .") for s in studies
+    ]
+
+
+def test_the_gan_resumes_exactly(tmp_path):
+    for folder, epochs in (("a", 4), ("b", 2), ("b", 4)):
+        python(EXAMPLES / "gan.py", f"--folder={tmp_path / folder}", f"--epochs={epochs}")
+    whole, resumed = (RunFolder(tmp_path / folder).latest().load() for folder in "ab")
+    for part in ("state", "subscribers", "metrics"):
+        assert_same(whole[part], resumed[part])
+
+
+def test_the_fine_tuned_model_loads_in_plain_transformers(tmp_path):
+    transformers, name = pytest.importorskip("transformers"), "distilbert/distilgpt2"
+    try:
+        transformers.AutoTokenizer.from_pretrained(name).save_pretrained(tmp_path / "tiny")
+        config = transformers.AutoConfig.from_pretrained(name, n_layer=1, n_embd=12)
+    except OSError:
+        pytest.skip("the Hugging Face hub cannot be reached")
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "tiny")
+    options = ["--model=tiny", "--steps=4", "--eval-steps=2", "--held-out=4"]
+    python(EXAMPLES / "finetune_lm.py", *options, cwd=tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "runs/lm/best")
+    assert model.lm_head.weight is model.transformer.wte.weight
+    assert_same(model.state_dict(), RunFolder(tmp_path / "runs/lm").best().load()["state"]["model"])
+
+
+@pytest.mark.parametrize("flags", [[], ["--shard"]], ids=["DDP", "FSDP2"])
+def test_the_torchrun_example(flags, tmp_path):
+    torchrun(2, EXAMPLES / "distributed.py", "--epochs=2", f"--folder={tmp_path}", *flags)
+    assert RunFolder(tmp_path).best().metrics["val/acc"] > 0.7
+    assert bool(list(tmp_path.rglob("*.distcp"))) == bool(flags)
+
+
+def test_the_benchmarks_do_the_same_work(tmp_path):
+    python("-m", "benchmarks", "--quick", "--out", tmp_path, cwd=ROOT)
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["setup"]["torch"].startswith(torch.__version__[:4])
+    verdicts = {(row["contender"], row.get("same work")) for row in results["peers"]}
+    ran = {name for name, verdict in verdicts if verdict != "missing"}
+    assert ran >= {"bare loop", "by hand", "trainbus", "Ignite"}
+    assert {verdict for name, verdict in verdicts if name in ran - {"bare loop"}} == {"yes"}
+    assert (tmp_path / "throughput.png").exists()
+
+
+def test_a_short_soak():
+    assert "No resume failed" in python("-m", "benchmarks.soak", "--kills=6", cwd=ROOT).stdout
+
+
+def test_a_wheel_trains_from_outside_the_checkout_and_names_a_file_that_hides_it(tmp_path):
+    pytest.importorskip("hatchling")
+    python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    assert {p.parent.name for p in (tmp_path / "site").glob("*/py.typed")} == PACKAGES
+    assert len(list((tmp_path / "site").iterdir())) == len(PACKAGES) + 1
+    options = {"cwd": tmp_path, "env": {**ENV, "PYTHONPATH": str(tmp_path / "site")}}
+    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    output = python("-c", code + "import sinks; print(sinks.__file__)", **options).stdout
+    assert "Ended at step" in output and str(tmp_path / "site") in output
+    (tmp_path / "engine.py").touch()
+    assert "engine.py hides" in python("-c", "import sinks", check=False, **options).stderr

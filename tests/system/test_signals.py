@@ -1,0 +1,118 @@
+"""Real signals and kills."""
+
+import asyncio
+import json
+import os
+import signal
+import time
+
+import pytest
+
+from engine import (
+    Every,
+    IterEnd,
+)
+from sinks import Checkpoints, RunFolder, StopOnSignal
+from sinks.reports.summary import summarise
+from tests.support import (
+    ROOT,
+    At,
+    assert_same,
+    job,
+    python,
+    read_log,
+)
+from tests.system import worker
+
+
+def spawn(folder, **options):
+    return python(
+        ROOT / "tests/system/worker.py",
+        folder,
+        json.dumps(options),
+        check=False,
+        start_new_session=True,
+    )
+
+
+def assert_resumes_exactly(folder, **options):
+    folders = [folder, folder.with_name("unbroken")]
+    for each in folders:
+        worker.main(each, **options)
+    assert_same(*[(RunFolder(f).latest().load(), read_log(f / "log.jsonl")) for f in folders])
+
+
+@pytest.mark.parametrize(
+    ("sender", "send", "at", "step", "status"),
+    [
+        ("scheduler", "SIGTERM", ["IterEnd", 7], 8, 143),
+        ("scheduler", "SIGTERM", ["ValBatch", 12], 12, 143),
+        ("scheduler", "SIGUSR1", ["IterEnd", 1], 2, 138),
+        ("trainer", "SIGUSR1", ["IterEnd", 1], 2, 138),
+    ],
+)
+def test_a_signal_to_the_whole_group_saves_and_drains(sender, send, at, step, status, tmp_path):
+    done = spawn(tmp_path / "run", workers=2, sender=sender, send=send, at=at)
+    assert done.returncode == status, done.stderr
+    assert RunFolder(tmp_path / "run").latest().step == step
+    assert read_log(tmp_path / "run/log.jsonl")[-1]["step"] == step
+    assert summarise(tmp_path / "run").status == "stopped"
+    assert_resumes_exactly(tmp_path / "run", workers=2)
+
+
+@pytest.mark.parametrize(("stage", "step"), [("write", 6), ("rename", 6), ("prune", 12)])
+def test_a_kill_at_each_stage_of_a_write(stage, step, tmp_path):
+    assert spawn(tmp_path / "run", workers=2, die_in=stage).returncode == -signal.SIGKILL
+    assert RunFolder(tmp_path / "run").latest().step == step
+    assert summarise(tmp_path / "run").status == "crashed"
+    assert_resumes_exactly(tmp_path / "run", workers=2)
+    assert sorted(os.listdir(tmp_path / "run/checkpoints")) == [".lock", "step-00000018.pt"]
+
+
+def press_ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+def test_ctrl_c_once_saves_and_restores_the_users_handlers(tmp_path):
+    def mine(number, frame):
+        pytest.fail("the user's handler ran during the fit")
+
+    before = signal.signal(signal.SIGINT, mine)
+    try:
+        run, folder = job(), RunFolder(tmp_path, report=False)
+        with pytest.raises(KeyboardInterrupt):
+            run.trainer.attach(At(8, press_ctrl_c), folder).fit(run.data, epochs=3)
+        assert signal.getsignal(signal.SIGINT) is mine
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert folder.latest().step == 8
+
+
+def test_ctrl_c_twice_aborts_without_draining(tmp_path):
+    run, folder = job(), RunFolder(tmp_path, save_every=Every(steps=3), report=False)
+
+    @run.trainer.on(IterEnd)
+    async def stuck(event):
+        await asyncio.Event().wait()
+
+    def twice():
+        press_ctrl_c()
+        time.sleep(0.06)  # Any closer counts as one key press.
+        press_ctrl_c()
+
+    with pytest.raises(KeyboardInterrupt):
+        run.trainer.attach(folder, At(8, twice)).fit(run.data, epochs=3)
+    assert Checkpoints(tmp_path / "checkpoints").latest().step in (3, 6)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+async def test_a_run_folder_works_off_the_main_thread(tmp_path):
+    run = job()
+    run.trainer.attach(RunFolder(tmp_path, report=False))
+    assert (await asyncio.to_thread(run.trainer.fit, run.data, epochs=1)).step == 6
+
+
+def test_two_signal_handlers_leave_none_behind(tmp_path):
+    before, run = signal.getsignal(signal.SIGTERM), job()
+    run.trainer.attach(StopOnSignal(), RunFolder(tmp_path, report=False)).fit(run.data, steps=1)
+    assert signal.getsignal(signal.SIGTERM) is before
