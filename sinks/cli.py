@@ -5,13 +5,13 @@ import sys
 from collections.abc import Sequence
 
 from sinks.checkpoints.checkpoint import Checkpoint
+from sinks.checkpoints.export import export_weights
 from sinks.checkpoints.store import Store
-from sinks.export import export_weights
-from sinks.files import resolve
 from sinks.logs.progress import describe_waits, say
 from sinks.reports.html_report import write_report
 from sinks.reports.summary import CHECKPOINTS, summarise
-from sinks.text import brief, printable
+from sinks.support.files import resolve
+from sinks.support.text import brief, printable
 
 
 def show(options: argparse.Namespace) -> None:

@@ -10,9 +10,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from engine import Closed, RunEnd, RunStart
-from sinks import checks
 from sinks.checkpoints.store import checkpoint_of, is_checkpoint
-from sinks.files import PARTIAL, Lock, StrPath, committed, resolve
+from sinks.support import checks
+from sinks.support.files import PARTIAL, Lock, StrPath, committed, resolve
 
 MANIFEST = "mirror.json"
 POLL_SECONDS = 1.0

@@ -11,19 +11,19 @@ from typing import Any
 import torch
 
 from engine import Every, RunEnd, RunStart
-from sinks import checks
 from sinks.checkpoints.checkpoint import Checkpoint
 from sinks.checkpoints.saver import Checkpoints
-from sinks.files import StrPath, committed, resolve, set_aside
+from sinks.control.monitor import Monitor, monitors
+from sinks.control.stopping import StopOnSignal
 from sinks.logs.jsonl import JsonlLog
 from sinks.logs.progress import Progress
 from sinks.mirror import Mirror
-from sinks.monitor import Monitor, monitors
 from sinks.reports import summary
 from sinks.reports.html_report import write_report
 from sinks.reports.predictions import Predictions
-from sinks.stopping import StopOnSignal
-from sinks.text import to_json
+from sinks.support import checks
+from sinks.support.files import StrPath, committed, resolve, set_aside
+from sinks.support.text import to_json
 
 
 class RunFolder:

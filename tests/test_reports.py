@@ -23,7 +23,7 @@ from sinks import (
     TensorBoardLog,
     cli,
 )
-from sinks.reports import sheet
+from sinks.reports import spreadsheet
 from tests.support import At, StopAt, cases, job, python, scripted
 
 X = Monitor("val/x", "max")
@@ -161,11 +161,11 @@ NEW = [{"epoch": 2, "val/x": 0.5, "note": "=é;1"}]
     ],
 )
 def test_a_table_is_extended_as_a_spreadsheet_saved_it(old, new):
-    assert sheet.extend(old, NEW) == new
+    assert spreadsheet.extend(old, NEW) == new
 
 
 def test_text_that_windows_1252_cannot_hold_turns_the_file_into_utf_8():
-    new = sheet.extend(b"epoch,note\n1,\xfc\n", [{"epoch": 2, "note": "名"}])
+    new = spreadsheet.extend(b"epoch,note\n1,\xfc\n", [{"epoch": 2, "note": "名"}])
     assert new.decode("utf-8-sig") == "epoch,note\n1,ü\n2,名\n"
 
 

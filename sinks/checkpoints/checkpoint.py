@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from sinks.checkpoints import shards
-from sinks.files import StrPath, resolve
+from sinks.support.files import StrPath, resolve
 
 NEWEST_FORMAT = 1
 

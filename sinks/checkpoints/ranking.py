@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from sinks.monitor import Monitor
+from sinks.control.monitor import Monitor
 
 Places = dict[str, list[tuple[int, float]]]
 """For each metric, the (step, value) of its best checkpoints, best first."""

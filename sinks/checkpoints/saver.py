@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from engine import Closed, EpochEnd, Every, IterEnd, RunStart, Save, Snapshot, ValEnd
-from sinks import checks
 from sinks.checkpoints import ranking
 from sinks.checkpoints.checkpoint import Checkpoint
 from sinks.checkpoints.store import WEIGHTS, WHOLE, Store
-from sinks.files import StrPath, resolve
-from sinks.monitor import Monitor, Watcher, monitors
+from sinks.control.monitor import Monitor, Watcher, monitors
+from sinks.support import checks
+from sinks.support.files import StrPath, resolve
 
 
 class Checkpoints(Watcher):

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sinks.files import fsync
+from sinks.support.files import fsync
 
 
 def write(path: Path, contents: Mapping[str, Any], group: Any) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import torch
 
 from sinks.checkpoints import shards
 from sinks.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint
-from sinks.files import PARTIAL, Lock, committed, set_aside
+from sinks.support.files import PARTIAL, Lock, committed, set_aside
 
 WHOLE, WEIGHTS = "step", "best"
 _STEM = rf"({WHOLE}|{WEIGHTS})-(\d{{8,}})"

@@ -1,1 +1,1 @@
-"""Logs: `windows` makes the rows, and each other module writes or reads one format."""
+"""Logs: `metric_log` makes the rows, and each other module writes or reads one format."""

@@ -4,10 +4,10 @@ import csv
 import io
 from collections.abc import Iterable
 
-from sinks.files import committed
 from sinks.logs.file_log import FileLog
-from sinks.logs.windows import Row
-from sinks.text import inert, printable
+from sinks.logs.metric_log import Row
+from sinks.support.files import committed
+from sinks.support.text import inert, printable
 
 
 class CsvLog(FileLog):

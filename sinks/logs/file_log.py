@@ -9,8 +9,8 @@ from typing import Any
 import aiofiles
 
 from engine import Closed, RunEnd, RunStart
-from sinks.files import StrPath, resolve, set_aside
-from sinks.logs.windows import MetricLog
+from sinks.logs.metric_log import MetricLog
+from sinks.support.files import StrPath, resolve, set_aside
 
 
 class FileLog(MetricLog):

@@ -3,10 +3,10 @@
 import json
 from collections.abc import Iterator
 
-from sinks.files import StrPath, resolve
 from sinks.logs.file_log import FileLog
-from sinks.logs.windows import Row
-from sinks.text import to_json
+from sinks.logs.metric_log import Row
+from sinks.support.files import StrPath, resolve
+from sinks.support.text import to_json
 
 ROW_KEYS = ("event", "step", "epoch")
 

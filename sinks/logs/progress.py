@@ -8,9 +8,9 @@ from time import monotonic
 from typing import Any
 
 from engine import Closed, EpochEnd, IterEnd, RunEnd, RunStart, ValBatch, ValEnd
-from sinks import checks
-from sinks.monitor import Bests, Monitor
-from sinks.text import brief, printable
+from sinks.control.monitor import Bests, Monitor
+from sinks.support import checks
+from sinks.support.text import brief, printable
 
 FRAME_SECONDS = 0.2
 PLAIN_LINE_SECONDS = 10.0

@@ -9,10 +9,10 @@ from typing import Any
 import aiofiles
 
 from engine import RunStart, pause
-from sinks import checks
-from sinks.files import StrPath, fsync, resolve
 from sinks.logs.jsonl import ROW_KEYS
-from sinks.logs.windows import MetricLog, Row
+from sinks.logs.metric_log import MetricLog, Row
+from sinks.support import checks
+from sinks.support.files import StrPath, fsync, resolve
 
 
 class TensorBoardLog(MetricLog):

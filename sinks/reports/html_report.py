@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from sinks import checks
-from sinks.files import StrPath, committed
 from sinks.reports.summary import PREDICTIONS, REPORT, Curve, Summary, summarise
+from sinks.support import checks
+from sinks.support.files import StrPath, committed
 
 MAX_CHARTS, MAX_POINTS = 24, 600
 SAMPLES, MOMENTS = 4, 6

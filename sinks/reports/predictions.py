@@ -10,8 +10,8 @@ from typing import Any
 import aiofiles
 
 from engine import ValEnd, pause
-from sinks.files import StrPath, committed, resolve
-from sinks.text import to_json
+from sinks.support.files import StrPath, committed, resolve
+from sinks.support.text import to_json
 
 SLICE_RECORDS = 200
 

@@ -9,11 +9,11 @@ from datetime import datetime
 from typing import Any
 
 from engine import RunEnd, RunStart
-from sinks.files import Lock, StrPath, committed, fsync, resolve
+from sinks.control.monitor import Bests, Monitor
 from sinks.logs.progress import say
-from sinks.monitor import Bests, Monitor
-from sinks.reports import sheet
-from sinks.text import brief, printable
+from sinks.reports import spreadsheet
+from sinks.support.files import Lock, StrPath, committed, fsync, resolve
+from sinks.support.text import brief, printable
 
 LOCK_SECONDS = 60.0
 
@@ -73,9 +73,9 @@ class ResultsTable(Bests):
         try:
             with Lock(self._notes / "lock").waiting(LOCK_SECONDS):
                 self._add(rows)
-        except (sheet.Unclear, OSError) as error:
+        except (spreadsheet.Unclear, OSError) as error:
             with committed(beside) as partial:
-                partial.write_bytes(sheet.extend(b"", list(rows.values())))
+                partial.write_bytes(spreadsheet.extend(b"", list(rows.values())))
             warnings.warn(
                 f"{self._path} is unchanged, since {error}. The new rows are in {beside.name}. "
                 "Mend the table and resume the finished run to add them.",
@@ -101,10 +101,10 @@ class ResultsTable(Bests):
         old = b""
         if self._path.exists():
             with self._path.open("rb") as file:
-                old = file.read(sheet.MAX_BYTES + 1)
+                old = file.read(spreadsheet.MAX_BYTES + 1)
         draft = self._notes / f"{self._run}.draft"
         with committed(draft) as partial:
-            partial.write_bytes(sheet.extend(old, [rows[key] for key in new]))
+            partial.write_bytes(spreadsheet.extend(old, [rows[key] for key in new]))
             if old:
                 shutil.copymode(self._path, partial)
         for key in new:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from sinks.checkpoints.store import WEIGHTS, WHOLE, Store
-from sinks.files import StrPath, resolve
+from sinks.control.monitor import Monitor
 from sinks.logs.jsonl import read_rows
-from sinks.monitor import Monitor
+from sinks.support.files import StrPath, resolve
 
 RECORD, LOG, REPORT = "run.json", "log.jsonl", "report.html"
 CHECKPOINTS, PREDICTIONS = "checkpoints", "predictions"

@@ -6,9 +6,9 @@ from types import MappingProxyType
 from typing import Any
 
 from engine import Closed, Engine, EpochEnd, IterEnd, RunStart, Save, ScaleLR, Stop, ValEnd
-from sinks.files import StrPath, resolve
 from sinks.logs.jsonl import ROW_KEYS, read_rows
-from sinks.logs.windows import Row
+from sinks.logs.metric_log import Row
+from sinks.support.files import StrPath, resolve
 
 Command = Stop | Save | ScaleLR
 

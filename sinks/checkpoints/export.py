@@ -4,9 +4,9 @@ from pathlib import Path
 
 import torch
 
-from sinks import checks
 from sinks.checkpoints.checkpoint import Checkpoint
-from sinks.files import committed
+from sinks.support import checks
+from sinks.support.files import committed
 
 
 def export_weights(checkpoint: Checkpoint, module: str | None, path: Path) -> None:

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from engine import EpochEnd, RunStart, ValEnd
-from sinks import checks
+from sinks.support import checks
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from engine import EpochEnd, Every, IterEnd, RunStart, ScaleLR, ValEnd
-from sinks import checks
-from sinks.monitor import Monitor, Watcher, one_monitor
+from sinks.control.monitor import Monitor, Watcher, one_monitor
+from sinks.support import checks
 
 
 class WarmupCosine:

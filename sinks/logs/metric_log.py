@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from engine import EpochEnd, Every, IterEnd, RunEnd, RunStart, ValEnd
-from sinks import checks
+from sinks.support import checks
 
 Row = dict[str, Any]
 

@@ -9,8 +9,8 @@ from time import monotonic
 from typing import Any
 
 from engine import Abort, Closed, EpochEnd, IterEnd, RunEnd, RunStart, Stop, ValBatch, ValEnd
-from sinks import checks
-from sinks.monitor import Monitor, Watcher, one_monitor
+from sinks.control.monitor import Monitor, Watcher, one_monitor
+from sinks.support import checks
 
 
 class EarlyStopping(Watcher):

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
-from sinks.text import inert
+from sinks.support.text import inert
 
 MAX_BYTES = 20_000_000
 _DELIMITERS = ",;\t|"

@@ -7,7 +7,7 @@ _found = find_spec("engine")
 if (
     _found
     and _found.origin
-    and Path(_found.origin).resolve().parents[1] != Path(__file__).resolve().parents[1]
+    and Path(_found.origin).resolve().parents[1] != Path(__file__).resolve().parents[2]
 ):
     raise ImportError(
         f"{_found.origin} hides trainbus's package `engine`. Rename it, to my_engine.py for "

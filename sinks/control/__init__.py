@@ -1,0 +1,1 @@
+"""Subscribers that steer a run: monitors, learning-rate schedules and reasons to stop."""

@@ -1,0 +1,1 @@
+"""Tools that all subscribers share: argument checks, files, text and the console."""
