@@ -2,15 +2,17 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from sinks.checkpoints.checkpoint import Checkpoint
+from sinks.checkpoints.checkpoint import Checkpoint, ranking_of
 from sinks.checkpoints.export import export_weights
 from sinks.checkpoints.store import Store
-from sinks.logs.progress import describe_waits, say
 from sinks.reports.html_report import write_report
-from sinks.reports.summary import CHECKPOINTS, summarise
+from sinks.reports.summary import summarise
+from sinks.support import checks
+from sinks.support.console import describe_best, describe_waits, say, table_lines
 from sinks.support.files import resolve
+from sinks.support.layout import CHECKPOINTS
 from sinks.support.text import brief, printable
 
 
@@ -22,13 +24,10 @@ def show(options: argparse.Namespace) -> None:
         "status": run.status if reason == run.status else f"{run.status} ({reason})",
         "logged to": f"step {run.step:,}, epoch {run.epoch}",
         "last logged": brief(run.latest),
-        "best": ", ".join(
-            f"{brief({name: best['value']})} at epoch {best['epoch']}, step {best['step']:,}"
-            for name, best in run.bests.items()
-        ),
+        "best": ", ".join(describe_best(name, row) for name, row in run.bests.items()),
         "checkpoints": " ".join(path.name for path in run.checkpoints),
         "time": describe_waits(run.waits),
-        "config": "  ".join(f"{k}={v}" for k, v in run.record["attempts"][-1]["config"].items()),
+        "config": "  ".join(f"{k}={v}" for k, v in run.config.items()),
     }
     for name, value in lines.items():
         if value:
@@ -37,24 +36,23 @@ def show(options: argparse.Namespace) -> None:
 
 def compare(options: argparse.Namespace) -> None:
     runs = [summarise(folder) for folder in options.runs]
-    configs = [run.record["attempts"][-1]["config"] for run in runs]
     columns = []
-    for folder, run, config in zip(options.runs, runs, configs, strict=True):
+    for folder, run in zip(options.runs, runs, strict=True):
         column = {
             "": folder,
             "status": run.status,
             "step": f"{run.step:,}",
             "epoch": str(run.epoch),
         }
-        column |= {f"best {name}": f"{best['value']:.4g}" for name, best in run.bests.items()}
+        column |= {f"best {name}": f"{row[name]:.4g}" for name, row in run.bests.items()}
         column |= {f"last {name}": f"{value:.4g}" for name, value in run.latest.items()}
-        differing = (key for key in config if any(c.get(key) != config[key] for c in configs))
-        columns.append(column | {f"config {key}": str(config[key]) for key in differing})
+        for key, value in run.config.items():
+            if any(other.config.get(key) != value for other in runs):
+                column[f"config {key}"] = str(value)
+        columns.append(column)
     names = dict.fromkeys(name for column in columns for name in column)
-    table = [[printable(c) for c in (n, *(col.get(n, "-") for col in columns))] for n in names]
-    widths = [max(map(len, cells)) for cells in zip(*table, strict=True)]
-    for cells in table:
-        say("  ".join(map(str.ljust, cells, widths)).rstrip())
+    for line in table_lines([[name, *(c.get(name, "-") for c in columns)] for name in names]):
+        say(line)
 
 
 def report(options: argparse.Namespace) -> None:
@@ -71,8 +69,8 @@ def export(options: argparse.Namespace) -> None:
     else:
         store = Store(source / CHECKPOINTS if (source / CHECKPOINTS).is_dir() else source)
         checkpoint = store.latest()
-        if checkpoint and not options.latest and (options.best or checkpoint._places):
-            checkpoint = store.best(options.best or next(iter(checkpoint._places)))
+        if checkpoint and not options.latest and (options.best or ranking_of(checkpoint)):
+            checkpoint = store.best(options.best or next(iter(ranking_of(checkpoint))))
     if checkpoint is None:
         raise FileNotFoundError(f"{source} has no such checkpoint yet")
     target = resolve(
@@ -85,29 +83,30 @@ def export(options: argparse.Namespace) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command with `arguments`, or those of the process. Returns its exit status."""
     parser = argparse.ArgumentParser(prog="trainbus", description=__doc__)
+    version = f"trainbus {checks.installed_version() or 'unknown'}"
+    parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(required=True, metavar="command")
-    helps = {
-        show: "print a run's status, metrics and checkpoints",
-        compare: "print several runs side by side",
-        report: "render report.html into a run's folder",
-        export: "write the best weights as safetensors",
-    }
-    for action, words in helps.items():
+
+    def add(action: Callable[[argparse.Namespace], None], words: str) -> argparse.ArgumentParser:
         command = commands.add_parser(action.__name__, help=words, description=words)
         command.set_defaults(action=action)
-        if action is compare:
-            command.add_argument("runs", nargs="+", help="run folders")
-        else:
-            command.add_argument(
-                "run", help="a run folder" + ", or a checkpoint" * (action is export)
-            )
-        if action is export:
-            command.add_argument("-o", "--output", help="default: model.safetensors in the folder")
-            command.add_argument("--module", help="its name in the engine's state; default: model")
-            which = command.add_mutually_exclusive_group()
-            which.add_argument("--best", metavar="METRIC", help="default: the run's first monitor")
-            which.add_argument("--latest", action="store_true", help="the newest, not the best")
+        return command
+
+    command = add(show, "print a run's status, metrics and checkpoints")
+    command.add_argument("run", help="a run folder")
+    command = add(compare, "print several runs side by side")
+    command.add_argument("runs", nargs="+", help="run folders")
+    command = add(report, "render report.html into a run's folder")
+    command.add_argument("run", help="a run folder")
+    command = add(export, "write the best weights as safetensors")
+    command.add_argument("run", help="a run folder, or a checkpoint")
+    command.add_argument("-o", "--output", help="default: model.safetensors in the folder")
+    command.add_argument("--module", help="its name in the engine's state; default: model")
+    which = command.add_mutually_exclusive_group()
+    which.add_argument("--best", metavar="METRIC", help="default: the run's first monitor")
+    which.add_argument("--latest", action="store_true", help="the newest, not the best")
     options = parser.parse_args(arguments)
     try:
         options.action(options)

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import os
 import shutil
 import time
@@ -11,8 +10,10 @@ from typing import Any
 
 from engine import Closed, RunEnd, RunStart
 from sinks.checkpoints.store import checkpoint_of, is_checkpoint
-from sinks.support import checks
-from sinks.support.files import PARTIAL, Lock, StrPath, committed, resolve
+from sinks.support import aio, checks
+from sinks.support.console import logger
+from sinks.support.files import PARTIAL, StrPath, atomic_path, resolve
+from sinks.support.platform import file_lock
 
 MANIFEST = "mirror.json"
 POLL_SECONDS = 1.0
@@ -20,19 +21,26 @@ LOG_SECONDS = 60.0
 LAST_TRIES = 3
 BLOCK = 1 << 23
 
-_log = logging.getLogger("trainbus")
-
 Listing = dict[str, list[int]]
 """For each file's relative path, its size and time of change."""
 
 
 class Mirror:
-    """Uploads what the run's other subscribers commit. `options` go to the file system.
+    """Keeps a copy of the run's files on any fsspec file system. It needs the `mirror` extra.
 
-    A new checkpoint goes up within about a second, after the logs that precede it. Other changes
-    go up once a minute, and everything at the end. `mirror.json` is written last and lists what is
-    whole. An outage is logged and retried, and fails nothing. Uploads run in the background,
-    except for the last one, which holds `fit`.
+    A new checkpoint goes up within about a second, after the logs that precede it. Other changes go
+    up once a minute, and everything at the end. `mirror.json` is written last and lists what is
+    whole. An outage is logged and retried, and fails nothing. Uploads run in the background, except
+    for the last one, which holds `fit`.
+
+    Args:
+        url: Where the copy goes, such as `s3://bucket/run` or a path.
+        **options: Passed to the fsspec file system.
+
+    Example:
+        >>> from sinks import Checkpoints, Mirror
+        >>> trainer = trainer.attach(Checkpoints("checkpoints"), Mirror("backup"))
+        >>> result = trainer.fit(train_loader, epochs=2)
     """
 
     def __init__(self, url: str, **options: Any) -> None:
@@ -53,9 +61,12 @@ class Mirror:
         """Download the mirror into `folder`, unless that has checkpoints of its own.
 
         If the mirror cannot be reached this raises, rather than let a run start afresh.
+
+        Args:
+            folder: The local folder of the run.
         """
         folder = resolve(folder)
-        with Lock(folder / ".restore.lock").waiting(24 * 3600):  # Every rank may ask at once.
+        with file_lock(folder / ".restore.lock", 24 * 3600):  # Every rank may ask at once.
             unfinished = folder / ".restoring"
             if not unfinished.exists() and any(map(is_checkpoint, folder.rglob("*.pt"))):
                 return
@@ -66,7 +77,7 @@ class Mirror:
                     raise ValueError(
                         f"The mirror lists {name!r}, which is outside the run's folder"
                     )
-                with committed(folder / name) as partial:
+                with atomic_path(folder / name) as partial:
                     self._fs.get_file(f"{self._remote}/{name}", str(partial))
             unfinished.unlink()
 
@@ -78,6 +89,7 @@ class Mirror:
         return files
 
     def _connect(self) -> Listing:
+        """What the mirror holds. The manifest is fetched once a run."""
         if self._sent is None:
             found = self._manifest()
             if not self._resumed and any(is_checkpoint(Path(name)) for name in found):
@@ -95,37 +107,48 @@ class Mirror:
             )
         self._outputs, self._resumed, self._sent = event.outputs, event.resumed, None
         try:
-            self._connect()
+            await aio.run(self._connect)
         except FileExistsError:
             raise
         except Exception as error:
             self._report(error)
-        self._active = True
+        self._active, self._uploading = True, asyncio.Lock()
         self._watching = asyncio.create_task(self._watch())
 
     async def _watch(self) -> None:
         uploaded_at, delay = time.monotonic(), POLL_SECONDS
         while True:
             await asyncio.sleep(delay)
-            sent = self._sent or {}
-            news = any(is_checkpoint(Path(k)) and sent.get(k) != v for k, v in self._list().items())
-            if news or self._down or time.monotonic() - uploaded_at > LOG_SECONDS:
-                delay = POLL_SECONDS if self._try() else min(delay * 2, 30 * POLL_SECONDS)
-                uploaded_at = time.monotonic()
+            async with self._uploading:
+                due = self._down or time.monotonic() - uploaded_at > LOG_SECONDS
+                if due or await aio.run(self._has_new_checkpoint):
+                    worked = await aio.run(self._try_upload)
+                    delay = POLL_SECONDS if worked else min(delay * 2, 30 * POLL_SECONDS)
+                    uploaded_at = time.monotonic()
+
+    def _has_new_checkpoint(self) -> bool:
+        sent = self._sent or {}
+        return any(is_checkpoint(Path(k)) and sent.get(k) != v for k, v in self._list().items())
 
     async def on_run_end(self, event: RunEnd) -> None:
-        self._watching.cancel()
+        """Stop watching, but only between two uploads.
+
+        Cancelling the task would not stop an upload that has begun on another thread. It would
+        then race with the last upload, which `on_closed` makes.
+        """
+        async with self._uploading:
+            self._watching.cancel()
 
     def on_closed(self, event: Closed) -> None:
         active, self._active = self._active, False
-        if active and not any(self._try(wait=n * POLL_SECONDS) for n in range(LAST_TRIES)):
-            _log.warning(
+        if active and not any(self._try_upload(wait=n * POLL_SECONDS) for n in range(LAST_TRIES)):
+            logger.warning(
                 "The mirror %s is out of date. All files are still in %s, and resuming the run "
                 "uploads them.",
                 *(self._remote, self._root()),
             )
 
-    def _try(self, wait: float = 0.0) -> bool:
+    def _try_upload(self, wait: float = 0.0) -> bool:
         time.sleep(wait)
         try:
             self._upload()
@@ -133,13 +156,13 @@ class Mirror:
             self._report(error)
             return False
         if self._down:
-            _log.warning("The mirror %s is up to date again.", self._remote)
+            logger.warning("The mirror %s is up to date again.", self._remote)
         self._down = False
         return True
 
     def _report(self, error: Exception) -> None:
         if not self._down:
-            _log.warning("The mirror %s failed, and will be tried again: %r", self._remote, error)
+            logger.warning("The mirror %s failed, and will be tried again: %r", self._remote, error)
         self._down = True
 
     def _root(self) -> Path:
@@ -161,19 +184,23 @@ class Mirror:
         return {path.relative_to(root).as_posix(): found[path] for path in order}
 
     def _upload(self) -> None:
+        """Send the changed files, then the manifest, and only then delete retired checkpoints.
+
+        In that order, the manifest never lists a file that is missing or incomplete.
+        """
         sent, root = self._connect(), self._root()
         whole: Listing = {}
         listing, pruned = self._list(), False
-        for name, mark in listing.items():
+        for name, stamp in listing.items():
             try:
-                if sent.get(name) != mark:
+                if sent.get(name) != stamp:
                     self._put(root / name, name)
-                whole[name] = mark
+                whole[name] = stamp
             except FileNotFoundError:
                 if (root / name).exists():
                     raise
                 pruned = True
-        if pruned:  # Its successor is not up yet, so nothing may be retired in this round.
+        if pruned:  # A checkpoint that is not in this listing replaced it. Keep the old ones up.
             whole = {**sent, **whole}
         if whole != sent:
             target = f"{self._remote}/{MANIFEST}"

@@ -1,16 +1,16 @@
 """Feeds a recorded log to deciding subscribers, with no model."""
 
-from collections.abc import Coroutine, Iterable, Iterator, Mapping
+from collections.abc import Coroutine, Iterable, Iterator
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
-from engine import Closed, Engine, EpochEnd, IterEnd, RunStart, Save, ScaleLR, Stop, ValEnd
-from sinks.logs.jsonl import ROW_KEYS, read_rows
-from sinks.logs.metric_log import Row
+from engine import Closed, Engine, EpochEnd, IterEnd, RunStart, Stop, ValEnd
+from sinks.control.monitor import Command
+from sinks.logs.jsonl import read_rows
+from sinks.logs.metric_log import ROW_KEYS, Row, is_rate
+from sinks.support import layout
 from sinks.support.files import StrPath, resolve
-
-Command = Stop | Save | ScaleLR
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,25 @@ class Replayed:
 def replay(log: StrPath | Iterable[Row], *subscribers: object) -> Replayed:
     """Send a log's rows to the `def` handlers, on this thread, until one returns a `Stop`.
 
-    `log` is a run folder, a `JsonlLog` file, or rows. There is one `IterEnd` for each row, not for
-    each step. No writer runs.
+    There is one `IterEnd` for each row, not for each step. No `async def` handler runs. The result
+    has the `step`, `epoch` and `reason` of the stop, and the `commands` that were returned.
+
+    Args:
+        log: A run folder, a `JsonlLog` file, or rows.
+        *subscribers: What to send the rows to.
+
+    Example:
+        >>> from sinks import EarlyStopping, JsonlLog, Monitor, replay
+        >>> log = JsonlLog("log.jsonl")
+        >>> result = trainer.attach(log).fit(train_loader, epochs=2, evals=evals)
+        >>> replay("log.jsonl", EarlyStopping(Monitor("val/acc", "max"), patience=5)).epoch
+        2
     """
     if isinstance(log, Iterable) and not isinstance(log, str):
         rows = list(log)
     else:
         path = resolve(log)
-        rows = list(read_rows(path / "log.jsonl" if path.is_dir() else path))
+        rows = list(read_rows(path / layout.LOG if path.is_dir() else path))
     if not rows:
         raise ValueError("There is nothing to replay: the log has no rows")
     bus = Engine(lambda batch: None).attach(*subscribers).bus
@@ -77,12 +88,8 @@ def _start(rows: list[Row]) -> RunStart:
 
 def _event(row: Row, ends_epoch: bool) -> IterEnd | ValEnd | EpochEnd:
     numbers = {name: float(value) for name, value in row.items() if name not in ROW_KEYS}
-    rates = {name: numbers.pop(name) for name in list(numbers) if name.partition("/")[0] == "lr"}
-    where: tuple[int, int, Mapping[str, float]] = (
-        row["step"],
-        row["epoch"],
-        MappingProxyType(numbers),
-    )
+    rates = {name: numbers.pop(name) for name in list(numbers) if is_rate(name)}
+    where = row["step"], row["epoch"], MappingProxyType(numbers)
     if row["event"] == "iter_end":
         return IterEnd(*where, MappingProxyType(dict.fromkeys(numbers, 1)), MappingProxyType(rates))
     return ValEnd(*where, ends_epoch=ends_epoch) if row["event"] == "val_end" else EpochEnd(*where)

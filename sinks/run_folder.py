@@ -21,17 +21,35 @@ from sinks.mirror import Mirror
 from sinks.reports import summary
 from sinks.reports.html_report import write_report
 from sinks.reports.predictions import Predictions
-from sinks.support import checks
-from sinks.support.files import StrPath, committed, resolve, set_aside
+from sinks.support import aio, checks, layout
+from sinks.support.files import StrPath, atomic_write, resolve, set_aside
 from sinks.support.text import to_json
 
 
 class RunFolder:
-    """`Progress`, `JsonlLog`, `Checkpoints`, `Predictions` and `StopOnSignal`, and a `Mirror` if
-    `mirror` is one or a URL.
+    """The usual subscribers in one, writing into one folder.
 
-    It records `config` (a mapping, dataclass or argparse namespace), the versions and the command
-    line in `run.json`. After the last step, on the training thread, it renders `report.html`.
+    It attaches `Checkpoints`, `JsonlLog`, `Predictions`, `StopOnSignal` and `Progress`, and records
+    the config, the versions and the command line in `run.json`.
+
+    Args:
+        folder: Where the run's files go.
+        best: A `Monitor`, or several. The best checkpoints by each are kept and reported.
+        config: The run's settings: a mapping, a dataclass or an argparse namespace.
+        log_every: How often the log gets a row of training means.
+        save_every: How often to save. With None, only at a new best, a `Save()` and the end.
+        keep: How many of the newest checkpoints to keep. None keeps all.
+        keep_best: How many checkpoints to keep for each monitor.
+        best_weights_only: Keep a best as a second, smaller file of the modules alone.
+        progress: Whether to attach `Progress`.
+        report: Whether to render `report.html` after the last step, on the training thread.
+        mirror: A `Mirror` or its URL, to keep a remote copy of the folder.
+
+    Example:
+        >>> from sinks import Monitor, RunFolder
+        >>> run = RunFolder("runs/first", best=Monitor("val/acc", "max"), config={"lr": 0.01})
+        >>> trainer = trainer.attach(run)
+        >>> result = trainer.fit(train_loader, epochs=2, evals=evals, resume=run.latest())
     """
 
     def __init__(
@@ -39,7 +57,7 @@ class RunFolder:
         folder: StrPath,
         *,
         best: Monitor | Iterable[Monitor] = (),
-        config: Any = None,
+        config: object = None,
         log_every: Every = Every(steps=10),
         save_every: Every | None = Every(epochs=1),
         keep: int | None = 2,
@@ -57,17 +75,17 @@ class RunFolder:
         self._mirror = Mirror(mirror) if isinstance(mirror, str) else mirror
         self._record: dict[str, Any] | None = None
         self._checkpoints = Checkpoints(
-            self.path / summary.CHECKPOINTS,
+            self.path / layout.CHECKPOINTS,
             every=None if save_every is None else checks.cadence("save_every", save_every),
             keep=keep,
             best=self._best,
             keep_best=keep_best,
             best_weights_only=best_weights_only,
         )
-        predictions = str(self.path / summary.PREDICTIONS).replace("{", "{{").replace("}", "}}")
+        predictions = str(self.path / layout.PREDICTIONS).replace("{", "{{").replace("}", "}}")
         parts = [
             self._checkpoints,
-            JsonlLog(self.path / summary.LOG, every=checks.cadence("log_every", log_every)),
+            JsonlLog(self.path / layout.LOG, every=checks.cadence("log_every", log_every)),
             Predictions(predictions + "/{split}-epoch{epoch}-step{step}.json"),
             StopOnSignal(),
             Progress(best=self._best) if progress else None,
@@ -81,7 +99,11 @@ class RunFolder:
         return self._checkpoints.latest()
 
     def best(self, name: str | Monitor | None = None) -> Checkpoint | None:
-        """The best checkpoint by a metric. With only one monitor, the name can be left out."""
+        """The best checkpoint by a metric, or None if there is none yet.
+
+        Args:
+            name: The metric, or its monitor. With only one monitor, it can be left out.
+        """
         self._restore()
         return self._checkpoints.best(name)
 
@@ -90,19 +112,25 @@ class RunFolder:
             self._mirror.restore(self.path)
 
     async def on_run_start(self, event: RunStart) -> None:
-        # In the background, so only after Checkpoints has accepted and locked the folder.
-        from importlib import metadata
+        """Record this attempt in `run.json`.
 
-        if event.resumed and (self.path / summary.RECORD).exists():
+        It is `async def` because those run only after every `def` handler has accepted the run.
+        So `Checkpoints` has locked the folder by now, and a refused run changes nothing in it.
+        """
+        self._record = await aio.run(self._new_record, event)
+        await aio.atomic_write(self.path / layout.RECORD, _encode(self._record))
+
+    def _new_record(self, event: RunStart) -> dict[str, Any]:
+        if event.resumed and (self.path / layout.RECORD).exists():
             attempts = summary.read_record(self.path)["attempts"]
         else:
             attempts = []
-            for name in (summary.RECORD, summary.REPORT):
+            for name in (layout.RECORD, layout.REPORT):
                 if (self.path / name).exists():
                     set_aside(self.path / name)
         versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-        for found in metadata.distributions(name="trainbus"):
-            versions["trainbus"] = found.version
+        if version := checks.installed_version():
+            versions["trainbus"] = version
         attempts.append(
             {
                 "started": datetime.now().astimezone().isoformat(timespec="seconds"),
@@ -112,9 +140,8 @@ class RunFolder:
                 "config": self._config,
             }
         )
-        best = [dataclasses.asdict(each) for each in self._best]
-        self._record = {"format": summary.RECORD_FORMAT, "best": best, "attempts": attempts}
-        self._write(self._record)
+        best = [dataclasses.asdict(monitor) for monitor in self._best]
+        return {"format": summary.RECORD_FORMAT, "best": best, "attempts": attempts}
 
     def on_run_end(self, event: RunEnd) -> None:
         record, self._record = self._record, None
@@ -122,16 +149,16 @@ class RunFolder:
             return
         names = ("step", "epoch", "reason", "final", "failed", "metrics", "waits")
         record["attempts"][-1]["end"] = {name: getattr(event, name) for name in names}
-        self._write(record)
+        atomic_write(self.path / layout.RECORD, _encode(record))
         if self._report and not event.failed:
             write_report(self.path)
 
-    def _write(self, record: dict[str, Any]) -> None:
-        with committed(self.path / summary.RECORD) as partial:
-            partial.write_bytes(to_json(record, _describe, indent=1) + b"\n")
+
+def _encode(record: dict[str, Any]) -> bytes:
+    return to_json(record, unknown=str, indent=1) + b"\n"
 
 
-def _as_mapping(config: Any) -> dict[str, Any]:
+def _as_mapping(config: object) -> dict[str, Any]:
     if config is None or isinstance(config, Mapping):
         return dict(config or {})
     if dataclasses.is_dataclass(config) and not isinstance(config, type):
@@ -139,9 +166,3 @@ def _as_mapping(config: Any) -> dict[str, Any]:
     if not hasattr(config, "__dict__"):
         raise TypeError(f"config must be a mapping, a dataclass or a namespace; got {config!r:.60}")
     return dict(vars(config))
-
-
-def _describe(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return dict(value)
-    return value.tolist() if hasattr(value, "tolist") else str(value)

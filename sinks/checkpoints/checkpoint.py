@@ -10,28 +10,60 @@ from typing import Any
 import torch
 
 from sinks.checkpoints import shards
+from sinks.checkpoints.ranking import Places
 from sinks.support.files import StrPath, resolve
 
 NEWEST_FORMAT = 1
 
 
 class DamagedCheckpoint(ValueError):
-    """A checkpoint cannot be trusted. The message names the file and the cause."""
+    """A checkpoint cannot be trusted. The message names the file and the cause.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from sinks import Checkpoint, DamagedCheckpoint
+        >>> size = Path("torn.pt").write_bytes(b"half a file")
+        >>> try:
+        ...     Checkpoint.read("torn.pt")
+        ... except DamagedCheckpoint:
+        ...     print("damaged")
+        damaged
+    """
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A file that has been verified. Pass it to `fit(resume=...)`, or `load()` it."""
+    """A checkpoint file that has been verified. Pass it to `fit(resume=...)`, or `load()` it.
+
+    Get one from `Checkpoint.read`, or from the `latest` and `best` of `Checkpoints` or `RunFolder`.
+
+    Args:
+        path: The `.pt` file.
+        step: The number of updates made before it was saved.
+        epoch: The epoch in which it was saved.
+        metrics: That step's validation and epoch means, where there are any.
+
+    Example:
+        >>> from sinks import Checkpoints
+        >>> saver = Checkpoints("checkpoints")
+        >>> result = trainer.attach(saver).fit(train_loader, epochs=1)
+        >>> model.load_state_dict(saver.latest().load()["state"]["model"])
+        <All keys matched successfully>
+    """
 
     path: Path
     step: int
     epoch: int
     metrics: Mapping[str, float]
-    _places: Mapping[str, Any] = field(repr=False, compare=False)
+    _places: Places = field(repr=False, compare=False)
 
     @classmethod
     def read(cls, path: StrPath) -> "Checkpoint":
-        """Verify every byte of a file. Raises `DamagedCheckpoint` if that fails."""
+        """Verify every byte of a file. Raises `DamagedCheckpoint` if that fails.
+
+        Args:
+            path: A checkpoint's `.pt` file.
+        """
         path = resolve(path)
         if path.is_dir():
             raise IsADirectoryError(f"{path} is a folder. Use RunFolder(folder).latest().")
@@ -63,10 +95,15 @@ class Checkpoint:
         return shards.assemble(self.path, contents)
 
 
+def ranking_of(checkpoint: Checkpoint) -> Places:
+    """The run's best steps by each monitor, as they stood when the checkpoint was written."""
+    return checkpoint._places
+
+
 def _check_archive(path: Path) -> None:
     """torch writes a CRC for each member of its zip archive, but never checks one."""
     with zipfile.ZipFile(path) as archive:
         # torch would take a member flagged as a folder for empty, and leave its tensor unset.
-        flagged = next((each.filename for each in archive.infolist() if each.external_attr), None)
+        flagged = next((m.filename for m in archive.infolist() if m.external_attr), None)
         if bad := flagged or archive.testzip():
             raise ValueError(f"{bad} fails its checksum")

@@ -6,7 +6,7 @@ import torch
 
 from sinks.checkpoints.checkpoint import Checkpoint
 from sinks.support import checks
-from sinks.support.files import committed
+from sinks.support.files import atomic_path
 
 
 def export_weights(checkpoint: Checkpoint, module: str | None, path: Path) -> None:
@@ -26,5 +26,5 @@ def export_weights(checkpoint: Checkpoint, module: str | None, path: Path) -> No
         tensors[key] = (value.clone() if storage in seen else value).contiguous()
         seen.add(storage)
     notes = {"format": "pt", "step": str(checkpoint.step), "epoch": str(checkpoint.epoch)}
-    with committed(path) as partial:
+    with atomic_path(path) as partial:
         safetensors.save_file(tensors, partial, metadata=notes)

@@ -1,6 +1,6 @@
 """What to keep: the best few steps by each monitor."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection
 
 from sinks.control.monitor import Monitor
 
@@ -18,10 +18,9 @@ def offer(places: Places, monitor: Monitor, step: int, value: float, size: int) 
     return False
 
 
-def among(places: Mapping[str, Sequence[tuple[int, float]]], steps: Collection[int]) -> Places:
-    return {
-        name: [each for each in entries if each[0] in steps] for name, entries in places.items()
-    }
+def among(places: Places, steps: Collection[int]) -> Places:
+    """The places without the entries of any other steps."""
+    return {name: [e for e in entries if e[0] in steps] for name, entries in places.items()}
 
 
 def ranked_steps(places: Places) -> set[int]:

@@ -1,6 +1,5 @@
 """When to save: the `Checkpoints` subscriber."""
 
-import logging
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,16 +9,32 @@ from sinks.checkpoints import ranking
 from sinks.checkpoints.checkpoint import Checkpoint
 from sinks.checkpoints.store import WEIGHTS, WHOLE, Store
 from sinks.control.monitor import Monitor, Watcher, monitors
-from sinks.support import checks
+from sinks.support import aio, checks
+from sinks.support.console import logger
 from sinks.support.files import StrPath, resolve
 
 
 class Checkpoints(Watcher):
-    """Saves at a cadence, on each new best, on any `Save()`, and when the run ends or stops.
+    """Saves the run's state into a folder, and deletes the checkpoints that are no longer wanted.
 
-    It keeps the newest `keep` checkpoints (None keeps all), and the `keep_best` best for each
-    monitor. With `best_weights_only`, a best is kept as a second, smaller file of the modules
-    alone. It decides on the training thread, and writes in the background.
+    It saves at a cadence, on each new best, on any `Save()`, and when the run ends or stops. It
+    decides on the training thread, and writes in the background.
+
+    Args:
+        folder: Where the files go. One run at a time may write to it.
+        every: How often to save. With None, only the other occasions remain.
+        keep: How many of the newest checkpoints to keep. None keeps all.
+        best: A `Monitor`, or several. The best checkpoints by each are kept too.
+        keep_best: How many to keep for each monitor.
+        best_weights_only: Keep a best as a second, smaller file of the modules alone.
+
+    Example:
+        >>> from sinks import Checkpoints, Monitor
+        >>> saver = Checkpoints("checkpoints", best=Monitor("val/acc", "max"))
+        >>> trainer = trainer.attach(saver)
+        >>> result = trainer.fit(train_loader, epochs=2, evals=evals, resume=saver.latest())
+        >>> saver.latest().epoch
+        2
     """
 
     def __init__(
@@ -43,7 +58,8 @@ class Checkpoints(Watcher):
         self._every = None if every is None else checks.cadence("every", every)
         self._clock = None if every is None else every.start()
         self._keep, self._keep_best, self._weights_only = keep, keep_best, best_weights_only
-        # Two rankings, so that the threads share nothing: the loop runs ahead of the disk.
+        # Training runs ahead of the disk, so each thread has its own ranking. The training
+        # thread's says when to ask for a save, and the writer's which files to keep.
         self._decided: ranking.Places = {}
         self._written: ranking.Places = {}
 
@@ -52,7 +68,11 @@ class Checkpoints(Watcher):
         return self._store.latest()
 
     def best(self, name: str | Monitor | None = None) -> Checkpoint | None:
-        """The best checkpoint by a metric. With only one monitor, the name can be left out."""
+        """The best checkpoint by a metric, or None if there is none yet.
+
+        Args:
+            name: The metric, or its monitor. With only one monitor, it can be left out.
+        """
         return self._store.best(name.name if isinstance(name, Monitor) else name)
 
     def reset(self) -> None:
@@ -70,17 +90,26 @@ class Checkpoints(Watcher):
                     "ends, save by Every(steps=...) or Every(seconds=...).",
                     stacklevel=2,
                 )
-        if event.resumed:  # A best whose file is gone holds no place.
+        if event.resumed:  # Forget the bests whose files have been deleted.
             on_disk = self._store.files(WHOLE) | self._store.files(WEIGHTS)
             self._decided = ranking.among(self._decided, on_disk)
-        self._written = {each.name: self._decided.get(each.name, []) for each in self.monitors}
+        self._written = {m.name: self._decided.get(m.name, []) for m in self.monitors}
 
     def _claim(self, event: RunStart) -> None:
+        """Lock the folder, and make sure that any checkpoints in it are this run's."""
         store = self._store
-        if not store.lock.acquire():
+        if store.lock.held_in_this_process:
+            raise RuntimeError(
+                f"{store.folder} is attached twice to this engine, or another engine in this "
+                "process is using it. If a notebook cell was run again, remove the older RunFolder "
+                "or Checkpoints with trainer.detach(...). Otherwise choose another folder."
+            )
+        try:
+            store.lock.acquire()
+        except TimeoutError:
             raise RuntimeError(
                 f"Another run is writing to {store.folder}. Wait for it, or choose another folder."
-            )
+            ) from None
         steps, source = store.files(WHOLE), event.resumed_from
         ours = event.step in steps and (source is None or source.parent == store.folder)
         if steps and not (event.resumed and ours):
@@ -93,17 +122,17 @@ class Checkpoints(Watcher):
     def on_iter_end(self, event: IterEnd) -> Save | None:
         return Save() if self._clock and self._clock.at_step(event.step) else None
 
-    def see(self, monitor: Monitor, value: float, event: ValEnd | EpochEnd) -> Save | None:
+    def update(self, monitor: Monitor, value: float, event: ValEnd | EpochEnd) -> Save | None:
         placed = ranking.offer(self._decided, monitor, event.step, value, self._keep_best)
         return Save() if placed else None
 
-    def on_epoch_end(self, event: EpochEnd) -> Any:
+    def on_epoch_end(self, event: EpochEnd) -> object:
         due = self._clock and self._clock.at_epoch(event.epoch)
         return [super().on_epoch_end(event), Save() if due else None]
 
     async def on_snapshot(self, event: Snapshot) -> None:
         if event.ruined:
-            logging.getLogger("trainbus").warning(
+            logger.warning(
                 "Step %d is not saved, since %s is not finite.", event.step, event.ruined
             )
             return
@@ -113,12 +142,15 @@ class Checkpoints(Watcher):
         store, best = self._store, ranking.ranked_steps(self._written)
         contents = {**event.contents, "best": self._written}
         if self._weights_only and event.step in best:
-            store.commit(WEIGHTS, _weights_of(contents), event.shard_group)
-        store.commit(WHOLE, contents, event.shard_group)
-        if store.lock.ours:
-            newest = set(list(store.files(WHOLE))[: self._keep])
-            store.prune(WHOLE, newest | (best - store.files(WEIGHTS).keys()))
-            store.prune(WEIGHTS, best)
+            await aio.run(store.commit, WEIGHTS, _weights_of(contents), event.shard_group)
+        await aio.run(store.commit, WHOLE, contents, event.shard_group)
+        if store.lock.held:  # With a sharded model every rank gets here, and one holds the lock.
+            await aio.run(self._prune, best)
+
+    def _prune(self, best: set[int]) -> None:
+        newest = set(list(self._store.files(WHOLE))[: self._keep])
+        self._store.prune(WHOLE, newest | (best - self._store.files(WEIGHTS).keys()))
+        self._store.prune(WEIGHTS, best)
 
     def on_closed(self, event: Closed) -> None:
         self._store.lock.release()

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sinks.support.files import fsync
+from sinks.support.platform import fsync
 
 
-def write(path: Path, contents: Mapping[str, Any], group: Any) -> dict[str, Any]:
+def write(path: Path, contents: Mapping[str, Any], group: dist.ProcessGroup) -> dict[str, Any]:
     """Write this rank's shards. Returns what belongs in `path`, once every rank has written."""
     import torch.distributed.checkpoint as dcp
 
@@ -45,6 +45,7 @@ def write(path: Path, contents: Mapping[str, Any], group: Any) -> dict[str, Any]
 
 
 def folder_of(path: Path, contents: Mapping[str, Any]) -> Path | None:
+    """The folder of a checkpoint's shards, or None if it has none."""
     return path.with_name(contents["shards"]["folder"]) if "shards" in contents else None
 
 
@@ -86,7 +87,7 @@ def assemble(path: Path, contents: dict[str, Any]) -> dict[str, Any]:
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    """The folder's index is a plain pickle. This admits the few inert classes that one holds."""
+    """The folder's index is a plain pickle. This admits the few harmless classes that one holds."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch.distributed.checkpoint.metadata":
@@ -119,7 +120,7 @@ def _replace(value: Any, change: Callable[[Any, str], Any], where: str = "") -> 
     return new
 
 
-def _gather(value: Any, group: Any) -> list[Any]:
+def _gather(value: Any, group: dist.ProcessGroup) -> list[Any]:
     values = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group=group)
     return values

@@ -8,16 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed import ProcessGroup
 
 from sinks.checkpoints import shards
-from sinks.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint
-from sinks.support.files import PARTIAL, Lock, committed, set_aside
+from sinks.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint, ranking_of
+from sinks.support.files import PARTIAL, atomic_path, set_aside
+from sinks.support.platform import RunLock
 
 WHOLE, WEIGHTS = "step", "best"
+"""The two kinds of file, by their names' first word: the whole state, and the modules alone."""
 _STEM = rf"({WHOLE}|{WEIGHTS})-(\d{{8,}})"
 _FILE = re.compile(rf"{_STEM}\.pt")
 _SHARDS = re.compile(rf"{_STEM}\.[0-9a-f]{{8}}\.shards")
-_DEBRIS = re.compile(rf"\.{_STEM}\.pt{re.escape(PARTIAL)}")
+_UNFINISHED = re.compile(rf"\.{_STEM}\.pt{re.escape(PARTIAL)}")
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -36,7 +39,7 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.lock = Lock(folder / ".lock")
+        self.lock = RunLock(folder / ".lock")
 
     def files(self, kind: str) -> dict[int, Path]:
         """The committed files of one kind, by step, newest first."""
@@ -48,20 +51,26 @@ class Store:
         return [(path, match) for path in paths if (match := pattern.fullmatch(path.name))]
 
     def latest(self) -> Checkpoint | None:
+        """The newest checkpoint that is not damaged."""
         while True:
             try:
                 return self._first_whole(self.files(WHOLE).values())
             except FileNotFoundError as error:  # A live run pruned it. A newer one is there.
-                if error.filename and Path(error.filename).is_symlink():
+                if error.filename and Path(error.filename).is_symlink():  # A dead link stays.
                     raise
 
     def best(self, name: str | None) -> Checkpoint | None:
+        """The best checkpoint by the ranking in the latest one.
+
+        A live run may commit a new best and delete the old one while this reads. If the file is
+        gone and that may be the cause, it starts again from the new latest checkpoint.
+        """
         while (latest := self.latest()) is not None:
-            names = list(latest._places)
+            names = list(ranking_of(latest))
             if name not in names and (name is not None or len(names) != 1):
                 raise ValueError(f"Asked for the best by {name!r}, but this run ranks by {names}")
             paths = self.files(WHOLE) | self.files(WEIGHTS)
-            steps = [step for step, _ in latest._places[name or names[0]]]
+            steps = [step for step, _ in ranking_of(latest)[name or names[0]]]
             try:
                 found = self._first_whole(paths[step] for step in steps if step in paths)
             except FileNotFoundError:
@@ -90,15 +99,17 @@ class Store:
             )
         return None
 
-    def commit(self, kind: str, contents: Mapping[str, Any], shard_group: Any) -> None:
+    def commit(
+        self, kind: str, contents: Mapping[str, Any], shard_group: ProcessGroup | None
+    ) -> None:
         """With a `shard_group` every rank calls this, and the holder of the lock commits."""
         path = self.folder / f"{kind}-{contents['step']:08d}.pt"
         if shard_group is not None:
             contents = shards.write(path, contents, shard_group)
-        if not self.lock.ours:
+        if not self.lock.held:
             return
         torch.serialization.set_crc32_options(True)
-        with committed(path) as partial:
+        with atomic_path(path) as partial:
             try:
                 torch.save(contents, partial)
             except RuntimeError as error:  # torch's own words for this are of no help.
@@ -111,7 +122,7 @@ class Store:
     def prune(self, kind: str, keep: Collection[int]) -> None:
         for step, path in self.files(kind).items():
             if step not in keep:
-                path.unlink()  # The marker goes first, so a kill here leaves only debris.
+                path.unlink()  # Before its shards, so that a kill leaves no checkpoint without them.
                 self._drop_shards(path)
 
     def _drop_shards(self, path: Path, but: Path | None = None) -> None:
@@ -121,7 +132,7 @@ class Store:
 
     def clear_after(self, step: int) -> None:
         """Remove what a kill left behind, and move aside checkpoints later than `step`."""
-        for path, _ in self._matching(_DEBRIS):
+        for path, _ in self._matching(_UNFINISHED):
             path.unlink()
         for folder, match in self._matching(_SHARDS):
             if not folder.with_name(f"{match[1]}-{match[2]}.pt").exists():

@@ -6,16 +6,29 @@ from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from engine import EpochEnd, RunStart, ValEnd
+from engine import EpochEnd, RunStart, Save, ScaleLR, Stop, ValEnd
 from sinks.support import checks
+
+Command = Stop | Save | ScaleLR
 
 
 @dataclass(frozen=True)
 class Monitor:
-    """A metric, and which way is better. A gain must exceed `min_delta`, and NaN is never one.
+    """A metric to watch, and the rule for whether a value of it is better.
 
-    A `train/...` metric is looked at once an epoch, and any other once a validation. With
-    `ties="last"`, a value as good as the best also wins.
+    A `train/...` metric is read once an epoch, and any other once a validation. NaN is never
+    better.
+
+    Args:
+        name: The metric, as `split/name`.
+        mode: `"min"` if lower is better, or `"max"` if higher is.
+        min_delta: A value must beat the best by more than this.
+        ties: With `"last"`, a value that only reaches that mark also wins.
+
+    Example:
+        >>> from sinks import Monitor
+        >>> Monitor("val/acc", "max", min_delta=0.01).better(0.9, best=0.8)
+        True
     """
 
     name: str
@@ -42,6 +55,7 @@ class Monitor:
         return math.inf if self.mode == "min" else -math.inf
 
     def better(self, value: float, best: float) -> bool:
+        """Whether `value` improves on `best`, the best value so far."""
         if self.mode == "min":
             value, best = -value, -best
         if self.ties == "last" and value > -math.inf:
@@ -58,7 +72,10 @@ class Monitor:
             )
 
     def read(self, event: ValEnd | EpochEnd) -> float | None:
-        """The fresh value that this event brings, or None if it is the other kind of event."""
+        """The metric's value in `event`, or None if the metric is not read at this kind of event.
+
+        A `train/...` metric is read at `EpochEnd`, and any other at `ValEnd`.
+        """
         if isinstance(event, EpochEnd) != self.name.startswith("train/"):
             return None
         if self.name not in event.metrics:
@@ -81,13 +98,14 @@ def one_monitor(monitor: object) -> Monitor:
 
 def monitors(best: Monitor | Iterable[Monitor]) -> tuple[Monitor, ...]:
     found = tuple(map(one_monitor, [best] if isinstance(best, Monitor | str) else best))
-    if len({each.name for each in found}) < len(found):
-        raise ValueError(f"best names a metric twice: {[each.name for each in found]}")
+    names = [monitor.name for monitor in found]
+    if len(set(names)) < len(names):
+        raise ValueError(f"best names a metric twice: {names}")
     return found
 
 
 class Watcher:
-    """Base for subscribers that act on the fresh values of monitors. On the training thread."""
+    """Base for subscribers that act on each new value of some monitors, on the training thread."""
 
     def __init__(self, *watched: Monitor) -> None:
         self.monitors = watched
@@ -96,26 +114,29 @@ class Watcher:
         """Forget an earlier run."""
         raise NotImplementedError
 
-    def see(self, monitor: Monitor, value: float, event: ValEnd | EpochEnd) -> Any:
-        """Take a fresh value. May return commands."""
+    def update(self, monitor: Monitor, value: float, event: ValEnd | EpochEnd) -> Command | None:
+        """Take a monitor's new value, and answer with a command or None."""
         raise NotImplementedError
 
-    def on_run_start(self, event: RunStart) -> Any:
+    def on_run_start(self, event: RunStart) -> object:
         for monitor in self.monitors:
             monitor.check(event)
         if not event.resumed:
             self.reset()
 
-    def on_val_end(self, event: ValEnd | EpochEnd) -> Any:
+    def on_val_end(self, event: ValEnd | EpochEnd) -> object:
         fresh = [(monitor, monitor.read(event)) for monitor in self.monitors]
-        return [self.see(monitor, value, event) for monitor, value in fresh if value is not None]
+        return [self.update(monitor, value, event) for monitor, value in fresh if value is not None]
 
-    def on_epoch_end(self, event: EpochEnd) -> Any:
+    def on_epoch_end(self, event: EpochEnd) -> object:
         return self.on_val_end(event)
 
 
 class Bests(Watcher):
-    """Keeps, for each monitor, the epoch, step and all metrics of its best moment."""
+    """Keeps, for each monitor, the epoch, step and all metrics of its best moment.
+
+    The class's name is a key in checkpoints, so it must not change.
+    """
 
     def __init__(self, best: Monitor | Iterable[Monitor]) -> None:
         super().__init__(*monitors(best))
@@ -124,7 +145,7 @@ class Bests(Watcher):
     def reset(self) -> None:
         self.rows = {}
 
-    def see(self, monitor: Monitor, value: float, event: ValEnd | EpochEnd) -> None:
+    def update(self, monitor: Monitor, value: float, event: ValEnd | EpochEnd) -> None:
         best = self.rows.get(monitor.name, {}).get(monitor.name, monitor.worst)
         if monitor.better(value, best):
             self.rows[monitor.name] = {"epoch": event.epoch, "step": event.step, **event.metrics}
@@ -132,7 +153,7 @@ class Bests(Watcher):
     def on_epoch_end(self, event: EpochEnd) -> None:
         super().on_epoch_end(event)
         for name, row in self.rows.items():
-            if row["step"] == event.step:  # The epoch's training means come after its validation.
+            if row["step"] == event.step:  # Add the training means, which follow the validation.
                 self.rows[name] = {"epoch": event.epoch, "step": event.step, **event.metrics}
 
     def state_dict(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from engine import EpochEnd, Every, IterEnd, RunStart, ScaleLR, ValEnd
 from sinks.control.monitor import Monitor, Watcher, one_monitor
@@ -13,10 +13,24 @@ from sinks.support import checks
 
 
 class WarmupCosine:
-    """A linear rise from `start_factor` to 1, then half a cosine down to `min_lr_ratio`.
+    """Raises the learning rate in a line, and then lowers it along half a cosine.
 
-    Warm-up lasts the larger of its two lengths. The horizon defaults to the run's length, and past
-    it the floor holds. Each parameter group is scaled from its own base rate.
+    Each parameter group is scaled from its own base rate.
+
+    Args:
+        warmup_epochs: The length of the rise in epochs.
+        warmup_steps: Its length in steps. The longer of the two counts.
+        start_factor: The factor on the base rate at the first step. It rises to 1.
+        min_lr_ratio: The factor at the end of the cosine, which holds from then on.
+        total_epochs: The epoch at which the cosine ends. By default, the end of the run.
+        total_steps: The same in steps. Give at most one of the two.
+        optimizer: The optimizer to scale, or its name in the engine's state. By default, all of
+            them.
+
+    Example:
+        >>> from sinks import WarmupCosine
+        >>> schedule = WarmupCosine(warmup_steps=5, min_lr_ratio=0.1)
+        >>> result = trainer.attach(schedule).fit(train_loader, epochs=2, evals=evals)
     """
 
     def __init__(
@@ -71,9 +85,20 @@ class WarmupCosine:
 
 
 class Plateau(Watcher):
-    """Multiplies the rate by `factor` each time `patience` values in a row bring no improvement.
+    """Lowers the learning rate each time a metric has stopped improving.
 
-    It counts as `EarlyStopping` does, so torch's `patience=n` is `n + 1` here.
+    Args:
+        monitor: The metric to watch.
+        factor: What the rate is multiplied by each time.
+        patience: How many values in a row must bring no improvement. It counts as `EarlyStopping`
+            does, so torch's `patience=n` is `n + 1` here.
+        optimizer: The optimizer to scale, or its name in the engine's state. By default, all of
+            them.
+
+    Example:
+        >>> from sinks import Monitor, Plateau
+        >>> plateau = Plateau(Monitor("val/acc", "max"), factor=0.5, patience=2)
+        >>> result = trainer.attach(plateau).fit(train_loader, epochs=2, evals=evals)
     """
 
     def __init__(
@@ -98,7 +123,7 @@ class Plateau(Watcher):
         super().on_run_start(event)
         return ScaleLR(self._scale, self._optimizer)
 
-    def see(self, monitor: Monitor, value: float, event: ValEnd | EpochEnd) -> ScaleLR:
+    def update(self, monitor: Monitor, value: float, event: ValEnd | EpochEnd) -> ScaleLR:
         if monitor.better(value, self._best):
             self._best, self._waited = value, 0
         else:
@@ -118,9 +143,20 @@ class TorchScheduler:
     """Steps a torch scheduler at a cadence, and saves its state.
 
     The scheduler sets rates itself, so no `ScaleLR` may touch the same optimizer.
+
+    Args:
+        scheduler: Any `torch.optim.lr_scheduler` but `ReduceLROnPlateau`, for which see `Plateau`.
+        every: How often to call its `step()`.
+
+    Example:
+        >>> from torch.optim.lr_scheduler import StepLR
+        >>> from engine import Every
+        >>> from sinks import TorchScheduler
+        >>> schedule = TorchScheduler(StepLR(optimizer, step_size=1), Every(epochs=1))
+        >>> result = trainer.attach(schedule).fit(train_loader, epochs=2, evals=evals)
     """
 
-    def __init__(self, scheduler: Any, every: Every) -> None:
+    def __init__(self, scheduler: LRScheduler, every: Every) -> None:
         if isinstance(scheduler, ReduceLROnPlateau):
             raise TypeError(
                 "ReduceLROnPlateau follows a metric, not a cadence. Use Plateau(monitor, "
@@ -143,8 +179,8 @@ class TorchScheduler:
         if self._clock.at_epoch(event.epoch):
             self._scheduler.step()
 
-    def state_dict(self) -> Any:
+    def state_dict(self) -> dict[str, Any]:
         return self._scheduler.state_dict()
 
-    def load_state_dict(self, state: Any) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self._scheduler.load_state_dict(state)

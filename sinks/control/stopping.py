@@ -11,13 +11,24 @@ from typing import Any
 from engine import Abort, Closed, EpochEnd, IterEnd, RunEnd, RunStart, Stop, ValBatch, ValEnd
 from sinks.control.monitor import Monitor, Watcher, one_monitor
 from sinks.support import checks
+from sinks.support.platform import STOP_SIGNALS
 
 
 class EarlyStopping(Watcher):
-    """Stops once `patience` looks in a row have brought no improvement.
+    """Stops the run when a metric has stopped improving.
 
-    It looks at every `interval`-th fresh value. With `check_finite`, a NaN or an infinity stops
-    the run at once. `best` is the best value so far.
+    The attribute `best` is the best value so far. The stop is final: a resume does not go on.
+
+    Args:
+        monitor: The metric to watch.
+        patience: How many checks in a row may bring no improvement before it stops.
+        check_finite: Stop at once on a NaN or an infinity.
+        interval: Check only every `interval`-th value.
+
+    Example:
+        >>> from sinks import EarlyStopping, Monitor
+        >>> stopper = EarlyStopping(Monitor("val/acc", "max"), patience=5)
+        >>> result = trainer.attach(stopper).fit(train_loader, epochs=2, evals=evals)
     """
 
     def __init__(
@@ -33,7 +44,7 @@ class EarlyStopping(Watcher):
     def reset(self) -> None:
         self.best, self._waited, self._seen = self.monitors[0].worst, 0, 0
 
-    def see(self, monitor: Monitor, value: float, event: ValEnd | EpochEnd) -> Stop | None:
+    def update(self, monitor: Monitor, value: float, event: ValEnd | EpochEnd) -> Stop | None:
         self._seen += 1
         if self._seen % self._interval:
             return None
@@ -45,9 +56,8 @@ class EarlyStopping(Watcher):
         self._waited += 1
         if self._waited < self._patience:
             return None
-        return Stop(
-            f"early stop: no gain on {monitor.name} {self.best:.4g} in {self._waited} checks"
-        )
+        stalled = f"no gain on {monitor.name} {self.best:.4g} in {self._waited} checks"
+        return Stop(f"early stop: {stalled}")
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best, "waited": self._waited, "seen": self._seen}
@@ -61,6 +71,10 @@ class StopOnNonFinite:
 
     It never waits for the device. On the CPU it stops on that very step. On a GPU or several
     ranks it stops once the value has come over, at most 32 steps later.
+
+    Example:
+        >>> from sinks import StopOnNonFinite
+        >>> result = trainer.attach(StopOnNonFinite()).fit(train_loader, epochs=2, evals=evals)
     """
 
     def __init__(self) -> None:
@@ -83,7 +97,17 @@ class StopOnNonFinite:
 
 
 class TimeLimit:
-    """Stops at the first boundary `seconds` into this `fit`. A resume gets as long again."""
+    """Stops the run after a time, in a way that can be resumed.
+
+    It stops after the first step or validation that ends past the limit.
+
+    Args:
+        seconds: The time from the start of this `fit`. A resume gets as long again.
+
+    Example:
+        >>> from sinks import TimeLimit
+        >>> result = trainer.attach(TimeLimit(3600)).fit(train_loader, epochs=2, evals=evals)
+    """
 
     def __init__(self, seconds: float) -> None:
         checks.number("seconds", seconds)
@@ -106,20 +130,25 @@ class StopOnSignal:
     The step in hand finishes, a validation is abandoned, and the run saves and drains. `fit` then
     raises `KeyboardInterrupt`, or `SystemExit(128 + signal)`. A second Ctrl-C aborts at once.
     Python delivers signals to the main thread only, so on another thread this does nothing.
+
+    Example:
+        >>> from sinks import Checkpoints, StopOnSignal
+        >>> trainer = trainer.attach(StopOnSignal(), Checkpoints("checkpoints"))
+        >>> result = trainer.fit(train_loader, epochs=2)
     """
 
     def __init__(self) -> None:
-        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-        self._stops = {each: Stop(f"received {each.name}", final=False) for each in numbers}
-        self._before: dict[signal.Signals, Any] = {}
+        self._stops = {n: Stop(f"received {n.name}", final=False) for n in STOP_SIGNALS}
+        self._old_handlers: dict[signal.Signals, Any] = {}
         self._received: signal.Signals | None = None
         self._interrupted_at = math.inf
 
     def on_run_start(self, event: RunStart) -> None:
         self._received, self._interrupted_at = None, math.inf
+        # If two of these are attached, the first one takes the signals.
         taken = isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), type(self))
         if threading.current_thread() is threading.main_thread() and not taken:
-            self._before = {each: signal.signal(each, self._receive) for each in self._stops}
+            self._old_handlers = {n: signal.signal(n, self._receive) for n in self._stops}
 
     def _receive(self, number: int, frame: object) -> None:
         if number == signal.SIGINT:
@@ -141,8 +170,8 @@ class StopOnSignal:
                 self._received = number
 
     def on_closed(self, event: Closed) -> None:
-        while self._before:
-            number, handler = self._before.popitem()
+        while self._old_handlers:
+            number, handler = self._old_handlers.popitem()
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         received, self._received = self._received, None
         if received == signal.SIGINT:

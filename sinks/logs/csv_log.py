@@ -6,14 +6,23 @@ from collections.abc import Iterable
 
 from sinks.logs.file_log import FileLog
 from sinks.logs.metric_log import Row
-from sinks.support.files import committed
-from sinks.support.text import inert, printable
+from sinks.support import aio
+from sinks.support.files import atomic_path
+from sinks.support.text import escape_formula, printable
 
 
 class CsvLog(FileLog):
-    """Appends rows to the CSV file `path`. Takes the options of `MetricLog`.
+    """Writes the log's rows to a CSV file.
 
     A new metric becomes a new column, blank in the earlier rows. A true NaN is written `nan`.
+
+    Args:
+        path: The file. A fresh run renames an existing one to `NAME.old`.
+        **options: `every`, `per_epoch`, `drop_last` and `errors`, as for `MetricLog`.
+
+    Example:
+        >>> from sinks import CsvLog
+        >>> result = trainer.attach(CsvLog("log.csv")).fit(train_loader, epochs=2, evals=evals)
     """
 
     def _read_header(self) -> int:
@@ -29,13 +38,13 @@ class CsvLog(FileLog):
         before = len(self._titles)
         for name in dict.fromkeys(name for row in rows for name in row):
             if name not in self._columns:
-                title = inert(printable(name))
+                title = escape_formula(printable(name))
                 if title not in self._titles:
                     self._titles.append(title)
                 self._columns[name] = self._titles.index(title)
         if len(self._titles) > before:
-            self._widen(len(self._titles) - before)
-            await self._open()
+            await self._close_file()
+            await aio.run(self._widen, len(self._titles) - before)
         table = []
         for row in rows:
             cells = [""] * len(self._titles)
@@ -45,9 +54,9 @@ class CsvLog(FileLog):
         await self._append(_encode(table), len(rows))
 
     def _widen(self, added: int) -> None:
-        """Rewrite the file with more columns. Rows hold no text, so bytes can do it quickly."""
+        """Rewrite the file with more columns. Rows hold only numbers, so each newline ends a row."""
         with (
-            committed(self.path) as partial,
+            atomic_path(self.path) as partial,
             partial.open("wb") as new,
             self.path.open("rb") as old,
         ):

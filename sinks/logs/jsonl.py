@@ -8,15 +8,24 @@ from sinks.logs.metric_log import Row
 from sinks.support.files import StrPath, resolve
 from sinks.support.text import to_json
 
-ROW_KEYS = ("event", "step", "epoch")
-
 
 class JsonlLog(FileLog):
-    """Appends one JSON object a line to `path`. Takes the options of `MetricLog`."""
+    """Writes the log's rows to a file, as one JSON object a line.
+
+    Args:
+        path: The file. A fresh run renames an existing one to `NAME.old`.
+        **options: `every`, `per_epoch`, `drop_last` and `errors`, as for `MetricLog`.
+
+    Example:
+        >>> from engine import Every
+        >>> from sinks import JsonlLog
+        >>> log = JsonlLog("log.jsonl", every=Every(steps=2))
+        >>> result = trainer.attach(log).fit(train_loader, epochs=2, evals=evals)
+    """
 
     async def write(self, rows: list[Row]) -> None:
-        # One encoder call for the batch. The seam cannot occur inside a name, where a quote would
-        # be escaped.
+        # One encoder call is faster than one a row. Its list is then split between the rows: that
+        # text cannot occur inside a name, where the quotes would be escaped.
         lines = to_json(rows)[1:-1].replace(b'}, {"event": ', b'}\n{"event": ')
         await self._append(lines + b"\n", len(rows))
 

@@ -1,24 +1,43 @@
 """`MetricLog`, which turns events into rows of windowed means."""
 
 import inspect
-import logging
 from collections.abc import Mapping
 from typing import Any, Literal
 
 from engine import EpochEnd, Every, IterEnd, RunEnd, RunStart, ValEnd
 from sinks.support import checks
+from sinks.support.console import logger
 
 Row = dict[str, Any]
+_Moment = IterEnd | ValEnd | EpochEnd | RunEnd
+ROW_KEYS = ("event", "step", "epoch")
+
+
+def is_rate(name: str) -> bool:
+    """Whether a row's key names a learning rate: `lr`, or `lr/...`."""
+    return name.partition("/")[0] == "lr"
 
 
 class MetricLog:
     """Base for loggers: a subclass adds `async def write(self, rows)`.
 
-    An `iter_end` row holds the count-weighted means of the steps since the last one. Steps are
-    counted from the start of the run, or of each epoch with `per_epoch`. An epoch's last steps get
-    a short row unless `drop_last`. With `errors="warn"`, a failed write loses its rows and the run
-    goes on. Everything runs on this subscriber's own background thread, so `write` may block.
-    A subclass that overrides a handler must await `super()`'s too.
+    An `iter_end` row holds the count-weighted means of a window: the steps since the last such row.
+    Each validation and each epoch gets a row too. Everything runs on this subscriber's own
+    background thread, so `write` may block. A subclass that overrides a handler must await
+    `super()`'s too.
+
+    Args:
+        every: The length of a window.
+        per_epoch: Count the steps from the start of each epoch, not of the run.
+        drop_last: Write no short row for the last steps of an epoch or run.
+        errors: With `"warn"`, a failed write loses its rows and the run goes on.
+
+    Example:
+        >>> from sinks import MetricLog
+        >>> class Printer(MetricLog):
+        ...     async def write(self, rows):
+        ...         print(rows)
+        >>> result = trainer.attach(Printer()).fit(train_loader, epochs=2, evals=evals)
     """
 
     def __init__(
@@ -47,7 +66,11 @@ class MetricLog:
         self.__epoch_start = 0
 
     async def write(self, rows: list[Row]) -> None:
-        """Take the next rows, in order. Called about four times a second, never with none."""
+        """Take the next rows, in order. Called about four times a second.
+
+        Args:
+            rows: One or more dicts of `event`, `step`, `epoch`, the metrics and the rates.
+        """
         raise NotImplementedError
 
     async def on_run_start(self, event: RunStart) -> None:
@@ -79,14 +102,12 @@ class MetricLog:
         self.__add("epoch_end", event, event.metrics)
 
     async def on_run_end(self, event: RunEnd) -> None:
-        # A half-full window that a checkpoint holds is left for the resumed run to fill.
+        # If a checkpoint holds the half-full window, the resumed run will fill it and write it.
         if not self.__drop_last and (event.final or not self.__saved):
             self.__close(event)
         await self.flush()
         if self.__lost:
-            logging.getLogger("trainbus").warning(
-                "%s lost %d rows.", type(self).__name__, self.__lost
-            )
+            logger.warning("%s lost %d rows.", type(self).__name__, self.__lost)
             self.__lost = 0
 
     def __end_epoch(self, event: ValEnd | EpochEnd) -> None:
@@ -96,13 +117,13 @@ class MetricLog:
         if self.__per_epoch and not by_epoch:
             self.__sums, self.__open, self.__epoch_start = {}, False, event.step
 
-    def __close(self, event: IterEnd | ValEnd | EpochEnd | RunEnd) -> None:
+    def __close(self, event: _Moment) -> None:
         if self.__open:
             means = {name: total / count for name, (total, count) in self.__sums.items()}
             self.__add("iter_end", event, means)
             self.__sums, self.__open = {}, False
 
-    def __add(self, kind: str, event: Any, metrics: Mapping[str, float]) -> None:
+    def __add(self, kind: str, event: _Moment, metrics: Mapping[str, float]) -> None:
         row = {"event": kind, "step": event.step, "epoch": event.epoch, **metrics, **self.__rates}
         self.__rows.append(row)
 
@@ -115,15 +136,12 @@ class MetricLog:
             if self.__errors == "raise":
                 raise
             if not self.__lost:
-                logging.getLogger("trainbus").warning(
-                    "%s failed, and the run goes on without these rows: %r",
-                    type(self).__name__,
-                    error,
-                )
+                name = type(self).__name__
+                logger.warning("%s failed, and the run goes on without these rows: %r", name, error)
             self.__lost += len(rows)
 
     def state_dict(self) -> dict[str, Any]:
-        self.__saved = True
+        self.__saved = True  # This is the log's only sign that a checkpoint holds its window.
         return {
             "sums": self.__sums,
             "open": self.__open,

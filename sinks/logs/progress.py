@@ -1,16 +1,24 @@
 """What a person sees while a run goes on."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from datetime import timedelta
 from itertools import islice
 from time import monotonic
-from typing import Any
 
 from engine import Closed, EpochEnd, IterEnd, RunEnd, RunStart, ValBatch, ValEnd
 from sinks.control.monitor import Bests, Monitor
 from sinks.support import checks
+from sinks.support.console import describe_best, describe_waits, say, table_lines
 from sinks.support.text import brief, printable
+
+with checks.keeping_random_state():
+    from rich.cells import cell_len
+    from rich.console import Console
+    from rich.live import Live
+    from rich.progress_bar import ProgressBar
+    from rich.table import Column, Table
+    from rich.text import Text
 
 FRAME_SECONDS = 0.2
 PLAIN_LINE_SECONDS = 10.0
@@ -22,30 +30,34 @@ class Progress:
 
     Piped or in a notebook, it prints plain lines. It draws in the background and may skip frames.
     The summary is printed on the training thread, once the run is over.
+
+    Args:
+        best: A `Monitor`, or several. The summary gives the best value of each.
+
+    Example:
+        >>> from sinks import Monitor, Progress
+        >>> progress = Progress(best=Monitor("val/acc", "max"))
+        >>> result = trainer.attach(progress).fit(train_loader, epochs=2, evals=evals)
     """
 
     def __init__(self, *, best: Monitor | Iterable[Monitor] = ()) -> None:
-        checks.quietly_import("rich.live")
         self._bests = Bests(best)
         self.subscribers = (self._bests,) if self._bests.monitors else ()
-        self._console: Any = None
-        self._live: Any = None
+        self._started = False
+        self._live: Live | None = None
 
     async def on_run_start(self, event: RunStart) -> None:
-        from rich.console import Console
-
-        # An explicit file, or rich would draw HTML in a notebook from a thread that is not its.
-        self._console = Console(file=sys.stdout, force_jupyter=False, highlight=False, markup=False)
         self._start, self._began, self._drawn = event, monotonic(), monotonic()
         self._latest: IterEnd | None = None
         self._validating: ValBatch | None = None
         self._columns: list[str] = []
+        self._started = True
         if event.resumed:
-            self._say(f"Resuming at step {event.step:,}, in epoch {event.epoch}.")
-        if self._console.is_interactive and sys.stdout.isatty():
-            from rich.live import Live
-
-            self._live = Live(console=self._console, auto_refresh=False, transient=True)
+            say(f"Resuming at step {event.step:,}, in epoch {event.epoch}.")
+        # In a notebook rich would draw HTML, which is not safe from a background thread.
+        console = Console(file=sys.stdout, force_jupyter=False)
+        if console.is_interactive and sys.stdout.isatty():
+            self._live = Live(console=console, auto_refresh=False, transient=True)
             self._live.start()
 
     async def on_iter_end(self, event: IterEnd) -> None:
@@ -79,31 +91,29 @@ class Progress:
         if self._live:
             self._live.update(_bar(step.step, total, "  ".join(parts)), refresh=True)
         else:
-            self._say("  ".join(parts))
+            say("  ".join(parts))
 
     def _row(self, event: ValEnd | EpochEnd) -> None:
         self._validating = None
-        cells = {"epoch": str(event.epoch), "step": f"{event.step:,}"}
-        cells |= {printable(name): f"{value:.4g}" for name, value in event.metrics.items()}
-        columns = self._columns if cells.keys() <= set(self._columns) else list(cells)
-        widths = {name: max(len(name), 9) + 2 for name in columns}
-        if not self._live or sum(widths.values()) > self._console.width:
-            self._drawn = self._drawn if self._live else monotonic()
-            self._say(f"epoch {event.epoch}  step {event.step:,}  {brief(event.metrics)}")
+        plain = f"epoch {event.epoch}  step {event.step:,}  {brief(event.metrics)}"
+        if not self._live:
+            self._drawn = monotonic()
+            say(plain)
             return
-        if columns != self._columns:
+        cells = {"epoch": str(event.epoch), "step": f"{event.step:,}"}
+        cells |= {name: f"{value:.4g}" for name, value in event.metrics.items()}
+        columns = self._columns if cells.keys() <= set(self._columns) else list(cells)
+        header, row = table_lines([columns, [cells.get(c, "") for c in columns]], "right", 9)
+        console = self._live.console
+        if cell_len(header) > console.width:
+            row = plain
+        elif columns != self._columns:
             self._columns = columns
-            self._say("".join(name.rjust(width) for name, width in widths.items()), "bold")
-        self._say("".join(cells.get(name, "").rjust(width) for name, width in widths.items()))
-
-    def _say(self, line: str, style: str | None = None) -> None:
-        if self._live:
-            self._console.print(line, style=style, emoji=False, soft_wrap=True)
-        else:
-            say(line)
+            console.print(Text(header, "bold"))
+        console.print(Text(row), soft_wrap=True)
 
     def on_run_end(self, event: RunEnd) -> None:
-        if self._console is None:
+        if not self._started:
             return
         self._stop_drawing()
         where = f"step {event.step:,}, epoch {event.epoch}"
@@ -115,13 +125,13 @@ class Progress:
             took = timedelta(seconds=round(monotonic() - self._began))
             say(f"Ended at {where}, after {took}: {printable(event.reason)}")
         for name, row in self._bests.rows.items():
-            say(f"  best {brief({name: row[name]})} at epoch {row['epoch']}, step {row['step']:,}")
+            say(f"  best {describe_best(name, row)}")
         if not idle:
             say(f"  time: {describe_waits(event.waits)}")
 
     def on_closed(self, event: Closed) -> None:
         self._stop_drawing()
-        self._console = None
+        self._started = False
 
     def _stop_drawing(self) -> None:
         if self._live:
@@ -129,21 +139,10 @@ class Progress:
             self._live = None
 
 
-def say(line: str) -> None:
-    """Print a line whatever the terminal's encoding."""
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-
-
-def describe_waits(waits: Mapping[str, float]) -> str:
-    total = sum(waits.values()) or 1.0
-    shown = [(name, seconds) for name, seconds in waits.items() if seconds / total >= 0.005]
-    return printable(", ".join(f"{name} {s:.2f} s ({s / total:.0%})" for name, s in shown))
-
-
-def _bar(done: int, total: int | None, words: str) -> Any:
-    from rich.text import Text
-
-    filled = min(20, 20 * done // total) if total else 0
-    bar = [("━" * filled, "green"), ("─" * (20 - filled) + " ", "bright_black")] if total else []
-    return Text.assemble(*bar, words, no_wrap=True, overflow="ellipsis")
+def _bar(done: int, total: int | None, words: str) -> Table | Text:
+    text = Text(words, no_wrap=True, overflow="ellipsis")
+    if not total:
+        return text
+    line = Table.grid(Column(width=20), Column(ratio=1), padding=(0, 1), expand=True)
+    line.add_row(ProgressBar(total, done, complete_style="green"), text)
+    return line

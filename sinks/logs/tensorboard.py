@@ -3,23 +3,30 @@
 import io
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import aiofiles
-
 from engine import RunStart, pause
-from sinks.logs.jsonl import ROW_KEYS
-from sinks.logs.metric_log import MetricLog, Row
-from sinks.support import checks
-from sinks.support.files import StrPath, fsync, resolve
+from sinks.logs.metric_log import ROW_KEYS, MetricLog, Row, is_rate
+from sinks.support import aio, checks
+from sinks.support.files import StrPath, resolve
+from sinks.support.platform import fsync
 
 
 class TensorBoardLog(MetricLog):
-    """Writes event files into `folder`. Takes the options of `MetricLog`.
+    """Writes the log's rows as TensorBoard scalars. It needs the `tensorboard` extra.
 
     An epoch's training means are tagged `epoch/train/...`. It frames the records itself, because
     TensorBoard's writer has a thread that cannot be paused and files that cannot be cut back.
+
+    Args:
+        folder: Where the event files go.
+        **options: `every`, `per_epoch`, `drop_last` and `errors`, as for `MetricLog`.
+
+    Example:
+        >>> from sinks import TensorBoardLog
+        >>> log = TensorBoardLog("board")
+        >>> result = trainer.attach(log).fit(train_loader, epochs=2, evals=evals)
     """
 
     def __init__(self, folder: StrPath, **options: Any) -> None:
@@ -35,12 +42,7 @@ class TensorBoardLog(MetricLog):
         await super().on_run_start(event)
         if not event.resumed:
             self._sizes = {}
-        self._folder.mkdir(parents=True, exist_ok=True)
-        for path in self._folder.glob("events.out.tfevents.*.trainbus"):
-            if path.name in self._sizes:
-                os.truncate(path, min(self._sizes[path.name], path.stat().st_size))
-            else:  # Written after the checkpoint. Without "tfevents" in its name it is not shown.
-                path.rename(path.with_name(path.name.replace("tfevents", "superseded")))
+        await aio.run(self._rewind)
         # A new file with a start marker, which tells a running TensorBoard to forget later steps.
         self._current = f"events.out.tfevents.{time.time():.6f}.trainbus"
         self._sizes[self._current] = 0
@@ -48,6 +50,16 @@ class TensorBoardLog(MetricLog):
         version = self._proto.Event(wall_time=time.time(), file_version="brain.Event:2")
         start = self._proto.Event(wall_time=time.time(), step=event.step + 1, session_log=marker)
         await self._append([version, start])
+        await aio.fsync(self._folder)
+
+    def _rewind(self) -> None:
+        """Cut the event files back to the sizes that the checkpoint recorded."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        for path in self._folder.glob("events.out.tfevents.*.trainbus"):
+            if path.name in self._sizes:
+                os.truncate(path, min(self._sizes[path.name], path.stat().st_size))
+            else:  # Written after the checkpoint. Without "tfevents" in its name it is not shown.
+                path.rename(path.with_name(path.name.replace("tfevents", "superseded")))
 
     async def write(self, rows: list[Row]) -> None:
         await self._append(map(self._event, rows))
@@ -58,21 +70,25 @@ class TensorBoardLog(MetricLog):
             if row["event"] == "epoch_end":
                 tag = f"epoch/{name}" if name.startswith("train/") else None
             else:
-                is_rate = name.partition("/")[0] == "lr"
-                tag = None if name in ROW_KEYS or (is_rate and row["event"] == "val_end") else name
+                repeated = is_rate(name) and row["event"] == "val_end"
+                tag = None if name in ROW_KEYS or repeated else name
             if tag:
                 event.summary.value.add(tag=tag, simple_value=value)
         return event
 
-    async def _append(self, events: Any) -> None:
+    async def _append(self, events: Iterable[Any]) -> None:
         records = io.BytesIO()
         writer = self._framing.RecordWriter(records)
         for number, event in enumerate(events, 1):
             writer.write(event.SerializeToString())  # Its checksum is computed in pure Python.
             if number % 20 == 0:
                 await pause()
-        async with aiofiles.open(self._folder / self._current, "ab") as file:
-            self._sizes[self._current] += await file.write(records.getvalue())
+        file = await aio.open_to_append(self._folder / self._current)
+        try:
+            await aio.append(file, records.getvalue())
+        finally:
+            await file.close()
+        self._sizes[self._current] += records.tell()
 
     def state_dict(self) -> dict[str, Any]:
         if self._sizes.get(self._current):

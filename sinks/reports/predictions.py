@@ -7,20 +7,29 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import aiofiles
-
 from engine import ValEnd, pause
-from sinks.support.files import StrPath, committed, resolve
+from sinks.support import aio
+from sinks.support.files import StrPath, resolve
 from sinks.support.text import to_json
 
 SLICE_RECORDS = 200
 
 
 class Predictions:
-    """Writes each split's records as a JSON list, in data order, in the background.
+    """Writes each validation's records as JSON lists, in data order, in the background.
 
-    `template` is a path that may use `{split}`, `{epoch}` and `{step}`. A split whose step returns
-    no records gets no file.
+    A split whose step returns no records gets no file.
+
+    Args:
+        template: The path of a file. It may use `{split}`, `{epoch}` and `{step}`.
+
+    Example:
+        >>> from engine import Eval
+        >>> from sinks import Predictions
+        >>> def predict(batch):
+        ...     return [{"label": label} for label in model(batch[0]).argmax(1)]
+        >>> trainer = trainer.attach(Predictions("predictions/{split}-{epoch}.json"))
+        >>> result = trainer.fit(train_loader, epochs=1, evals={"val": Eval(val_loader, predict)})
     """
 
     def __init__(self, template: StrPath) -> None:
@@ -69,6 +78,4 @@ async def _write(path: Path, records: Sequence[Mapping[str, Any]]) -> None:
     for start in range(0, len(records), SLICE_RECORDS):
         slices.append(to_json(records[start : start + SLICE_RECORDS])[1:-1])
         await pause()  # Encoding holds the interpreter, which training needs between torch calls.
-    with committed(path) as partial:
-        async with aiofiles.open(partial, "wb") as file:
-            await file.write(b"[%s]\n" % b",\n".join(slices))
+    await aio.atomic_write(path, b"[%s]\n" % b",\n".join(slices))

@@ -10,9 +10,10 @@ from typing import Any
 
 from engine import RunEnd, RunStart
 from sinks.control.monitor import Bests, Monitor
-from sinks.logs.progress import say
 from sinks.reports import spreadsheet
-from sinks.support.files import Lock, StrPath, committed, fsync, resolve
+from sinks.support.console import say
+from sinks.support.files import StrPath, atomic_path, atomic_write, resolve
+from sinks.support.platform import file_lock, fsync
 from sinks.support.text import brief, printable
 
 LOCK_SECONDS = 60.0
@@ -24,6 +25,16 @@ class ResultsTable(Bests):
     A row holds that moment's epoch, step and metrics, then `extra`, `time` and `best_by`. Each is
     added once, whatever is killed or resumed. It all happens on the training thread, after the
     last step.
+
+    Args:
+        path: The CSV file, which many runs may share.
+        best: A `Monitor`, or several. Each gets a row.
+        extra: More columns for these rows, such as the seed.
+
+    Example:
+        >>> from sinks import Monitor, ResultsTable
+        >>> table = ResultsTable("results.csv", best=Monitor("val/acc", "max"), extra={"seed": 0})
+        >>> result = trainer.attach(table).fit(train_loader, epochs=2, evals=evals)
     """
 
     def __init__(
@@ -46,7 +57,7 @@ class ResultsTable(Bests):
         if taken := self._extra.keys() & {"epoch", "step", "time", "best_by"}:
             raise ValueError(f"The table fills in {sorted(taken)} itself. Rename that in extra.")
         self.name = self._path.name
-        self._notes = self._path.with_name(f".{self._path.name}.runs")
+        self._receipts = self._path.with_name(f".{self._path.name}.runs")
         self._run, self._writes = uuid.uuid4().hex, False
 
     def reset(self) -> None:
@@ -57,13 +68,15 @@ class ResultsTable(Bests):
         super().on_run_start(event)
         self._writes = event.writes
         if self._writes:
-            self._notes.mkdir(parents=True, exist_ok=True)  # Fail now if the place is not writable.
+            self._receipts.mkdir(
+                parents=True, exist_ok=True
+            )  # Fail now if the place is not writable.
 
     def on_run_end(self, event: RunEnd) -> None:
         if not (self._writes and event.final) or event.failed:
             return
         now, rows = datetime.now().astimezone().isoformat(timespec="seconds"), {}
-        for name in (each.name for each in self.monitors if each.name in self.rows):
+        for name in (m.name for m in self.monitors if m.name in self.rows):
             row = self.rows[name]
             scores = {key: value for key, value in row.items() if "/" in key}
             say(f"Best by {printable(name)}: epoch {row['epoch']}  {brief(scores)}")
@@ -71,11 +84,10 @@ class ResultsTable(Bests):
             rows[key] = {**row, **self._extra, "time": now, "best_by": name}
         beside = self._path.with_name(f"{self._path.stem}.unmerged-{self._run[:8]}.csv")
         try:
-            with Lock(self._notes / "lock").waiting(LOCK_SECONDS):
+            with file_lock(self._receipts / "lock", LOCK_SECONDS):
                 self._add(rows)
-        except (spreadsheet.Unclear, OSError) as error:
-            with committed(beside) as partial:
-                partial.write_bytes(spreadsheet.extend(b"", list(rows.values())))
+        except (spreadsheet.AmbiguousTable, OSError) as error:
+            atomic_write(beside, spreadsheet.extend(b"", list(rows.values())))
             warnings.warn(
                 f"{self._path} is unchanged, since {error}. The new rows are in {beside.name}. "
                 "Mend the table and resume the finished run to add them.",
@@ -87,31 +99,31 @@ class ResultsTable(Bests):
     def _add(self, rows: dict[str, dict[str, Any]]) -> None:
         """Commit the rows that are not in the table yet.
 
-        A row's receipt names the draft that holds the row, and is written before that draft
-        replaces the table. So the row is in exactly if it has a receipt whose draft is gone.
+        The table cannot say which rows are ours, since people edit it. So the new table is written
+        as a draft, then each new row gets a receipt file that names the draft, and then the draft
+        is renamed over the table. That rename is atomic. So wherever a kill falls, a row is in the
+        table exactly if it has a receipt and the draft that it names is gone.
         """
-        receipts = {key: self._notes / key for key in rows}
-        new = [
-            k
-            for k, r in receipts.items()
-            if not r.exists() or (self._notes / r.read_text()).exists()
-        ]
+        new = [key for key in rows if not self._was_added(key)]
         if not new:
             return
         old = b""
         if self._path.exists():
             with self._path.open("rb") as file:
                 old = file.read(spreadsheet.MAX_BYTES + 1)
-        draft = self._notes / f"{self._run}.draft"
-        with committed(draft) as partial:
+        draft = self._receipts / f"{self._run}.draft"
+        with atomic_path(draft) as partial:
             partial.write_bytes(spreadsheet.extend(old, [rows[key] for key in new]))
             if old:
                 shutil.copymode(self._path, partial)
         for key in new:
-            with committed(receipts[key]) as partial:
-                partial.write_text(draft.name)
+            atomic_write(self._receipts / key, draft.name.encode())
         draft.replace(self._path)
         fsync(self._path.parent)
+
+    def _was_added(self, key: str) -> bool:
+        receipt = self._receipts / key
+        return receipt.exists() and not (self._receipts / receipt.read_text()).exists()
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "run": self._run}

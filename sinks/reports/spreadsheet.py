@@ -1,38 +1,43 @@
 """Adds rows to a CSV file in the way that a spreadsheet last saved it."""
 
-import codecs
 import csv
 import io
+import math
 import re
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
-from sinks.support.text import inert
+from charset_normalizer import from_bytes
+
+from sinks.support.text import escape_formula
 
 MAX_BYTES = 20_000_000
 _DELIMITERS = ",;\t|"
-_BOMS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _DECIMAL = re.compile(r"\s*[-+−]?\d*([.,])\d+([eE][-+]?\d+)?\s*%?\s*")
-_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")  # Like 1,234, which tells nothing.
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")  # Like 1,234: either kind of mark.
 
 Record = tuple[list[str], str]
 """A row's cells, and its text exactly as it stands in the file, without the line's end."""
 
 
-class Unclear(ValueError):
+class AmbiguousTable(ValueError):
     """The table cannot be extended without guessing."""
 
 
 def extend(old: bytes, rows: Sequence[Mapping[str, Any]]) -> bytes:
     """The file with `rows` added. Old cells keep their very text; new columns go on the right."""
     if len(old) > MAX_BYTES:
-        raise Unclear(f"it is larger than {MAX_BYTES // 1_000_000} MB")
-    text, bom, encoding = _decode(old)
+        raise AmbiguousTable(f"it is larger than {MAX_BYTES // 1_000_000} MB")
+    # Left to judge how natural the text looks, it takes a short UTF-8 table with "€" for cp1252.
+    # With a sample of one byte and no threshold, it picks the first encoding that fits every byte.
+    decoded = from_bytes(
+        old, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS
+    ).best()
+    if decoded is None or "\0" in (text := str(decoded)):
+        raise AmbiguousTable("it is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV")
+    encoding = "utf_8_sig" if decoded.bom and decoded.encoding == "utf_8" else decoded.encoding
     names = list(dict.fromkeys(name for row in rows for name in row))
     ending = re.search(r"\r\n|\n|\r", text)
     delimiter, records, top = _parse(text, names) if text.strip() else (",", [([], "")], 0)
@@ -42,14 +47,16 @@ def extend(old: bytes, rows: Sequence[Mapping[str, Any]]) -> bytes:
 
     titles = [_key(cell) for cell in records[top][0]]
     if twice := [name for name in names if titles.count(_key(name)) > 1]:
-        raise Unclear(f"it has two columns named {twice[0]!r}")
+        raise AmbiguousTable(f"it has two columns named {twice[0]!r}")
     for number, (cells, _) in enumerate(records[top + 1 :], top + 2):
         if any(cell.strip() for cell in cells[len(titles) :]):
-            raise Unclear(f"row {number} has more cells than the header")
+            raise AmbiguousTable(f"row {number} has more cells than the header")
     added = [name for name in names if _key(name) not in titles]
     lines = [raw for _, raw in records]
     if added:
-        lines[top] += delimiter * bool(titles) + _join([inert(name) for name in added], delimiter)
+        lines[top] += delimiter * bool(titles) + _join(
+            [escape_formula(name) for name in added], delimiter
+        )
         titles += [_key(name) for name in added]
         for index, (cells, raw) in enumerate(records[top + 1 :], top + 1):
             lines[index] = raw + delimiter * (len(titles) - len(cells)) if raw else raw
@@ -62,25 +69,13 @@ def extend(old: bytes, rows: Sequence[Mapping[str, Any]]) -> bytes:
     newline = ending[0] if ending else "\n"
     text = newline.join([*lines, *blank_end]) + newline
     try:
-        return bom + text.encode(encoding)
+        return text.encode(encoding)
     except UnicodeEncodeError:  # Windows-1252 cannot hold the new text. Excel reads this too.
-        return codecs.BOM_UTF8 + text.encode(errors="backslashreplace")
+        return text.encode("utf_8_sig", "backslashreplace")
 
 
 def _key(title: str) -> str:
     return title.strip().removeprefix("'")
-
-
-def _decode(data: bytes) -> tuple[str, bytes, str]:
-    bom = next((mark for mark in _BOMS if data.startswith(mark)), b"")
-    for encoding in [_BOMS[bom]] if bom else ["utf-8", "cp1252"]:
-        try:
-            text = data[len(bom) :].decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text, bom, encoding
-    raise Unclear("it is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV")
 
 
 def _parse(text: str, names: list[str]) -> tuple[str, list[Record], int]:
@@ -97,13 +92,15 @@ def _parse(text: str, names: list[str]) -> tuple[str, list[Record], int]:
     best = max((score for score, *_ in found), default=0)
     if best < 2:
         if not found or (failure and '"' in text):
-            raise Unclear(f"its quotes do not pair up ({failure})")
-        raise Unclear(f"no row of it is a header with columns like {names[:3]}, spelt just so")
+            raise AmbiguousTable(f"its quotes do not pair up ({failure})")
+        raise AmbiguousTable(
+            f"no row of it is a header with columns like {names[:3]}, spelt just so"
+        )
     (_, delimiter, records, scores), *rivals = [each for each in found if each[0] == best]
     if rivals:
-        raise Unclear("its rows use more than one delimiter")
+        raise AmbiguousTable("its rows use more than one delimiter")
     if sum(score >= 2 for score in scores) > 1:
-        raise Unclear("it has more than one header row")
+        raise AmbiguousTable("it has more than one header row")
     return delimiter, records, scores.index(best)
 
 
@@ -117,6 +114,7 @@ def _records(text: str, delimiter: str) -> list[Record]:
 
 
 def _decimal_mark(body: list[Record], titles: list[str], ours: set[str], delimiter: str) -> str:
+    """The mark in the columns of `ours`, or if they show none, the mark in the other columns."""
     seen: dict[bool, dict[str, str]] = {True: {}, False: {}}
     for cells, _ in body:
         for title, cell in zip(titles, cells, strict=False):
@@ -124,18 +122,20 @@ def _decimal_mark(body: list[Record], titles: list[str], ours: set[str], delimit
                 seen[title in ours].setdefault(match[1], cell)
     marks = seen[True] or seen[False]
     if len(marks) > 1:
-        raise Unclear(
+        raise AmbiguousTable(
             f"it has both decimal points and decimal commas: {marks['.']} and {marks[',']}"
         )
     if not marks and delimiter == ";":
-        raise Unclear("it has semicolons, and no number that shows which decimal mark to use")
+        raise AmbiguousTable(
+            "it has semicolons, and no number that shows which decimal mark to use"
+        )
     return next(iter(marks), ".")
 
 
-def _cell(value: Any, mark: str) -> str:
+def _cell(value: object, mark: str) -> str:
     if isinstance(value, Real) and not isinstance(value, bool):
-        return inert(str(value)) if value == -float("inf") else str(value).replace(".", mark)
-    return "" if value is None else inert(str(value))
+        return escape_formula(str(value)) if value == -math.inf else str(value).replace(".", mark)
+    return "" if value is None else escape_formula(str(value))
 
 
 def _join(cells: list[str], delimiter: str) -> str:

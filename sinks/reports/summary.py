@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from engine import EpochEnd, ValEnd
 from sinks.checkpoints.store import WEIGHTS, WHOLE, Store
-from sinks.control.monitor import Monitor
+from sinks.control.monitor import Bests, Monitor
 from sinks.logs.jsonl import read_rows
+from sinks.logs.metric_log import is_rate
 from sinks.support.files import StrPath, resolve
+from sinks.support.layout import CHECKPOINTS, LOG, RECORD
 
-RECORD, LOG, REPORT = "run.json", "log.jsonl", "report.html"
-CHECKPOINTS, PREDICTIONS = "checkpoints", "predictions"
 RECORD_FORMAT = 1
 
 Curve = tuple[list[int], list[float]]
@@ -21,6 +22,8 @@ Curve = tuple[list[int], list[float]]
 
 @dataclass
 class Summary:
+    """What `run.json`, the log and the checkpoint folder say of a run."""
+
     folder: Path
     record: dict[str, Any]
     status: str
@@ -28,12 +31,17 @@ class Summary:
     epoch: int
     curves: dict[str, Curve]
     """Steps and values: the log's windows for training, and each validation."""
-    bests: dict[str, dict[str, Any]]
+    bests: dict[str, dict[str, float]]
+    """For each monitor, the epoch, step and monitored values of its best moment."""
     checkpoints: list[Path]
 
     @property
     def ending(self) -> dict[str, Any]:
         return self.record["attempts"][-1].get("end") or {}
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return dict(self.record["attempts"][-1]["config"])
 
     @property
     def latest(self) -> dict[str, float]:
@@ -69,25 +77,19 @@ def summarise(folder: StrPath) -> Summary:
     else:
         status = "live" if store.lock.is_taken() else "crashed"
 
-    watched = [Monitor(**each) for each in record["best"]]
+    bests = Bests(Monitor(**options) for options in record["best"])
     curves: dict[str, Curve] = defaultdict(lambda: ([], []))
-    bests: dict[str, dict[str, Any]] = {}
     step = epoch = 0
     for row in read_rows(folder / LOG) if (folder / LOG).exists() else ():
         kind, step, epoch = row.pop("event"), row.pop("step"), row.pop("epoch")
-        if kind != "epoch_end":
-            for name, value in row.items():
-                if kind == "iter_end" or name.partition("/")[0] != "lr":
-                    steps, values = curves[name]
-                    steps.append(step)
-                    values.append(float(value))
+        for name, value in row.items():
+            if kind == "iter_end" or (kind == "val_end" and not is_rate(name)):
+                steps, values = curves[name]
+                steps.append(step)
+                values.append(float(value))
         if kind != "iter_end":
-            for monitor in watched:
-                if (kind == "epoch_end") == monitor.name.startswith("train/"):
-                    value = float(row.get(monitor.name, math.nan))
-                    if monitor.better(
-                        value, bests.get(monitor.name, {}).get("value", monitor.worst)
-                    ):
-                        bests[monitor.name] = {"value": value, "epoch": epoch, "step": step}
+            # A monitored metric that the row lacks counts as NaN, which is never a best.
+            metrics = {m.name: float(row.get(m.name, math.nan)) for m in bests.monitors}
+            bests.on_val_end((ValEnd if kind == "val_end" else EpochEnd)(step, epoch, metrics))
     files = [*store.files(WHOLE).values(), *store.files(WEIGHTS).values()]
-    return Summary(folder, record, status, step, epoch, dict(curves), bests, files)
+    return Summary(folder, record, status, step, epoch, dict(curves), bests.rows, files)

@@ -1,10 +1,13 @@
 """Checks on the subscribers' arguments, and on optional packages."""
 
+import contextlib
 import importlib
 import math
 import random
+from collections.abc import Iterator
+from importlib import metadata
 from numbers import Integral, Real
-from typing import Any
+from types import ModuleType
 
 from engine import Every
 
@@ -12,6 +15,7 @@ from engine import Every
 def number(
     name: str, value: object, low: float = 0, high: float = math.inf, *, whole: bool = False
 ) -> None:
+    """Refuse an argument that is not a finite number from `low` to `high`."""
     fits = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
     if not (fits and low <= value <= high and value != math.inf):  # type: ignore[operator]
         bounds = f"{low} or more" if high == math.inf else f"from {low} to {high}"
@@ -19,23 +23,32 @@ def number(
 
 
 def cadence(name: str, value: object) -> Every:
+    """Refuse an argument that is not an `Every`."""
     if not isinstance(value, Every):
         raise TypeError(f"{name} needs a unit, like Every(steps=100); got {value!r}")
     return value
 
 
-def quietly_import(module: str) -> Any:
-    """Import on the training thread, undoing any draw from `random`. rich makes one."""
+@contextlib.contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """Undo any draw from `random`, whose stream belongs to training. Importing rich makes one."""
     state = random.getstate()
     try:
-        return importlib.import_module(module)
+        yield
     finally:
         random.setstate(state)
 
 
-def optional(module: str, extra: str) -> Any:
+def installed_version() -> str | None:
+    """The version of trainbus, or None in a clone that is not installed."""
+    return next((found.version for found in metadata.distributions(name="trainbus")), None)
+
+
+def optional(module: str, extra: str) -> ModuleType:
+    """Import a module that only one of trainbus's extras installs, or say how to get it."""
     try:
-        return quietly_import(module)
+        with keeping_random_state():
+            return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(
             f"This needs {module.partition('.')[0]}, from trainbus's `{extra}` extra. "
