@@ -1,0 +1,8 @@
+"""`python -m trainbus` is the `trainbus` command."""
+
+import sys
+
+from sinks.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())
