@@ -164,3 +164,19 @@ def test_alone_it_mirrors_the_other_subscribers_files_and_refuses_another_run(tm
     with pytest.raises(SinkError, match="holds another run"):
         train(tmp_path / "b")
     assert before == {p: p.read_bytes() for p in before}
+
+
+def test_the_last_upload_waits_for_one_that_is_under_way(tmp_path, monkeypatch):
+    upload, active, overlaps = Mirror._upload, [], []
+
+    def slow(self):
+        overlaps.append(len(active))
+        active.append(self)
+        time.sleep(0.5)
+        upload(self)
+        active.pop()
+
+    monkeypatch.setattr(Mirror, "_upload", slow)
+    fit(tmp_path / "run", str(tmp_path / "remote"), At(23, lambda: until(lambda: active)))
+    assert len(overlaps) > 1 and not any(overlaps)
+    assert RunFolder(tmp_path / "new", mirror=str(tmp_path / "remote")).latest().step == 24

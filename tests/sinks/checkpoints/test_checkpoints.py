@@ -224,7 +224,7 @@ def test_a_live_folder_refuses_a_second_run_but_can_be_read(tmp_path):
     )
 
     def intrude():
-        with pytest.raises(RuntimeError, match="Another run"):
+        with pytest.raises(RuntimeError, match="another engine in this process"):
             job().trainer.attach(Checkpoints(tmp_path)).fit([0], steps=1)
         done = python("-c", code, tmp_path, check=False)
         assert (done.stdout, "Another run is writing" in done.stderr) in (
@@ -258,3 +258,11 @@ def test_ties_survive_and_compiled_models_save_plain_keys(wrap, tmp_path):
     assert saved["0.weight"].data_ptr() == saved["1.weight"].data_ptr()
     build().load_state_dict(saved, strict=True)
     assert torch.equal(saved["0.weight"], next(model.parameters()))
+
+
+def test_a_folder_attached_twice_blames_no_other_run(tmp_path):
+    run = job()
+    with pytest.raises(RuntimeError, match=r"attached twice.*trainer\.detach") as caught:
+        run.trainer.attach(Checkpoints(tmp_path), Checkpoints(tmp_path)).fit(run.data, epochs=1)
+    assert "Another run" not in str(caught.value)
+    assert job().trainer.attach(Checkpoints(tmp_path)).fit(run.data, epochs=1).step == 6

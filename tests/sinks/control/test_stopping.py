@@ -105,6 +105,6 @@ def test_replay_tells_when_a_patience_would_have_stopped(tmp_path):
         (lambda: TimeLimit("1h"), "number"),
     ],
 )
-def test_mistakes(call, words):
+def test_a_bad_argument_is_refused_with_the_remedy(call, words):
     with pytest.raises((TypeError, ValueError), match=words):
         call()

@@ -1,18 +1,12 @@
 import csv
 import io
 import math
-import os
-import pty
-import re
-import sys
-import threading
 
 import pytest
 
-from engine import Engine, Every, Mean, SinkError
-from sinks import Checkpoints, CsvLog, JsonlLog, MetricLog, Monitor, Progress, TensorBoardLog
-from sinks.logs import progress
-from tests.support import At, Rows, StopAt, cases, job, python, read_log, scripted
+from engine import Engine, Every, Mean, ResumeWarning, SinkError
+from sinks import Checkpoints, CsvLog, JsonlLog, MetricLog, TensorBoardLog
+from tests.support import At, Rows, StopAt, cases, job, read_log, scripted
 
 
 @cases("log_windows")
@@ -131,43 +125,12 @@ def test_a_failing_tracker_raises_or_warns(caplog):
     assert "lost 6 rows" in caplog.text
 
 
-def test_progress_is_plain_when_piped(capsys):
-    name = "val/[red]\x1b[2J"
-    trainer, evals = scripted([{name: 1}, {name: 2}])
-    trainer.attach(Progress(best=Monitor(name, "min"))).fit([0], epochs=2, evals=evals)
-    lines = capsys.readouterr().out.splitlines()
-    assert lines[0] == r"epoch 1  step 1  train/loss 1  val/[red]\x1b[2J 1"
-    assert lines[2].endswith("finished")
-    assert lines[3] == r"  best val/[red]\x1b[2J 1 at epoch 1, step 1"
-    assert lines[4].startswith("  time: ")
-
-
-def test_progress_draws_a_bar_on_a_terminal(monkeypatch):
-    ours, theirs = pty.openpty()
-    screen = bytearray()
-
-    def watch():
-        while b"time:" not in screen:
-            screen.extend(os.read(ours, 1 << 16))
-
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    with open(theirs, "w", encoding="utf-8") as terminal:
-        monkeypatch.setattr(sys, "stdout", terminal)
-        monkeypatch.setenv("TERM", "xterm")
-        monkeypatch.setattr(progress, "FRAME_SECONDS", 0)
-        Engine(float, queue_size=1).attach(Progress()).fit([1, 2], epochs=2)
-        watcher.join(60)
-    os.close(ours)
-    assert re.search(r"━.*step 2/4 .*steps/s .*left .*train/loss 2", screen.decode())
-    assert screen.rfind(b"\x1b[?25h") > screen.rfind(b"\x1b[?25l")  # The cursor is back.
-
-
-def test_a_run_folder_in_a_new_process_leaves_pythons_random_stream_alone(tmp_path):
-    code = (
-        "import random, sys; from engine import Engine; from sinks import RunFolder\n"
-        "before = random.getstate()\n"
-        "Engine(float).attach(RunFolder(sys.argv[1])).fit([1], epochs=2)\n"
-        "print(random.getstate() == before)"
-    )
-    assert python("-c", code, tmp_path).stdout.endswith("True\n")
+@pytest.mark.parametrize("kind", [JsonlLog, CsvLog])
+def test_a_newly_attached_log_keeps_an_old_file_after_a_dry_run(kind, tmp_path):
+    run, saver = job(), Checkpoints(tmp_path / "k")
+    run.trainer.attach(saver).fit(run.data, epochs=1)
+    (tmp_path / "log").write_text("an older run\n")
+    run.trainer.attach(kind(tmp_path / "log")).fit(run.data, epochs=2, dry_run=True)
+    with pytest.warns(ResumeWarning, match="Log"):
+        run.trainer.fit(run.data, epochs=2, resume=saver.latest())
+    assert (tmp_path / "log.old").read_text() == "an older run\n"

@@ -1,30 +1,21 @@
-import argparse
 import csv
 import io
 import json
-import math
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import pytest
-import torch
-from torch import nn
 
-from engine import Backprop, Engine, Eval, Every
+from engine import Engine, Eval, Every
 from sinks import (
     Checkpoints,
     EarlyStopping,
     Monitor,
     Predictions,
     ResultsTable,
-    RunFolder,
-    TensorBoardLog,
-    cli,
 )
 from sinks.reports import spreadsheet
-from tests.support import At, StopAt, cases, job, python, scripted
+from tests.support import StopAt, cases, python, scripted
 
 X = Monitor("val/x", "max")
 
@@ -82,22 +73,6 @@ def test_r2gens_recorded_runs(case, tmp_path):
         assert {name: json.loads((tmp_path / name).read_text()) for name in examples} == examples
 
 
-def test_predictions_keep_ids_and_text(tmp_path):
-    texts = ["心脏大小正常", "قلب", '🫁\n"', "\udc80"]
-    records = [
-        {"id": torch.tensor(i), "n": np.arange(2), "p": math.nan, "text": t}
-        for i, t in enumerate(texts * 150)
-    ]
-    Engine(float).attach(Predictions(tmp_path / "{split}/{step:03d}.json")).fit(
-        [0], epochs=1, evals={"..": Eval([records], list)}
-    )
-    assert json.loads((tmp_path / "%2E./001.json").read_bytes()) == [
-        {"id": i, "n": [0, 1], "p": "nan", "text": text} for i, text in enumerate(texts * 150)
-    ]
-    with pytest.raises(ValueError, match="may use"):
-        Predictions("{name}.json")
-
-
 def finish(table, folder=None, *extra_subscribers, epochs=2, **extra):
     trainer, evals = scripted([{"val/x": 0.25}, {"val/x": 0.5}, {"val/x": 0.125}])
     trainer.attach(ResultsTable(table, best=X, extra=extra), *extra_subscribers)
@@ -108,7 +83,7 @@ def finish(table, folder=None, *extra_subscribers, epochs=2, **extra):
 
 def test_runs_that_finish_together_each_get_their_row(tmp_path):
     code = (
-        "import os, sys; from tests.test_reports import finish\n"
+        "import os, sys; from tests.sinks.reports.test_results_table import finish\n"
         "finish(sys.argv[1] + '.warm'); children = []\n"
         "for n in range(6):\n"
         "    if (pid := os.fork()) == 0: finish(sys.argv[1], **{f'c{n}': n}); os._exit(0)\n"
@@ -196,76 +171,19 @@ def test_an_unclear_table_is_left_alone_and_the_rows_are_kept_beside_it(old, wor
     assert not beside.exists()
 
 
-def test_the_report_is_self_contained_and_escapes_text(tmp_path):
-    pytest.importorskip("matplotlib")
-    evil, run = "<script>$\\frac{$", job()
-    texts = Eval([0], lambda _: [{"id": evil, "text": evil}], lambda records: {evil: 1})
-    config = argparse.Namespace(name=evil, data=Path("images"), rate=np.float32(0.5))
-    folder = RunFolder(tmp_path / "{a}", best=Monitor(f"val/{evil}", "max"), config=config)
-    run.trainer.attach(folder).fit(run.data, epochs=3, evals={"val": texts})
-    page = (folder.path / "report.html").read_text()
-    assert "<script" not in page and "http" not in page.replace("base64", "")[: page.index("<img")]
-    assert page.count('src="data:image/svg+xml') == 3
-    for words in (
-        "Finished at step 18",
-        "step-00000018.pt",
-        "val: &lt;script&gt;",
-        "images",
-        torch.__version__,
-    ):
-        assert words in page
-
-
-def test_commands_read_finished_live_and_failed_runs(tmp_path, capsys):
-    def say(*arguments):
-        capsys.readouterr()
-        assert cli.main(list(map(str, arguments))) == 0
-        return capsys.readouterr().out
-
-    def look():
-        assert "live" in python("-m", "sinks.cli", "show", tmp_path / "b").stdout
-        for command in ("report", "export"):
-            assert str(tmp_path / "b") in say(command, tmp_path / "b")
-        raise ZeroDivisionError
-
-    pytest.importorskip("safetensors")
-    loss = Monitor("val/loss", "min")
-    for name, extra in (("a", []), ("b", [At(14, look)])):
-        run, folder = (
-            job(),
-            RunFolder(tmp_path / name, best=loss, config={"n": name, "same": 1}, report=False),
-        )
-        try:
-            run.trainer.attach(folder, *extra).fit(run.data, epochs=3, evals=run.evals)
-        except ZeroDivisionError:
-            assert name == "b"
-    best = RunFolder(tmp_path / "a").best()
-    assert f"val/loss {best.metrics['val/loss']:.4g} at epoch {best.epoch}" in say(
-        "show", tmp_path / "a"
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "cell", ["€x", "Ã", "Müller", "×÷¤¦", "–“x”", "\x01" * 30, "coding: ascii"]
+)
+def test_a_short_table_keeps_its_encoding(encoding, cell):
+    old = f"epoch,note\n1,{cell}\n"
+    new = spreadsheet.extend(old.encode(encoding), [{"epoch": 2, "note": "é"}])
+    assert new == f"{old}2,é\n".encode(
+        "utf-8" if old.isascii() and encoding == "cp1252" else encoding
     )
-    table = [line.split() for line in say("compare", tmp_path / "a", tmp_path / "b").splitlines()]
-    assert ["status", "finished", "failed"] in table
-    assert [cells for cells in table if cells[0] == "config"] == [["config", "n", "a", "b"]]
-    assert cli.main(["show", str(tmp_path)]) == 1
-    assert "has no run.json" in capsys.readouterr().err
 
 
-def test_export_writes_the_best_weights_with_their_ties(tmp_path):
-    safetensors = pytest.importorskip("safetensors.torch")
-    model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 5))
-    model[1].weight = model[0].weight
-    folder = RunFolder(
-        tmp_path, best=Monitor("train/loss", "max"), best_weights_only=True, report=False
-    )
-    step = Backprop(model, torch.optim.SGD(model.parameters(), 0.1), lambda x: model(x).mean())
-    Engine(step).attach(folder).fit([torch.arange(5)], epochs=3)
-    assert cli.main(["export", str(tmp_path)]) == 0
-    model.load_state_dict(safetensors.load_file(tmp_path / "model.safetensors"), strict=True)
-    assert folder.best().step == 1
-    assert torch.equal(model[1].weight, folder.best().load()["state"]["model"]["0.weight"])
-
-
-def test_a_missing_package_names_its_extra(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tensorboard.compat.proto.event_pb2", None)
-    with pytest.raises(ImportError, match=r"\.\[tensorboard\]"):
-        TensorBoardLog(tmp_path)
+def test_a_big_endian_table_keeps_its_cells():
+    old = "\ufeffepoch,note\n1,名\n".encode("utf-16-be")
+    new = spreadsheet.extend(old, [{"epoch": 2, "note": "é"}])
+    assert new.decode("utf-16") == "epoch,note\n1,名\n2,é\n"

@@ -1,0 +1,73 @@
+import pytest
+import torch
+from torch import nn
+
+from engine import Backprop, Engine
+from sinks import (
+    Monitor,
+    RunFolder,
+    cli,
+)
+from tests.support import At, job, python
+
+
+def test_commands_read_finished_live_and_failed_runs(tmp_path, capsys):
+    def say(*arguments):
+        capsys.readouterr()
+        assert cli.main(list(map(str, arguments))) == 0
+        return capsys.readouterr().out
+
+    def look():
+        assert "live" in python("-m", "sinks.cli", "show", tmp_path / "b").stdout
+        for command in ("report", "export"):
+            assert str(tmp_path / "b") in say(command, tmp_path / "b")
+        raise ZeroDivisionError
+
+    pytest.importorskip("safetensors")
+    loss = Monitor("val/loss", "min")
+    for name, extra in (("a", []), ("b", [At(14, look)])):
+        run, folder = (
+            job(),
+            RunFolder(tmp_path / name, best=loss, config={"n": name, "same": 1}, report=False),
+        )
+        try:
+            run.trainer.attach(folder, *extra).fit(run.data, epochs=3, evals=run.evals)
+        except ZeroDivisionError:
+            assert name == "b"
+    best = RunFolder(tmp_path / "a").best()
+    assert f"val/loss {best.metrics['val/loss']:.4g} at epoch {best.epoch}" in say(
+        "show", tmp_path / "a"
+    )
+    table = [line.split() for line in say("compare", tmp_path / "a", tmp_path / "b").splitlines()]
+    assert ["status", "finished", "failed"] in table
+    assert [cells for cells in table if cells[0] == "config"] == [["config", "n", "a", "b"]]
+    assert cli.main(["show", str(tmp_path)]) == 1
+    assert "has no run.json" in capsys.readouterr().err
+
+
+def test_export_writes_the_best_weights_with_their_ties(tmp_path):
+    safetensors = pytest.importorskip("safetensors.torch")
+    model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 5))
+    model[1].weight = model[0].weight
+    folder = RunFolder(
+        tmp_path, best=Monitor("train/loss", "max"), best_weights_only=True, report=False
+    )
+    step = Backprop(model, torch.optim.SGD(model.parameters(), 0.1), lambda x: model(x).mean())
+    Engine(step).attach(folder).fit([torch.arange(5)], epochs=3)
+    assert cli.main(["export", str(tmp_path)]) == 0
+    model.load_state_dict(safetensors.load_file(tmp_path / "model.safetensors"), strict=True)
+    assert folder.best().step == 1
+    assert torch.equal(model[1].weight, folder.best().load()["state"]["model"]["0.weight"])
+
+
+def test_compare_aligns_wide_text_and_neither_cuts_nor_interprets_it(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    long = "[red]:smile: " * 40 + "end"
+    for name, config in {"a": {"x": "名名名名名", "y": "1"}, "b": {"x": long, "y": "2"}}.items():
+        folder = RunFolder(name, config=config, report=False, progress=False)
+        Engine(float).attach(folder).fit([1], epochs=1)
+    assert cli.main(["compare", "a", "b"]) == 0
+    assert capsys.readouterr().out.splitlines()[-2:] == [
+        f"config x         名名名名名  {long}",
+        "config y         1           2",
+    ]

@@ -1,0 +1,18 @@
+from tests.support import python
+
+
+def test_a_run_folder_in_a_new_process_leaves_pythons_random_stream_alone(tmp_path):
+    code = (
+        "import random, sys; from engine import Engine; from sinks import RunFolder\n"
+        "before = random.getstate()\n"
+        "Engine(float).attach(RunFolder(sys.argv[1])).fit([1], epochs=2)\n"
+        "print(random.getstate() == before)"
+    )
+    assert python("-c", code, tmp_path).stdout.endswith("True\n")
+
+
+def test_importing_sinks_leaves_pythons_random_stream_alone():
+    code = (
+        "import random, engine; s = random.getstate(); import sinks; print(random.getstate() == s)"
+    )
+    assert python("-c", code).stdout == "True\n"
