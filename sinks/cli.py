@@ -38,12 +38,8 @@ def compare(options: argparse.Namespace) -> None:
     runs = [summarise(folder) for folder in options.runs]
     columns = []
     for folder, run in zip(options.runs, runs, strict=True):
-        column = {
-            "": folder,
-            "status": run.status,
-            "step": f"{run.step:,}",
-            "epoch": str(run.epoch),
-        }
+        column = {"": folder, "status": run.status}
+        column |= {"step": f"{run.step:,}", "epoch": str(run.epoch)}
         column |= {f"best {name}": f"{row[name]:.4g}" for name, row in run.bests.items()}
         column |= {f"last {name}": f"{value:.4g}" for name, value in run.latest.items()}
         for key, value in run.config.items():
@@ -73,9 +69,8 @@ def export(options: argparse.Namespace) -> None:
             checkpoint = store.best(options.best or next(iter(ranking_of(checkpoint))))
     if checkpoint is None:
         raise FileNotFoundError(f"{source} has no such checkpoint yet")
-    target = resolve(
-        options.output or (source.parent if source.is_file() else source) / "model.safetensors"
-    )
+    folder = source.parent if source.is_file() else source
+    target = resolve(options.output or folder / "model.safetensors")
     if target.suffix != ".safetensors":
         raise ValueError(f"The output's name must end in .safetensors; got {target.name}")
     export_weights(checkpoint, options.module, target)

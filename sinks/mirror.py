@@ -1,6 +1,7 @@
 """A copy of a run's files on any fsspec file system."""
 
 import asyncio
+import contextlib
 import json
 import os
 import shutil
@@ -50,9 +51,8 @@ class Mirror:
             # botocore's retries draw their jitter from `random`, which belongs to training.
             once = {"retries": {"total_max_attempts": 1}}
             options["config_kwargs"] = once | options.get("config_kwargs", {})
-        self._fs, self._remote = fsspec.core.url_to_fs(
-            str(url), use_listings_cache=False, **options
-        )
+        options["use_listings_cache"] = False
+        self._fs, self._remote = fsspec.core.url_to_fs(str(url), **options)
         self._outputs: tuple[Path, ...] = ()
         self._sent: Listing | None = None
         self._resumed = self._active = self._down = False
@@ -82,11 +82,9 @@ class Mirror:
             unfinished.unlink()
 
     def _manifest(self) -> Listing:
-        try:
-            files: Listing = json.loads(self._fs.cat_file(f"{self._remote}/{MANIFEST}"))["files"]
-        except FileNotFoundError:
-            return {}
-        return files
+        with contextlib.suppress(FileNotFoundError):
+            return dict(json.loads(self._fs.cat_file(f"{self._remote}/{MANIFEST}"))["files"])
+        return {}
 
     def _connect(self) -> Listing:
         """What the mirror holds. The manifest is fetched once a run."""
@@ -174,12 +172,10 @@ class Mirror:
         for output in self._outputs:
             for path in [output] if output.is_file() else _walk(output):
                 owner = checkpoint_of(path)
-                try:
+                with contextlib.suppress(FileNotFoundError):  # Pruned this moment.
                     if owner.exists() if owner else not path.name.startswith("."):
                         stat = path.stat()
                         found[path] = [stat.st_size, stat.st_mtime_ns]
-                except FileNotFoundError:
-                    continue
         order = sorted(found, key=lambda path: (bool(checkpoint_of(path)), is_checkpoint(path)))
         return {path.relative_to(root).as_posix(): found[path] for path in order}
 

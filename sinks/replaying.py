@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
-from engine import Closed, Engine, EpochEnd, IterEnd, RunStart, Stop, ValEnd
-from sinks.control.monitor import Command
+from engine import Closed, Engine, EpochEnd, IterEnd, RunStart, Save, ScaleLR, Stop, ValEnd
 from sinks.logs.jsonl import read_rows
 from sinks.logs.metric_log import ROW_KEYS, Row, is_rate
 from sinks.support import layout
 from sinks.support.files import StrPath, resolve
+
+Command = Stop | Save | ScaleLR
 
 
 @dataclass(frozen=True)

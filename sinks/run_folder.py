@@ -131,17 +131,15 @@ class RunFolder:
         versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
         if version := checks.installed_version():
             versions["trainbus"] = version
-        attempts.append(
-            {
-                "started": datetime.now().astimezone().isoformat(timespec="seconds"),
-                "step": event.step,
-                "command": shlex.join(sys.orig_argv),
-                "versions": versions,
-                "config": self._config,
-            }
-        )
+        attempt = {
+            "started": datetime.now().astimezone().isoformat(timespec="seconds"),
+            "step": event.step,
+            "command": shlex.join(sys.orig_argv),
+            "versions": versions,
+            "config": self._config,
+        }
         best = [dataclasses.asdict(monitor) for monitor in self._best]
-        return {"format": summary.RECORD_FORMAT, "best": best, "attempts": attempts}
+        return {"format": summary.RECORD_FORMAT, "best": best, "attempts": [*attempts, attempt]}
 
     def on_run_end(self, event: RunEnd) -> None:
         record, self._record = self._record, None

@@ -56,7 +56,7 @@ class Checkpoints(Watcher):
             raise NotADirectoryError(f"Checkpoints takes a folder, and {folder} is a file")
         self.outputs = (self._store.folder,)
         self._every = None if every is None else checks.cadence("every", every)
-        self._clock = None if every is None else every.start()
+        self._clock = every.start() if every else None
         self._keep, self._keep_best, self._weights_only = keep, keep_best, best_weights_only
         # Training runs ahead of the disk, so each thread has its own ranking. The training
         # thread's says when to ask for a save, and the writer's which files to keep.
@@ -80,7 +80,7 @@ class Checkpoints(Watcher):
 
     def on_run_start(self, event: RunStart) -> None:
         super().on_run_start(event)
-        self._clock = None if self._every is None else self._every.start()
+        self._clock = self._every.start() if self._every else None
         if event.writes:
             self._claim(event)
             endless = not (event.steps_per_epoch or event.total_epochs)

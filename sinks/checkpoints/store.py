@@ -122,7 +122,7 @@ class Store:
     def prune(self, kind: str, keep: Collection[int]) -> None:
         for step, path in self.files(kind).items():
             if step not in keep:
-                path.unlink()  # Before its shards, so that a kill leaves no checkpoint without them.
+                path.unlink()  # Before its shards, so a kill leaves no checkpoint without them.
                 self._drop_shards(path)
 
     def _drop_shards(self, path: Path, but: Path | None = None) -> None:

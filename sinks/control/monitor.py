@@ -6,10 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from engine import EpochEnd, RunStart, Save, ScaleLR, Stop, ValEnd
+from engine import EpochEnd, RunStart, ScaleLR, ValEnd
 from sinks.support import checks
-
-Command = Stop | Save | ScaleLR
 
 
 @dataclass(frozen=True)
@@ -114,15 +112,16 @@ class Watcher:
         """Forget an earlier run."""
         raise NotImplementedError
 
-    def update(self, monitor: Monitor, value: float, event: ValEnd | EpochEnd) -> Command | None:
+    def update(self, monitor: Monitor, value: float, event: ValEnd | EpochEnd) -> object:
         """Take a monitor's new value, and answer with a command or None."""
         raise NotImplementedError
 
-    def on_run_start(self, event: RunStart) -> object:
+    def on_run_start(self, event: RunStart) -> ScaleLR | None:
         for monitor in self.monitors:
             monitor.check(event)
         if not event.resumed:
             self.reset()
+        return None
 
     def on_val_end(self, event: ValEnd | EpochEnd) -> object:
         fresh = [(monitor, monitor.read(event)) for monitor in self.monitors]

@@ -54,7 +54,7 @@ class CsvLog(FileLog):
         await self._append(_encode(table), len(rows))
 
     def _widen(self, added: int) -> None:
-        """Rewrite the file with more columns. Rows hold only numbers, so each newline ends a row."""
+        """Rewrite the file with more columns. No cell holds a newline, so each one ends a row."""
         with (
             atomic_path(self.path) as partial,
             partial.open("wb") as new,

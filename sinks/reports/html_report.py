@@ -60,7 +60,7 @@ def _sizes(paths: Iterable[Path]) -> Iterator[tuple[str, str]]:
 
 
 def _charts(run: Summary) -> dict[str, object]:
-    """The template's values for the curves: one chart for each metric, with a line for each split."""
+    """The template's values for the curves: a chart for each metric, a line for each split."""
     try:
         figures = checks.optional("matplotlib.figure", "report")
     except ImportError as error:

@@ -6,7 +6,7 @@ its next call. A call that has begun runs to its end, even if the task that awai
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import aiofiles
 import aiofiles.os
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 async def run(function: Callable[..., T], *args: object) -> T:
     """Call a function that blocks on I/O, such as a checkpoint's commit or an upload."""
-    return cast(T, await aiofiles.os.wrap(function)(*args))
+    return await aiofiles.os.wrap(function)(*args)
 
 
 async def atomic_write(path: Path, data: bytes) -> None:

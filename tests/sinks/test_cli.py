@@ -8,7 +8,7 @@ from sinks import (
     RunFolder,
     cli,
 )
-from tests.support import At, job, python
+from tests.support import At, job, python, scripted
 
 
 def test_commands_read_finished_live_and_failed_runs(tmp_path, capsys):
@@ -65,7 +65,7 @@ def test_compare_aligns_wide_text_and_neither_cuts_nor_interprets_it(tmp_path, c
     long = "[red]:smile: " * 40 + "end"
     for name, config in {"a": {"x": "名名名名名", "y": "1"}, "b": {"x": long, "y": "2"}}.items():
         folder = RunFolder(name, config=config, report=False, progress=False)
-        Engine(float).attach(folder).fit([1], epochs=1)
+        scripted([{}])[0].attach(folder).fit([0], epochs=1)
     assert cli.main(["compare", "a", "b"]) == 0
     assert capsys.readouterr().out.splitlines()[-2:] == [
         f"config x         名名名名名  {long}",

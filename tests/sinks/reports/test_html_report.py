@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from engine import Engine, Eval
+from engine import Eval
 from sinks import (
     Monitor,
     RunFolder,
@@ -36,6 +36,7 @@ def test_the_report_is_self_contained_and_escapes_text(tmp_path):
 
 def test_without_matplotlib_the_report_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    Engine(float).attach(RunFolder(tmp_path)).fit([1], epochs=1)
+    run = job()
+    run.trainer.attach(RunFolder(tmp_path)).fit(run.data, epochs=1)
     page = (tmp_path / "report.html").read_text()
     assert ".[report]" in page and "<img" not in page
