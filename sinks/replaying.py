@@ -1,11 +1,21 @@
 """Feeds a recorded log to deciding subscribers, with no model."""
 
-from collections.abc import Coroutine, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import MappingProxyType
-from typing import Any
 
-from engine import Closed, Engine, EpochEnd, IterEnd, RunStart, Save, ScaleLR, Stop, ValEnd
+from engine import (
+    Closed,
+    Engine,
+    EpochEnd,
+    EpochStart,
+    Event,
+    IterEnd,
+    RunStart,
+    Save,
+    ScaleLR,
+    Stop,
+    ValEnd,
+)
 from sinks.logs.jsonl import read_rows
 from sinks.logs.metric_log import ROW_KEYS, Row, is_rate
 from sinks.support import layout
@@ -52,24 +62,26 @@ def replay(log: StrPath | Iterable[Row], *subscribers: object) -> Replayed:
     commands: list[tuple[int, Command]] = []
     stops: list[Stop] = []
 
-    def send(signal: str, event: Any) -> None:
-        for handler in getattr(bus, signal).receivers.values():
-            for command in _commands(handler(event)):
+    def send(event: Event) -> None:
+        for _, answer in bus.signal(type(event)).send(event, _async_wrapper=_skip_writer):
+            for command in answer if isinstance(answer, list) else filter(None, [answer]):
                 commands.append((event.step, command))
                 if isinstance(command, Stop):
                     stops.append(command)
 
     step = epoch = 0
     try:
-        send("run_start", _start(rows))
+        send(_start(rows))
         for row, following in zip(rows, [*rows[1:], {}], strict=True):
+            if row["epoch"] != epoch and not stops:
+                send(EpochStart(step, epoch := row["epoch"]))
             if stops and row["step"] != step:  # A stop takes effect once its boundary is over.
                 break
-            step, epoch = row["step"], row["epoch"]
+            step = row["step"]
             ends_epoch = following.get("event") == "epoch_end" and following["step"] == step
-            send(row["event"], _event(row, ends_epoch))
+            send(_event(row, ends_epoch))
     finally:
-        send("closed", Closed(step, epoch))
+        send(Closed(step, epoch))
     stop = min(stops, key=lambda each: (not each.final, each.reason), default=None)
     return Replayed(step, epoch, stop.reason if stop else None, tuple(commands))
 
@@ -90,19 +102,11 @@ def _start(rows: list[Row]) -> RunStart:
 def _event(row: Row, ends_epoch: bool) -> IterEnd | ValEnd | EpochEnd:
     numbers = {name: float(value) for name, value in row.items() if name not in ROW_KEYS}
     rates = {name: numbers.pop(name) for name in list(numbers) if is_rate(name)}
-    where = row["step"], row["epoch"], MappingProxyType(numbers)
+    where = row["step"], row["epoch"], numbers
     if row["event"] == "iter_end":
-        return IterEnd(*where, MappingProxyType(dict.fromkeys(numbers, 1)), MappingProxyType(rates))
+        return IterEnd(*where, dict.fromkeys(numbers, 1), rates)
     return ValEnd(*where, ends_epoch=ends_epoch) if row["event"] == "val_end" else EpochEnd(*where)
 
 
-def _commands(answer: Any) -> Iterator[Command]:
-    if isinstance(answer, Command):
-        yield answer
-    elif isinstance(answer, list | tuple | Iterator):
-        for each in answer:
-            yield from _commands(each)
-    elif isinstance(answer, Coroutine):
-        answer.close()  # A writer's, which has not begun.
-    elif answer is not None:
-        raise TypeError(f"A handler returned {answer!r}, which is not Stop, Save or ScaleLR")
+def _skip_writer(handler: object) -> Callable[[object], None]:
+    return lambda event: None

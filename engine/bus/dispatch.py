@@ -88,7 +88,7 @@ class Dispatcher:
         outbox = self._outbox
         while outbox and not self._holds:
             handlers, event = outbox[0]
-            if type(event) is IterEnd and not event.ready:
+            if type(event) is IterEnd and type(event.metrics) is not Frozen and not event.ready:
                 return
             outbox.popleft()
             self._queue(event, handlers, wait=True)

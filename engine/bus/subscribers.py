@@ -7,14 +7,15 @@ import re
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from engine import events
-from engine.protocols import is_stateful
+from engine.commands import Command
+from engine.protocols import WritesFiles, is_stateful
 
 Handler = Callable[[Any], Any]
 Route = tuple[tuple["Subscriber", Handler], ...]
-Answers = list[tuple[Handler, object]]
+Answers = list[tuple[Handler, Command | list[Command] | None]]
 
 
 def method_name(kind: type) -> str:
@@ -73,10 +74,12 @@ def label_of(target: object) -> str:
     return type(target).__name__ + (f"({name})" if isinstance(name, str) else "")
 
 
+def writes_files(target: object) -> TypeGuard[WritesFiles]:
+    return type(getattr(target, "outputs", None)) is tuple  # A user's own may be anything.
+
+
 def outputs_of(target: object) -> tuple[Path, ...]:
-    """The paths that a subscriber says it writes. A user's own `outputs` may be anything."""
-    outputs = getattr(target, "outputs", ())
-    return tuple(p for p in outputs if isinstance(p, Path)) if type(outputs) is tuple else ()
+    return tuple(p for p in target.outputs if isinstance(p, Path)) if writes_files(target) else ()
 
 
 def is_async(handler: Any) -> bool:

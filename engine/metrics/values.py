@@ -81,9 +81,11 @@ def named(output: Any) -> Mapping[str, Any]:
 
 def read(output: Any, size: int, split: str) -> Reading:
     """The metrics in a step's output. Those that are not a `Mean` weigh `size`."""
-    if type(output) is Tensor and output.is_cpu and not output.ndim:  # The usual case.
+    if type(output) is Tensor and output.is_cpu and not output.ndim and not output.is_complex():
+        output = float(output.item())
+    if type(output) is float:  # The usual case: a lone loss.
         name = "train/loss" if split == "train" else f"{split}/loss"
-        return {name: float(output.item())}, {name: size}
+        return {name: output}, {name: size}
     values, counts = {}, {}
     for key, value in named(output).items():
         if not isinstance(key, str):

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from engine.bus.signals import Bus
-from engine.bus.subscribers import Subscriber, is_async, outputs_of
+from engine.bus.subscribers import Subscriber, is_async, writes_files
 from engine.bus.workers import Deferred, WorkerPool
 from engine.events import Frozen, Snapshot
 from engine.protocols import is_stateful
@@ -132,7 +132,7 @@ class Snapshots:
             if True in kinds and not self._ranks.rank:
                 after_pending = self._pool.worker(subscriber).call_after_pending
                 if not is_stateful(target):
-                    written += [after_pending(lambda: None)] if outputs_of(target) else []
+                    written += [after_pending(lambda: None)] if writes_files(target) else []
                 elif False in kinds:  # Both threads change its state, so the worker must catch up.
                     self._pool.wait(after_pending(lambda: None).done, f"queue:{label}")
                 else:

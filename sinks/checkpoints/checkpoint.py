@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 
+from engine import Snapshot
 from sinks.checkpoints import shards
 from sinks.checkpoints.ranking import Places
 from sinks.support.files import StrPath, resolve
-
-NEWEST_FORMAT = 1
 
 
 class DamagedCheckpoint(ValueError):
@@ -71,7 +70,7 @@ class Checkpoint:
             _check_archive(path)
             contents = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
             version = contents["format"]
-            if version <= NEWEST_FORMAT:
+            if version <= Snapshot.FORMAT:
                 shards.verify(path, contents)
                 step, epoch, metrics = (contents[key] for key in ("step", "epoch", "metrics"))
                 return cls(path, step, epoch, metrics, contents.get("best", {}))
@@ -85,7 +84,7 @@ class Checkpoint:
                 f"{path} is damaged or no trainbus checkpoint ({cause})"
             ) from error
         raise ValueError(
-            f"{path} has format {version}, and this trainbus reads up to {NEWEST_FORMAT}. "
+            f"{path} has format {version}, and this trainbus reads up to {Snapshot.FORMAT}. "
             "Upgrade trainbus."
         )
 

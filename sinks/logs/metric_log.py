@@ -56,6 +56,8 @@ class MetricLog:
         self.__per_epoch, self.__drop_last, self.__errors = per_epoch, drop_last, errors
         self.__clock = every.start()
         self.__rows: list[Row] = []
+        self._row_times: list[float] = []
+        """For `write`: the time of the event that ended each of its rows."""
         self.__lost = 0
         self.__reset()
 
@@ -74,13 +76,13 @@ class MetricLog:
         raise NotImplementedError
 
     async def on_run_start(self, event: RunStart) -> None:
-        self.__clock, self.__rows = self.__every.start(), []
+        self.__clock, self.__rows, self._row_times = self.__every.start(event.time), [], []
         if not event.resumed:
             self.__reset()
 
     async def on_iter_end(self, event: IterEnd) -> None:
         self.__rates, self.__saved = event.rates, False
-        due = self.__clock.at_step(event.step - self.__epoch_start)
+        due = self.__clock.at_step(event.step - self.__epoch_start, event.time)
         if due and not self.__open:  # A window of one step needs no arithmetic.
             self.__add("iter_end", event, event.metrics)
             return
@@ -126,6 +128,7 @@ class MetricLog:
     def __add(self, kind: str, event: _Moment, metrics: Mapping[str, float]) -> None:
         row = {"event": kind, "step": event.step, "epoch": event.epoch, **metrics, **self.__rates}
         self.__rows.append(row)
+        self._row_times.append(event.time)
 
     async def flush(self) -> None:
         rows, self.__rows = self.__rows, []
@@ -139,6 +142,7 @@ class MetricLog:
                 name = type(self).__name__
                 logger.warning("%s failed, and the run goes on without these rows: %r", name, error)
             self.__lost += len(rows)
+        self._row_times.clear()
 
     def state_dict(self) -> dict[str, Any]:
         self.__saved = True  # This is the log's only sign that a checkpoint holds its window.

@@ -4,6 +4,7 @@ import io
 import os
 import time
 from collections.abc import Iterable, Mapping
+from itertools import chain, repeat
 from typing import Any
 
 from engine import RunStart, pause
@@ -62,10 +63,10 @@ class TensorBoardLog(MetricLog):
                 path.rename(path.with_name(path.name.replace("tfevents", "superseded")))
 
     async def write(self, rows: list[Row]) -> None:
-        await self._append(map(self._event, rows))
+        await self._append(map(self._event, rows, chain(self._row_times, repeat(time.time()))))
 
-    def _event(self, row: Row) -> Any:
-        event = self._proto.Event(wall_time=time.time(), step=row["step"])
+    def _event(self, row: Row, wall_time: float) -> Any:
+        event = self._proto.Event(wall_time=wall_time, step=row["step"])
         for name, value in row.items():
             if row["event"] == "epoch_end":
                 tag = f"epoch/{name}" if name.startswith("train/") else None

@@ -50,6 +50,8 @@ class Predictions:
             if field is not None:
                 fixed = os.path.dirname(fixed)
                 break
+        # Each checkpoint waits for a writer that has `outputs`, so a kill cannot leave a validation
+        # that is saved but not written.
         self.outputs = (resolve(fixed),) if fixed else ()
 
     async def on_val_end(self, event: ValEnd) -> None:
@@ -62,15 +64,6 @@ class Predictions:
     def _path(self, split: str, event: ValEnd) -> Path:
         safe = re.sub(r'^\.|[\\:*?"<>|%\x00-\x1f]', lambda m: f"%{ord(m[0]):02X}", split)
         return self._base / self._template.format(split=safe, epoch=event.epoch, step=event.step)
-
-    # There is nothing to restore. Having a state makes each checkpoint wait for the files before
-    # it, so a kill cannot leave a validation that is saved but not written.
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """There is nothing to load."""
 
 
 async def _write(path: Path, records: Sequence[Mapping[str, Any]]) -> None:

@@ -1,4 +1,5 @@
-from tests.support import python
+from sinks import RunFolder
+from tests.support import job, python
 
 
 def test_a_run_folder_in_a_new_process_leaves_pythons_random_stream_alone(tmp_path):
@@ -16,3 +17,11 @@ def test_importing_sinks_leaves_pythons_random_stream_alone():
         "import random, engine; s = random.getstate(); import sinks; print(random.getstate() == s)"
     )
     assert python("-c", code).stdout == "True\n"
+
+
+def test_a_run_folder_keeps_the_files_that_it_finds(tmp_path):
+    for name in ("run.json", "report.html"):
+        (tmp_path / name).write_text("mine")
+    run = job()
+    run.trainer.attach(RunFolder(tmp_path, report=False)).fit(run.data, steps=1)
+    assert [path.read_text() for path in tmp_path.glob("*.old")] == ["mine", "mine"]

@@ -75,7 +75,7 @@ def test_a_cell_with_files_can_be_run_again(tmp_path, capsys):
 @pytest.mark.parametrize("kind", ["schedule", "tracker", "torch scheduler", "function", "lambda"])
 def test_any_other_repeat_is_named(kind, fit_between):
     run = job()
-    scheduler = torch.optim.lr_scheduler.StepLR(job().optimizer, 1)
+    scheduler = torch.optim.lr_scheduler.StepLR(run.optimizer, 1)
     names = {
         **globals(),
         "TorchScheduler": TorchScheduler,

@@ -1,10 +1,11 @@
 import csv
 import io
 import math
+import time
 
 import pytest
 
-from engine import Engine, Every, Mean, ResumeWarning, SinkError
+from engine import Engine, Every, IterEnd, Mean, ResumeWarning, SinkError
 from sinks import Checkpoints, CsvLog, JsonlLog, MetricLog, TensorBoardLog
 from tests.support import At, Rows, StopAt, cases, job, read_log, scripted
 
@@ -134,3 +135,18 @@ def test_a_newly_attached_log_keeps_an_old_file_after_a_dry_run(kind, tmp_path):
     with pytest.warns(ResumeWarning, match="Log"):
         run.trainer.fit(run.data, epochs=2, resume=saver.latest())
     assert (tmp_path / "log.old").read_text() == "an older run\n"
+
+
+def test_a_cadence_in_seconds_and_tensorboards_times_follow_the_events(tmp_path):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    log, start = Rows(every=Every(seconds=2.5)), time.time()
+
+    def twelve_seconds_of_steps(batch):
+        for n in range(1, 13):
+            trainer.bus.iter_end.send(IterEnd(n, 1, {"train/loss": n}, time=start + n))
+
+    trainer = Engine(twelve_seconds_of_steps)
+    trainer.attach(log, TensorBoardLog(tmp_path, every=Every(steps=1))).fit([0], steps=1)
+    assert [row["train/loss"] for row in log.rows[:3]] == [2, 5, 8]
+    scalars = reader.EventAccumulator(str(tmp_path)).Reload().Scalars("train/loss")
+    assert [each.wall_time for each in scalars] == [start + n for n in range(1, 13)]
