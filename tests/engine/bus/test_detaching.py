@@ -1,7 +1,7 @@
 """`detach`, and notebook cells that are run twice."""
 
 import pytest
-import torch
+from torch.optim.lr_scheduler import StepLR
 
 from engine import Every, IterEnd, ScaleLR
 from sinks import Checkpoints, JsonlLog, RunFolder, TorchScheduler, WarmupCosine
@@ -75,7 +75,7 @@ def test_a_cell_with_files_can_be_run_again(tmp_path, capsys):
 @pytest.mark.parametrize("kind", ["schedule", "tracker", "torch scheduler", "function", "lambda"])
 def test_any_other_repeat_is_named(kind, fit_between):
     run = job()
-    scheduler = torch.optim.lr_scheduler.StepLR(run.optimizer, 1)
+    scheduler = StepLR(run.optimizer, 1) if kind == "torch scheduler" else None
     names = {
         **globals(),
         "TorchScheduler": TorchScheduler,
