@@ -71,6 +71,8 @@ class RunStart(Event):
     """The files and folders that the subscribers list in their `outputs`."""
     writes: bool = True
     """False in a dry run, and on every rank but the first. A handler then touches no file."""
+    device: str = "cpu"
+    """The type of the device that trains, such as "cuda"."""
 
 
 @dataclass(frozen=True)

@@ -102,6 +102,10 @@ class Loop(TypedDict):
     setup: dict[str, Any]
     settings: dict[str, list[dict[str, str]]]
     ranks: list[RankState]
+    parameters: NotRequired[dict[str, list[list[str]]]]
+    """For each optimizer, the names of each group's parameters."""
+    schedulers: NotRequired[dict[str, dict[str, str]]]
+    """Each torch scheduler's settings as it was first built."""
 
 
 class Contents(TypedDict):
@@ -110,6 +114,10 @@ class Contents(TypedDict):
     epoch: int
     metrics: dict[str, float]
     modules: list[str]
+    modes: NotRequired[dict[str, list[str]]]
+    """For each of `modules`, the submodules in eval mode, as `named_modules` names them."""
+    scored: NotRequired[dict[str, dict[str, Any]]]
+    """For each of `modules`, the entries of its state that validation sees with other values."""
     loop: Loop
     state: dict[str, Any]
     subscribers: dict[str, Any]

@@ -25,6 +25,9 @@ class StepContext:
     backprops: Sequence["Backprop"] = ()
     saved: Collection[object] | None = None
     """The optimizers that the checkpoints hold, if there are checkpoints."""
+    batch: Any = None
+    size: int = 1
+    """The number of samples in `batch`."""
     is_last: bool = False
     """Whether the update is due with this batch, however few came before."""
     is_padding: bool = False
@@ -140,7 +143,8 @@ class Backprop:
                     output = self._loss(batch)
             loss, count = _loss_in(output)
             if self.accumulate > 1 or self._parallel:
-                count = size_of(batch) if count is None else count
+                if count is None:
+                    count = context.size if batch is context.batch else size_of(batch)
                 loss = loss * self._weight(0 if context.is_padding else count)
             if self._scaler:
                 loss = self._scaler.scale(loss)

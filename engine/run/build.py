@@ -68,7 +68,7 @@ def build_run(
         timers=timers,
     )
     return Run(
-        start=_start_event(config, fit, feed.length, dispatcher.writes),
+        start=_start_event(config, fit, feed.length, dispatcher.writes, device.where.type),
         loop=loop,
         checkpointer=checkpointer,
         state=state,
@@ -85,7 +85,7 @@ def build_run(
 
 
 def _start_event(
-    config: EngineConfig, fit: FitConfig, length: int | None, writes: bool
+    config: EngineConfig, fit: FitConfig, length: int | None, writes: bool, device: str
 ) -> RunStart:
     per_epoch = math.ceil(length / config.state.accumulate) if length else None
     by_epochs = fit.epochs * per_epoch if fit.epochs and per_epoch else None
@@ -99,4 +99,5 @@ def _start_event(
         splits=tuple(fit.evals),
         outputs=tuple(sorted(outputs)),
         writes=writes,
+        device=device,
     )

@@ -35,6 +35,7 @@ class Updater:
                 break
             context.is_last, context.is_padding = feed.taken == feed.length, feed.is_padding
             size = size_of(batch)
+            context.batch, context.size = batch, size
             timers.charge("data", mark)
             outer = STEP_CONTEXT.set(context)
             try:
