@@ -53,7 +53,7 @@ trainer.fit(
 
 best = run.best("val/acc")
 assert best is not None
-model.load_state_dict(best.load()["state"]["model"])
+best.load_into(model)
 scores = trainer.evaluate({"test": Eval(DataLoader(test, batch_size=256), accuracy)})
 print(f"Held-out accuracy of the best weights: {scores['test/acc']:.1%}")
 print(f"The log, checkpoints and report.html are in {args.folder}. For a new run, pass --folder.")

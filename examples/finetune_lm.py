@@ -60,7 +60,7 @@ trainer.fit(
 )
 
 if best := run.best():
-    model.load_state_dict(best.load()["state"]["model"])
+    best.load_into(model)
     model.save_pretrained(run.path / "best")
     tokenizer.save_pretrained(run.path / "best")
     print(f"Perplexity of the best weights: {math.exp(best.metrics['val/loss']):.1f}")

@@ -78,7 +78,12 @@ args = parser.parse_args()
 verify_resume(build)  # Raises if anything, the average included, would not survive a resume.
 trainer, data, evals = build()
 run = RunFolder(
-    args.folder, best=[Monitor("val/ema", "min")], config=args, save_every=Every(epochs=10)
+    args.folder,
+    best=[Monitor("val/ema", "min")],
+    config=args,
+    save_every=Every(epochs=10),
+    best_weights_only=True,
 )
 trainer.attach(run)
 trainer.fit(data, epochs=args.epochs, evals=evals, eval_every=Every(epochs=10), resume=run.latest())
+print(f"To export the best average: trainbus export {args.folder} --module WeightAverage")

@@ -11,7 +11,9 @@ import torch
 
 from engine import Snapshot
 from sinks.checkpoints import shards
+from sinks.checkpoints.loading import load_weights
 from sinks.checkpoints.ranking import Places
+from sinks.checkpoints.weights import named_weights
 from sinks.support.files import StrPath, resolve
 
 
@@ -32,7 +34,7 @@ class DamagedCheckpoint(ValueError):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A checkpoint file that has been verified. Pass it to `fit(resume=...)`, or `load()` it.
+    """A checkpoint file that has been verified. Pass it to `fit(resume=...)`, or load it.
 
     Get one from `Checkpoint.read`, or from the `latest` and `best` of `Checkpoints` or `RunFolder`.
 
@@ -46,8 +48,7 @@ class Checkpoint:
         >>> from sinks import Checkpoints
         >>> saver = Checkpoints("checkpoints")
         >>> result = trainer.attach(saver).fit(train_loader, epochs=1)
-        >>> model.load_state_dict(saver.latest().load()["state"]["model"])
-        <All keys matched successfully>
+        >>> saver.latest().load_into(model)
     """
 
     path: Path
@@ -92,6 +93,35 @@ class Checkpoint:
         """The contents, on the CPU. `["state"]["model"]` is the plain model's state dict."""
         contents = torch.load(self.path, map_location="cpu", weights_only=True)
         return shards.assemble(self.path, contents)
+
+    def load_into(self, model: torch.nn.Module, name: str | None = None) -> None:
+        """Load the weights that validation scored: the optimizer's average, if there is one.
+
+        The load is strict. If the weights do not fit, it raises and the model is as it was.
+
+        Args:
+            model: A plain or compiled model, or one in DDP, `DataParallel` or FSDP2.
+            name: An entry of the engine's `state`, or a subscriber that saves weights. With only
+                one module in `state`, it can be left out.
+        """
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(f"load_into takes an nn.Module; got {type(model).__name__}")
+        contents = self.load()
+        weights = named_weights(contents)
+        if name is None:
+            modules = [each for each in contents["modules"] if weights[each]] or contents["modules"]
+            if len(modules) != 1:
+                raise ValueError(
+                    f"{self.path} holds {len(modules)} modules. Say which weights to load with "
+                    f"name=, one of {list(weights)}."
+                )
+            (name,) = modules
+        if name not in weights:
+            raise ValueError(
+                f"{self.path} has no weights named {name!r}. Pass name=, one of {list(weights)}."
+            )
+        in_eval = contents.get("modes", {}).get(name)
+        load_weights(model, weights[name], in_eval, f"{name!r} in {self.path}")
 
 
 def ranking_of(checkpoint: Checkpoint) -> Places:

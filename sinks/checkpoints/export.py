@@ -5,21 +5,25 @@ from pathlib import Path
 import torch
 
 from sinks.checkpoints.checkpoint import Checkpoint
+from sinks.checkpoints.weights import named_weights, without_averaging
 from sinks.support import checks
 from sinks.support.files import atomic_path
 
 
 def export_weights(checkpoint: Checkpoint, module: str | None, path: Path) -> None:
-    """Write one module's state dict. Tied weights are written under each of their names, since
-    the format cannot share storage and a strict load needs every key."""
+    """Write the weights that `load_into` loads. Tied weights are written under each of their names,
+    since the format cannot share storage and a strict load needs every key."""
     safetensors = checks.optional("safetensors.torch", "export")
     contents = checkpoint.load()
-    names = contents["modules"]
+    names, found = contents["modules"], named_weights(contents)
     module = module or ("model" if len(names) != 1 else names[0])
-    if module not in names:
-        raise ValueError(f"The checkpoint has no module {module!r}. Pass --module, one of {names}.")
+    if module not in found:
+        raise ValueError(
+            f"The checkpoint has no module {module!r}. Pass --module, one of {list(found)}."
+        )
+    weights = found[module] if module in names else without_averaging(found[module])
     tensors, seen = {}, set()
-    for key, value in contents["state"][module].items():
+    for key, value in weights.items():
         if not isinstance(value, torch.Tensor):
             raise ValueError(f"{module}.{key} is no tensor, and safetensors holds nothing else")
         storage = value.untyped_storage().data_ptr()
@@ -27,4 +31,10 @@ def export_weights(checkpoint: Checkpoint, module: str | None, path: Path) -> No
         seen.add(storage)
     notes = {"format": "pt", "step": str(checkpoint.step), "epoch": str(checkpoint.epoch)}
     with atomic_path(path) as partial:
+        # safetensors makes a file that only its owner can read. A new file shows the umask's mode.
+        partial.unlink(missing_ok=True)
+        partial.touch()
+        mode = partial.stat().st_mode
         safetensors.save_file(tensors, partial, metadata=notes)
+        if partial.stat().st_mode != mode:
+            partial.chmod(mode)

@@ -8,6 +8,7 @@ from engine import Closed, EpochEnd, Every, IterEnd, RunStart, Save, Snapshot, V
 from sinks.checkpoints import ranking
 from sinks.checkpoints.checkpoint import Checkpoint
 from sinks.checkpoints.store import WEIGHTS, WHOLE, Store
+from sinks.checkpoints.weights import without_optimizers
 from sinks.control.monitor import Monitor, Watcher, monitors
 from sinks.support import aio, checks
 from sinks.support.console import logger
@@ -26,7 +27,7 @@ class Checkpoints(Watcher):
         keep: How many of the newest checkpoints to keep. None keeps all.
         best: A `Monitor`, or several. The best checkpoints by each are kept too.
         keep_best: How many to keep for each monitor.
-        best_weights_only: Keep a best as a second, smaller file of the modules alone.
+        best_weights_only: Keep a best as a second, smaller file without the optimizers.
 
     Example:
         >>> from sinks import Checkpoints, Monitor
@@ -142,7 +143,7 @@ class Checkpoints(Watcher):
         store, best = self._store, ranking.ranked_steps(self._written)
         contents = {**event.contents, "best": self._written}
         if self._weights_only and event.step in best:
-            await aio.run(store.commit, WEIGHTS, _weights_of(contents), event.shard_group)
+            await aio.run(store.commit, WEIGHTS, without_optimizers(contents), event.shard_group)
         await aio.run(store.commit, WHOLE, contents, event.shard_group)
         if store.lock.held:  # With a sharded model every rank gets here, and one holds the lock.
             await aio.run(self._prune, best)
@@ -160,8 +161,3 @@ class Checkpoints(Watcher):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._decided = state["places"]
-
-
-def _weights_of(contents: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in contents.items() if key not in ("loop", "subscribers")}
-    return {**kept, "state": {name: contents["state"][name] for name in contents["modules"]}}

@@ -16,7 +16,7 @@ from sinks.support.files import PARTIAL, atomic_path, set_aside
 from sinks.support.platform import RunLock
 
 WHOLE, WEIGHTS = "step", "best"
-"""The two kinds of file, by their names' first word: the whole state, and the modules alone."""
+"""The two kinds of file, by their names' first word: the whole state, and the weights alone."""
 _STEM = rf"({WHOLE}|{WEIGHTS})-(\d{{8,}})"
 _FILE = re.compile(rf"{_STEM}\.pt")
 _SHARDS = re.compile(rf"{_STEM}\.[0-9a-f]{{8}}\.shards")
