@@ -32,6 +32,8 @@ def show(options: argparse.Namespace) -> None:
     for name, value in lines.items():
         if value:
             say(f"{name:<12} {printable(value)}")
+    for step, words in run.resumes:
+        say(f"{'resumed':<12} from step {step:,}: {words}")
 
 
 def compare(options: argparse.Namespace) -> None:
@@ -98,7 +100,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = add(export, "write the best weights as safetensors")
     command.add_argument("run", help="a run folder, or a checkpoint")
     command.add_argument("-o", "--output", help="default: model.safetensors in the folder")
-    command.add_argument("--module", help="its name in the engine's state; default: model")
+    command.add_argument("--module", help="an entry of state, or a subscriber; default: model")
     which = command.add_mutually_exclusive_group()
     which.add_argument("--best", metavar="METRIC", help="default: the run's first monitor")
     which.add_argument("--latest", action="store_true", help="the newest, not the best")

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from engine import Every, RunEnd, RunStart
+from engine import Closed, Every, RunEnd, RunStart
 from sinks.checkpoints.checkpoint import Checkpoint
 from sinks.checkpoints.saver import Checkpoints
 from sinks.control.monitor import Monitor, monitors
@@ -18,12 +18,11 @@ from sinks.control.stopping import StopOnSignal
 from sinks.logs.jsonl import JsonlLog
 from sinks.logs.progress import Progress
 from sinks.mirror import Mirror
-from sinks.reports import summary
 from sinks.reports.html_report import write_report
 from sinks.reports.predictions import Predictions
+from sinks.reports.record import RECORD_FORMAT, LiveRecord, read_record
 from sinks.support import aio, checks, layout
-from sinks.support.files import StrPath, atomic_write, resolve, set_aside
-from sinks.support.text import to_json
+from sinks.support.files import StrPath, resolve, set_aside
 
 
 class RunFolder:
@@ -40,7 +39,7 @@ class RunFolder:
         save_every: How often to save. With None, only at a new best, a `Save()` and the end.
         keep: How many of the newest checkpoints to keep. None keeps all.
         keep_best: How many checkpoints to keep for each monitor.
-        best_weights_only: Keep a best as a second, smaller file of the modules alone.
+        best_weights_only: Keep a best as a second, smaller file without the optimizers.
         progress: Whether to attach `Progress`.
         report: Whether to render `report.html` after the last step, on the training thread.
         mirror: A `Mirror` or its URL, to keep a remote copy of the folder.
@@ -73,7 +72,7 @@ class RunFolder:
         self.outputs = (self.path,)
         self._best, self._config, self._report = monitors(best), _as_mapping(config), report
         self._mirror = Mirror(mirror) if isinstance(mirror, str) else mirror
-        self._record: dict[str, Any] | None = None
+        self._record = record = LiveRecord(self.path)
         self._checkpoints = Checkpoints(
             self.path / layout.CHECKPOINTS,
             every=None if save_every is None else checks.cadence("save_every", save_every),
@@ -83,9 +82,11 @@ class RunFolder:
             best_weights_only=best_weights_only,
         )
         predictions = str(self.path / layout.PREDICTIONS).replace("{", "{{").replace("}", "}}")
+        log = JsonlLog(self.path / layout.LOG, every=checks.cadence("log_every", log_every))
+        log._on_verdict = lambda verdict: record.add({"verified": verdict})
         parts = [
             self._checkpoints,
-            JsonlLog(self.path / layout.LOG, every=checks.cadence("log_every", log_every)),
+            log,
             Predictions(predictions + "/{split}-epoch{epoch}-step{step}.json"),
             StopOnSignal(),
             Progress(best=self._best) if progress else None,
@@ -117,12 +118,11 @@ class RunFolder:
         It is `async def` because those run only after every `def` handler has accepted the run.
         So `Checkpoints` has locked the folder by now, and a refused run changes nothing in it.
         """
-        self._record = await aio.run(self._new_record, event)
-        await aio.atomic_write(self.path / layout.RECORD, _encode(self._record))
+        await aio.run(self._record.open, await aio.run(self._new_record, event))
 
     def _new_record(self, event: RunStart) -> dict[str, Any]:
         if event.resumed and (self.path / layout.RECORD).exists():
-            attempts = summary.read_record(self.path)["attempts"]
+            attempts = read_record(self.path)["attempts"]
         else:
             attempts = []
             for name in (layout.RECORD, layout.REPORT):
@@ -139,21 +139,18 @@ class RunFolder:
             "config": self._config,
         }
         best = [dataclasses.asdict(monitor) for monitor in self._best]
-        return {"format": summary.RECORD_FORMAT, "best": best, "attempts": [*attempts, attempt]}
+        return {"format": RECORD_FORMAT, "best": best, "attempts": [*attempts, attempt]}
 
     def on_run_end(self, event: RunEnd) -> None:
-        record, self._record = self._record, None
-        if record is None:
+        if not self._record.is_open:
             return
         names = ("step", "epoch", "reason", "final", "failed", "metrics", "waits")
-        record["attempts"][-1]["end"] = {name: getattr(event, name) for name in names}
-        atomic_write(self.path / layout.RECORD, _encode(record))
+        self._record.add({"end": {name: getattr(event, name) for name in names}})
         if self._report and not event.failed:
             write_report(self.path)
 
-
-def _encode(record: dict[str, Any]) -> bytes:
-    return to_json(record, unknown=str, indent=1) + b"\n"
+    def on_closed(self, event: Closed) -> None:
+        self._record.close()
 
 
 def _as_mapping(config: object) -> dict[str, Any]:

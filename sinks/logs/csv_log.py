@@ -27,18 +27,30 @@ class CsvLog(FileLog):
 
     def _read_header(self) -> int:
         header = b""
-        if self._rows and self.path.is_file():
+        if self.path.is_file():
             with self.path.open("rb") as file:
                 header = file.readline()
+        if not self._rows and not header.startswith(b"event,step,epoch"):
+            header = b""
         self._titles = next(csv.reader([header.decode("utf-8-sig")])) if header else []
         self._columns: dict[str, int] = {}
         return len(header)
+
+    def _decode(self, line: bytes) -> Row:
+        try:  # A line from before the header grew has fewer cells.
+            return dict(zip(self._titles, next(csv.reader([line.decode()])), strict=False))
+        except csv.Error as error:
+            raise ValueError(error) from error
+
+    def _column(self, name: str) -> str:
+        known = self._columns.get(name)
+        return escape_formula(printable(name)) if known is None else self._titles[known]
 
     async def write(self, rows: list[Row]) -> None:
         before = len(self._titles)
         for name in dict.fromkeys(name for row in rows for name in row):
             if name not in self._columns:
-                title = escape_formula(printable(name))
+                title = self._column(name)
                 if title not in self._titles:
                     self._titles.append(title)
                 self._columns[name] = self._titles.index(title)

@@ -29,6 +29,9 @@ class JsonlLog(FileLog):
         lines = to_json(rows)[1:-1].replace(b'}, {"event": ', b'}\n{"event": ')
         await self._append(lines + b"\n", len(rows))
 
+    def _decode(self, line: bytes) -> Row:
+        return dict(json.loads(line))
+
 
 def read_rows(path: StrPath) -> Iterator[Row]:
     """The rows of a log, which may be live or end in a torn line. "nan" and "inf" stay text."""

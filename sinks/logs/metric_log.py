@@ -10,12 +10,25 @@ from sinks.support.console import logger
 
 Row = dict[str, Any]
 _Moment = IterEnd | ValEnd | EpochEnd | RunEnd
+Sums = dict[str, list[float]]
+"""A window: for each metric, its count-weighted total and its count."""
 ROW_KEYS = ("event", "step", "epoch")
 
 
 def is_rate(name: str) -> bool:
     """Whether a row's key names a learning rate: `lr`, or `lr/...`."""
     return name.partition("/")[0] == "lr"
+
+
+def add_step(sums: Sums, event: IterEnd) -> None:
+    for name, value in event.metrics.items():
+        pair, count = sums.setdefault(name, [0.0, 0.0]), event.counts.get(name, 1)
+        pair[0] += value * count
+        pair[1] += count
+
+
+def means_of(sums: Sums) -> dict[str, float]:
+    return {name: total / count for name, (total, count) in sums.items()}
 
 
 class MetricLog:
@@ -59,13 +72,21 @@ class MetricLog:
         self._row_times: list[float] = []
         """For `write`: the time of the event that ended each of its rows."""
         self.__lost = 0
+        self.__last_step: IterEnd | None = None
         self.__reset()
 
     def __reset(self) -> None:
-        self.__sums: dict[str, list[float]] = {}
+        self.__sums: Sums = {}
         self.__rates: Mapping[str, float] = {}
         self.__open = self.__saved = False
         self.__epoch_start = 0
+
+    def _open_window(self) -> Sums:
+        return self.__sums
+
+    def _drops_steps(self) -> bool:
+        """Whether the steps left over at an epoch's end are in no row."""
+        return self.__per_epoch and self.__drop_last and self.__every.epochs is None
 
     async def write(self, rows: list[Row]) -> None:
         """Take the next rows, in order. Called about four times a second.
@@ -77,6 +98,7 @@ class MetricLog:
 
     async def on_run_start(self, event: RunStart) -> None:
         self.__clock, self.__rows, self._row_times = self.__every.start(event.time), [], []
+        self.__last_step = None
         if not event.resumed:
             self.__reset()
 
@@ -86,11 +108,8 @@ class MetricLog:
         if due and not self.__open:  # A window of one step needs no arithmetic.
             self.__add("iter_end", event, event.metrics)
             return
-        self.__open = True
-        for name, value in event.metrics.items():
-            pair, count = self.__sums.setdefault(name, [0.0, 0.0]), event.counts.get(name, 1)
-            pair[0] += value * count
-            pair[1] += count
+        self.__open, self.__last_step = True, event
+        add_step(self.__sums, event)
         if due:
             self.__close(event)
 
@@ -106,7 +125,9 @@ class MetricLog:
     async def on_run_end(self, event: RunEnd) -> None:
         # If a checkpoint holds the half-full window, the resumed run will fill it and write it.
         if not self.__drop_last and (event.final or not self.__saved):
-            self.__close(event)
+            # After a failure, the numbers of the last steps may never have reached this log.
+            last = self.__last_step
+            self.__close(last if last and last.step < event.step else event)
         await self.flush()
         if self.__lost:
             logger.warning("%s lost %d rows.", type(self).__name__, self.__lost)
@@ -121,8 +142,7 @@ class MetricLog:
 
     def __close(self, event: _Moment) -> None:
         if self.__open:
-            means = {name: total / count for name, (total, count) in self.__sums.items()}
-            self.__add("iter_end", event, means)
+            self.__add("iter_end", event, means_of(self.__sums))
             self.__sums, self.__open = {}, False
 
     def __add(self, kind: str, event: _Moment, metrics: Mapping[str, float]) -> None:

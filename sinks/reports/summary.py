@@ -1,6 +1,5 @@
 """Reads a run folder, whether its run has finished, is live or has crashed."""
 
-import json
 import math
 from collections import defaultdict
 from dataclasses import dataclass
@@ -12,10 +11,10 @@ from sinks.checkpoints.store import WEIGHTS, WHOLE, Store
 from sinks.control.monitor import Bests, Monitor
 from sinks.logs.jsonl import read_rows
 from sinks.logs.metric_log import is_rate
+from sinks.logs.verdict import describe
+from sinks.reports.record import read_record
 from sinks.support.files import StrPath, resolve
-from sinks.support.layout import CHECKPOINTS, LOG, RECORD
-
-RECORD_FORMAT = 1
+from sinks.support.layout import CHECKPOINTS, LOG
 
 Curve = tuple[list[int], list[float]]
 
@@ -48,6 +47,15 @@ class Summary:
         return {name: values[-1] for name, (_, values) in self.curves.items()}
 
     @property
+    def resumes(self) -> list[tuple[int, str]]:
+        """For each resume, its step and what the comparison of its redone steps found."""
+        return [
+            (attempt["step"], describe(attempt.get("verified")))
+            for number, attempt in enumerate(self.record["attempts"])
+            if number or "verified" in attempt
+        ]
+
+    @property
     def waits(self) -> dict[str, float]:
         """Added up over all attempts that lived to report them, longest first."""
         total: dict[str, float] = defaultdict(float)
@@ -55,17 +63,6 @@ class Summary:
             for name, seconds in attempt.get("end", {}).get("waits", {}).items():
                 total[name] += seconds
         return dict(sorted(total.items(), key=lambda item: -item[1]))
-
-
-def read_record(folder: Path) -> dict[str, Any]:
-    if not (folder / RECORD).is_file():
-        raise FileNotFoundError(f"{folder} has no {RECORD}. Name a folder that RunFolder wrote.")
-    record: dict[str, Any] = json.loads((folder / RECORD).read_bytes())
-    if record["format"] > RECORD_FORMAT:
-        raise ValueError(
-            f"{folder / RECORD} has the newer format {record['format']}. Upgrade trainbus."
-        )
-    return record
 
 
 def summarise(folder: StrPath) -> Summary:

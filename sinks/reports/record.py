@@ -1,0 +1,57 @@
+"""A run folder's `run.json`: reading it, and keeping the live attempt's entry up to date."""
+
+import json
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sinks.support.files import atomic_write
+from sinks.support.layout import RECORD
+from sinks.support.text import to_json
+
+RECORD_FORMAT = 1
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    if not (folder / RECORD).is_file():
+        raise FileNotFoundError(f"{folder} has no {RECORD}. Name a folder that RunFolder wrote.")
+    record: dict[str, Any] = json.loads((folder / RECORD).read_bytes())
+    if record["format"] > RECORD_FORMAT:
+        raise ValueError(
+            f"{folder / RECORD} has the newer format {record['format']}. Upgrade trainbus."
+        )
+    return record
+
+
+class LiveRecord:
+    """Writes `run.json` during an attempt. Any thread may call it.
+
+    The attempt is opened on the run folder's thread, and the log adds its verdict on another.
+    Either may come first, so what is added early waits for `open`.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._path, self._lock = folder / RECORD, threading.Lock()
+        self._record: dict[str, Any] | None = None
+        self._added: dict[str, object] = {}
+
+    @property
+    def is_open(self) -> bool:
+        return self._record is not None
+
+    def open(self, record: dict[str, Any]) -> None:
+        """Write a record whose last attempt is the live one."""
+        self._record = record
+        self.add({})
+
+    def add(self, fields: Mapping[str, object]) -> None:
+        """Set keys of the live attempt."""
+        with self._lock:
+            self._added.update(fields)
+            if (record := self._record) is not None:
+                record["attempts"][-1].update(self._added)
+                atomic_write(self._path, to_json(record, unknown=str, indent=1) + b"\n")
+
+    def close(self) -> None:
+        self._record, self._added = None, {}
