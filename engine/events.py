@@ -6,7 +6,7 @@ from pathlib import Path
 from time import time as now
 from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
-from engine import schema
+from engine import arrays, schema
 
 V = TypeVar("V")
 
@@ -164,6 +164,12 @@ class Snapshot(Event):
     shard_group: Any = None
     """With a sharded model, every rank gets the event, with `DTensor`s for its own shards. This
     is then a gloo process group that nothing else uses while the handler runs."""
+
+    @staticmethod
+    def with_arrays(contents: Mapping[str, Any]) -> dict[str, Any]:
+        """The contents with NumPy arrays in place of the dicts that stand for them."""
+        decoded: dict[str, Any] = arrays.decode(dict(contents))
+        return decoded
 
 
 @dataclass(frozen=True)

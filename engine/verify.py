@@ -98,7 +98,12 @@ def _run(
     loop = contents["loop"]
     # Causes come before their effects: what was left out, then the streams, then the weights.
     return contents, {
-        "outside the saved state": dict(_unsaved(roots, list(config.state.parts.values()))),
+        "outside the saved state": dict(
+            _unsaved(
+                roots,
+                [*config.state.parts.values(), *(v.value for v in config.state.values.values())],
+            )
+        ),
         "random streams": [rank["streams"] for rank in loop["ranks"]],
         "state": contents["state"],
         "metrics": result.metrics,

@@ -1,5 +1,6 @@
 """The usual training step: loss, backward, clip, update."""
 
+import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from torch.optim import Optimizer
 
 from engine.errors import require_count, require_positive
 from engine.metrics.values import Mean, named
+from engine.optim import gradients
+from engine.optim.window import Count, Window, is_zero
 from engine.runtime import parallel
 from engine.runtime.batches import size_of
 
@@ -42,8 +45,8 @@ class Backprop:
     """Call it with a batch. Each `accumulate`-th call updates the weights.
 
     Micro-batches and ranks are weighted by their counts, so the gradient is that of the joined
-    batch. It runs on the training thread, and reads no value from the device, except that fp16
-    does so once a step with an optimizer that is not fused.
+    batch. If they all count for nothing, there is no update. It runs on the training thread, and
+    never leaves the device idle, except under fp16 with an optimizer that is not fused.
 
     Args:
         model: The module that is trained, saved, and put in eval mode for validation.
@@ -84,9 +87,10 @@ class Backprop:
         self._parallel = parallel.parallel_modules(model)
         self._plain = accumulate == 1 and not self._parallel and self._autocast is None
         self._context: StepContext | None = None
-        self._taken = 0
-        self._unit: Tensor | float = 1.0
-        self._counted: Tensor | float = 0.0
+        self._window = Window(accumulate, averaged=bool(self._parallel))
+        self._places: dict[int, int] = {}
+        self.clips_in_model_order = True
+        """False in a run that was begun by a release which summed the norms group by group."""
 
     @property
     def _device(self) -> torch.device:
@@ -107,14 +111,18 @@ class Backprop:
         context = STEP_CONTEXT.get()
         if context is not self._context:
             self._check_registered(context)
+        if not self._window.taken:
+            gradients.clear(self.optimizer)
+        size = context.size if context is not None and batch is context.batch else size_of(batch)
         if not self._plain:
-            return self._weighted(batch, context)
-        _clear_gradients(self.optimizer)
+            return self._micro_batch(batch, size, context)
         output = self._loss(batch)
-        (output if type(output) is Tensor and not output.ndim else _loss_in(output)[0]).backward()
-        if self._clip_norm or self._clip_value:
-            self._clip()
-        self.optimizer.step()
+        if type(output) is Tensor and not output.ndim and size:  # The usual case.
+            output.backward()
+            self._step()
+        else:
+            self._backward(output, size, context or StepContext(), last=True)
+            self._update()
         return output
 
     def _check_registered(self, context: StepContext | None) -> None:
@@ -126,73 +134,71 @@ class Backprop:
                     "A Backprop is called inside a custom step, and the engine has to know of it "
                     "to count its updates and save it: Engine(step, state={'main': backprop})."
                 )
-        self._context, self._taken = context, 0
+        self._context, self._window.taken = context, 0
+        self._places.clear()
 
-    def _weighted(self, batch: Any, context: StepContext | None) -> Any:
+    def _micro_batch(self, batch: Any, size: int, context: StepContext | None) -> Any:
         if context is None:
             self.parts_to_save()
             context = StepContext()
-        if self._taken == 0:
-            _clear_gradients(self.optimizer)
-        last = context.is_last or self._taken + 1 == self.accumulate
+        last = context.is_last or self._window.taken + 1 == self.accumulate
         with parallel.no_sync(() if last else self._parallel):
             if self._autocast is None:
                 output = self._loss(batch)
             else:
                 with torch.autocast(self._device.type, self._autocast):
                     output = self._loss(batch)
-            loss, count = _loss_in(output)
-            if self.accumulate > 1 or self._parallel:
-                if count is None:
-                    count = context.size if batch is context.batch else size_of(batch)
-                loss = loss * self._weight(0 if context.is_padding else count)
-            if self._scaler:
-                loss = self._scaler.scale(loss)
-            # In a GAN, this backward pass must not add to what the other half is accumulating.
-            others = any(other._taken and other is not self for other in context.backprops)
-            # Skip backward for an empty micro-batch: its loss may be NaN, and NaN times 0 is NaN.
-            # Under DDP or FSDP2 run it anyway, because every rank must join the reduction.
-            if self._parallel or not _is_zero(count):
-                loss.backward(inputs=self._parameters() if others else None)
-        self._taken += 1
+            self._backward(output, size, context, last)
         if last and (extra := self._update()):
             return {**named(output), **extra}
         return output
 
-    def _weight(self, count: Tensor | float) -> Tensor | float:
-        """This micro-batch's share, supposing that all are the size of the first.
+    def _backward(self, output: Any, size: int, context: StepContext, last: bool) -> None:
+        window, device = self._window, self._device
+        loss, count = _loss_in(output)
+        count = 0 if context.is_padding else size if count is None else count
+        weight = window.add(count, device)
+        if last:
+            window.close(device)
+        if is_zero(count) and not self._parallel:
+            return
+        if window.weighs:
+            loss = loss * weight
+        if self._scaler:
+            loss = self._scaler.scale(loss)
+        # In a GAN, this backward pass must not add to what the other half is accumulating.
+        others = any(other._window.taken and other is not self for other in context.backprops)
+        with self._guard(loss, count):
+            loss.backward(inputs=self._parameters() if others else None)
 
-        Later counts are not known yet, so `_update` corrects the guess. With equal batches it is
-        right, and the gradient is bit for bit that of `loss / accumulate`.
-        """
-        if isinstance(count, Tensor):
-            count = count.detach().reshape(()).float()
-        if self._taken == 0:
-            first = parallel.average(count, self._device) if self._parallel else count
-            self._unit, self._counted = _or_one(first) * self.accumulate, 0.0
-        self._counted = self._counted + count
-        return count / self._unit
+    def _guard(self, loss: Tensor, count: Count) -> contextlib.AbstractContextManager[None]:
+        """Keeps an empty batch out of the gradient, where its backward pass cannot be skipped."""
+        empty = is_zero(count)
+        if empty:  # Every rank must join the reduction. FSDP2's leaves are found only by the graph.
+            leaves = {*gradients.leaves_of(loss), *self._parameters()}
+            return gradients.zeroed_unless(False, leaves)
+        if empty is None and self._window.weighs:
+            counts = torch.as_tensor(count).reshape(()) != 0
+            return gradients.zeroed_unless(counts, self._parameters())
+        return contextlib.nullcontext()
 
     def finish_window(self) -> dict[str, Any]:
         """Make the update for a window that the data left unfinished."""
-        if not self._taken:
+        if not self._window.taken:
             return {}
+        self._window.close(self._device)
         parallel.sync_gradients(self._parallel)
         return self._update()
 
     def _update(self) -> dict[str, Any]:
-        self._taken = 0
-        if self.accumulate > 1:
-            counted = (
-                parallel.average(self._counted, self._device) if self._parallel else self._counted
-            )
-            correction = self._unit / _or_one(counted)
-            if isinstance(correction, Tensor) or correction != 1:
-                self._rescale(correction)
-        scaler = self._scaler
+        window, scaler = self._window, self._scaler
+        window.taken = 0
+        if window.is_empty():
+            return {}
+        if (correction := window.correction()) is not None:
+            gradients.rescale(self._parameters(), correction)
         if scaler is None or all(each.grad is None for each in self._parameters()):
-            self._clip()
-            self.optimizer.step()
+            self._step()
             return {}
         if self._clip_norm or self._clip_value:
             scaler.unscale_(self.optimizer)
@@ -203,41 +209,25 @@ class Backprop:
         scaler.update()
         return {"skipped": Mean(scaler.scale(one) < before, 1)}
 
-    def _rescale(self, factor: Tensor | float) -> None:
-        for parameter in self._parameters():
-            if (gradient := parameter.grad) is not None:
-                with torch.no_grad():
-                    local: Any = gradient
-                    (local.to_local() if parallel.is_shard(local) else local).mul_(factor)
+    def _step(self) -> None:
+        if self._clip_norm or self._clip_value:
+            self._clip()
+        self.optimizer.step()
 
     def _clip(self) -> None:
-        if self._clip_value:
-            nn.utils.clip_grad_value_(self._parameters(), self._clip_value)
-        if self._clip_norm:
-            nn.utils.clip_grad_norm_(self._parameters(), self._clip_norm)
+        """A sum of floats depends on its order, and a plain loop clips `model.parameters()`."""
+        parameters, places = self._parameters(), self._places
+        if self.clips_in_model_order:
+            if not places.keys() >= set(map(id, parameters)):
+                places.clear()
+                for each in (*self.model.parameters(), *parameters):
+                    places.setdefault(id(each), len(places))
+            parameters.sort(key=lambda each: places[id(each)])
+        gradients.clip(parameters, self._clip_value, self._clip_norm)
 
     def _parameters(self) -> list[Tensor]:
         groups = self.optimizer.param_groups
         return [each for group in groups for each in group["params"] if each.requires_grad]
-
-
-def _clear_gradients(optimizer: Optimizer) -> None:
-    """What `zero_grad` does, without its profiler and compiler wrappers: 7% of a small step."""
-    if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
-        optimizer.zero_grad()  # The optimizer has its own, which may do more.
-        return
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = None
-
-
-def _is_zero(count: Tensor | float | None) -> bool:
-    """Whether a count is known to be 0 without a look at the device."""
-    return not (isinstance(count, Tensor) and not count.is_cpu) and bool(count == 0)
-
-
-def _or_one(count: Tensor | float) -> Tensor | float:
-    return count + (count == 0)
 
 
 def _loss_in(output: Any) -> tuple[Tensor, Tensor | float | None]:

@@ -89,6 +89,10 @@ class LearningRates:
         scales.clear()
         if unscale:
             self._unscale()
+        if not self._started:  # All before any is written, since groups may share a tensor.
+            for name in self._factors:
+                for group in self._optimizers[name].param_groups:
+                    self._adopt(name, group)
         for name, factors in self._factors.items():
             if len(factors) == 1:
                 (factor,) = factors.values()
@@ -97,12 +101,13 @@ class LearningRates:
             for group in self._optimizers[name].param_groups:
                 rate = group["lr"]
                 if type(rate) is not float and isinstance(rate, Tensor):
-                    if not self._started or "base_lr" not in group:
+                    if "base_lr" not in group:
                         self._adopt(name, group)
                     group["scaled_lr"] = group["base_lr"] * factor
-                    rate.fill_(group["scaled_lr"])  # In place, so a compiled step stays compiled.
+                    # In place, so a compiled step stays compiled.
+                    group["lr"].fill_(group["scaled_lr"])
                 else:
-                    if not self._started or rate != group.get("scaled_lr"):
+                    if self._started and rate != group.get("scaled_lr"):
                         self._adopt(name, group)
                     group["lr"] = group["scaled_lr"] = group["base_lr"] * factor
         self._started = True
@@ -118,10 +123,32 @@ class LearningRates:
                 "ScaleLR subscribers (WarmupCosine, Plateau), which compose."
             )
         rate, written = group["lr"], group.get("scaled_lr")
-        if isinstance(rate, Tensor) and written is not None:
-            written = torch.full_like(rate, written)
+        if isinstance(rate, Tensor):
+            if written is not None:
+                written = torch.full_like(rate, written)
+            elif (base := self._share_within(name, rate)) is not None:
+                group["base_lr"] = base
+                return
         if written is None or rate != written:
             group["base_lr"] = float(rate)
+
+    def _share_within(self, name: str, rate: Tensor) -> float | None:
+        """Returns the base rate behind a tensor that is scaled already.
+
+        torch gives one tensor to all groups that name no rate. Within an optimizer they have one
+        base and one factor, so they can go on sharing. Another optimizer may have another factor,
+        so then this one gets a copy.
+        """
+        sharing = {
+            other: [group for group in optimizer.param_groups if group.get("lr") is rate]
+            for other, optimizer in self._optimizers.items()
+        }
+        bases = [g["base_lr"] for groups in sharing.values() for g in groups if "base_lr" in g]
+        if sum(map(bool, sharing.values())) > 1:
+            own, defaults = rate.clone(), getattr(self._optimizers[name], "defaults", {})
+            for group in (*sharing[name], *([defaults] if defaults.get("lr") is rate else [])):
+                group["lr"] = own
+        return bases[0] if bases else None
 
     def current(self) -> dict[str, Any]:
         """Each group's rate: `lr`, with the optimizer's name and group's index where needed."""

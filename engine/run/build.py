@@ -71,7 +71,6 @@ def build_run(
         start=_start_event(config, fit, feed.length, dispatcher.writes, device.where.type),
         loop=loop,
         checkpointer=checkpointer,
-        state=state,
         position=position,
         bus=bus,
         dispatcher=dispatcher,

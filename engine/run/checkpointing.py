@@ -1,24 +1,30 @@
 """Saving and restoring the parts of a run as a whole. For the training thread."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from engine import schema
+from engine import arrays, schema
 from engine.bus.signals import Bus
+from engine.bus.subscribers import is_async, writes_files
 from engine.data.feed import Feed
+from engine.errors import warn_inexact
 from engine.metrics.buffer import MetricBuffer
 from engine.metrics.values import Sums
 from engine.optim.learning_rates import LearningRates
 from engine.runtime import rng
 from engine.runtime.collectives import Collectives
 from engine.runtime.timers import Timers
-from engine.state.compatibility import compare
-from engine.state.copying import Copy
+from engine.runtime.trees import checksum
+from engine.state import compatibility
+from engine.state.copying import Copy, savable
+from engine.state.optimizers import owned
 from engine.state.param_changes import ParamChanges
-from engine.state.registry import State, owned
+from engine.state.read_back import first_differences
+from engine.state.registry import State
 from engine.state.snapshot import Snapshots, stateful_subscribers
 
 
@@ -42,17 +48,23 @@ class Checkpointer:
     device: torch.device
     saves: bool
     """Whether anyone takes the snapshots."""
-    _resumed: tuple[list[schema.RankState], dict[str, bool]] | None = field(
-        init=False, default=None
-    )
+    _saved: schema.Contents | None = field(init=False, default=None)
+    """Between the two halves of a restore."""
 
     def __post_init__(self) -> None:
-        self._param_changes = ParamChanges(self.state.modules, self.state.optimizers)
-        self._first_rates, self._settings = self.rates.initial(), self.state.settings
+        state = self.state
+        self._param_changes = ParamChanges(list(state.named_tensors().values()), state.optimizers)
+        self._first_rates, self._settings = self.rates.initial(), state.settings
+        subscribers = {label: each.target for label, each in stateful_subscribers(self.bus).items()}
+        self._schedulers = compatibility.SchedulerSettings({**subscribers, **state.parts})
+        self._built_in_eval = state.modes.in_eval()
+        self._clips_by_group = False
 
-    def prepare(self) -> None:
-        """Get ready for the first save. Call it once the optimizers have state."""
+    def after_first_step(self) -> None:
+        """Find now what would go wrong at the first save, and get ready for it."""
+        self.state.modes.warn_of_eval_mode()
         if self.saves:
+            savable(self._own_state(), "the loader's state")
             self.snapshots.prepare()
 
     def save(self) -> None:
@@ -60,9 +72,11 @@ class Checkpointer:
         if self.saves:
             self.metrics.flush()  # The logs and the epoch's means in a checkpoint need every step.
             mark = self.timers.mark()
-            head = self._head()
+            head, modes = self._head(), self.state.modes
+            just_scored = self.position.validated_step == self.position.step and modes.last_scored
+            scored = just_scored or modes.scored_weights()
             self.timers.charge("snapshot", mark)
-            self.snapshots.take(head)
+            self.snapshots.take(head, scored)
 
     def capture(self) -> schema.Contents:
         """A whole checkpoint, copied at once. Only for a run whose writers are not running."""
@@ -76,10 +90,9 @@ class Checkpointer:
     def _head(self) -> schema.Contents:
         """A checkpoint whose `state` and `subscribers` are still empty."""
         position = self.position
-        own: schema.RankState = {
-            "streams": rng.capture(self.device),
-            "feed": self.feed.state_dict(mid_epoch=position.in_epoch and not position.data_ended),
-        }
+        own, layout = Copy().take(self._own_state(), "the loader's state"), self.state.layout()
+        if self.ranks.is_distributed and (entries := self._entries_unlike_rank_0s()):
+            own["state"], own["replaced"] = Copy().take(entries, "state"), layout["replaced"]
         loop: schema.Loop = {
             "position": vars(position),
             "sums": self.metrics.epoch.sums,
@@ -87,7 +100,11 @@ class Checkpointer:
             "tuning": self._param_changes.state_dict(),
             "setup": self._setup(),
             "settings": self._settings,
-            "ranks": self.ranks.gather(Copy().take(own, "the loader's state")),
+            "ranks": self.ranks.gather(own),
+            "layout": layout,
+            "schedulers": self._schedulers.state_dict(),
+            "built_in_eval": self._built_in_eval,
+            "clips_by_group": self._clips_by_group,
         }
         return {
             "format": schema.FORMAT,
@@ -95,10 +112,26 @@ class Checkpointer:
             "epoch": position.epoch,
             "metrics": position.scores(),
             "modules": list(self.state.modules),
+            "modes": self.state.modes.in_eval(),
             "loop": Copy().take(loop),
             "state": {},
             "subscribers": {},
         }
+
+    def _own_state(self) -> schema.RankState:
+        mid_epoch = self.position.in_epoch and not self.position.data_ended
+        return {"streams": rng.capture(self.device), "feed": self.feed.state_dict(mid_epoch)}
+
+    def _entries_unlike_rank_0s(self) -> dict[str, Any]:
+        """Replicas share their models and optimizers, but each may have a simulator or a carry."""
+        state = self.state
+        rest = state.parts.keys() - state.modules.keys() - state.optimizers.keys()
+        if not rest:
+            return {}
+        entries = savable(state.state_dict(rest), "state")
+        sums = {name: checksum(entry) for name, entry in entries.items()}
+        first = self.ranks.gather(sums)[0]
+        return {name: entry for name, entry in entries.items() if sums[name] != first.get(name)}
 
     def _setup(self) -> dict[str, Any]:
         return {
@@ -117,39 +150,113 @@ class Checkpointer:
                 f"The ranks resume from different steps: {steps}. They must all see one folder."
             )
         if saved is None:
-            return
-        stateful, loop = stateful_subscribers(self.bus), saved["loop"]
-        unchanged = compare(saved, self.state, self._param_changes, stateful, self._setup())
+            self.state.modes.start_training()
+        else:
+            self._saved = saved = self._for_this_rank(saved)
+            compatibility.require_fit(saved, self.state, self._param_changes)
+            self._load(saved)
+        for backprop in self.state.backprops:
+            backprop.clips_in_model_order = not self._clips_by_group
+
+    def _for_this_rank(self, saved: schema.Contents) -> schema.Contents:
+        saved = arrays.decode(saved)
+        loop = saved["loop"]
+        own = loop["ranks"][self.ranks.rank % len(loop["ranks"])]
+        if "state" not in own:
+            return saved
+        loop = {**loop, "layout": {**loop["layout"], "replaced": own["replaced"]}}
+        return {**saved, "state": saved["state"] | own["state"], "loop": loop}
+
+    def _load(self, saved: schema.Contents) -> None:
+        state, loop, layout = self.state, saved["loop"], compatibility.layout_of(saved)
+        stateful = stateful_subscribers(self.bus)
         self._param_changes.load_state_dict(loop["tuning"])
-        self.state.load_state_dict(saved["state"])
-        for label in stateful.keys() & saved["subscribers"].keys():
-            state = copy.deepcopy(owned(saved["subscribers"][label]))
-            stateful[label].target.load_state_dict(state)
+        edits = [f"{name} had other groups, and those hold" for name in state.arrange(layout)]
+        self._first_rates = self.rates.initial()  # The groups may be in another order now.
+        setup = self._setup()
+        self._unchanged = {key: loop["setup"].get(key, now) == now for key, now in setup.items()}
+        edits += compatibility.edits(saved, state, stateful, setup)
+        edits += self._schedulers.resume(loop.get("schedulers", {}))
+        first = loop.get("built_in_eval", self._built_in_eval)
+        switched = state.modes.edited(first, saved.get("modes"))
+        edits += [f"{name} is built in another mode, which holds" for name in list(switched)[:1]]
+        if edits:
+            warn_inexact("; ".join(dict.fromkeys(edits)) + ".")
+
+        state.modes.start_training()
+        state.modes.set(saved.get("modes", {}))
+        state.load_state_dict(saved["state"], layout)
+        for module, training in switched.values():
+            module.train(training)
+        kept = {k: v.target for k, v in stateful.items() if k in saved["subscribers"]}
+        self._load_subscribers(kept, saved["subscribers"])
+        loaded = {label: target.state_dict() for label, target in kept.items()}
+        self._not_as_saved = first_differences(loaded, saved["subscribers"])
+
         vars(self.position).update(copy.deepcopy(loop["position"]))
         self.metrics.epoch = Sums(copy.deepcopy(loop["sums"]))
         self.rates.load_state_dict(loop["factors"], self.bus.subscribers)
         self._first_rates, self._settings = loop["setup"][schema.STARTING_RATE], loop["settings"]
-        self._resumed = copy.deepcopy(loop["ranks"]), unchanged
+        self._built_in_eval, self._clips_by_group = first, loop.get("clips_by_group", True)
+
+    @staticmethod
+    def _load_subscribers(targets: Mapping[str, Any], states: Mapping[str, object]) -> None:
+        for label, target in targets.items():
+            target.load_state_dict(copy.deepcopy(owned(states[label])))
 
     def restore_data_and_rng(self) -> None:
         """The random streams come last, since finding the place in the data draws from them."""
-        rank = self.ranks.rank
-        if self._resumed is None:
+        rank, saved, self._saved = self.ranks.rank, self._saved, None
+        if saved is None:
             streams = self.ranks.gather(torch.get_rng_state())
             shared = rank > 0 and torch.equal(streams[0], streams[rank])
         else:
-            ranks, unchanged = self._resumed
+            ranks = saved["loop"]["ranks"]
             own, shared = ranks[rank % len(ranks)], rank >= len(ranks)
-            self.feed.load_state_dict(own["feed"], unchanged)
+            self._read_back(saved)
+            self._find_place(saved, copy.deepcopy(own["feed"]))
             rng.restore(own["streams"], self.device)
         if shared:  # With another rank's streams, it would draw the same dropout and augmentation.
             seed = rng.mix(int(torch.randint(2**62, ())), rank)
             torch.manual_seed(seed)
             rng.seed_host(seed)
 
+    def _read_back(self, saved: schema.Contents) -> None:
+        """Capture the restored state again, and name whatever is not as it was saved."""
+        self._not_as_saved |= first_differences(self.state.state_dict(), saved["state"])
+        if self._not_as_saved:
+            warn_inexact(
+                f"not all of the state came back as it was saved: "
+                f"{'; '.join(self._not_as_saved.values())}. Either its load_state_dict does not "
+                "restore it, a RunStart handler changed it, or the script now builds it otherwise."
+            )
+
+    def _find_place(self, saved: schema.Contents, place: schema.FeedState) -> None:
+        """Replaying the data runs the user's code, which may advance a simulator that is saved."""
+        deciders = {
+            label: each.target
+            for label, each in stateful_subscribers(self.bus).items()
+            if not any(map(is_async, self.bus.handlers_of(each))) and not writes_files(each.target)
+        }
+        before = {label: Copy().take(each.state_dict(), label) for label, each in deciders.items()}
+        self.feed.load_state_dict(place, self._unchanged)
+        intact = saved["state"].keys() - self._not_as_saved.keys()
+        replayed = self.position.in_epoch
+        moved = first_differences(self.state.state_dict(intact if replayed else ()), saved["state"])
+        layout = compatibility.layout_of(saved)
+        self.state.load_state_dict({name: saved["state"][name] for name in moved}, layout)
+        others = first_differences({k: each.state_dict() for k, each in deciders.items()}, before)
+        self._load_subscribers({k: deciders[k] for k in others}, arrays.decode(before))
+        if moved or others:
+            warn_inexact(
+                f"replaying the epoch's data changed {' and '.join([*moved, *others])}. That is "
+                "put back, but the replay began from a later state than the epoch did. Give the "
+                "data state_dict and load_state_dict methods, or save only at the ends of epochs."
+            )
+
     def rewind(self, before: schema.Contents) -> None:
         """Undo a run, given what `capture` returned before its first step."""
         self.restore(before)
-        own = before["loop"]["ranks"][self.ranks.rank]
+        own = arrays.decode(before["loop"]["ranks"][self.ranks.rank])
         self.feed.rewind(own["feed"])
         rng.restore(own["streams"], self.device)

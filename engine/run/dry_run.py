@@ -12,6 +12,7 @@ from engine.run.config import EngineConfig, FitConfig
 from engine.run.diagnostics import NAME_THEM
 from engine.run.lifecycle import Result
 from engine.schema import Contents
+from engine.state.modules import staying_lazy
 
 DRY_STEPS = 2
 DRY_EVAL_BATCHES = 2
@@ -30,7 +31,7 @@ def run_dry(config: EngineConfig, fit: FitConfig) -> Result:
     kept = [(parameter, parameter.requires_grad, parameter.grad) for parameter in parameters]
     groups = [(optimizer, len(optimizer.param_groups)) for optimizer in state.optimizers.values()]
     try:
-        with state.keeping_modes():
+        with state.modes.kept(), staying_lazy(state.modules.values()):
             for parameter in parameters:
                 parameter.grad = None
             result = run.execute(None)
@@ -38,7 +39,7 @@ def run_dry(config: EngineConfig, fit: FitConfig) -> Result:
             build_run(config, fit, writes=False).checkpointer.restore(saved)
     finally:
         for parameter, requires_grad, gradient in kept:
-            parameter.requires_grad_(requires_grad).grad = gradient
+            parameter.requires_grad, parameter.grad = requires_grad, gradient
         for optimizer, count in groups:
             del optimizer.param_groups[count:]
         build_run(config, fit, writes=False).checkpointer.rewind(before)

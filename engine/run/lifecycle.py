@@ -18,7 +18,6 @@ from engine.run.loop import TrainLoop
 from engine.runtime.collectives import Collectives
 from engine.runtime.timers import Timers
 from engine.schema import Contents, Position
-from engine.state.registry import State
 from engine.state.snapshot import Snapshots
 
 
@@ -51,7 +50,6 @@ class Run:
     start: RunStart
     loop: TrainLoop
     checkpointer: Checkpointer
-    state: State
     position: Position
     bus: Bus
     dispatcher: Dispatcher
@@ -65,8 +63,7 @@ class Run:
     def execute(self, saved: Contents | None, saved_at: Path | None = None) -> Result:
         self.checkpointer.restore(saved)
         resumed = saved is not None
-        del saved  # It may map a file that is soon to be pruned.
-        self.state.start_training()
+        del saved  # It is as large as the state.
         errors, started, stop = self.dispatcher.pool.errors, False, Stop("failed", final=False)
         with self.bus.running(self.dispatcher):
             try:

@@ -82,7 +82,7 @@ class TrainLoop:
                 self.metrics.record(position.step, position.epoch, readings, rates)
             )
             if position.step == self._first_step:
-                self.checkpointer.prepare()
+                self.checkpointer.after_first_step()
         if self._clock and self.eval_every:
             due = bool(readings) and self._clock.at_step(position.step)
             due = due or (position.data_ended and self._clock.at_epoch(position.epoch))

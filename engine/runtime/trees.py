@@ -1,5 +1,6 @@
 """Walking nested state: its tensors by name, and the first difference between two states."""
 
+import zlib
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -52,3 +53,12 @@ def _bytes(tensor: Tensor) -> Tensor:
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     return tensor.to_dense().resolve_conj().resolve_neg().flatten().contiguous().view(torch.uint8)
+
+
+def checksum(value: object) -> int:
+    """Of every name and bit in a state that can be saved."""
+    if isinstance(value, Tensor):
+        return zlib.crc32(_bytes(value).numpy().data)
+    if isinstance(value, Mapping | list | tuple):
+        value = [(key, checksum(child)) for key, child in _children(value)]
+    return zlib.crc32(repr(value).encode())

@@ -3,10 +3,12 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, cast
 
-from engine.errors import warn_inexact
+from torch.optim.lr_scheduler import LRScheduler
+
 from engine.protocols import Loadable
 from engine.schema import FORMAT, STARTING_RATE, Contents
-from engine.state.param_changes import ParamChanges
+from engine.state.optimizers import saved_groups
+from engine.state.param_changes import Layout, ParamChanges
 from engine.state.registry import State
 
 
@@ -29,57 +31,97 @@ def contents_of(resume: Loadable | Mapping[str, Any]) -> Contents:
             "This checkpoint holds weights only, so a run cannot resume from it. "
             "Use .latest(), or load the weights into the model and start a new run."
         )
-    return cast(Contents, contents)
+    return cast(Contents, dict(contents))
 
 
-def compare(
-    saved: Contents,
-    state: State,
-    param_changes: ParamChanges,
-    subscribers: Collection[str],
-    setup: Mapping[str, Any],
-) -> dict[str, bool]:
-    """Refuse a checkpoint that does not fit, and warn once of all that makes it inexact.
-
-    Returns, for each entry of `setup`, whether it is as it was.
-    """
-    added = {
-        name: param_changes.missing_groups(saved["loop"]["tuning"], name)
-        for name in state.optimizers
-    }
-    if problems := state.differences(saved["state"], added):
+def require_fit(saved: Contents, state: State, param_changes: ParamChanges) -> None:
+    """Refuse a checkpoint that cannot be loaded, before anything is changed."""
+    loop = saved["loop"]
+    added = {name: param_changes.missing_groups(loop["tuning"], name) for name in state.optimizers}
+    if problems := state.misfits(saved["state"], layout_of(saved), added):
         more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise ValueError(
             f"The checkpoint does not fit this job: {'; '.join(problems[:5])}{more}. Nothing was "
             "changed. Build the job as it was, or start a new run in another folder."
         )
+
+
+def layout_of(saved: Contents) -> Layout:
+    return saved["loop"].get("layout", {"parameters": {}, "reshaped": {}, "replaced": {}})
+
+
+def edits(
+    saved: Contents, state: State, subscribers: Collection[str], setup: Mapping[str, Any]
+) -> Iterator[str]:
+    """How the script differs from the one that saved."""
     before = saved["loop"]["setup"]
-    unchanged = {key: before.get(key, value) == value for key, value in setup.items()}
-    changes = [
-        f"{key} was {before[key]} and is {setup[key]}" for key in setup if not unchanged[key]
-    ]
-    changes += [f"state no longer has {n!r}" for n in saved["state"] if n not in state.parts]
-    changes += [
-        f"{n} is no longer attached"
-        for n, kept in saved["subscribers"].items()
-        if n not in subscribers and not (isinstance(kept, dict) and not kept)
-    ]
-    changes += [
-        f"{n} is new, and starts afresh" for n in subscribers if n not in saved["subscribers"]
-    ]
-    if not unchanged[STARTING_RATE]:
-        changes.append("the saved rate holds, unless a ScaleLR changes it")
-    changes += dict.fromkeys(_overridden_settings(saved, state))
-    if changes:
-        warn_inexact("; ".join(changes) + ".")
-    return unchanged
-
-
-def _overridden_settings(saved: Contents, state: State) -> Iterator[str]:
-    """The optimizers' settings that were edited in the script, and that loading will undo."""
+    for key, value in setup.items():
+        if before.get(key, value) != value:
+            yield f"{key} was {before[key]} and is {value}"
+            if key == STARTING_RATE:
+                yield "the saved rate holds, unless a ScaleLR changes it"
+    yield from (f"state no longer has {n!r}" for n in saved["state"] if n not in state.parts)
+    for name, kept in saved["subscribers"].items():
+        if name not in subscribers and not (isinstance(kept, dict) and not kept):
+            yield f"{name} is no longer attached"
+    for name in subscribers:
+        if name not in saved["subscribers"]:
+            yield f"{name} is new, and starts afresh"
     for name, built in state.settings.items():
-        first, latest = saved["loop"]["settings"].get(name, ()), saved["state"][name]
-        for new, old, group in zip(built, first, latest["param_groups"], strict=False):
+        first, latest = saved["loop"]["settings"].get(name, ()), saved_groups(saved["state"][name])
+        for new, old, group in zip(built, first, latest, strict=False):
             for key, value in new.items():
-                if key in old and value not in (old[key], repr(group[key])):
+                if key in old and key in group and value not in (old[key], repr(group[key])):
                     yield f"{name} is built with {key}={value}, but the saved {group[key]} holds"
+
+
+class SchedulerSettings:
+    """A torch scheduler saves its settings with its progress, so loading undoes an edit.
+
+    The settings are told from the progress by the run itself: they are what it has not changed.
+    """
+
+    def __init__(self, holders: Mapping[str, object]) -> None:
+        self._schedulers = {
+            name: part
+            for name, holder in holders.items()
+            for part in (*getattr(holder, "__dict__", {}).values(), holder)
+            if isinstance(part, LRScheduler)
+        }
+        self._built = {name: _flat_settings(each) for name, each in self._schedulers.items()}
+
+    def state_dict(self) -> dict[str, dict[str, str]]:
+        now = {name: _flat_settings(each) for name, each in self._schedulers.items()}
+        return {name: dict(sorted(self._built[name].items() & now[name].items())) for name in now}
+
+    def resume(self, saved: Mapping[str, dict[str, str]]) -> list[str]:
+        """Take the saved run's settings for the run's own. Returns the edits that this undoes."""
+        found = [
+            f"{type(self._schedulers[name]).__name__} is built with {key}={built[key]}, but the "
+            f"saved {value} holds"
+            for name, built in self._built.items()
+            for key, value in saved.get(name, {}).items()
+            if built.get(key, value) != value
+        ]
+        self._built |= {name: saved[name] for name in self._built.keys() & saved.keys()}
+        return found
+
+
+_PROGRESS = {"last_epoch", "_step_count", "_last_lr", "base_lrs"}
+"""These may stand still for a while. The base rates are compared as the starting rate."""
+
+
+def _flat_settings(scheduler: LRScheduler) -> dict[str, str]:
+    return {"class": type(scheduler).__name__, **dict(_leaves(scheduler.state_dict(), ""))}
+
+
+def _leaves(value: object, path: str) -> Iterator[tuple[str, str]]:
+    """Schedulers nest. A `Counter`, as of milestones, is one setting."""
+    if type(value) is dict:
+        for key in value.keys() - _PROGRESS:
+            yield from _leaves(value[key], f"{path}.{key}".lstrip("."))
+    elif isinstance(value, list) and value and type(value[0]) is dict:
+        for index, item in enumerate(value):
+            yield from _leaves(item, f"{path}.{index}")
+    elif " at 0x" not in repr(value):
+        yield path, repr(value)

@@ -1,12 +1,12 @@
 """Copies state to the host so that it cannot tear, holding the loop as briefly as is safe.
 
-A CPU tensor gets a copy-on-write clone, which takes microseconds and keeps its values whatever is
-done to the original. The bytes are then copied out of the clone in the background. A CUDA tensor
-is copied in stream order. Anything else is copied at once.
+A parameter or moment on the CPU gets a copy-on-write clone, which takes microseconds and keeps its
+values whatever is written to the original. The bytes are then copied out of the clone in the
+background. A CUDA tensor is copied in stream order. Anything else is copied at once.
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from time import perf_counter
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from engine import arrays
 from engine.runtime import parallel
 from engine.runtime.device import Wait
 from engine.state.buffers import Buffers
@@ -34,20 +35,27 @@ class Unsavable(TypeError):
     def __str__(self) -> str:
         return (
             f"Cannot save {self.path.lstrip('.')}: a {self.kind} could not be loaded safely. Keep "
-            "to tensors, numbers, text, None, lists, tuples, sets and dicts in state_dict()."
+            "to tensors, arrays, numbers, text, None, lists, tuples, sets and dicts in its state."
         )
 
 
 class Copy:
     """One copy of some state. Build it on the thread that owns the state; `complete` it on any.
 
-    Without `buffers`, everything is cloned at once.
+    Without `buffers`, everything is cloned at once. Only the storage of the `fixed` tensors may be
+    cloned lazily, since torch crashes when a tensor that shares its storage so is resized.
     """
 
-    def __init__(self, buffers: Buffers | None = None, lazy: bool = False) -> None:
+    def __init__(
+        self, buffers: Buffers | None = None, lazy: bool = False, fixed: Iterable[Tensor] = ()
+    ) -> None:
         self._buffers, self._lazy = buffers, lazy and LAZY_CLONE_TESTED
-        self._seen: dict[int, list[tuple[Tensor, Tensor]]] = {}
-        self._storages: list[Any] = []
+        self._seen: dict[tuple[object, ...], Tensor] = {}
+        self._storages = [each.untyped_storage() for each in map(_local, fixed) if _is_plain(each)]
+        """Kept alive, so that their ids stay their own."""
+        self._fixed = set(map(id, self._storages))
+        self.shared: list[Tensor] = []
+        """The originals of the lazy clones."""
         self._clones: list[Tensor] = []
         self._streamed: list[tuple[Tensor, Tensor]] = []
         self.shards: dict[int, Any] = {}
@@ -87,9 +95,9 @@ class Copy:
         if kind in (list, tuple, set):
             return kind([item if type(item) in _PLAIN else self._take(item) for item in value])
         if parallel.is_shard(value):
-            local = self._tensor(value.to_local())
-            self.shards[id(local)] = (value.placements, value.shape, value.stride())
-            return local
+            return self._shard(value)
+        if kind in (np.ndarray, np.memmap) and not value.dtype.hasobject:
+            return self._take(arrays.encode(value))
         if isinstance(value, torch.nn.Parameter) and not torch.nn.parameter.is_lazy(value):
             return self._take(value.detach())
         if isinstance(value, np.generic) and type(value.item()) in _PLAIN:
@@ -98,6 +106,11 @@ class Copy:
             return self._tensor(value.as_subclass(Tensor))
         raise Unsavable(value)
 
+    def _shard(self, shard: Any) -> Tensor:
+        local = self._tensor(shard.to_local())
+        self.shards[id(local)] = (shard.placements, shard.shape, shard.stride())
+        return local
+
     def _tensor(self, tensor: Tensor) -> Tensor:
         if tensor.requires_grad:
             tensor = tensor.detach()
@@ -105,15 +118,12 @@ class Copy:
             return tensor.to("cpu", copy=True)
         # Tied weights are distinct objects over one storage. They get one copy, and stay tied.
         storage = tensor.untyped_storage()
-        twins = self._seen.get(id(storage))
-        if twins is None:
-            twins = self._seen[id(storage)] = []
+        place = tensor.storage_offset(), tensor.shape, tensor.stride()
+        key = id(storage), tensor.dtype, tensor.is_conj(), place
+        copy = self._seen.get(key)
+        if copy is None:
             self._storages.append(storage)
-        for twin, copy in twins:
-            if twin.dtype == tensor.dtype and twin.is_set_to(tensor):
-                return copy
-        copy = self._copy(tensor, storage)
-        twins.append((tensor, copy))
+            copy = self._seen[key] = self._copy(tensor, storage)
         return copy
 
     def _copy(self, tensor: Tensor, storage: torch.UntypedStorage) -> Tensor:
@@ -127,17 +137,20 @@ class Copy:
             return buffer
         # Storage that is not resizable came from torch.load or is shared with NumPy. A lazy clone
         # of the first segfaults on the next write, and one of the second misses writes.
-        if self._lazy and tensor.is_cpu and storage.resizable():
+        fixed = id(storage) in self._fixed
+        if self._lazy and fixed and tensor.is_cpu and storage.resizable():
             try:
                 clone: Tensor = tensor._lazy_clone()
             except RuntimeError:
                 pass  # Shared or pinned memory.
             else:
                 self._clones.append(clone)
+                self.shared.append(tensor)
                 return clone
         start = perf_counter()
         buffer = self._buffers.take(tensor).copy_(tensor)
-        self.seconds_at_once += perf_counter() - start
+        if fixed:
+            self.seconds_at_once += perf_counter() - start
         return buffer
 
     def launch(self, untouched: Collection[int] = ()) -> Wait:
@@ -162,12 +175,41 @@ class Copy:
         self._seen, self._storages, self._streamed = {}, [], []
 
 
+class _NoCopy(Copy):
+    def _tensor(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def _shard(self, shard: Any) -> Any:
+        return shard
+
+
+def savable(value: object, path: str) -> Any:
+    """The form in which `value` would be saved, around its own tensors. Raises `Unsavable`."""
+    return _NoCopy().take(value, path)
+
+
+def _local(tensor: Any) -> Tensor:
+    local: Tensor = tensor.detach().to_local() if parallel.is_shard(tensor) else tensor
+    return local
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    plain = type(tensor) in (Tensor, torch.nn.Parameter)
+    return plain and tensor.layout is torch.strided and tensor.is_cpu
+
+
 def is_finite(tensor: Any) -> bool:
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
         return True
     if parallel.is_shard(tensor):
         tensor = tensor.to_local()
-    if not tensor.is_floating_point() or tensor.layout is not torch.strided or tensor.itemsize < 2:
+    if tensor.is_sparse:
+        tensor = tensor._values()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    if not tensor.is_floating_point() or tensor.layout is not torch.strided:
         return True
+    if tensor.itemsize < 2:  # The 8-bit floats have no sum, and the 4-bit ones no NaN.
+        return "float8" not in str(tensor.dtype) or is_finite(tensor.float())
     # A sum is the quickest look at every element, but a large one can overflow.
     return abs(tensor.sum().item()) < float("inf") or bool(tensor.isfinite().all())

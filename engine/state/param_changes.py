@@ -1,7 +1,7 @@
 """Which parameters are trained, where the run itself changes that. For the training thread."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -28,13 +28,11 @@ class ParamChanges:
     """Notes parameters frozen or unfrozen, and groups added, since the job was built.
 
     A resumed script builds the job as it was at step 0, so these changes must be made again.
-    Parameters are known by their place in the modules.
+    Parameters are known by their place in the list.
     """
 
-    def __init__(
-        self, modules: Mapping[str, torch.nn.Module], optimizers: Mapping[str, Any]
-    ) -> None:
-        self._parameters = [p for _, module in sorted(modules.items()) for p in module.parameters()]
+    def __init__(self, parameters: list[Tensor], optimizers: Mapping[str, Any]) -> None:
+        self._parameters = parameters
         self._places = {id(each): place for place, each in enumerate(self._parameters)}
         self._optimizers = optimizers
         self._trained = [each.requires_grad for each in self._parameters]
@@ -72,3 +70,14 @@ class ParamChanges:
             for parameters in self.missing_groups(state, name):
                 optimizer.add_param_group({"params": parameters})
             self._groups[name] = min(state["groups"].get(name) or [self._groups[name]])
+
+
+class Layout(TypedDict):
+    """What a resume must know of the state, beyond its values."""
+
+    parameters: dict[str, list[list[str]]]
+    """For each optimizer, the names of each group's parameters."""
+    reshaped: dict[str, list[str]]
+    """For each module, the keys that the run has added or given another shape."""
+    replaced: dict[str, dict[str, str]]
+    """For each plain value, the places where the run has put a new object, with its device."""

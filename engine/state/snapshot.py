@@ -28,7 +28,7 @@ from engine.runtime.parallel import is_shard, on_host
 from engine.runtime.timers import Timers
 from engine.runtime.trees import tensors_by_path
 from engine.state.buffers import Buffers
-from engine.state.copying import SMALL_BYTES, Copy, is_finite
+from engine.state.copying import SMALL_BYTES, Copy, is_finite, savable
 from engine.state.registry import State
 
 
@@ -60,7 +60,7 @@ class Snapshots:
         self._busy: dict[str, Future[None]] = {}
         """What must end before the buffers are free, by its name in `waits`."""
         self._hooks: list[RemovableHandle] = []
-        self._pending: tuple[threading.Event, Wait] | None = None
+        self._pending: tuple[threading.Event, Wait, list[Tensor]] | None = None
         modules = state.modules.values()
         self._sharded = any(is_shard(p) for module in modules for p in module.parameters())
         self._group = ranks.shard_group() if self._sharded else None
@@ -69,22 +69,39 @@ class Snapshots:
         self._never_finite = set(self._not_finite(state.state_dict()) if saving else ())
 
     def prepare(self) -> None:
-        """Get the host buffers ready in the background. Call it once the optimizers have state."""
+        """Refuse what cannot be saved, and get the host buffers ready in the background.
+
+        Call it once the optimizers have state.
+        """
+        live = savable(self._state.state_dict(), "state")
+        for label, subscriber in stateful_subscribers(self._bus).items():
+            if not self._writes(subscriber):
+                savable(subscriber.target.state_dict(), label)
+            elif not self._decides(subscriber):
+                worker = self._pool.worker(subscriber)
+                worker.call_after_pending(functools.partial(_state_of, subscriber))
+                worker.wake()
         if self._device.where.type == "cpu" and not (
             self._ranks.rank or self._sharded or self._busy
         ):
-            tensors = tensors_by_path(self._state.state_dict()).values()
+            tensors = tensors_by_path(live).values()
             large = [t for t in tensors if t.layout is torch.strided and t.nbytes > SMALL_BYTES]
             untied = {(id(t.untyped_storage()), t.storage_offset()): t for t in large}
             self._start(self._buffers.reserve, [t for t in untied.values() if not t.is_quantized])
+
+    def _writes(self, subscriber: Subscriber) -> bool:
+        return not self._ranks.rank and any(map(is_async, self._bus.handlers_of(subscriber)))
+
+    def _decides(self, subscriber: Subscriber) -> bool:
+        return not all(map(is_async, self._bus.handlers_of(subscriber)))
 
     def _start(self, work: Callable[..., None], *arguments: object) -> None:
         copier = self._pool.worker(self._copier)
         self._busy["snapshot:copying"] = copier.call_after_pending(lambda: work(*arguments))
         copier.wake()
 
-    def take(self, head: Mapping[str, Any]) -> None:
-        """Snapshot the state, together with `head`, the loop's own part of a checkpoint."""
+    def take(self, head: Mapping[str, Any], scored: Mapping[str, object]) -> None:
+        """Snapshot the state, with `head`, the loop's own part of a checkpoint, and `scored`."""
         signal = self._bus.snapshot
         if (self._ranks.rank and not self._sharded) or signal.is_muted or not signal.receivers:
             return
@@ -95,8 +112,11 @@ class Snapshots:
 
         mark = self._timers.mark()
         self._buffers.recycle()
-        copy, live = Copy(self._buffers, self._overlap), self._state.state_dict()
+        live = self._state.state_dict()
+        copy = Copy(self._buffers, self._overlap, self._fixed_in_size(live))
         contents = {**head, "state": copy.take(live, "state")}
+        if scored:
+            contents["scored"] = copy.take(scored, "scored")
         contents["subscribers"], written = self._subscribers_states(copy)
         if not self._hooks:
             self._hooks = [
@@ -105,7 +125,7 @@ class Snapshots:
                 if hasattr(optimizer, "_optimizer_step_pre_hooks")  # A wrapper may have none.
             ]
         copied = threading.Event()
-        self._pending = copied, copy.launch(self._untouched(live))
+        self._pending = copied, copy.launch(self._untouched(live)), copy.shared
 
         event: Future[Snapshot] = Future()
         event.set_running_or_notify_cancel()  # So that one cancelled worker cannot cancel it.
@@ -118,6 +138,17 @@ class Snapshots:
             self._timers.add("snapshot:copied at once", copy.seconds_at_once)
         self._timers.charge("snapshot", mark)
 
+    def _fixed_in_size(self, live: Mapping[str, Any]) -> Iterator[Tensor]:
+        """The optimizers' state, and the parameters of every module, a weight average's too."""
+        holders = [*self._state.parts.values(), *(each.target for each in self._bus.subscribers)]
+        for holder in holders:
+            is_module = isinstance(holder, torch.nn.Module)
+            for part in [holder] if is_module else getattr(holder, "__dict__", {}).values():
+                if isinstance(part, torch.nn.Module):
+                    yield from part.parameters()
+        for name in self._state.optimizers:
+            yield from tensors_by_path(live[name]).values()
+
     def _subscribers_states(self, copy: Copy) -> tuple[dict[str, Any], list[Future[None]]]:
         """Each subscriber's state after all that it has been sent, or a future of that state.
 
@@ -128,12 +159,11 @@ class Snapshots:
         states, written = {}, []
         for subscriber in sorted(self._bus.subscribers, key=lambda known: known.label):
             target, label = subscriber.target, subscriber.label
-            kinds = {is_async(handler) for handler in self._bus.handlers_of(subscriber)}
-            if True in kinds and not self._ranks.rank:
+            if self._writes(subscriber):
                 after_pending = self._pool.worker(subscriber).call_after_pending
                 if not is_stateful(target):
                     written += [after_pending(lambda: None)] if writes_files(target) else []
-                elif False in kinds:  # Both threads change its state, so the worker must catch up.
+                elif self._decides(subscriber):  # Both threads change its state.
                     self._pool.wait(after_pending(lambda: None).done, f"queue:{label}")
                 else:
                     states[label] = after_pending(functools.partial(_state_of, subscriber))
@@ -149,18 +179,20 @@ class Snapshots:
         hooked = len(self._hooks) == len(self._state.optimizers)
         if not (hooked and self._overlap and self._plain_step and self._device.where.type != "cpu"):
             return set()
-        return {id(tensor) for tensor in tensors_by_path(live["optimizer"]["state"]).values()}
+        return {id(tensor) for tensor in tensors_by_path(live["optimizer"]).values() if tensor.ndim}
 
     def before_update(self) -> None:
         """Let the copy finish. On the CPU that only saves time: a write would copy its tensor."""
         if self._pending is None:
             return
-        (copied, device_wait), self._pending = self._pending, None
+        (copied, device_wait, shared), self._pending = self._pending, None
         device_wait()
         if self._device.where.type == "cpu" and not copied.is_set():
             mark = self._timers.mark()
             copied.wait()
             self._timers.charge("snapshot:copying", mark)
+        for tensor in shared:
+            tensor.data_ptr()  # This ends copy-on-write, after which even resizing is safe.
 
     def _finish(
         self,
@@ -196,9 +228,8 @@ class Snapshots:
             event.set_exception(error)
 
     def _not_finite(self, state: dict[str, Any]) -> Iterator[str]:
-        for name in (*self._state.modules, *self._state.optimizers):
-            tensors = tensors_by_path(state[name], name)
-            yield from (path for path, tensor in tensors.items() if not is_finite(tensor))
+        tensors = self._state.trained_state(state)
+        return (path for path, tensor in tensors.items() if not is_finite(tensor))
 
     def close(self) -> None:
         for hook in self._hooks:

@@ -92,7 +92,7 @@ class Checkpoint:
     def load(self) -> dict[str, Any]:
         """The contents, on the CPU. `["state"]["model"]` is the plain model's state dict."""
         contents = torch.load(self.path, map_location="cpu", weights_only=True)
-        return shards.assemble(self.path, contents)
+        return Snapshot.with_arrays(shards.assemble(self.path, contents))
 
     def load_into(self, model: torch.nn.Module, name: str | None = None) -> None:
         """Load the weights that validation scored: the optimizer's average, if there is one.

@@ -249,6 +249,33 @@ def take_over(folder):
                 assert run.trainer.fit(run.data, epochs=3, resume=latest).epoch == 3
 
 
+def empty_batches(folder):
+    """The mean of nothing is NaN: on every rank but the first, and then on all."""
+    for shard in (False, True):
+        seed(0)
+        model = distribute(nn.Linear(1, WORLD, bias=False), shard=shard)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1.0, momentum=0.5)
+
+        def loss(count, model=model):
+            return Mean(model(torch.ones(1)).sum() * count / count, count)
+
+        def whole(weight):
+            return (weight.full_tensor() if is_shard(weight) else weight).detach().clone()
+
+        before = whole(next(model.parameters()))
+        data = [torch.tensor(float(RANK == 0)), torch.tensor(0.0)]
+        Engine(Backprop(model, optimizer, loss)).fit(data, epochs=1)
+        torch.testing.assert_close(whole(next(model.parameters())), before - 1)
+
+
+def own_state(folder):
+    for steps in (2, 4):
+        state, saver = {"carry": torch.zeros(()), "same": [0]}, Checkpoints(folder)
+        trainer = Engine(state["carry"].add_, state=state).attach(saver)
+        trainer.fit([RANK], steps=steps, resume=saver.latest())
+    assert state["carry"] == 4 * RANK
+
+
 def one_rank_raises(folder):
     fit(folder, True, At(2, lambda: RANK == 1 and 1 / 0), epochs=10**6)
 

@@ -14,7 +14,16 @@ from tests.system import rank_cases
 
 CASES = ROOT / "tests/system/rank_cases.py"
 launched = pytest.mark.xdist_group("launches")
-COMMON = ["means", "gradients", "shuffling", "agreement", "emitting", "resuming"]
+COMMON = [
+    "means",
+    "gradients",
+    "shuffling",
+    "agreement",
+    "emitting",
+    "resuming",
+    "empty_batches",
+    "own_state",
+]
 
 
 def test_one_process_needs_no_change(tmp_path):

@@ -189,3 +189,47 @@ def test_a_criterion_is_not_a_loss_of_the_batch():
     run = job()
     with pytest.raises(TypeError, match="function of the batch"):
         Backprop(run.model, run.optimizer, F.cross_entropy)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"accumulate": 2}, {"precision": "fp16"}, {"clip_norm": 1}]
+)
+@pytest.mark.parametrize("how", ["number", "tensor", "no samples"])
+def test_batches_that_count_for_nothing_change_no_weight_or_moment(options, how):
+    def train(batches):
+        run = job()
+
+        def loss(batch):
+            value = run.model[0](batch[0]).float().square().mean() / 1000
+            counts = {"number": len(batch[0]), "tensor": torch.tensor(len(batch[0]))}
+            return Mean(value, counts[how]) if how in counts else value
+
+        Engine(Backprop(run.model, run.optimizer, loss, **options)).fit(batches, epochs=1)
+        return state_of(run)
+
+    good, empty = list(job().data)[:4], (torch.zeros(0, 40), torch.zeros(0))
+    assert_same(train([*good[:2], empty, empty, *good[2:]]), train(good))
+
+
+def test_an_empty_first_micro_batch_does_not_overflow_fp16():
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def loss(tokens):
+        return Mean(model(torch.ones(1)).float().sum() / 10, tokens)
+
+    step = Backprop(model, optimizer, loss, accumulate=2, precision="fp16")
+    assert Engine(step).fit([0, 4096], epochs=1).metrics["train/skipped"] == 0
+
+
+@pytest.mark.parametrize("clip", [{"clip_norm": 0.1}, {"clip_value": 0.05}])
+def test_sparse_gradients_are_clipped_as_dense_ones_are(clip):
+    def train(sparse):
+        torch.manual_seed(0)
+        table = nn.Embedding(4, 3, sparse=sparse)
+        optimizer = torch.optim.SGD(table.parameters(), lr=1.0)
+        step = Backprop(table, optimizer, lambda i: table(i).square().mean(), accumulate=2, **clip)
+        Engine(step).fit(torch.randint(4, (15,)).split(4), epochs=2)
+        return table.weight
+
+    torch.testing.assert_close(train(True), train(False))

@@ -1,6 +1,5 @@
 import copy
 
-import numpy as np
 import pytest
 import torch
 
@@ -44,7 +43,7 @@ def test_a_dry_run_changes_nothing(schedule, tmp_path):
 
 class TurnsBad(Holder):
     def on_epoch_end(self, event):
-        self.value = np.ones(2)
+        self.value = object()
 
 
 @pytest.mark.parametrize(

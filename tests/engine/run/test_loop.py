@@ -137,7 +137,7 @@ def nested(depth):
         ),
         (lambda: Engine(lambda b: None).fit([nested(33)], steps=1), "32 levels"),
         (lambda: Engine(3), "function of one batch"),
-        (lambda: Engine(float, state={"w": torch.ones(1)}), "state_dict"),
+        (lambda: Engine(float, state={"w": 1.5}), "lone number in a dict"),
         (lambda: Engine(float, device="gpu"), "unknown"),
         (lambda: Every(steps=1, epochs=1), "exactly one"),
         (lambda: Every(steps=0), "1 or more"),

@@ -1,6 +1,9 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
+from torch.optim import lr_scheduler
 
 from engine import (
     Backprop,
@@ -10,7 +13,7 @@ from engine import (
     ResumeWarning,
 )
 from sinks import Checkpoints, TorchScheduler, WarmupCosine
-from tests.support import StopAt, assert_resumes, job
+from tests.support import StopAt, assert_resumes, assert_same, job
 
 
 def test_a_parameter_outside_the_model_is_saved(tmp_path):
@@ -71,3 +74,102 @@ def test_a_setting_that_the_run_moves_itself_is_no_edit(tmp_path):
         trainer.attach(saver, StopAt(stop), TorchScheduler(cycle, Every(steps=1)))
         result = trainer.fit(run.data, epochs=1, resume=saver.latest())
     assert result.step == 6 and run.optimizer.param_groups[0]["betas"][0] < 0.9
+
+
+def resumed(folder, change):
+    """Trains a job of two groups for 4 steps, and then to step 8 with `change` made to them."""
+    for steps, edit in ((4, lambda groups: groups), (8, change)):
+        run, saver = job(), Checkpoints(folder)
+        groups = [
+            {"params": [*run.model[0].parameters()], "weight_decay": 0.5},
+            {"params": [*run.model[3].parameters()], "lr": 0.1},
+        ]
+        optimizer = torch.optim.AdamW(edit(groups))
+        trainer = Engine(Backprop(run.model, optimizer, run.loss)).attach(saver)
+        trainer.fit(run.data, steps=steps, resume=saver.latest())
+    return run.model.state_dict()
+
+
+def test_groups_in_another_order_resume_exactly(tmp_path):
+    assert_same(resumed(tmp_path / "b", lambda g: g[::-1]), resumed(tmp_path / "a", list))
+
+
+def test_a_parameter_moved_to_another_group_is_named_and_the_saved_groups_hold(tmp_path):
+    def move(groups):
+        groups[1]["params"].append(groups[0]["params"].pop())
+        return groups
+
+    with pytest.warns(ResumeWarning, match="optimizer had other groups"):
+        assert_same(resumed(tmp_path / "b", move), resumed(tmp_path / "a", list))
+
+
+def test_an_optimizer_over_other_parameters_is_refused(tmp_path):
+    def fit(name):
+        run, saver = job(), Checkpoints(tmp_path)
+        optimizer = torch.optim.Adam([run.model.get_parameter(name)])
+        trainer = Engine(Backprop(run.model, optimizer, run.loss)).attach(saver)
+        trainer.fit(run.data, steps=1, resume=saver.latest())
+
+    fit("1.bias")
+    with pytest.raises(ValueError, match="trained model.1.bias there and model.1.weight here"):
+        fit("1.weight")
+
+
+def test_a_parameter_added_after_the_engine_was_built_is_saved(tmp_path):
+    def build():
+        run, scale = job(), nn.Parameter(torch.ones(()))
+        run.trainer = Engine(Backprop(run.model, run.optimizer, lambda b: run.loss(b) * scale**2))
+        run.optimizer.add_param_group({"params": [scale]})
+        return run
+
+    assert_resumes(build, tmp_path)
+
+
+def test_a_buffer_that_the_script_builds_in_another_size_is_refused(tmp_path):
+    def fit(size):
+        run, saver = job(), Checkpoints(tmp_path)
+        run.model.register_buffer("queue", torch.zeros(size))
+        trainer = Engine(Backprop(run.model, run.optimizer, run.loss)).attach(saver)
+        trainer.fit(run.data, steps=1, resume=saver.latest())
+
+    fit(4)
+    with pytest.raises(ValueError, match=r"model.queue is \(4,\) there and \(8,\) here"):
+        fit(8)
+
+
+SCHEDULERS = {
+    "T_max=9": lambda o, n: lr_scheduler.CosineAnnealingLR(o, n),
+    r"milestones=Counter\({9: 1}\)": lambda o, n: lr_scheduler.MultiStepLR(o, [n]),
+    "_schedulers.1.total_iters=9": lambda o, n: lr_scheduler.SequentialLR(
+        o, [lr_scheduler.ConstantLR(o), lr_scheduler.LinearLR(o, total_iters=n)], [2]
+    ),
+}
+
+
+@pytest.mark.parametrize("words", SCHEDULERS)
+@pytest.mark.parametrize("where", ["attached", "state"])
+def test_an_edited_scheduler_is_named_at_every_resume(words, where, tmp_path):
+    def fit(steps, length):
+        run, saver = job(), Checkpoints(tmp_path)
+        scheduler, main = SCHEDULERS[words](run.optimizer, length), run.trainer._config.step
+        if where == "attached":
+            trainer = Engine(main).attach(TorchScheduler(scheduler, Every(steps=1)))
+        else:
+            state = {"main": main, "scheduler": scheduler}
+            trainer = Engine(lambda batch: (main(batch), scheduler.step())[0], state=state)
+        trainer.attach(saver).fit(run.data, steps=steps, resume=saver.latest())
+
+    fit(1, 4)
+    fit(3, 4)
+    for steps in (4, 5):
+        with pytest.warns(ResumeWarning, match=f"LR is built with {words}, but the saved"):
+            fit(steps, 9)
+
+
+def test_an_optimizer_that_cannot_be_saved_is_refused_by_name(tmp_path):
+    run = job()
+    bare = SimpleNamespace(param_groups=run.optimizer.param_groups, step=list, zero_grad=list)
+    trainer = Engine(Backprop(run.model, bare, run.loss))
+    assert trainer.fit(run.data, steps=1).step == 1
+    with pytest.raises(TypeError, match="Cannot save optimizer: .* needs the methods state_dict"):
+        trainer.attach(Checkpoints(tmp_path)).fit(run.data, steps=1)

@@ -1,5 +1,6 @@
 import collections
 import copy
+import itertools
 import threading
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from engine import Backprop, Engine, Every, IterEnd, Save, Snapshot
+from engine import Backprop, Engine, Every, IterEnd, Save, SinkError, Snapshot
 from engine.state import copying
 from engine.state.snapshot import Snapshots
 from sinks import Checkpoints, Monitor
@@ -113,12 +114,13 @@ def test_buffers_are_reused():
 
 
 @pytest.mark.parametrize(
-    "value", [np.ones(2), collections.deque(), collections.defaultdict(int), b"", print]
+    "value", [np.array([print]), collections.deque(), collections.defaultdict(int), b"", print]
 )
-def test_unloadable_state_is_refused_at_the_first_save_by_name(value, tmp_path):
+def test_unloadable_state_is_refused_after_the_first_step_by_name(value, tmp_path):
     run = job()
     with pytest.raises(TypeError, match=f"Holder.value: a {type(value).__name__}"):
         run.trainer.attach(Checkpoints(tmp_path), Holder(value)).fit(run.data, epochs=1)
+    assert run.optimizer.state[run.model[0].weight]["step"] == 1
 
 
 def test_numpy_scalars_are_converted(tmp_path):
@@ -150,3 +152,36 @@ def test_a_tensor_that_is_infinite_on_purpose_ruins_nothing(kind, tmp_path):
     run.model.mask = kind(torch.tensor([0, -torch.inf]))
     run.trainer.attach(saver).fit(run.data, epochs=1)
     assert saver.latest().step == 6
+
+
+@pytest.mark.parametrize("where", ["complex", "loose", "named", "in a list"])
+def test_a_nan_in_anything_trained_is_not_saved(where, tmp_path):
+    model, saver = nn.Linear(1, 1), Checkpoints(tmp_path, every=Every(steps=1))
+    extra = nn.Parameter(torch.ones(2, dtype=torch.cfloat if where == "complex" else None))
+    if where == "complex":
+        model.extra = extra
+    state = {"named": {"extra": extra}, "in a list": {"extras": [extra]}}.get(where)
+    optimizer = torch.optim.SGD([model.weight, extra])
+    step = Backprop(model, optimizer, lambda k: (extra * k).abs().sum())
+    Engine(step, state=state).attach(saver).fit([1.0, 1.0, torch.nan, 1.0], epochs=1)
+    assert saver.latest().step == 2
+
+
+def test_a_writers_unsavable_state_ends_the_run_before_any_save(tmp_path):
+    class Writer(Holder):
+        async def on_iter_end(self, event):
+            pass
+
+    trainer = Engine(float, state={"n": []}).attach(
+        Checkpoints(tmp_path, every=None), Writer(print)
+    )
+    with pytest.raises(SinkError, match="Cannot save Writer.value"):
+        trainer.fit(itertools.count(), epochs=1)
+
+
+def test_views_of_one_buffer_are_told_apart_and_equal_ones_stay_tied():
+    whole = torch.arange(12.0).view(4, 3)
+    state = [*whole, whole[0], whole[:, 0], whole.T, whole]
+    saved = copying.Copy().take(state)
+    assert_same(saved, state)
+    assert saved[0] is saved[4] and len(set(map(id, saved))) == 7

@@ -1,0 +1,87 @@
+"""What is done to gradients between the backward pass and the update. They may be sparse."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from engine.runtime import parallel
+
+
+def clear(optimizer: Optimizer) -> None:
+    """What `zero_grad` does, without its profiler and compiler wrappers: 7% of a small step."""
+    if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
+        optimizer.zero_grad()  # The optimizer has its own, which may do more.
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
+def rescale(parameters: Iterable[Tensor], factor: Tensor | float) -> None:
+    with torch.no_grad():
+        for parameter in parameters:
+            gradient: Any = parameter.grad
+            if gradient is not None:
+                (gradient.to_local() if parallel.is_shard(gradient) else gradient).mul_(factor)
+
+
+def clip(parameters: Sequence[Tensor], value: float | None, norm: float | None) -> None:
+    """Clip by value and then by norm, to the bits of torch's own two functions."""
+    holders = [_dense_holder(each) for each in parameters if each.grad is not None]
+    if value and holders:
+        nn.utils.clip_grad_value_(holders, value)
+    if norm and holders:
+        nn.utils.clip_grad_norm_(holders, norm)
+
+
+def _dense_holder(parameter: Tensor) -> Tensor:
+    """A tensor whose `grad` is dense, and shares its memory with this parameter's."""
+    gradient: Any = parameter.grad
+    if not gradient.is_sparse:
+        return parameter
+    parameter.grad = gradient.coalesce()  # A row that was looked up twice is there twice.
+    values: Tensor = parameter.grad.values()
+    holder = values.detach()
+    holder.grad = values
+    return holder
+
+
+@contextlib.contextmanager
+def zeroed_unless(counts: Tensor | bool, leaves: Iterable[Tensor]) -> Iterator[None]:
+    """Unless `counts` is true, a backward pass made inside adds zeros to the leaves' gradients.
+
+    A weight of 0 on the loss is not enough: the mean of nothing is NaN, and NaN times 0 is NaN.
+    """
+    hook = functools.partial(_masked, ~torch.as_tensor(counts))
+    handles = [leaf.register_hook(hook) for leaf in leaves]
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+def _masked(empty: Tensor, gradient: Tensor | None) -> Tensor | None:
+    if gradient is None:
+        return None
+    if not gradient.is_sparse:
+        return gradient.masked_fill(empty.to(gradient.device, non_blocking=True), 0)
+    gradient = gradient.clone()
+    gradient._values().masked_fill_(empty.to(gradient.device, non_blocking=True), 0)
+    return gradient
+
+
+def leaves_of(loss: Tensor) -> list[Tensor]:
+    """The tensors that a backward pass from `loss` gives a gradient."""
+    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    seen = set(nodes)
+    for node in nodes:
+        new = {child for child, _ in node.next_functions if child is not None} - seen
+        seen |= new
+        nodes += new
+    return [node.variable for node in nodes if hasattr(node, "variable")]

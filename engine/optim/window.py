@@ -1,0 +1,84 @@
+"""The weights of the micro-batches in one update, which make its gradient the joined batch's."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from engine.runtime import parallel
+from engine.runtime.device import Device, open_device
+
+Count = Tensor | float
+
+
+def is_zero(count: Count) -> bool | None:
+    """None if only the device knows."""
+    return None if isinstance(count, Tensor) and not count.is_cpu else bool(count == 0)
+
+
+class Window:
+    """For the training thread. With `averaged`, all ranks must make the same calls."""
+
+    def __init__(self, length: int, averaged: bool) -> None:
+        self._length, self._averaged = length, averaged
+        self.weighs = length > 1 or averaged
+        """Whether an update joins several batches."""
+        self.taken = 0
+        self._unit: Count = 1.0
+        self._counted: Count = 0.0
+        self._surely_counts = False
+        self._arriving: Callable[[], list[float]] | None = None
+        self._device: Device | None = None
+
+    def add(self, count: Count, where: torch.device) -> Count:
+        """Returns this micro-batch's weight, supposing that all are the size of the first.
+
+        Later counts are not known yet, so `correction` mends the guess. With equal batches it is
+        right, and the gradient is bit for bit that of `loss / accumulate`.
+        """
+        if isinstance(count, Tensor):
+            count = count.detach().reshape(()).float()
+        if not self.taken:
+            first = parallel.average(count, where) if self._averaged else count
+            self._unit = _or_one(first) * self._length
+            self._counted, self._surely_counts = first if self._length == 1 else count, False
+        else:
+            if not (self._averaged or self._surely_counts):
+                # The batches so far may have been empty. A unit of 1 would then overflow fp16.
+                unit = _or_one(count) * self._length
+                self._unit = unit * (self._counted == 0) + self._unit * (self._counted != 0)
+            self._counted = self._counted + count
+        self._surely_counts = self._surely_counts or is_zero(count) is False
+        self.taken += 1
+        return count / self._unit
+
+    def close(self, where: torch.device) -> None:
+        """No more batches come. Call it before the last backward pass, if there is one.
+
+        A total that is on the device is sent for now. `is_empty` then waits only for the forward
+        pass, while the device has the backward pass to work on.
+        """
+        if self._averaged and self._length > 1:
+            self._counted = parallel.average(self._counted, where)
+        total, self._arriving = self._counted, None
+        if not self._surely_counts and isinstance(total, Tensor) and not total.is_cpu:
+            if self._device is None or self._device.where != total.device:
+                self._device = open_device(total.device)
+            self._arriving = self._device.download([total])
+
+    def is_empty(self) -> bool:
+        """Whether no batch of the closed window counted for anything, on any rank."""
+        if self._surely_counts:
+            return False
+        return bool(self._arriving() == [0] if self._arriving else is_zero(self._counted))
+
+    def correction(self) -> Count | None:
+        """The factor that the closed window's gradients still need, if any."""
+        if self._length == 1:
+            return None
+        factor = self._unit / _or_one(self._counted)
+        return factor if isinstance(factor, Tensor) or factor != 1 else None
+
+
+def _or_one(count: Count) -> Count:
+    return count + (count == 0)

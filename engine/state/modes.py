@@ -1,0 +1,204 @@
+"""Train and eval mode: of modules, and of optimizers that have them. For the training thread.
+
+Switching can change weights. A schedule-free optimizer puts its average into the model, and some
+LoRA layers merge their update. So modes are set before weights are loaded, and a switch that a
+plain loop would not have made is undone bit for bit.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from engine.runtime import parallel
+from engine.state.modules import plain_key, submodules, unwrapped
+
+InEval = Mapping[str, Collection[str]]
+"""For each module of `state`, the names of its submodules that are in eval mode."""
+
+
+class Modes:
+    def __init__(self, modules: Mapping[str, nn.Module], optimizers: Mapping[str, Any]) -> None:
+        self._modules, self._optimizers = modules, optimizers
+        self._two_mode = [each for each in optimizers.values() if _has_modes(each)]
+        self.last_scored: dict[str, dict[str, Tensor]] = {}
+        """What `scored_weights` was in the latest validation."""
+
+    def in_eval(self) -> dict[str, list[str]]:
+        return {
+            name: [key for key, each in submodules(module).items() if not each.training]
+            for name, module in self._modules.items()
+        }
+
+    def set(self, in_eval: InEval) -> None:
+        for name in in_eval.keys() & self._modules.keys():
+            module, keys = self._modules[name], set(in_eval[name])
+            named = module.named_modules()
+            _switch((each, plain_key(module, key) not in keys) for key, each in named)
+
+    def edited(self, first: InEval, saved: InEval | None) -> dict[str, tuple[nn.Module, bool]]:
+        """The submodules that the script now builds in a mode that they had neither at the start
+        of the run nor when it was saved. A model wholly in eval mode says nothing of its parts."""
+        found = {}
+        for name, module in self._modules.items():
+            if saved is None or not module.training or "" in first.get(name, [""]):
+                continue
+            at_first, when_saved = set(first[name]), set(saved[name])
+            for key, part in submodules(module).items():
+                if part.training == (key in at_first) == (key in when_saved):
+                    found[f"{name}.{key}"] = part, part.training
+        return found
+
+    def start_training(self) -> None:
+        """Put in train mode each trained model that is in eval mode, as pretrained ones are.
+
+        A model that is in train mode is left alone, so submodules frozen in eval mode stay so.
+        """
+        for module in self._modules.values():
+            learns = self._learns(module) or next(module.parameters(), None) is None
+            if not unwrapped(module).training and learns:
+                module.train()
+        for optimizer in self._two_mode:
+            optimizer.train()
+
+    def _learns(self, module: nn.Module) -> bool:
+        trained = set(map(id, _parameters_of(self._optimizers.values())))
+        wanted = (each for each in module.parameters() if each.requires_grad)
+        return any(id(each) in trained or not trained for each in wanted)
+
+    def warn_of_eval_mode(self) -> None:
+        """Name a network that is being trained in eval mode. A lone norm layer is meant so."""
+        if not self._optimizers:
+            return
+        for name, module in self._modules.items():
+            for key, part in _outermost_in_eval(unwrapped(module), ""):
+                if not isinstance(part, _NormBase) and _mode_matters(part) and self._learns(part):
+                    path = f"{name}.{plain_key(unwrapped(module), key)}".rstrip(".")
+                    warnings.warn(
+                        f"{path} is being trained in eval mode, so its dropout is off and its "
+                        "batch statistics are fixed. from_pretrained leaves a model so. Unless "
+                        "you mean that, call model.train() before fit.",
+                        stacklevel=1,
+                    )
+                    break
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        modes = [(each, each.training) for m in self._modules.values() for each in m.modules()]
+        try:
+            yield
+        finally:
+            _switch(modes)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[Callable[[], None]]:
+        """Switch all to eval mode, and back however that ends.
+
+        Yields a function to call if the pass is abandoned. It will be made again, so the rounding
+        errors of this switch must not stay.
+        """
+        modules = self._modules.values()
+        wrapped = [part for module in modules for part in parallel.parallel_modules(module)]
+        switching = [m for module in modules for m in module.modules() if _has_own_switch(m)]
+        own = [each for module in switching for each in module.parameters(recurse=False)]
+        undo = _backup([*own, *_parameters_of(self._two_mode)])
+        if_abandoned = contextlib.ExitStack()
+
+        def abandon() -> None:
+            if_abandoned.callback(undo)
+
+        with if_abandoned, self.kept(), self._averaged():
+            self.last_scored = self._averaged_weights()
+            with torch.no_grad(), parallel.evaluating(wrapped):
+                for module in modules:
+                    module.eval()
+                yield abandon
+
+    @contextlib.contextmanager
+    def _averaged(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for optimizer in filter(_is_training, self._two_mode):
+                optimizer.eval()
+                stack.callback(optimizer.train)
+            yield
+
+    def _averaged_weights(self) -> dict[str, dict[str, Tensor]]:
+        moved = set(map(id, _parameters_of(self._two_mode)))
+        copies: dict[int, Tensor] = {}
+        found: dict[str, dict[str, Tensor]] = {}
+        for name, module in self._modules.items() if moved else ():
+            for key, each in module.named_parameters(remove_duplicate=False):
+                if id(each) in moved and not nn.parameter.is_lazy(each):
+                    if id(each) not in copies:
+                        copies[id(each)] = each.detach().clone()
+                    found.setdefault(name, {})[plain_key(module, key)] = copies[id(each)]
+        return found
+
+    def scored_weights(self) -> dict[str, dict[str, Tensor]]:
+        """Copies of the weights that a validation would see in place of training's."""
+        undo = _backup(_parameters_of(self._two_mode))
+        try:
+            with self._averaged():
+                return self._averaged_weights()
+        finally:
+            undo()
+
+
+def _switch(modes: Iterable[tuple[nn.Module, bool]]) -> None:
+    for module, training in modes:  # Parents come first, so their children have the say.
+        if module.training != training:
+            module.train(training)
+
+
+def _backup(tensors: Iterable[Tensor]) -> Callable[[], None]:
+    pairs = [(each, each.detach().clone()) for each in tensors if not nn.parameter.is_lazy(each)]
+
+    def undo() -> None:
+        for tensor, kept in pairs:
+            tensor.detach().copy_(kept)
+
+    return undo
+
+
+def _parameters_of(optimizers: Iterable[Any]) -> list[Tensor]:
+    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
+
+
+def _has_modes(optimizer: object) -> bool:
+    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+
+
+def _is_training(optimizer: Any) -> bool:
+    """There is no standard flag. An optimizer that shows none is taken to be in train mode."""
+    for place in (vars(optimizer), optimizer.param_groups[0]):
+        for name in ("train_mode", "training"):
+            if name in place:
+                return bool(place[name])
+    return True
+
+
+def _has_own_switch(module: nn.Module) -> bool:
+    return type(module).train is not nn.Module.train
+
+
+def _outermost_in_eval(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+    if not module.training:
+        yield path, module
+        return
+    for name, child in module.named_children():
+        yield from _outermost_in_eval(child, f"{path}.{name}".lstrip("."))
+
+
+def _mode_matters(network: nn.Module) -> bool:
+    """False only if it is made of torch's own layers, and none of them reads its mode."""
+    return any(
+        not type(part).__module__.startswith("torch.nn.")
+        or isinstance(part, _NormBase | nn.RReLU)
+        or any(isinstance(rate := vars(part).get(key), float) and rate for key in ("p", "dropout"))
+        for part in network.modules()
+        if not part.training
+    )

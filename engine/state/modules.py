@@ -1,0 +1,166 @@
+"""Saving and loading one module, under names that no wrapper has changed."""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+
+from engine.runtime import parallel
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    while (inner := _wrapped_name(module)) is not None:
+        module = module.get_submodule(inner)
+    return module
+
+
+def _wrapped_name(module: nn.Module) -> str | None:
+    if isinstance(module, DistributedDataParallel | nn.DataParallel):
+        return "module"
+    return "_orig_mod" if "_orig_mod" in module._modules else None
+
+
+def plain_key(module: nn.Module, key: str) -> str:
+    """A dotted name without the parts that torch.compile and DDP put into it."""
+    if "_orig_mod" not in key and "module" not in key:
+        return key
+    kept, current = [], module
+    for part in key.split("."):
+        if part != _wrapped_name(current):
+            kept.append(part)
+        if (child := current._modules.get(part)) is not None:
+            current = child
+    return ".".join(kept)
+
+
+def submodules(module: nn.Module) -> dict[str, nn.Module]:
+    """By plain name, parents first. A wrapper gives way to what it wraps."""
+    named = module.named_modules(remove_duplicate=False)
+    return {plain_key(module, name): each for name, each in named}
+
+
+class SavedModule:
+    """A module's state. A run may give its tensors other shapes, and add buffers."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = unwrapped(module)
+        self._built, self._first_buffers = self._shapes(), self._buffers()
+        self.reshaped: set[str] = set()
+        """The keys that an earlier attempt at the run is known to have reshaped or added."""
+
+    def _shapes(self) -> dict[str, tuple[torch.Size, torch.dtype] | None]:
+        module = self._module
+        tensors = (*module.named_parameters(), *module.named_buffers(remove_duplicate=False))
+        return {
+            plain_key(module, key): None if is_lazy(each) else (each.shape, each.dtype)
+            for key, each in tensors
+        }
+
+    def reshaped_keys(self) -> set[str]:
+        """The keys whose shape is the run's doing. Any other misfit means another model."""
+        built, now = self._built, self._shapes()
+        changed = {key for key in built.keys() & now.keys() if built[key] not in (None, now[key])}
+        return self.reshaped | changed | (self._first_buffers ^ self._buffers())
+
+    def _buffers(self) -> set[str]:
+        named = self._module.named_buffers(remove_duplicate=False)
+        return {plain_key(self._module, key) for key, _ in named}
+
+    def state_dict(self) -> Any:
+        """It aliases the live tensors. Those that a lazy module has not made yet are left out."""
+        state = self._module.state_dict()
+        for key in [key for key, value in state.items() if is_lazy(value)]:
+            del state[key]
+        names = self._plain_names(state)
+        return _renamed(state, names) if names else state
+
+    def _plain_names(self, state: Any) -> dict[str, str]:
+        keys = (*state, *getattr(state, "_metadata", ()))
+        return {key: plain for key in keys if (plain := plain_key(self._module, key)) != key}
+
+    def misfits(self, name: str, saved: Mapping[str, Any], reshaped: Iterable[str]) -> list[str]:
+        """Why `saved` cannot be loaded."""
+        live, owners = self.state_dict(), submodules(self._module)
+        free = self.reshaped_keys().union(reshaped)
+        lazy = {key for key, shape in self._shapes().items() if shape is None}
+        found = [f"it lacks {name}.{key}" for key in live if key not in saved and key not in free]
+        for key, old in saved.items():
+            owner, new = owners.get(key.rpartition(".")[0]), live.get(key)
+            if key in lazy or (key in free and owner is not None):
+                continue
+            if key not in live:
+                found.append(f"the model has no {name}.{key}")
+            elif isinstance(new, Tensor) and old.shape != new.shape and not _resizes_itself(owner):
+                shapes = f"{tuple(old.shape)} there and {tuple(new.shape)} here"
+                found.append(f"{name}.{key} is {shapes}")
+        return found
+
+    def load_state_dict(self, saved: Any, reshaped: Iterable[str]) -> None:
+        self.reshaped = self.reshaped_keys().union(reshaped)
+        self._reshape(saved)
+        live = self._module.state_dict()
+        saved = _renamed(saved, {plain: key for key, plain in self._plain_names(live).items()})
+        for key, tensor in live.items():
+            if parallel.is_shard(tensor):
+                saved[key] = parallel.like(saved[key], tensor)
+            elif is_lazy(tensor):
+                saved.setdefault(key, tensor)
+        self._module.load_state_dict(saved)
+
+    def _reshape(self, saved: Mapping[str, Any]) -> None:
+        owners = submodules(self._module) if self.reshaped else {}
+        for key in self.reshaped:
+            path, _, name = key.rpartition(".")
+            if (owner := owners.get(path)) is None:
+                continue
+            live, old = getattr(owner, name, None), saved.get(key)
+            if old is None:
+                if name in owner._buffers and name not in owner._non_persistent_buffers_set:
+                    setattr(owner, name, None)
+            elif live is None:
+                device = next(self._module.parameters(), old).device
+                vars(owner).pop(name, None)
+                owner.register_buffer(name, torch.empty_like(old, device=device))
+            elif not is_lazy(live) and (live.shape, live.dtype) != (old.shape, old.dtype):
+                live.data = torch.empty_like(old, device=live.device)
+
+
+def _resizes_itself(owner: nn.Module | None) -> bool:
+    """Whether a module loads in a way of its own, as quantization observers do."""
+    loads = (nn.Module if owner is None else type(owner))._load_from_state_dict
+    return not loads.__module__.startswith("torch.nn.")
+
+
+def _renamed(state: Any, names: Mapping[str, str]) -> Any:
+    renamed: Any = OrderedDict((names.get(key, key), value) for key, value in state.items())
+    if hasattr(state, "_metadata"):
+        renamed._metadata = {names.get(key, key): value for key, value in state._metadata.items()}
+    return renamed
+
+
+@contextlib.contextmanager
+def staying_lazy(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Lazy modules that meet their first batch inside are afterwards as if they had not."""
+    lazy = [m for module in modules for m in module.modules() if isinstance(m, LazyModuleMixin)]
+    # Their hooks' handles refer to the very dicts that hold the hooks, so those are refilled.
+    dicts = [d for m in lazy for d in (vars(m), *vars(m).values()) if isinstance(d, dict)]
+    contents = [dict(each) for each in dicts]
+    tensors = [t for m in lazy for t in (*m.parameters(), *m.buffers()) if is_lazy(t)]
+    data = [each.data for each in tensors]
+    classes = [(each, type(each)) for each in (*lazy, *tensors)]
+    try:
+        yield
+    finally:
+        for each, content in zip(dicts, contents, strict=True):
+            each.clear()
+            each.update(content)
+        for tensor, empty in zip(tensors, data, strict=True):
+            tensor.grad, tensor.data = None, empty
+        for thing, kind in classes:
+            thing.__class__ = kind

@@ -1,0 +1,198 @@
+"""Loading an optimizer, or a wrapper around several, so that it is exactly what was saved.
+
+torch's `load_state_dict` matches state by position, casts it to each parameter's dtype, and
+replaces the groups and rate tensors that wrappers, schedulers and compiled steps refer to.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from engine.runtime import parallel
+from engine.runtime.batches import map_tensors
+from engine.runtime.trees import tensors_by_path
+
+Names = list[list[str]]
+"""The names of the parameters in each group."""
+
+_IMPLEMENTATION = {"decoupled_weight_decay", "fused", "foreach", "capturable", "differentiable"}
+"""Settings that newer versions of torch have added, or that only choose a kernel."""
+
+
+def owned(saved: Any) -> Any:
+    """A copy of loaded state that is safe to keep. A tensor that it holds twice stays one.
+
+    Optimizers alias what they load. Loaded storage may be a mapped file, and torch cannot make it
+    copy-on-write, so every later snapshot would have to copy it at once.
+    """
+    copies: dict[int, Tensor] = {}
+
+    def once(tensor: Tensor) -> Tensor:
+        if id(tensor) not in copies:
+            copies[id(tensor)] = tensor.clone()
+        return copies[id(tensor)]
+
+    def other(leaf: object) -> object:
+        return leaf.copy("K") if isinstance(leaf, np.ndarray) else leaf
+
+    return map_tensors(saved, once, other)
+
+
+def settings_of(optimizer: Any) -> list[dict[str, str]]:
+    """Each group's momentum, weight decay and the like, as text. The rate is left out."""
+    keys = {key for each in (optimizer, *_inside(optimizer)) for key in _defaults(each)} - {"lr"}
+    return [
+        {k: repr(v) for k, v in group.items() if k in keys and isinstance(v, int | float | tuple)}
+        for group in optimizer.param_groups
+    ]
+
+
+def _defaults(optimizer: object) -> set[str]:
+    return set(getattr(optimizer, "defaults", ())) - _IMPLEMENTATION
+
+
+def saved_groups(saved: Any) -> list[dict[str, Any]]:
+    """The groups in an optimizer's saved state, wherever a wrapper has put them."""
+    if isinstance(saved, Mapping):
+        if "param_groups" in saved:
+            return list(saved["param_groups"])
+        saved = list(saved.values())
+    parts = saved if isinstance(saved, list | tuple) else ()
+    return [group for part in parts for group in saved_groups(part)]
+
+
+def misfits(name: str, optimizer: Any, saved: Any, here: Names, there: Names | None) -> list[str]:
+    """Why `saved` cannot be loaded. `there` is None for a checkpoint that holds no names."""
+    groups = saved_groups(saved)
+    if there is not None:
+        ours, theirs = ({each for group in side for each in group} for side in (here, there))
+        if len(here) == len(there) and len(ours) == len(theirs) and ours != theirs:
+            return [f"{name} trained {min(theirs - ours)} there and {min(ours - theirs)} here"]
+    sizes = [[len(group["params"]) for group in groups], list(map(len, here))]
+    if there is not None:
+        sizes[0] = list(map(len, there))
+    regrouped = there is not None and len(here) == len(there) and sum(sizes[0]) == sum(sizes[1])
+    if sizes[0] and sizes[0] != sizes[1] and not regrouped:
+        return [f"{name} has groups of {sizes[0]} tensors there and {sizes[1]} here"]
+    if groups and (missing := _defaults(optimizer) - {key for each in groups for key in each}):
+        return [f"{name} was another kind of optimizer, without {sorted(missing)}"]
+    return []
+
+
+def arrange(optimizer: Any, here: Names, there: Names) -> list[int] | None:
+    """Put the parameters in their saved places, so that torch matches the state rightly.
+
+    Returns where each group was before, or None if the script now groups them in another way.
+    """
+    if here == there:
+        return list(range(len(here)))
+    groups = list(optimizer.param_groups)
+    by_name = {
+        name: parameter
+        for names, group in zip(here, groups, strict=True)
+        for name, parameter in zip(names, group["params"], strict=True)
+    }
+    places = {frozenset(names): index for index, names in enumerate(here)}
+    order = [places[key] for key in map(frozenset, there) if key in places]
+    if len(order) == len(there):
+        optimizer.param_groups[:] = [groups[index] for index in order]
+    for group, names in zip(optimizer.param_groups, there, strict=True):
+        group["params"][:] = [by_name[name] for name in names]
+    return order if len(order) == len(there) else None
+
+
+def load(optimizer: Any, saved: Any, keep_dtypes: bool) -> None:
+    """Without `keep_dtypes`, the state follows its parameters into a dtype that is new."""
+    parts = [each for each in (optimizer, *_inside(optimizer)) if _takes_hooks(each)]
+    with contextlib.ExitStack() as stack:
+        for part in parts:
+            stack.enter_context(_loading_in_place(part))
+        saved = owned(saved)
+        wanted = tensors_by_path(saved)  # Before the load, which may take `saved` apart.
+        optimizer.load_state_dict(saved)
+    for path, tensor in tensors_by_path(optimizer.state_dict()).items() if keep_dtypes else ():
+        old = wanted.get(path, tensor)
+        if old.dtype != tensor.dtype and not (parallel.is_shard(tensor) or path.endswith(".lr")):
+            tensor.data = old.to(tensor.device)
+
+
+def _takes_hooks(optimizer: object) -> bool:
+    """A wrapper may inherit from `Optimizer` without having run its `__init__`."""
+    return "_optimizer_load_state_dict_pre_hooks" in vars(optimizer)
+
+
+def _inside(wrapper: object) -> list[Optimizer]:
+    """The optimizers that a wrapper holds, also in lists and dicts."""
+    found: dict[int, Optimizer] = {}
+    for value in getattr(wrapper, "__dict__", {}).values():
+        items = value.values() if isinstance(value, dict) else value
+        for item in items if isinstance(value, dict | list | tuple) else [value]:
+            if hasattr(item, "param_groups") and id(item) not in found and item is not wrapper:
+                found.update((id(each), each) for each in (item, *_inside(item)))
+    return list(found.values())
+
+
+@contextlib.contextmanager
+def _loading_in_place(optimizer: Optimizer) -> Iterator[None]:
+    """Hooks, since a wrapper decides when its optimizers load, and may then look at them."""
+    groups, state = optimizer.param_groups, optimizer.state
+    parameters: list[Any] = [each for group in groups for each in group["params"]]
+    withheld: list[tuple[Tensor, str, object]] = []
+
+    def before(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        places = (place for group in saved["param_groups"] for place in group["params"])
+        entries = dict(saved["state"])
+        for place, parameter in zip(places, parameters, strict=False):
+            if isinstance(entries.get(place), dict):
+                entry = entries[place] = dict(entries[place])
+                for key, value in entry.items():
+                    if isinstance(value, np.ndarray | str | bytes):  # torch would garble these.
+                        withheld.append((parameter, key, value))
+                        entry[key] = None
+                    elif parallel.is_shard(parameter) and _shape(value) == parameter.shape:
+                        entry[key] = parallel.like(value, parameter)
+        return {**saved, "state": entries}
+
+    def after(_: Optimizer) -> None:
+        loaded = [dict(group) for group in optimizer.param_groups]
+        _keep_rate_tensors(groups, loaded)
+        pairs: list[tuple[Any, Any]] = [
+            *zip(groups, loaded, strict=True),
+            (state, dict(optimizer.state)),
+        ]
+        for old, new in pairs:
+            old.clear()
+            old.update(new)
+        optimizer.param_groups, optimizer.state = groups, state
+        for parameter, key, value in withheld:
+            state[parameter][key] = value
+
+    with (
+        optimizer.register_load_state_dict_pre_hook(before),
+        optimizer.register_load_state_dict_post_hook(after),
+    ):
+        yield
+
+
+def _shape(value: object) -> torch.Size | None:
+    return value.shape if isinstance(value, Tensor) else None
+
+
+def _keep_rate_tensors(live: Sequence[dict[str, Any]], loaded: Sequence[dict[str, Any]]) -> None:
+    """A compiled step or a CUDA graph holds the very tensor. Groups share one as they did."""
+    chosen: dict[object, Tensor] = {}
+    for old, new in zip(live, loaded, strict=True):
+        tensor, rate = old.get("lr"), new.get("lr")
+        key = id(rate) if isinstance(rate, Tensor) else rate
+        if key not in chosen and isinstance(tensor, Tensor) and rate is not None:
+            if not any(tensor is taken for taken in chosen.values()):
+                chosen[key] = tensor.fill_(float(rate))
+            elif isinstance(rate, Tensor):
+                chosen[key] = rate.to(tensor.device)
+        if key in chosen and (isinstance(tensor, Tensor) or isinstance(rate, Tensor)):
+            new["lr"] = chosen[key]

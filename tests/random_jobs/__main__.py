@@ -1,0 +1,21 @@
+"""Checks many random jobs in a row, and counts how they ended. The first wrong one raises."""
+
+import argparse
+from collections import Counter
+
+import torch
+
+from tests.random_jobs.check import check
+from tests.random_jobs.compose import choose
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--jobs", type=int, default=2000)
+parser.add_argument("--first", type=int, default=0, help="the seed of the first job")
+args = parser.parse_args()
+
+torch.set_num_threads(1)
+verdicts = {number: check(number) for number in range(args.first, args.first + args.jobs)}
+for verdict, count in Counter(verdicts.values()).most_common():
+    loaders = Counter(choose(n).loader for n, found in verdicts.items() if found == verdict)
+    causes = "" if verdict == "exact" else f", with the loaders {dict(loaders)}"
+    print(f"{verdict}: {count} of {args.jobs} ({count / args.jobs:.1%}){causes}")

@@ -1,0 +1,76 @@
+"""Runs one composed job three ways, and compares the ends bit for bit."""
+
+import itertools
+import tempfile
+import warnings
+
+from engine import Backprop, Engine, EpochEnd, Eval, Every, ResumeWarning, ScaleLR, Stop
+from sinks import Checkpoints, TorchScheduler
+from tests.random_jobs.by_hand import HandLoop
+from tests.random_jobs.compose import EPOCHS, build, choose, factor
+from tests.support import assert_same
+
+
+def end_of(job):
+    named = {**dict(job.model.named_parameters()), "gain": job.gain}
+    optimizers = getattr(job.optimizer, "inner", job.optimizer)
+    states = [each.state for each in (optimizers if type(optimizers) is tuple else [optimizers])]
+    return {
+        "model": job.model.state_dict(),
+        "modes": [each.training for each in job.model.modules()],
+        "gain": job.gain,
+        "moments": {k: state[p] for k, p in named.items() for state in states if state.get(p)},
+        "state": job.state,
+    }
+
+
+def fit(plan, folder, attempt=0, stop=None):
+    job, saver = build(plan, attempt), Checkpoints(folder, every=None)
+    options = {"accumulate": plan.accumulate, "precision": plan.precision, **plan.clip}
+    trainer = Engine(Backprop(job.model, job.optimizer, job.loss, **options), state=job.state)
+    trainer.attach(saver).on(EpochEnd)(lambda event: job.after_epoch(event.epoch))
+    if job.scheduler:
+        trainer.attach(TorchScheduler(job.scheduler, Every(steps=1)))
+    for signal in (
+        (trainer.bus.run_start, trainer.bus.iter_end) if plan.schedule == "factor" else ()
+    ):
+        signal.connect(scale)
+    split = Eval(job.val_data, job.score, isolate=plan.validation == "isolated")
+    run = {"epochs": EPOCHS, "evals": {"val": split} if plan.validation else {}}
+    if plan.dry_run:
+        trainer.fit(job.data, **run, dry_run=True)
+    if stop:
+        seen = itertools.count(1)
+        signal = getattr(trainer.bus, stop[0])
+        signal.connect(lambda event: Stop("pause", final=False) if next(seen) == stop[1] else None)
+    result = trainer.fit(job.data, **run, resume=saver.latest())
+    return end_of(job), result.step, result.metrics
+
+
+def scale(event):
+    return ScaleLR(factor(event.step))
+
+
+def check(number):
+    """Returns "exact", "warned" if only a warning excused it, or "exact, but warned"."""
+    plan = choose(number)
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        try:
+            loop = HandLoop(plan, build(plan))
+            loop.run()
+            unbroken = fit(plan, f"{folder}/unbroken")
+            assert_same({"by hand": unbroken[:2]}, {"by hand": (end_of(loop.job), loop.steps)})
+            for attempt, stop in enumerate([*plan.stops, None]):
+                resumed = fit(plan, f"{folder}/resumed", attempt, stop)
+            warned = any(each.category is ResumeWarning for each in said)
+            try:
+                assert_same({"resumed": resumed}, {"resumed": unbroken})
+            except AssertionError:
+                if not warned:
+                    raise
+                return "warned"
+        except Exception as error:
+            error.add_note(f"Job {number}: {plan}")
+            raise
+    return "exact, but warned" if warned else "exact"
