@@ -7,6 +7,7 @@ first.
 from engine.bus.workers import pause
 from engine.cadence import Every
 from engine.commands import Save, ScaleLR, Stop
+from engine.data.draws import Draws
 from engine.data.rank_split import split
 from engine.errors import Abort, ResumeWarning, SinkError
 from engine.events import (
@@ -33,6 +34,7 @@ __all__ = [
     "Abort",
     "Backprop",
     "Closed",
+    "Draws",
     "Engine",
     "EpochEnd",
     "EpochStart",

@@ -10,10 +10,11 @@ from typing import Any, Final, Literal, NotRequired, TypedDict
 
 FORMAT: Final = 1
 
-SourceKind = Literal["asked", "indexed", "replayed"]
+SourceKind = Literal["asked", "indexed", "replayed", "drawn"]
 STATEFUL_SOURCE: Final = "asked"
 SAMPLER_SOURCE: Final = "indexed"
 ITERABLE_SOURCE: Final = "replayed"
+DRAWS_SOURCE: Final = "drawn"
 
 EXTRA_PARAMETERS: Final = "loose_parameters"
 """The entry of `state` for trained parameters that no module holds."""
@@ -60,23 +61,40 @@ class LoaderParts(TypedDict):
 
     generators: list[Any]
     parts: list[Any]
+    by_path: NotRequired[dict[str, dict[str, Any]]]
+    """Those that the two lists do not hold, each as {"generator": state} or {"part": state}."""
 
 
 class EpochOpening(LoaderParts):
-    """How things stood just before an epoch's loader was started."""
+    """How things stood just before an epoch's loader was started, or was asked for more."""
 
     epoch: int
     streams: Streams
 
 
+class EvalFeedState(LoaderParts):
+    passes: NotRequired[int]
+    """This and the rest are there for a split that is not isolated."""
+    source: NotRequired[Any]
+    values: NotRequired[dict[str, int]]
+
+
 class FeedState(LoaderParts):
     source: Any
+    values: NotRequired[dict[str, int]]
+    """Checksums, by path, of plain values in the loader. They are compared, and never restored."""
+    evals: NotRequired[dict[str, EvalFeedState]]
     opening: NotRequired[EpochOpening]
-    """This and the next three are there in mid-epoch. The last two are there between epochs."""
+    """This and all up to `look` belong to mid-epoch. The last two are there between epochs."""
     taken: NotRequired[int]
     length: NotRequired[int | None]
+    """The number of batches as the loader was built."""
+    epoch_length: NotRequired[int | None]
     mark: NotRequired[int | None]
-    """A hash of the last batch taken."""
+    """A `fingerprint` of the last batch taken. It is None where there is a `checksum`."""
+    checksum: NotRequired[int]
+    look: NotRequired[EpochOpening]
+    """It is there if the data has been asked for more at its claimed end, and had more."""
     epoch: NotRequired[int]
     outline: NotRequired[int]
     """A hash of the counters that a user's sampler keeps."""

@@ -147,7 +147,7 @@ class Engine:
                 return run_dry(self._config, fit)
             run = build_run(self._config, fit)
             saves, ranks = run.checkpointer.saves, run.ranks.world
-            warn_of_plan(run.start, eval_every, self._config.state, saves, ranks)
+            warn_of_plan(run.start, fit, self._config.state, saves, ranks)
             path = getattr(resume, "path", None)
             return run.execute(None if resume is None else contents_of(resume), path)
 

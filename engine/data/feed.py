@@ -1,24 +1,22 @@
-"""Hands the loop its batches, and knows the place in the data. For the training thread.
+"""Hands the loop its batches, and knows the place in the data. For the training thread."""
 
-Nothing is fetched before the step that needs it, so loading and the step draw from the random
-streams in the same order as in a plain loop.
-"""
-
-import copy
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, cast
 
 from engine import schema
 from engine.data import samplers
-from engine.data.sources import StatefulSource, source_for
+from engine.data.eval_feed import EvalFeed
+from engine.data.loader_state import LoaderState
+from engine.data.passes import END, Batches
+from engine.data.sources import StatefulSource
 from engine.errors import warn_inexact
-from engine.protocols import is_stateful
 from engine.runtime import rng
+from engine.runtime.checksums import checksum, fingerprint
 from engine.runtime.collectives import Collectives
 from engine.runtime.device import Device
 
-END: Any = object()
-_REMEDY = "If it has state of its own, give it state_dict and load_state_dict methods."
+_REMEDY = "If it has state of its own, give it state_dict and load_state_dict methods"
 
 
 def require_iterable(name: str, data: Any) -> None:
@@ -29,62 +27,41 @@ def require_iterable(name: str, data: Any) -> None:
         )
 
 
-class Feed:
+class Feed(Batches):
+    """The training data. Its state includes that of the validation splits in `evals`."""
+
     def __init__(
-        self, data: Any, device: Device, ranks: Collectives, limit: int | None = None
+        self,
+        data: Any,
+        device: Device,
+        ranks: Collectives,
+        limit: int | None = None,
+        state: Collection[object] = (),
+        evals: Mapping[str, EvalFeed] | None = None,
     ) -> None:
-        self._source = source_for(data, ranks.rank)
-        self._device, self._ranks = device, ranks
-        self.generators = rng.generators_in(data)
-        saves_itself = isinstance(self._source, StatefulSource)
-        self._stateful = [] if saves_itself else list(filter(is_stateful, samplers.parts_of(data)))
-        lengths = ranks.gather(_length(data))
-        known = [] if None in lengths else [length or 0 for length in lengths]
-        self.length = max(known, default=None)
-        """Batches an epoch, on the rank that has most. None if the data has no length."""
-        self._even = min(known, default=0)
-        self._limit = limit
-        """In a dry run, the number of batches after which an epoch is cut short."""
-        self.taken = 0
-        self.is_padding = False
-        """Whether the last batch was borrowed from another rank, and so counts for nothing."""
-        self._ahead: list[tuple[Any, bool]] = []
+        self.loader_state = LoaderState(data, state, by_position=True)
+        super().__init__(data, device, ranks, limit)
+        self.loader_state.watch()
+        self._evals, self._first_length = evals or {}, self.length
+        self._epoch: int | None = None
         self._opening: schema.EpochOpening | None = None
+        self._look: tuple[int, schema.EpochOpening] | None = None
+        """After how many batches the data was last asked for more, and how things stood then."""
         self._may_be_spent = False
 
     def open(self, epoch: int) -> None:
-        self._opening = {"epoch": epoch, "streams": rng.capture(), **self._own_state()}
+        self._epoch, self._look = epoch, None
+        self._opening = self._moment()
         samplers.set_epoch(self._source.data, epoch)
+        self._measure_again()
         self._source.open(epoch)
         self.taken = 0
 
-    def open_afresh(self) -> None:
-        """Start a pass that owes nothing to earlier ones, as each validation does."""
-        self._source.open(1)
-        self.taken = 0
+    def _moment(self) -> schema.EpochOpening:
+        streams = rng.capture(self._device.where)
+        return {"epoch": self._epoch or 0, "streams": streams, **self.loader_state.capture()}
 
-    def next(self) -> Any:
-        """The next batch, on the device, or END."""
-        batch, self.is_padding = self._ahead.pop() if self._ahead else self._fetch()
-        if batch is END:
-            return END
-        self.taken += 1
-        return self._device.upload(batch)
-
-    def exhausted(self) -> bool:
-        """Whether the epoch is known to be over. Without a length, only `next` can find out."""
-        if self.taken != self.length:
-            return False
-        # Run off the end, as a plain loop does: samplers and generators have work to do there.
-        self._source.near_end()
-        found = self._fetch()
-        if found[0] is not END:
-            self._ahead.append(found)
-        return found[0] is END
-
-    def _fetch(self) -> tuple[Any, bool]:
-        if self.taken == self._limit:
-            return END, False
+    def _fetch(self) -> Any:
         try:
             batch = self._source.next()
         except StopIteration:
@@ -93,38 +70,27 @@ class Feed:
             # A loader with no length, saved after an epoch, may first finish that epoch.
             self._may_be_spent = False
             if batch is END and self._opening:
-                rng.restore(self._opening["streams"])
+                rng.restore(self._opening["streams"], self._device.where)
                 self._source.open(self._opening["epoch"])
                 return self._fetch()
-        if self._ranks.is_distributed and self.taken >= self._even:
-            return self._even_out(batch)
-        return batch, False
+        return batch
 
-    def _even_out(self, batch: Any) -> tuple[Any, bool]:
-        """Lend a batch to the ranks that have none left: they must still join each collective."""
-        some, short = self._ranks.any_rank(batch is not END, batch is END)
-        if some and short:
-            lender = self._ranks.gather(batch is not END).index(True)
-            lent = self._ranks.gather(batch if self._ranks.rank == lender else None)[lender]
-            if batch is END:
-                return lent, True
-        return batch, False
+    def has_next(self) -> bool:
+        """Whether any rank has another batch. This may load it, so ask only at the claimed end."""
+        if self.taken == self._limit:
+            return False
+        if not self._true_length and not (self._look and self._look[0] == self.taken):
+            self._look = self.taken, self._moment()
+        return self._ranks.any_rank(self._source.has_next())[0]
 
-    def close(self) -> None:
-        self._source.close()
-
-    def _own_state(self) -> schema.LoaderParts:
-        return {
-            "generators": [rng.state_of(each) for each in self.generators],
-            "parts": copy.deepcopy([each.state_dict() for each in self._stateful]),
-        }
-
-    def _load_own_state(self, state: schema.LoaderParts) -> None:
-        if len(state["generators"]) == len(self.generators):
-            rng.set_states(self.generators, state["generators"])
-        if len(state["parts"]) == len(self._stateful):
-            for part, saved in zip(self._stateful, state["parts"], strict=True):
-                part.load_state_dict(copy.deepcopy(saved))
+    def exhausted(self) -> bool:
+        """Whether the epoch is known to be over. Away from its length, only `next` finds out."""
+        if self.taken != self.length or self.has_next():
+            return False
+        if self.taken != self._limit:
+            with contextlib.suppress(StopIteration):  # A loader ends its workers here.
+                self._source.next()
+        return True
 
     def describe(self) -> dict[str, Any]:
         """What must be the same for a resume to be exact."""
@@ -133,63 +99,106 @@ class Feed:
         return {
             schema.LOADER_KIND: self._source.kind,
             schema.BATCH_SIZE: getattr(data, "batch_size", None) or size,
-            schema.BATCHES: self.length,
+            schema.BATCHES: self._first_length,
             schema.WORKERS: bool(getattr(data, "num_workers", 0)),
-            schema.LOADER_PARTS: len(self.generators + self._stateful),
+            schema.LOADER_PARTS: self.loader_state.positions,
         }
 
     def state_dict(self, mid_epoch: bool) -> schema.FeedState:
-        state = cast(schema.FeedState, {"source": self._source.state_dict(), **self._own_state()})
+        source = self._source
+        state = cast(
+            schema.FeedState, {"source": source.state_dict(), **self.loader_state.capture()}
+        )
+        state["values"] = self.loader_state.unsaved_values()
+        state["evals"] = {name: feed.state_dict() for name, feed in self._evals.items()}
         if mid_epoch and self._opening:
-            mark = None if self._ahead or self.is_padding else self._source.last_batch_hash()
             state["opening"], state["taken"] = self._opening, self.taken
-            state["length"], state["mark"] = self.length, mark
-        elif self._opening:
-            state["epoch"] = self._opening["epoch"]
-            state["outline"] = samplers.sampler_hash(self._source.data)
+            state["length"], state["epoch_length"] = self._first_length, self.length
+            state["mark"] = None
+            if not self.is_padding:
+                state["checksum"] = checksum(source.last)
+            if self._look and self._look[0] == self.taken:
+                state["look"] = self._look[1]
+        elif self._epoch is not None:
+            state["epoch"], state["outline"] = self._epoch, samplers.sampler_hash(source.data)
         return state
 
     def rewind(self, state: schema.FeedState) -> None:
-        """Put the user's loader and its generators back as they were before any epoch."""
+        """Put the user's loaders and their generators back as they were before any epoch."""
+        self._load_evals(state)
         self._source.load_state_dict(state["source"])
-        self._load_own_state(state)
+        self.loader_state.load(state)
+
+    def _load_evals(self, state: schema.FeedState) -> list[str]:
+        saved = state.get("evals", {})
+        return [
+            f"in evals[{name!r}], {problem}"
+            for name, feed in self._evals.items()
+            if name in saved
+            for problem in feed.load_state_dict(saved[name])
+        ]
 
     def load_state_dict(self, state: schema.FeedState, unchanged: dict[str, bool]) -> None:
         """Go back to the saved place. The caller restores the global streams afterwards.
 
         `unchanged` says which entries of `describe` are as they were.
         """
-        source, sure = self._source, all(unchanged.values())
+        source = self._source
         if unchanged[schema.LOADER_KIND]:
             source.load_state_dict(state["source"])
-        if sure and (reason := source.inexact_reason()):
-            warn_inexact(reason)
-            sure = False
-        opening = self._opening = state.get("opening")
-        if opening is None:
-            self._may_be_spent = isinstance(source, StatefulSource)
-            self._load_own_state(state)
-            if "epoch" in state:
-                samplers.set_epoch(source.data, state["epoch"])
-                sure = sure and not self._may_be_spent
-                if sure and state["outline"] != samplers.sampler_hash(source.data):
-                    warn_inexact(f"the sampler or iterable is not as the run left it. {_REMEDY}")
-            return
-        self.taken = state["taken"]
-        if self.length and state["length"]:  # With other batches, the same share is done.
-            self.taken = self.taken * self.length // state["length"]
-        rng.restore(opening["streams"])
-        self._load_own_state(opening)
-        samplers.set_epoch(source.data, opening["epoch"])
-        source.open(opening["epoch"], skip=self.taken)
-        if sure and state["mark"] not in (None, source.last_batch_hash()):
-            warn_inexact(f"replaying the data did not lead to the batch last trained on. {_REMEDY}")
-        if len(state["generators"]) == len(self.generators):  # Skipped samples drew nothing.
-            rng.set_states(self.generators, state["generators"])
+        self._opening = state.get("opening")
+        if self._opening:
+            symptoms = self._replay(state, self._opening, unchanged)
+        else:
+            symptoms = self._stand_between_epochs(state)
+        causes = self.loader_state.mend(state) + self._load_evals(state)
+        causes += self.loader_state.check_values(state.get("values", {}))
+        if reason := source.inexact_reason(mid_epoch=bool(self._opening)):
+            causes.insert(0, reason)
+        if all(unchanged.values()) and (problems := causes + symptoms):  # Else it has been said.
+            warn_inexact(". Also, ".join(problems[:3]) + ".")
 
+    def _stand_between_epochs(self, state: schema.FeedState) -> list[str]:
+        data = self._source.data
+        self._may_be_spent = isinstance(self._source, StatefulSource)
+        self.loader_state.load(state, parts=not self._may_be_spent)
+        self._epoch = state.get("epoch")
+        if self._epoch is not None:
+            samplers.set_epoch(data, self._epoch)
+            if not self._may_be_spent and state["outline"] != samplers.sampler_hash(data):
+                return ["the sampler or iterable is not as the run left it. " + _REMEDY]
+        return []
 
-def _length(data: Any) -> int | None:
-    try:
-        return len(data)
-    except (TypeError, NotImplementedError):
-        return None
+    def _replay(
+        self, state: schema.FeedState, opening: schema.EpochOpening, unchanged: dict[str, bool]
+    ) -> list[str]:
+        """Start the epoch as it was started, and pass over the batches that are done."""
+        source, self._epoch = self._source, opening["epoch"]
+        rng.restore(opening["streams"], self._device.where)
+        self.loader_state.load(opening, parts=not isinstance(source, StatefulSource))
+        samplers.set_epoch(source.data, self._epoch)
+        self._measure_again()
+        self.taken, then, now = state["taken"], state["length"], self._first_length
+        if "epoch_length" in state:
+            then, now = state["epoch_length"], self.length
+        if then and now and not unchanged[schema.BATCHES]:  # The same share counts as done.
+            self.taken = self.taken * now // then
+        source.open(self._epoch, skip=self.taken)
+
+        problems = source.differences(state["source"]) if all(unchanged.values()) else []
+        if look := state.get("look"):
+            self.loader_state.mend(look)
+            rng.restore(look["streams"], self._device.where)
+            self._look = self.taken, look
+            source.has_next()
+        if then != now:
+            problems.append(f"the epoch had {then} batches, and now has {now}. {_REMEDY}")
+        if "checksum" in state:
+            met = state["checksum"] == checksum(source.last)
+        else:
+            met = state["mark"] in (None, fingerprint(source.last))
+        if not met:
+            problems.append(
+                f"replaying the data did not lead to the batch last trained on. {_REMEDY}"
+            )
+        return problems

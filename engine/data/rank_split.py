@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DistributedSampler
 
+from engine.data.draws import Draws
 from engine.data.samplers import copy_loader, is_indexed, order_of, set_epoch
 from engine.runtime import rng
 from engine.runtime.collectives import Collectives, join
@@ -55,13 +56,23 @@ class RankIterable:
         return len(range(self.rank, len(self.dataset), self.world))
 
 
+class RankDraws(Draws[Any]):
+    """One rank's share of the count. Each rank draws from its own streams."""
+
+    def __init__(self, whole: Draws[Any], group: Collectives) -> None:
+        super().__init__(whole.fn)
+        if whole.count is not None:
+            self.count = len(range(group.rank, whole.count, group.world))
+
+
 def split(loader: Data) -> Data:
     """Under torchrun, this rank's share of a loader's batches. Otherwise the loader itself.
 
     The ranks take batches in turn, so one step covers `world_size` batches. No sample is repeated.
 
     Args:
-        loader: A `DataLoader`, a list, or any iterable that gives every rank the same order.
+        loader: A `DataLoader`, a list, `Draws`, or any iterable that gives every rank the same
+            order.
 
     Example:
         >>> trainer.fit(split(train_loader), epochs=1)
@@ -71,12 +82,14 @@ def split(loader: Data) -> Data:
     data: Any = loader
     group = Collectives()
     if isinstance(getattr(data, "sampler", None), DistributedSampler) or (
-        isinstance(data, RankIterable)
+        isinstance(data, RankIterable | RankDraws)
         or isinstance(getattr(data, "batch_sampler", None), RankSampler)
     ):
         raise ValueError("This loader is split already. Drop its DistributedSampler, or split().")
     if is_indexed(data):
         data = copy_loader(data, RankSampler(order_of(data), group))
+    elif isinstance(data, Draws):
+        data = RankDraws(data, group)
     elif isinstance(data, Sequence):
         data = data[group.rank :: group.world]
     else:

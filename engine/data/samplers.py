@@ -1,16 +1,19 @@
 """Private copies of a user's `DataLoader` that can skip batches without loading them."""
 
 import copy
+import inspect
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
+from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
+from engine.data.search import attributes, entries, has
 from engine.protocols import is_stateful
 from engine.runtime import rng
-from engine.runtime.batches import fingerprint
+from engine.runtime.checksums import fingerprint
 
 
 def is_plain_loader(data: object) -> bool:
@@ -58,10 +61,32 @@ def sampler_hash(data: Any) -> int:
 
 
 def set_epoch(data: Any, epoch: int) -> None:
-    """Tell whatever reshuffles by epoch, as `DistributedSampler` does. It counts from 0."""
-    for holder in parts_of(data):
-        if callable(tell := getattr(holder, "set_epoch", None)):
-            tell(epoch - 1)
+    """Tell whatever reshuffles by epoch, as `DistributedSampler` does. It counts from 0.
+
+    A wrapper without `set_epoch`, like `Subset`, is looked through. One with it must pass it on.
+    """
+    holders = parts_of(data)
+    seen, near = set(map(id, holders)), len(holders)
+    for place, holder in enumerate(holders):
+        if place < near or has(holder, "set_epoch"):
+            tell = getattr(holder, "set_epoch", None)
+            if callable(tell):
+                if place < near or _takes_one_argument(tell):
+                    tell(epoch - 1)
+                continue
+        for inner in (*attributes(holder).values(), *(item for _, item in entries(holder))):
+            is_data = has(inner, "__getitem__") or has(inner, "__iter__")
+            if is_data and id(inner) not in seen and not issubclass(type(inner), nn.Module):
+                seen.add(id(inner))
+                holders.append(inner)
+
+
+def _takes_one_argument(function: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(function).bind(0)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 class ResumableSampler:
@@ -69,7 +94,7 @@ class ResumableSampler:
 
     def __init__(self, inner: Any, workers: bool) -> None:
         self.inner, self._workers = inner, workers
-        self.skip, self.seed = 0, 0
+        self.seed = 0
         self.skipped: Any = None
         """The indices of the last batch skipped."""
         self.issued: deque[Any] = deque()
@@ -78,20 +103,41 @@ class ResumableSampler:
     def __len__(self) -> int:
         return len(self.inner)
 
-    def begin(self) -> None:
+    def begin(self, skip: int) -> None:
+        """Get ready for an epoch, in which the first `skip` batches are done."""
         self.issued.clear()
+        self._skip, self.skipped = skip, None
         self._rest: Iterator[tuple[int, Any]] | None = None
+        self._ahead: list[tuple[int, Any]] = []
+
+    def start(self) -> Iterator[tuple[int, Any]]:
+        if self._rest is None:
+            self._rest = enumerate(self.inner)
+        return self._rest
 
     def advance(self) -> Iterator[tuple[int, Any]]:
         """Start the sampler, which draws its shuffle, and pass over the skipped batches."""
-        if self._rest is None:
-            self._rest = enumerate(self.inner)
-            for _, self.skipped in islice(self._rest, self.skip):  # noqa: B020
+        rest = self.start()
+        if self._skip:
+            for _, self.skipped in islice(rest, self._skip):  # noqa: B020
                 pass
-        return self._rest
+            self._skip = 0
+        return rest
+
+    def has_next(self) -> bool:
+        """Whether there is a batch that the loop has not taken. No sample is loaded for this."""
+        return bool(self.issued) or self._draw()
+
+    def _draw(self) -> bool:
+        if not self._ahead:
+            self._ahead += islice(self.advance(), 1)
+            if not self._ahead:
+                self._rest = iter(())  # Some iterators start again when asked again.
+        return bool(self._ahead)
 
     def __iter__(self) -> Iterator[Any]:
-        for number, indices in self.advance():
+        while self._draw():
+            number, indices = self._ahead.pop()
             self.issued.append(indices)
             yield _Seeded(indices, self.seed, number) if self._workers else indices
 

@@ -1,24 +1,17 @@
-"""Three ways to go through an epoch, and to get back into the middle of one."""
+"""Ways to go through an epoch, and to get back into the middle of one."""
 
 import copy
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-import torch
-
 from engine import schema
 from engine.data import samplers
-from engine.data.rank_split import RankSampler
-from engine.protocols import is_stateful
+from engine.data.collating import Collated, Collator
+from engine.data.lengths import batch_sizes
+from engine.data.loader_state import read_back
+from engine.data.rank_split import RankIterable
 from engine.runtime import platform, rng
-from engine.runtime.batches import fingerprint
-
-
-def source_for(data: Any, rank: int) -> "IterableSource":
-    if is_stateful(data):
-        return StatefulSource(data)
-    return SamplerSource(data, rank) if samplers.is_indexed(data) else IterableSource(data)
 
 
 class IterableSource:
@@ -28,17 +21,55 @@ class IterableSource:
 
     def __init__(self, data: Any) -> None:
         self.data = data
-        self._running = samplers.copy_loader(data) if samplers.is_plain_loader(data) else data
+        self._running = self._private_copy()
         self._iterator: Iterator[Any] = iter(())
-        self._last: Any = None
+        self._ahead: list[Any] = []
+        self._started = False
+        self._sizes: Iterator[int] | None = None
+        self.last: Any = None
+        """The last batch taken, or its indices. A faithful replay finds it again."""
+        self.samples: int | None = None
+        """How many samples the loader put into that batch, if it can tell."""
+
+    def _private_copy(self) -> Any:
+        """A loader over an iterable dataset gets a `Collator`, which counts the samples."""
+        is_share = isinstance(self.data, RankIterable)
+        loader = self.data.dataset if is_share else self.data
+        if not samplers.is_plain_loader(loader):
+            return self.data
+        loader = samplers.copy_loader(loader, collate_fn=Collator(loader))
+        if not is_share:
+            return loader
+        share = copy.copy(self.data)
+        share.dataset = loader
+        return share
 
     def open(self, epoch: int, skip: int = 0) -> None:
-        self._start()
-        self._last = None
-        for self._last in islice(self._iterator, skip):  # noqa: B020
-            pass
+        self._begin(epoch)
+        self._sizes = batch_sizes(self.data)
+        for _ in range(skip):
+            try:
+                self.next()
+            except StopIteration:
+                break
+
+    def _begin(self, epoch: int) -> None:
+        self.last, self._ahead = None, []
+        keeps_workers = samplers.is_plain_loader(self.data) and self.data.persistent_workers
+        if (
+            keeps_workers
+            and epoch > 1
+            and not self._started
+            and self.kind == schema.ITERABLE_SOURCE
+        ):
+            # torch draws a seed only when it starts workers, which an unbroken run did long ago.
+            with rng.forked(generators=[self.data.generator] if self.data.generator else []):
+                self._start()
+        else:
+            self._start()
 
     def _start(self) -> None:
+        self._started = True
         if hasattr(self._running, "worker_init_fn") and hasattr(self._running, "num_workers"):
             with platform.shielded(self._running):
                 self._iterator = iter(self._running)
@@ -46,28 +77,26 @@ class IterableSource:
             self._iterator = iter(self._running)
 
     def next(self) -> Any:
-        batch = next(self._iterator)
-        self._last = batch.copy() if type(batch) is dict else batch  # A step may pop its labels.
+        batch = self._ahead.pop() if self._ahead else next(self._iterator)
+        if type(batch) is Collated:
+            batch, self.samples, _ = batch
+        elif self._sizes:
+            self.samples = next(self._sizes, None)
+        self.last = batch.copy() if type(batch) is dict else batch  # A step may pop its labels.
         return batch
 
-    def last_batch_hash(self) -> int | None:
-        """A checksum of the last batch taken, which a faithful resume finds again."""
-        return fingerprint(self._last)
+    def has_next(self) -> bool:
+        """Look ahead, doing as little of the next batch's work as can be."""
+        if not self._ahead:
+            self._ahead = list(islice(self._iterator, 1))
+            if not self._ahead:
+                self._iterator = iter(())  # Some iterators start again when asked again.
+        return bool(self._ahead)
 
-    def inexact_reason(self) -> str | None:
+    def inexact_reason(self, mid_epoch: bool) -> str | None:
         """What is known beforehand to make a resume inexact."""
-        if not getattr(self.data, "num_workers", 0):
-            return None
-        if rng.generators_in(getattr(self.data, "dataset", None)):
-            return (
-                "the dataset holds a random generator of its own, and its copies in the workers "
-                "cannot be saved. Draw from torch, random or numpy.random instead."
-            )
-        return self._worker_reason()
-
-    def _worker_reason(self) -> str | None:
         if getattr(self.data, "persistent_workers", False):
-            return "persistent workers over an iterable dataset keep state that cannot be saved."
+            return "persistent workers over an iterable dataset keep state that cannot be saved"
         return None
 
     def state_dict(self) -> Any:
@@ -76,15 +105,36 @@ class IterableSource:
     def load_state_dict(self, state: Any) -> None:
         """Nothing to load: `open` finds the place."""
 
-    def near_end(self) -> None:
-        """The epoch's last batch has been taken, and `next` is about to find that out."""
+    def differences(self, state: Any) -> list[str]:
+        """How the place that `open` found in mid-epoch differs from the saved one."""
+        return []
 
     def close(self) -> None:
         """End any workers now. A traceback could keep their iterator alive for long."""
         own = self._running is not self.data or not getattr(self.data, "persistent_workers", False)
-        if own and (shut_down := getattr(self._iterator, "_shutdown_workers", None)):
+        kept = self._running._iterator if samplers.is_plain_loader(self._running) else None
+        iterator = self._iterator if kept is None else kept
+        if own and (shut_down := getattr(iterator, "_shutdown_workers", None)):
             shut_down()
         self._iterator = iter(())
+
+
+class DrawsSource(IterableSource):
+    """`Draws`. Its place is a count, and the global streams."""
+
+    kind = schema.DRAWS_SOURCE
+
+    def open(self, epoch: int, skip: int = 0) -> None:
+        self._drawn = skip
+
+    def next(self) -> Any:
+        if not self.has_next():
+            raise StopIteration
+        self._drawn += 1
+        return self.data.fn()
+
+    def has_next(self) -> bool:
+        return self.data.count is None or self._drawn < self.data.count
 
 
 class StatefulSource(IterableSource):
@@ -94,87 +144,47 @@ class StatefulSource(IterableSource):
 
     def __init__(self, data: Any) -> None:
         super().__init__(data)
-        self._running = data
-        self._at_end: Any = None
+        self._before_looking: Any = None
+
+    def _private_copy(self) -> Any:
+        return self.data
 
     def open(self, epoch: int, skip: int = 0) -> None:
-        self._at_end = None
-        super().open(epoch)
+        self._before_looking = None
+        self._begin(epoch)
+        self._sizes = batch_sizes(self.data, skip)
 
     def next(self) -> Any:
         batch = super().next()
-        self._at_end = None
+        self._before_looking = self.last = None
         return batch
 
-    def near_end(self) -> None:
+    def has_next(self) -> bool:
         # When an exhausted loader is restored, some start the next epoch and some yield nothing.
-        # So save the state from just before the end, and run off the end again on a resume.
-        self._at_end = copy.deepcopy(self.data.state_dict())
+        # So save the state from before this look, and look again on a resume.
+        if self._before_looking is None:
+            self._before_looking = copy.deepcopy(self.data.state_dict())
+        return super().has_next()
 
-    def last_batch_hash(self) -> None:
-        return None
-
-    def _worker_reason(self) -> str:
+    def inexact_reason(self, mid_epoch: bool) -> str | None:
+        if not getattr(self.data, "num_workers", 0):
+            return None
         return (
             "a loader with its own state_dict restores its place, but not the random streams of "
-            "its workers. If it augments at random, use a plain DataLoader."
+            "its workers. If it augments at random, use a plain DataLoader"
         )
 
     def state_dict(self) -> Any:
-        if self._at_end is None:
+        if self._before_looking is None:
             return {"loader": self.data.state_dict(), "at_end": False}
-        return {"loader": self._at_end, "at_end": True}
+        return {"loader": self._before_looking, "at_end": not self._ahead}
 
     def load_state_dict(self, state: Any) -> None:
         self.data.load_state_dict(state["loader"])
         if state["at_end"]:
             self._start()
             next(self._iterator, None)
-            self._at_end = state["loader"]
+            self._before_looking = state["loader"]
 
-
-class SamplerSource(IterableSource):
-    """An ordinary `DataLoader`. To resume, its sampler is replayed, and no sample is loaded."""
-
-    kind = schema.SAMPLER_SOURCE
-
-    def __init__(self, data: Any, rank: int) -> None:
-        super().__init__(data)
-        self._rank = rank
-        self._seed: int | None = None
-        self._order = samplers.ResumableSampler(samplers.order_of(data), data.num_workers > 0)
-        self._running = samplers.copy_loader(data, self._order, generator=torch.Generator())
-
-    def open(self, epoch: int, skip: int = 0) -> None:
-        # The very draw that iter(loader) makes, so the training stream is that of a plain loop.
-        if epoch == 1 or self._seed is None or not self.data.persistent_workers:
-            draw = torch.empty((), dtype=torch.int64, device="cpu")
-            self._seed = int(draw.random_(generator=self.data.generator))
-        order = self._order
-        order.skip, order.skipped = skip, None
-        if self.data.num_workers:
-            order.seed = rng.mix(self._seed, epoch, self._rank)
-            self._running.generator.manual_seed(order.seed)
-        order.begin()
-        self._start()
-        if skip:
-            order.advance()
-        self._last = order.skipped
-
-    def next(self) -> Any:
-        batch = next(self._iterator)
-        self._last = self._order.issued.popleft()
-        return batch
-
-    def _worker_reason(self) -> str | None:
-        if not getattr(self.data, "in_order", True):
-            return "the loader has in_order=False, so its batches come in no fixed order."
-        return None
-
-    def state_dict(self) -> Any:
-        return {"seed": self._seed, "share": getattr(self._order.inner, "seed", None)}
-
-    def load_state_dict(self, state: Any) -> None:
-        self._seed = state["seed"]
-        if isinstance(self._order.inner, RankSampler) and state["share"] is not None:
-            self._order.inner.seed = state["share"]
+    def differences(self, state: Any) -> list[str]:
+        return read_back("data", self.data, state["loader"])

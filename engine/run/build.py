@@ -43,9 +43,10 @@ def build_run(
     dispatcher = Dispatcher(timers, device, config.queue_size, writes and not ranks.rank)
     rates = LearningRates(state.optimizers)
     metrics = MetricBuffer(device, ranks, timers, on_arrival=dispatcher.release)
-    feed = Feed(fit.data, device, ranks, small.train_batches if small else None)
     evaluator = Evaluator(fit.evals, state, device, ranks, small.eval_batches if small else None)
-    updater = Updater(config.step, state, feed, timers, saves)
+    limit = small.train_batches if small else None
+    feed = Feed(fit.data, device, ranks, limit, state.parts.values(), evaluator.feeds)
+    updater = Updater(config.step, state, feed, timers, saves, ranks.world)
     options = {"overlap": config.overlap_saves, "plain_step": isinstance(config.step, Backprop)}
     snapshots = Snapshots(state, bus, dispatcher.pool, device, ranks, timers, **options)
     checkpointer = Checkpointer(

@@ -6,16 +6,22 @@ from typing import Any
 
 from torch import Tensor
 
-from engine.cadence import Every
+from engine.data.draws import is_endless
 from engine.events import RunStart
 from engine.metrics.values import Mean, named
+from engine.run.config import FitConfig
 from engine.state.registry import State
 
 NAME_THEM = "Engine(step, state={'model': model, 'optimizer': optimizer})"
 
 
-def warn_of_plan(start: RunStart, every: Every, state: State, saves: bool, ranks: int) -> None:
-    found = []
+def warn_of_plan(start: RunStart, fit: FitConfig, state: State, saves: bool, ranks: int) -> None:
+    found, every = [], fit.eval_every
+    if is_endless(fit.data) and fit.epochs:
+        found.append(
+            f"Draws without a count is one endless epoch, so epochs={fit.epochs} never ends the "
+            "run. Pass Draws(fn, count=...), or use steps=... alone."
+        )
     first = every.steps or (every.epochs or 0) * (start.steps_per_epoch or 0)
     if start.splits and start.total_steps and first > start.total_steps:
         found.append(

@@ -1,6 +1,7 @@
 """One pass over the validation splits. For the training thread."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,10 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.data.feed import END, Feed, require_iterable
+from engine.data.draws import is_endless
+from engine.data.eval_feed import EvalFeed
+from engine.data.feed import require_iterable
+from engine.data.loader_state import LoaderState
+from engine.data.passes import END
 from engine.metrics.values import Mean, Reading, merge, named, read, tensors_in
 from engine.runtime import rng
-from engine.runtime.batches import size_of
 from engine.runtime.collectives import Collectives
 from engine.runtime.device import Device, widest_float
 from engine.state.registry import State
@@ -30,6 +34,8 @@ class Eval:
         score: `score(records)` returns metrics of the whole split, such as BLEU.
         metrics: Objects with `update`, `compute` and `reset`, as torchmetrics' have. What the step
             returns under the same key is the tuple of arguments for `update`.
+        isolate: With True, the random streams are afterwards as they were before. With False,
+            validation draws from them as it does in a hand-written loop.
 
     Example:
         >>> def accuracy(batch):
@@ -41,11 +47,16 @@ class Eval:
     step: Callable[[Any], Any]
     score: Callable[[list[Record]], Mapping[str, Any]] | None = None
     metrics: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    isolate: bool = field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
         if not callable(self.step):
             raise TypeError(f"Eval takes (data, step); the step is a {type(self.step).__name__}")
         require_iterable("Eval's data", self.data)
+        if is_endless(self.data):
+            raise ValueError("This validation would never end. Pass Draws(fn, count=...).")
+        if not isinstance(self.isolate, bool):
+            raise TypeError(f"isolate must be True or False; got {self.isolate!r}")
         if hasattr(self.score, "compute") or not (self.score is None or callable(self.score)):
             raise TypeError(
                 "Eval's score is a function of the records. "
@@ -77,29 +88,50 @@ class Evaluator:
         limit: int | None = None,
     ) -> None:
         self._evals, self._state, self._device, self._ranks = evals, state, device, ranks
-        self.feeds = {name: Feed(spec.data, device, ranks, limit) for name, spec in evals.items()}
+        parts = state.parts.values()
+        self.feeds = {
+            name: EvalFeed(spec.data, device, ranks, limit, parts, spec.isolate)
+            for name, spec in evals.items()
+        }
 
     def run(
         self,
         should_continue: Callable[[str, int, int | None], bool] = lambda *_: True,
-        generators: Sequence[rng.Generator] = (),
+        training: LoaderState | None = None,
     ) -> tuple[dict[str, float], dict[str, tuple[Record, ...]]] | None:
-        """All splits' metrics and records, or None if `should_continue` said no."""
+        """All splits' metrics and records, or None if `should_continue` said no.
+
+        A validation that is abandoned will be done again, so it leaves the streams and the loaders
+        as it found them. `training` is the state of the training loader.
+        """
         metrics: dict[str, float] = {}
         records: dict[str, tuple[Record, ...]] = {}
+        where = self._device.where
+        streams, before = rng.capture(where), [feed.state_dict() for feed in self.feeds.values()]
+        shared = training.generators() if training else []
+        shared_states = [rng.state_of(each) for each in shared]
         with self._state.evaluating():
             for name, feed in self.feeds.items():
-                with rng.forked(self._device.where, [*generators, *feed.generators]):
+                with contextlib.ExitStack() as stack:
+                    if self._evals[name].isolate:
+                        own = feed.loader_state.generators()
+                        stack.enter_context(rng.forked(where, [*shared, *own]))
                     found = self._split(name, feed, should_continue)
                 if found is None:
-                    return None
+                    break
                 metrics.update(found[0])
                 if found[1]:
                     records[name] = tuple(found[1])
-        return metrics, records
+            else:
+                return metrics, records
+        for feed, state in zip(self.feeds.values(), before, strict=True):
+            feed.load_state_dict(state)
+        rng.set_states(shared, shared_states)
+        rng.restore(streams, where)
+        return None
 
     def _split(
-        self, name: str, feed: Feed, should_continue: Callable[[str, int, int | None], bool]
+        self, name: str, feed: EvalFeed, should_continue: Callable[[str, int, int | None], bool]
     ) -> tuple[dict[str, float], list[Record]] | None:
         spec = self._evals[name]
         readings: list[Reading] = []
@@ -108,7 +140,7 @@ class Evaluator:
             metric.reset()
             if hasattr(metric, "to"):
                 metric.to(self._device.where)
-        feed.open_afresh()
+        feed.open()
         while (batch := feed.next()) is not END:
             if not should_continue(name, feed.taken, feed.length):
                 return None
@@ -118,7 +150,7 @@ class Evaluator:
             if isinstance(output, list | tuple):
                 batches.append([_record(name, each) for each in output])
             else:
-                readings.append(read(_reduced(output, spec), size_of(batch), name))
+                readings.append(read(_reduced(output, spec), feed.size, name))
         if not feed.taken:
             raise ValueError(
                 f"evals[{name!r}] gave no batch. Its data is empty, or is a generator that an "

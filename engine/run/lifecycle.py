@@ -8,7 +8,7 @@ from time import time
 from engine.bus.dispatch import Dispatcher
 from engine.bus.signals import Bus
 from engine.commands import Stop, merge_stops
-from engine.data.feed import Feed
+from engine.data.passes import Batches
 from engine.errors import Abort
 from engine.events import Closed, Frozen, RunEnd, RunStart
 from engine.metrics.buffer import MetricBuffer
@@ -59,7 +59,7 @@ class Run:
     rates: LearningRates
     ranks: Collectives
     timers: Timers
-    feeds: list[Feed]
+    feeds: list[Batches]
     snapshots: Snapshots
 
     def execute(self, saved: Contents | None, saved_at: Path | None = None) -> Result:

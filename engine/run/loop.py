@@ -95,7 +95,7 @@ class TrainLoop:
         position = self.position
         self.metrics.flush()
         mark = self.timers.mark()
-        found = self.evaluator.run(self._announce_val_batch, self.feed.generators)
+        found = self.evaluator.run(self._announce_val_batch, self.feed.loader_state)
         self.timers.charge("evaluation", mark)
         if found is not None:
             position.validation, records = found

@@ -1,19 +1,19 @@
-"""Looking inside a batch of any shape: its tensors, its size and its fingerprint."""
+"""Looking inside a batch of any shape: its tensors and its size."""
 
 import copy
 import dataclasses
-import zlib
-from collections.abc import Callable, Mapping, MutableMapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from engine.events import Frozen
 
 MAX_NESTING = 32
+_LEAVES = (int, float, str, PackedSequence, np.ndarray, Tensor)
 
 
 def map_tensors(
@@ -60,28 +60,73 @@ def map_tensors(
     return clone
 
 
-def size_of(batch: Any, depth: int = 0) -> int:
+def size_of(batch: Any, sampled: int | None = None) -> int:
     """How many samples a batch holds, or 1 where that cannot be told.
 
-    It is the length of the shallowest tensor, or else of the shallowest list of samples.
+    `sampled` is how many the loader put into it. That decides, unless all of the batch agrees on
+    another number: a `collate_fn` may drop samples, or make several rows of each.
     """
-    if type(batch) is tuple or type(batch) is list:
-        if batch and type(first := batch[0]) is Tensor and first.ndim:  # The usual batch.
-            return first.size(0)
-        fields = batch
-    elif isinstance(batch, PackedSequence):
-        return int(batch.batch_sizes[0])
-    elif isinstance(batch, list | tuple):
-        fields = batch
-    elif isinstance(batch, Tensor | np.ndarray):
-        return batch.shape[0] if batch.ndim else 1
-    elif isinstance(batch, Mapping):
-        fields = list(batch.values())
-    elif dataclasses.is_dataclass(batch):
-        fields = [getattr(batch, field.name) for field in dataclasses.fields(batch)]
+    kind, rows = type(batch), None
+    fields = batch if kind is tuple or kind is list else _fields(batch)
+    if fields is None:
+        if sampled is None:
+            return 1 if (rows := _own_size(batch)) is None else rows
+        fields = (batch,)
+    for field in fields:  # The usual batch: tensors, with a row for each sample.
+        if type(field) is not Tensor or not field.ndim:
+            break
+        length: int = field.size(0)
+        if length == sampled:
+            return length
+        if rows is not None and rows != length:
+            break
+        rows = length
     else:
-        size = getattr(batch, "num_graphs", None) or getattr(batch, "batch_size", None)
-        return size if isinstance(size, int) else 1
+        if rows is not None and sampled is None:
+            return rows
+    first = _first_size(batch)
+    if sampled is not None:
+        overruled = first != sampled and not _fits(batch, sampled, 2) and _fits(batch, first, 1)
+        return first if overruled else sampled
+    if _fits(batch, first, 1):
+        return first
+    leaves = list(_leaves(batch))
+    for size in _list_lengths(batch):
+        if _fits(batch, size, 1):
+            return size
+    votes = Counter([first] + [each.shape[0] for each in leaves])
+    votes[first] -= any(each.shape[0] == first for each in leaves)
+    return _time_major_size(leaves) or votes.most_common(1)[0][0]
+
+
+def _fields(value: Any) -> Sequence[Any] | None:
+    """What a container holds. None for anything else."""
+    if type(value) is dict:
+        return list(value.values())
+    if isinstance(value, _LEAVES):
+        return None
+    if isinstance(value, list | tuple):
+        return value
+    if isinstance(value, Mapping):
+        return list(value.values())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    return None
+
+
+def _own_size(leaf: Any) -> int | None:
+    if isinstance(leaf, Tensor | np.ndarray):
+        return len(leaf) if leaf.ndim else None
+    if isinstance(leaf, PackedSequence):
+        return int(leaf.batch_sizes[0])
+    size = getattr(leaf, "num_graphs", None) or getattr(leaf, "batch_size", None)
+    return size if isinstance(size, int) else None
+
+
+def _first_size(batch: Any, depth: int = 0) -> int:
+    """The length of the shallowest tensor, or else of the shallowest list of samples."""
+    if (fields := _fields(batch)) is None:
+        return 1 if (size := _own_size(batch)) is None else size
     for field in fields:
         if isinstance(field, Tensor | np.ndarray) and field.ndim:
             return field.shape[0]
@@ -89,11 +134,11 @@ def size_of(batch: Any, depth: int = 0) -> int:
     for candidate in (batch, *fields):
         if _lists_samples(candidate):
             return len(candidate)
-    return next((size for field in fields if (size := size_of(field, depth + 1)) > 1), 1)
+    return next((size for field in fields if (size := _first_size(field, depth + 1)) > 1), 1)
 
 
 def _lists_samples(value: Any) -> bool:
-    """Whether this is a list with one like item for each sample, and not a list of fields."""
+    """Whether this is surely a list with one item for each sample, and not a list of fields."""
     if not isinstance(value, list | tuple) or not value:
         return False
     if isinstance(value[0], Mapping):
@@ -101,19 +146,57 @@ def _lists_samples(value: Any) -> bool:
     return all(isinstance(item, str | bytes | int | float) for item in value)
 
 
-def fingerprint(batch: Any) -> int:
-    """A checksum of the start of each host tensor, to tell whether a replay met the same batch."""
-    crc = 0
+def _may_list_samples(value: Any) -> bool:
+    """Whether this is a list of like items."""
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    looks = {(type(each), getattr(each, "ndim", 0), getattr(each, "dtype", 0)) for each in value}
+    return len(looks) == 1 or _lists_samples(value)
 
-    def add(tensor: Tensor) -> Tensor:
-        nonlocal crc
-        if tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested:
-            crc = zlib.crc32(repr(tensor.flatten()[:32].tolist()).encode(), crc)
-        return tensor
 
-    map_tensors(batch, add)
-    plain = batch if isinstance(batch, list | tuple) else [batch]
-    return zlib.crc32(repr([x for x in plain if isinstance(x, int | float | str)]).encode(), crc)
+def _fits(value: Any, size: int, axes: int, depth: int = 0) -> bool:
+    """Whether each part of a batch lists `size` samples, or has them on one of its first axes."""
+    if isinstance(value, Tensor | np.ndarray):
+        return not value.ndim or size in value.shape[:axes]
+    if (fields := _fields(value)) is None:
+        return _own_size(value) in (None, size)
+    if _may_list_samples(value):
+        if len(value) == size:
+            return True
+        if _fields(value[0]) is None and _own_size(value[0]) is None:
+            return False
+    _check_depth(depth)
+    return all(_fits(field, size, axes, depth + 1) for field in fields)
+
+
+def _list_lengths(batch: Any) -> Iterator[int]:
+    """Those of the lists that may hold one item for each sample. An outer tuple holds fields."""
+    lists = [each for each in _fields(batch) or () if _may_list_samples(each)]
+    if type(batch) is list and _may_list_samples(batch):
+        # Two lists are more likely the images and their masks than two samples.
+        lists.insert(len(lists) if type(batch[0]) is list else 0, batch)
+    yield from map(len, lists)
+    for field in _fields(batch) or ():
+        if not _may_list_samples(field):
+            yield from _list_lengths(field)
+
+
+def _leaves(batch: Any) -> Iterator[Any]:
+    if isinstance(batch, Tensor | np.ndarray) and batch.ndim:
+        yield batch
+    for field in _fields(batch) or ():
+        yield from _leaves(field)
+
+
+def _time_major_size(leaves: Sequence[Any]) -> int | None:
+    """B, if each tensor is a sequence of shape (T, B, features), tokens (T, B) or labels (B,)."""
+    sizes = set()
+    for each in leaves:
+        is_float = each.is_floating_point() if isinstance(each, Tensor) else each.dtype.kind == "f"
+        if each.ndim > 3 or (is_float and each.ndim < 3):
+            return None
+        sizes.add(each.shape[min(each.ndim - 1, 1)])
+    return sizes.pop() if len(sizes) == 1 else None
 
 
 def _check_depth(depth: int) -> None:

@@ -1,10 +1,17 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
 
-from engine import Engine, Eval, Mean, ValEnd
-from tests.support import job
+from engine import Backprop, Draws, Engine, Eval, Every, Mean, Stop, ValBatch, ValEnd
+from engine.runtime import rng
+from engine.runtime.trees import first_difference
+from sinks import Checkpoints, TorchScheduler
+from tests.support import Noisy, StopAt, assert_same, job, seed, state_of
 
 VALUES = torch.tensor([0.0, 0, 0, 0, 10])
 
@@ -85,3 +92,110 @@ def test_a_misused_eval_says_how_to_mend_it(arguments, words):
 def test_what_is_no_loss_is_not_reported_as_one(output):
     with pytest.raises(TypeError, match="Name what it measures"):
         job().trainer.evaluate({"val": Eval([0], lambda _: output)})
+
+
+class Captioner(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.extractor = nn.Linear(40, 16)
+        self.decoder = nn.Sequential(nn.ReLU(), nn.Dropout(0.3), nn.Linear(16, 3))
+
+    def forward(self, x):
+        return self.decoder(self.extractor(x))
+
+
+def r2gen():
+    """The parts of R2Gen's trainer."""
+    seed(0)
+    model = Captioner()
+    groups = [
+        {"params": model.extractor.parameters(), "lr": 5e-3},
+        {"params": model.decoder.parameters(), "lr": 1e-2},
+    ]
+    optimizer = torch.optim.Adam(groups, weight_decay=5e-5, amsgrad=True)
+    return SimpleNamespace(
+        model=model,
+        optimizer=optimizer,
+        scheduler=torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.1),
+        loss=lambda batch: 9 * F.cross_entropy(model(batch[0]), batch[1]),
+        train=DataLoader(Noisy(), 4, shuffle=True),
+        splits={"val": DataLoader(Noisy(7), 3), "test": DataLoader(Noisy(5), 3)},
+    )
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_r2gens_loop_gives_the_same_bits_unless_validation_is_isolated(isolate):
+    plain = r2gen()
+    for _ in range(4):
+        plain.model.train()
+        for batch in plain.train:
+            loss = plain.loss(batch)
+            plain.optimizer.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_value_(plain.model.parameters(), 0.1)
+            plain.optimizer.step()
+        plain.model.eval()
+        with torch.no_grad():
+            scores = {
+                f"{name}/loss": sum(plain.loss(b).item() * len(b[1]) for b in loader)
+                / len(loader.dataset)
+                for name, loader in plain.splits.items()
+            }
+        plain.scheduler.step()
+    expected = state_of(plain), rng.capture(), scores
+
+    ours = r2gen()
+    trainer = Engine(Backprop(ours.model, ours.optimizer, ours.loss, clip_value=0.1))
+    trainer.attach(TorchScheduler(ours.scheduler, Every(epochs=1)))
+    evals = {name: Eval(data, ours.loss, isolate=isolate) for name, data in ours.splits.items()}
+    metrics = trainer.fit(ours.train, epochs=4, evals=evals).metrics
+    got = state_of(ours), rng.capture(), {name: metrics[name] for name in scores}
+    assert (first_difference(got, expected) is not None) == isolate
+
+
+class Steady(IterableDataset):
+    def __iter__(self):
+        data = Noisy(7)
+        return zip(data.x, data.y, strict=True)
+
+
+KEPT = {"num_workers": 1, "persistent_workers": True}
+VAL_LOADERS = {
+    "plain": lambda: DataLoader(Noisy(7), 3, shuffle=True),
+    "generator": lambda: DataLoader(Noisy(7), 3, True, generator=torch.Generator().manual_seed(1)),
+    "persistent": lambda: DataLoader(Noisy(7), 3, **KEPT),
+    "persistent iterable": lambda: DataLoader(Steady(), 3, **KEPT),
+    "draws": lambda: Draws(lambda: (torch.randn(3, 40), torch.randint(3, (3,))), 3),
+}
+
+
+@pytest.mark.parametrize("kind", VAL_LOADERS)
+def test_validation_that_is_not_isolated_draws_as_a_plain_loop_does(kind):
+    seed(0)
+    data = VAL_LOADERS[kind]()
+    for _ in range(3):
+        list(data)
+    expected = rng.capture()
+    seed(0)
+    Engine(float).fit([1], epochs=3, evals={"val": Eval(VAL_LOADERS[kind](), len, isolate=False)})
+    assert_same(rng.capture(), expected)
+
+
+@pytest.mark.parametrize("kind", VAL_LOADERS)
+def test_an_abandoned_validation_that_is_not_isolated_resumes_exactly(kind, tmp_path):
+    def fit(folder, stop=None):
+        run, saver = job(), Checkpoints(tmp_path / folder)
+        evals = {name: Eval(VAL_LOADERS[kind](), run.loss, isolate=False) for name in "ab"}
+
+        @run.trainer.attach(saver, StopAt(stop)).on(ValBatch)
+        def abandon(event):
+            return Stop("test", False) if (event.step, event.split, event.batch) == stop else None
+
+        run.trainer.fit(
+            run.data, epochs=2, evals=evals, eval_every=Every(steps=3), resume=saver.latest()
+        )
+        return saver.latest().load()
+
+    for stop in [(3, "b", 2), 4, (6, "b", 1), (9, "a", 3)]:
+        fit("broken", stop)
+    assert_same(fit("broken"), fit("whole"))

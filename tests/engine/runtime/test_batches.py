@@ -55,7 +55,34 @@ def test_batches_of_any_shape_move_to_the_device():
         ([torch.ones(3, 8, 8)] * 5, [{"boxes": torch.ones(2, 4)}] * 5),
         [{"x": torch.ones(9)}] * 5,
         ["text"] * 5,
+        ([torch.ones(3, 4 + n, 6) for n in range(5)], [torch.ones(4 + n, 6) for n in range(5)]),
+        [[torch.ones(3, 8, 8)] * 5, [torch.ones(1, 8, 8)] * 5],
+        [torch.ones(1 + n, 2) for n in range(5)],
+        {"edges": torch.ones(2, 9), "x": torch.ones(5, 3), "y": torch.ones(5)},
+        (torch.ones(7, 5, 3), torch.ones(5).long()),
+        (torch.ones(7, 5).long(), torch.ones(9, 5).long()),
+        (torch.ones(5, 3), torch.ones(3)),
+        (torch.ones(5, 3), torch.ones(8, 3)),
+        (torch.ones(5, 7, 3), torch.ones(7)),
+        {"x": torch.ones(5, 3), "shape": (4, 4)},
     ],
 )
 def test_the_size_of_a_batch(batch):
     assert size_of(batch) == 5
+
+
+@pytest.mark.parametrize(
+    ("batch", "size"),
+    [
+        ((torch.ones(7, 4), torch.ones(7, 4)), 4),
+        (torch.ones(7, 4, 2), 4),
+        ([torch.ones(3, 8, 8)] * 4, 4),
+        ({"points": torch.ones(90, 3), "offsets": torch.ones(5)}, 4),
+        ([object()] * 4, 4),
+        ((torch.ones(3, 4), torch.ones(3)), 3),
+        (["kept"] * 3, 3),
+        ((torch.ones(8, 2), torch.ones(8)), 8),
+    ],
+)
+def test_the_sampler_decides_unless_the_whole_batch_says_otherwise(batch, size):
+    assert size_of(batch, 4) == size

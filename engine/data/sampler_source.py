@@ -1,0 +1,116 @@
+"""Goes through an ordinary `DataLoader` by way of its sampler."""
+
+from collections.abc import Sized
+from typing import Any
+
+import numpy as np
+import torch
+
+from engine import schema
+from engine.data import samplers, unsaved
+from engine.data.collating import Collated, Collator, held_by_workers
+from engine.data.loader_state import LoaderState
+from engine.data.rank_split import RankSampler
+from engine.data.search import search
+from engine.data.sources import IterableSource
+from engine.runtime import rng
+
+
+class SamplerSource(IterableSource):
+    """An ordinary `DataLoader`. To resume, its sampler is replayed, and no sample is loaded."""
+
+    kind = schema.SAMPLER_SOURCE
+
+    def __init__(self, data: Any, rank: int) -> None:
+        self._order = samplers.ResumableSampler(samplers.order_of(data), data.num_workers > 0)
+        super().__init__(data)
+        self._rank = rank
+        self._seed: int | None = None
+        self._sampler_first = not data.num_workers
+        self._changed_in_workers: str | None = None
+        self._given_to_workers: dict[str, int] | None = None
+
+    def _private_copy(self) -> Any:
+        loader = samplers.copy_loader(self.data, self._order, generator=torch.Generator())
+        if loader.num_workers:
+            collator = Collator(self.data)
+            loader.collate_fn, loader.worker_init_fn = collator, collator.start
+        return loader
+
+    def open(self, epoch: int, skip: int = 0) -> None:
+        # As iter(loader) does: call iter(sampler), which may shuffle at once, and then draw a seed.
+        order = self._order
+        order.begin(skip)
+        if self._sampler_first:
+            order.start()
+        if epoch == 1 or self._seed is None or not self.data.persistent_workers:
+            draw = torch.empty((), dtype=torch.int64, device="cpu")
+            self._seed = int(draw.random_(generator=self.data.generator))
+        if self.data.num_workers:
+            order.seed = rng.mix(self._seed, epoch, self._rank)
+            self._running.generator.manual_seed(order.seed)
+        if self.data.persistent_workers:
+            self._end_stale_workers()
+        self._start()
+        if skip:
+            order.advance()
+        self.last = order.skipped
+
+    def _end_stale_workers(self) -> None:
+        """Persistent workers would miss what `set_epoch` or a handler has done to the dataset."""
+        held = held_by_workers(self.data.dataset, self.data.collate_fn)
+        now = unsaved.checksums(search(held)) | LoaderState(held).checksums()
+        if self._given_to_workers not in (None, now):
+            self.close()
+            self._running._iterator = None
+        self._given_to_workers = now
+
+    def next(self) -> Any:
+        batch = next(self._iterator)
+        indices = self.last = self._order.issued.popleft()
+        if type(batch) is Collated:
+            self._changed_in_workers = self._changed_in_workers or batch.changed
+            batch, self.samples, _ = batch
+            if self.samples is not None:  # With in_order=False, `indices` are another batch's.
+                return batch
+        self.samples = len(indices) if type(indices) is list else self._count(indices)
+        return batch
+
+    def _count(self, indices: object) -> int | None:
+        """Without a batch sampler, an index may be one sample's, or stand for a whole batch."""
+        if isinstance(indices, torch.Tensor | np.ndarray):
+            return len(indices) if indices.ndim else None
+        batched = self.data.batch_sampler is not None and isinstance(indices, Sized)
+        return len(indices) if batched else None  # type: ignore[arg-type]
+
+    def has_next(self) -> bool:
+        return self._order.has_next()
+
+    def inexact_reason(self, mid_epoch: bool) -> str | None:
+        if not self.data.num_workers:
+            return None
+        if self._changed_in_workers and (mid_epoch or self.data.persistent_workers):
+            return (
+                f"{self._changed_in_workers} changes in the loader's workers, whose copies cannot "
+                "be saved. Set num_workers=0. If the dataset has a generator of its own, it can "
+                "draw from torch, random or numpy.random instead"
+            )
+        if not getattr(self.data, "in_order", True):
+            return "the loader has in_order=False, so its batches come in no fixed order"
+        return None
+
+    def state_dict(self) -> Any:
+        return {
+            "seed": self._seed,
+            "share": getattr(self._order.inner, "seed", None),
+            "sampler_first": self._sampler_first,
+            "changed": self._changed_in_workers,
+        }
+
+    def load_state_dict(self, state: Any) -> None:
+        self._seed, self._sampler_first = state["seed"], state.get("sampler_first", False)
+        if isinstance(self._order.inner, RankSampler) and state["share"] is not None:
+            self._order.inner.seed = state["share"]
+        # Where the checkpoint does not say, a generator in the dataset is taken to be in use.
+        holds_generator = self.data.num_workers and rng.generators_in(self.data.dataset)
+        self._changed_in_workers = state.get("changed", "data.dataset" if holds_generator else None)

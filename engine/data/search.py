@@ -1,0 +1,201 @@
+"""Finds all that a loader refers to: datasets, samplers, transforms, and the values in them.
+
+It follows attributes, containers, partials and closures, and the globals of the user's own code.
+It runs no property or `__getattr__`, and does not go through the samples of a large dataset.
+"""
+
+import contextlib
+import dis
+import functools
+import random
+import sys
+import sysconfig
+import types
+from collections import deque
+from collections.abc import Collection, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from engine.runtime import rng
+
+FEW = 32
+"""Of a longer container, only datasets, transforms and the like are followed."""
+SOME = 256
+"""A container longer than this is taken for samples, unless it starts with one of `_SOURCES`."""
+MAX_FOUND = 50_000
+
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_PLAIN = {bool, int, float, str, bytes}
+_LEAVES = (torch.Tensor, np.ndarray, np.generic, rng.Generator, type, types.ModuleType)
+_IGNORED = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, _BaseDataLoaderIter)
+_SOURCES = (Dataset, DataLoader, Sampler, rng.Generator)
+_NAMESPACES = ("argparse", "collections", "types")
+_GLOBAL_STREAMS = (vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator)
+
+
+class Found(NamedTuple):
+    value: Any
+    path: str
+    """Like `data.dataset.transforms[0]`. It is the same in any process that builds the job."""
+    name: str
+    """The last attribute or variable in the path."""
+    owner: object
+    """The object or function that has that name."""
+    in_state: bool
+    """Whether it is, or is reached through, an entry of the engine's `state`."""
+
+
+def search(data: object, state: Collection[object] = ()) -> list[Found]:
+    """Nearest first. The networks and optimizers in `state` are left out."""
+    in_state = set(map(id, state))
+    seen = {id(data), *map(id, _GLOBAL_STREAMS)}
+    found = [Found(data, "data", "", None, id(data) in in_state)]
+    for parent in found:
+        if len(found) > MAX_FOUND:
+            break
+        if type(parent.value) in _PLAIN:
+            continue
+        for step, value in references(parent.value):
+            if type(value) not in _PLAIN:
+                if value is None or id(value) in seen or issubclass(type(value), _IGNORED):
+                    continue
+                seen.add(id(value))
+                if id(value) in in_state and isinstance(value, torch.nn.Module):
+                    continue
+            inside = parent.in_state or id(value) in in_state
+            if step.startswith("["):
+                found.append(Found(value, parent.path + step, parent.name, parent.owner, inside))
+            else:
+                found.append(Found(value, f"{parent.path}.{step}", step, parent.value, inside))
+    return found
+
+
+def references(value: Any) -> Iterator[tuple[str, Any]]:
+    """What a value refers to. Entries of containers are named like `[0]`."""
+    kind = type(value)
+    if kind in _PLAIN or issubclass(kind, _LEAVES):
+        return
+    if kind is types.FunctionType:
+        yield from _variables(value)
+    elif kind in (types.MethodType, types.BuiltinMethodType):
+        yield "__self__", value.__self__
+        yield "__func__", getattr(value, "__func__", None)
+    elif issubclass(kind, functools.partial):
+        yield from (("func", value.func), ("args", value.args), ("keywords", value.keywords))
+    else:
+        yield from entries(value)
+        yield from attributes(value).items()
+
+
+def entries(container: Any) -> Iterator[tuple[str, Any]]:
+    kind = type(container)
+    if issubclass(kind, dict):
+        pairs: Any = dict.items(container)
+    elif base := next((each for each in (list, tuple, deque) if issubclass(kind, each)), None):
+        pairs = enumerate(base.__iter__(container))
+    else:
+        return
+    pairs = iter(pairs)
+    head = list(islice(pairs, SOME + 1))
+    if len(head) > SOME:
+        if not issubclass(type(head[0][1]), _SOURCES):
+            return
+        head += islice(pairs, MAX_FOUND // 10)
+    for place, (key, item) in enumerate(head):
+        if len(head) <= FEW or _can_act(item):
+            yield f"[{key if type(key) in (str, int) else place!r}]", item
+
+
+def attributes(value: object) -> dict[str, Any]:
+    """An object's own attributes, over those of its classes if the user wrote them."""
+    kind: type = type(value)
+    classes = _classes_to_read(kind)
+    if classes is None:
+        return {}
+    found: dict[str, Any] = {}
+    for each in classes:
+        for name, member in vars(each).items():
+            if isinstance(member, types.MemberDescriptorType):  # A slot.
+                with contextlib.suppress(AttributeError):
+                    found[name] = member.__get__(value)
+            elif isinstance(member, staticmethod | classmethod):
+                found[name] = member.__func__
+            elif isinstance(member, property):
+                found[name] = member.fget
+            elif name in ("__call__", "__getitem__", "__getitems__", "__iter__", "__next__") or (
+                not name.startswith(("__", "_abc_"))
+            ):
+                found[name] = member
+    with contextlib.suppress(AttributeError):
+        found.update(object.__getattribute__(value, "__dict__"))
+    return found
+
+
+def has(value: object, *methods: str) -> bool:
+    """Whether its class has all of these methods."""
+    return all(hasattr(type(value), name) for name in methods)
+
+
+@functools.lru_cache(maxsize=1024)
+def instructions(code: types.CodeType) -> tuple[dis.Instruction, ...]:
+    """Those of a function, with its lambdas and comprehensions."""
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return (*dis.get_instructions(code), *(step for each in inner for step in instructions(each)))
+
+
+def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    code = function.__code__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable is not set yet.
+            yield name, cell.cell_contents
+    arguments = code.co_varnames[: code.co_argcount]
+    yield from zip(reversed(arguments), reversed(function.__defaults__ or ()), strict=False)
+    yield from (function.__kwdefaults__ or {}).items()
+    yield from vars(function).items()
+    if _is_users(function.__globals__.get("__name__", "")):
+        scope = function.__globals__
+        yield from ((name, scope[name]) for name in _global_names(code) if name in scope)
+
+
+@functools.lru_cache(maxsize=1024)
+def _global_names(code: types.CodeType) -> list[str]:
+    return sorted({each.argval for each in instructions(code) if each.opname == "LOAD_GLOBAL"})
+
+
+def _can_act(item: object) -> bool:
+    """Whether this is a dataset, a transform or the like, and not a sample."""
+    kind: type = type(item)
+    if issubclass(kind, _SOURCES) or callable(item):
+        return True
+    is_container = issubclass(kind, dict | list | tuple)
+    return not is_container and _is_users_type(kind) and has(item, "__len__")
+
+
+@functools.lru_cache(maxsize=1024)
+def _classes_to_read(kind: type) -> list[type] | None:
+    """None for what cannot hold a loader's state, like a logger, a lock or the engine."""
+    module = str(kind.__module__)
+    package = module.partition(".")[0]
+    if package in sys.stdlib_module_names and package not in _NAMESPACES:
+        return None
+    if package in ("engine", "sinks") and not module.startswith("engine.data"):
+        return None
+    return [each for each in reversed(kind.__mro__) if _is_users_type(each)]
+
+
+def _is_users_type(kind: type) -> bool:
+    return _is_users(str(kind.__module__))
+
+
+@functools.cache
+def _is_users(module: str) -> bool:
+    package = module.partition(".")[0]
+    if package in sys.stdlib_module_names or package in ("engine", "sinks"):
+        return False
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return module == "__main__" or not file.startswith(_LIBRARIES)

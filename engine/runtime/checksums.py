@@ -1,0 +1,84 @@
+"""Checksums of batches and other nested values. They are cheap at any size, and need no sync."""
+
+import dataclasses
+import zlib
+from collections import deque
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.runtime.batches import map_tensors
+
+WHOLE = 2**16
+"""An array of up to this many elements is read whole."""
+SAMPLE = 256
+"""How many elements are read of a larger array, or of a list."""
+
+
+def checksum(value: object, budget: int = WHOLE) -> int:
+    """Covers host tensors, arrays, numbers and text, however nested. Anything else counts as 0."""
+    if isinstance(value, str | bytes):
+        return zlib.crc32(repr(value[:budget]).encode())
+    if isinstance(value, int | float | np.generic):
+        return zlib.crc32(repr(value).encode())
+    if isinstance(value, Tensor):
+        if not _is_readable(value):
+            return 0
+        part = _thinned(value.detach(), budget).resolve_conj().resolve_neg()
+        flat = part.clone(memory_format=torch.contiguous_format).view(-1)
+        return zlib.crc32(flat.view(torch.uint8).numpy().tobytes()) if len(flat) else 0
+    if isinstance(value, np.ndarray):
+        part = _thinned(np.asarray(value), budget)
+        if part.dtype.hasobject:
+            return checksum(part.tolist(), budget // 2)
+        return zlib.crc32(part.tobytes())
+    if isinstance(value, Mapping):
+        value = list(islice(value.values(), SAMPLE))
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if not isinstance(value, list | tuple | deque) or not budget:
+        return 0
+    items = spread(value, min(budget, SAMPLE))
+    sums = [checksum(item, budget // max(len(items), 2)) for item in items]
+    return zlib.crc32(repr((len(value), sums)).encode())
+
+
+def spread(items: list[Any] | tuple[Any, ...] | deque[Any], count: int) -> list[Any]:
+    """At most `count` items, evenly spaced."""
+    return [items[at] for at in range(0, len(items), -(-len(items) // count) or 1)]
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return plain and tensor.is_cpu and not (tensor.is_nested or tensor.is_quantized)
+
+
+def _thinned(array: Any, budget: int) -> Any:
+    """A view of a tensor or an array: all of it, or a few evenly spaced parts."""
+    limit = budget if np.prod(array.shape) <= budget else min(budget, SAMPLE)
+    while array.ndim and (size := int(np.prod(array.shape))) > max(limit, 1):
+        rows_fit = size // len(array) <= max(limit, 1)
+        array = array[:: -(-size // max(limit, 1))] if rows_fit else array[0]
+    return array
+
+
+def fingerprint(batch: Any) -> int:
+    """The checksum under the keys `mark` and `outline`. Stored files hold it, so it cannot change.
+
+    It covers the start of each host tensor, and the plain values at the top level.
+    """
+    crc = 0
+
+    def add(tensor: Tensor) -> Tensor:
+        nonlocal crc
+        if tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested:
+            crc = zlib.crc32(repr(tensor.flatten()[:32].tolist()).encode(), crc)
+        return tensor
+
+    map_tensors(batch, add)
+    plain = batch if isinstance(batch, list | tuple) else [batch]
+    return zlib.crc32(repr([x for x in plain if isinstance(x, int | float | str)]).encode(), crc)
