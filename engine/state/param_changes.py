@@ -64,7 +64,7 @@ class ParamChanges:
     def load_state_dict(self, state: ParamChangesState) -> None:
         for place, flag in state["flags"].items():
             if place < len(self._parameters):
-                self._parameters[place].requires_grad_(flag)
+                self._parameters[place].requires_grad = flag  # A lazy one has no methods yet.
                 self._trained[place] = not flag
         for name, optimizer in self._optimizers.items():
             for parameters in self.missing_groups(state, name):
