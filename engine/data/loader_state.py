@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Subset
 
 from engine import schema
 from engine.data import samplers, unsaved
+from engine.data.rank_split import RankSampler
 from engine.data.search import Found, attributes, has, search
 from engine.protocols import Stateful, is_stateful
 from engine.runtime import rng
@@ -132,6 +133,8 @@ class LoaderState:
         return unsaved.checksums(splits) | unsaved.changed(self._as_built, found, watched)
 
     def _saves_itself(self, owner: Any) -> bool:
+        if isinstance(owner, RankSampler):  # Its source saves its seed.
+            return True
         if isinstance(owner, nn.Module) and not _defines_its_state(owner):
             return False
         if owner is self._data or any(owner is each for each in self._parts):
