@@ -20,7 +20,8 @@ lint: $(VENV)/dev.installed
 bench: $(VENV)/peers.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
-soak: $(VENV)/demo.installed
+soak: $(VENV)/dev.installed
+	$(BIN)/python -m tests.random_jobs
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 gpu: $(VENV)/dev.installed $(VENV)/peers.installed

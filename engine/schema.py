@@ -103,6 +103,9 @@ class FeedState(LoaderParts):
 class RankState(TypedDict):
     streams: Streams
     feed: FeedState
+    state: NotRequired[dict[str, Any]]
+    """The entries of `state` in which this rank differs from the first, and `Layout.replaced`."""
+    replaced: NotRequired[dict[str, dict[str, str]]]
 
 
 class ParamChangesState(TypedDict):
@@ -110,6 +113,17 @@ class ParamChangesState(TypedDict):
     """`requires_grad`, for the parameters where the run has changed it."""
     groups: dict[str, dict[int, list[int | None]]]
     """For each optimizer, the parameters of each group that the run has added."""
+
+
+class Layout(TypedDict):
+    """What a resume must know of the state, beyond its values."""
+
+    parameters: dict[str, list[list[str]]]
+    """For each optimizer, the names of each group's parameters."""
+    reshaped: dict[str, list[str]]
+    """For each module, the keys that the run has added or given another shape."""
+    replaced: dict[str, dict[str, str]]
+    """For each plain value, the places where the run has put a new object, with its device."""
 
 
 class Loop(TypedDict):
@@ -120,10 +134,13 @@ class Loop(TypedDict):
     setup: dict[str, Any]
     settings: dict[str, list[dict[str, str]]]
     ranks: list[RankState]
-    parameters: NotRequired[dict[str, list[list[str]]]]
-    """For each optimizer, the names of each group's parameters."""
+    layout: NotRequired[Layout]
+    built_in_eval: NotRequired[dict[str, list[str]]]
+    """`Contents.modes` as the job was first built."""
+    clips_by_group: NotRequired[bool]
+    """True, or absent, in a run begun by a release that summed the gradient norms by group."""
     schedulers: NotRequired[dict[str, dict[str, str]]]
-    """Each torch scheduler's settings as it was first built."""
+    """Each torch scheduler's `last_epoch`, and the settings that the run has not changed."""
 
 
 class Contents(TypedDict):

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -16,9 +16,9 @@ from engine.metrics.buffer import MetricBuffer
 from engine.metrics.values import Sums
 from engine.optim.learning_rates import LearningRates
 from engine.runtime import rng
+from engine.runtime.checksums import digest
 from engine.runtime.collectives import Collectives
 from engine.runtime.timers import Timers
-from engine.runtime.trees import checksum
 from engine.state import compatibility
 from engine.state.copying import Copy, savable
 from engine.state.optimizers import owned
@@ -129,7 +129,7 @@ class Checkpointer:
         if not rest:
             return {}
         entries = savable(state.state_dict(rest), "state")
-        sums = {name: checksum(entry) for name, entry in entries.items()}
+        sums = {name: digest(entry) for name, entry in entries.items()}
         first = self.ranks.gather(sums)[0]
         return {name: entry for name, entry in entries.items() if sums[name] != first.get(name)}
 
@@ -159,7 +159,7 @@ class Checkpointer:
             backprop.clips_in_model_order = not self._clips_by_group
 
     def _for_this_rank(self, saved: schema.Contents) -> schema.Contents:
-        saved = arrays.decode(saved)
+        saved = cast(schema.Contents, arrays.decode(saved))
         loop = saved["loop"]
         own = loop["ranks"][self.ranks.rank % len(loop["ranks"])]
         if "state" not in own:

@@ -110,7 +110,7 @@ class Evaluator:
         streams, before = rng.capture(where), [feed.state_dict() for feed in self.feeds.values()]
         shared = training.generators() if training else []
         shared_states = [rng.state_of(each) for each in shared]
-        with self._state.evaluating():
+        with self._state.modes.evaluating() as abandon:
             for name, feed in self.feeds.items():
                 with contextlib.ExitStack() as stack:
                     if self._evals[name].isolate:
@@ -118,6 +118,7 @@ class Evaluator:
                         stack.enter_context(rng.forked(where, [*shared, *own]))
                     found = self._split(name, feed, should_continue)
                 if found is None:
+                    abandon()
                     break
                 metrics.update(found[0])
                 if found[1]:

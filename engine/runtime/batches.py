@@ -96,6 +96,8 @@ def size_of(batch: Any, sampled: int | None = None) -> int:
             return size
     votes = Counter([first] + [each.shape[0] for each in leaves])
     votes[first] -= any(each.shape[0] == first for each in leaves)
+    if len(votes) > 1:
+        del votes[0]  # One empty field, such as an image's boxes, does not make an empty batch.
     return _time_major_size(leaves) or votes.most_common(1)[0][0]
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from engine.runtime.batches import map_tensors
+from engine.runtime.trees import bytes_of
 
 WHOLE = 2**16
 """An array of up to this many elements is read whole."""
@@ -82,3 +83,14 @@ def fingerprint(batch: Any) -> int:
     map_tensors(batch, add)
     plain = batch if isinstance(batch, list | tuple) else [batch]
     return zlib.crc32(repr([x for x in plain if isinstance(x, int | float | str)]).encode(), crc)
+
+
+def digest(state: object) -> int:
+    """Of every name and bit in a state that can be saved, wherever its tensors are."""
+    if isinstance(state, Tensor):
+        return zlib.crc32(bytes_of(state).numpy().data)
+    if isinstance(state, dict):
+        state = [(key, digest(each)) for key, each in state.items()]
+    elif isinstance(state, list | tuple):
+        state = [digest(each) for each in state]
+    return zlib.crc32(repr(state).encode())

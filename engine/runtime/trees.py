@@ -1,6 +1,5 @@
 """Walking nested state: its tensors by name, and the first difference between two states."""
 
-import zlib
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -28,7 +27,7 @@ def first_difference(one: object, other: object, path: str = "") -> str | None:
     if isinstance(one, Tensor) and isinstance(other, Tensor):
         if one.dtype != other.dtype:
             return f"the tensor {path} is {one.dtype} in one run and {other.dtype} in the other"
-        same = one.shape == other.shape and torch.equal(_bytes(one), _bytes(other))
+        same = one.shape == other.shape and torch.equal(bytes_of(one), bytes_of(other))
         return None if same else f"the tensor {path} is not the same"
     if isinstance(one, np.ndarray) and isinstance(other, np.ndarray):
         same = (one.dtype, one.shape, one.tobytes()) == (other.dtype, other.shape, other.tobytes())
@@ -48,17 +47,8 @@ def first_difference(one: object, other: object, path: str = "") -> str | None:
     return next(filter(None, found), None)
 
 
-def _bytes(tensor: Tensor) -> Tensor:
+def bytes_of(tensor: Tensor) -> Tensor:
     tensor = tensor.detach().cpu()
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     return tensor.to_dense().resolve_conj().resolve_neg().flatten().contiguous().view(torch.uint8)
-
-
-def checksum(value: object) -> int:
-    """Of every name and bit in a state that can be saved."""
-    if isinstance(value, Tensor):
-        return zlib.crc32(_bytes(value).numpy().data)
-    if isinstance(value, Mapping | list | tuple):
-        value = [(key, checksum(child)) for key, child in _children(value)]
-    return zlib.crc32(repr(value).encode())

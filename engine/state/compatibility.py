@@ -6,9 +6,9 @@ from typing import Any, cast
 from torch.optim.lr_scheduler import LRScheduler
 
 from engine.protocols import Loadable
-from engine.schema import FORMAT, STARTING_RATE, Contents
+from engine.schema import FORMAT, STARTING_RATE, Contents, Layout
 from engine.state.optimizers import saved_groups
-from engine.state.param_changes import Layout, ParamChanges
+from engine.state.param_changes import ParamChanges
 from engine.state.registry import State
 
 
@@ -47,7 +47,7 @@ def require_fit(saved: Contents, state: State, param_changes: ParamChanges) -> N
 
 
 def layout_of(saved: Contents) -> Layout:
-    return saved["loop"].get("layout", {"parameters": {}, "reshaped": {}, "replaced": {}})
+    return saved["loop"].get("layout", Layout(parameters={}, reshaped={}, replaced={}))
 
 
 def edits(
@@ -86,22 +86,30 @@ class SchedulerSettings:
             name: part
             for name, holder in holders.items()
             for part in (*getattr(holder, "__dict__", {}).values(), holder)
-            if isinstance(part, LRScheduler)
+            if isinstance(part, LRScheduler) and hasattr(part, "last_epoch")
         }
         self._built = {name: _flat_settings(each) for name, each in self._schedulers.items()}
 
     def state_dict(self) -> dict[str, dict[str, str]]:
-        now = {name: _flat_settings(each) for name, each in self._schedulers.items()}
-        return {name: dict(sorted(self._built[name].items() & now[name].items())) for name in now}
+        return {
+            name: dict(sorted(self._built[name].items() & _flat_settings(each).items()))
+            | {"last_epoch": str(each.last_epoch)}
+            for name, each in self._schedulers.items()
+        }
 
     def resume(self, saved: Mapping[str, dict[str, str]]) -> list[str]:
         """Take the saved run's settings for the run's own. Returns the edits that this undoes."""
+        comparable = {  # One that an earlier fit has stepped elsewhere differs in its progress too.
+            name
+            for name, each in self._schedulers.items()
+            if each.last_epoch <= 0 or str(each.last_epoch) == saved.get(name, {}).get("last_epoch")
+        }
         found = [
             f"{type(self._schedulers[name]).__name__} is built with {key}={built[key]}, but the "
             f"saved {value} holds"
             for name, built in self._built.items()
             for key, value in saved.get(name, {}).items()
-            if built.get(key, value) != value
+            if name in comparable and key not in _PROGRESS and built.get(key, value) != value
         ]
         self._built |= {name: saved[name] for name in self._built.keys() & saved.keys()}
         return found

@@ -105,7 +105,7 @@ class Modes:
         wrapped = [part for module in modules for part in parallel.parallel_modules(module)]
         switching = [m for module in modules for m in module.modules() if _has_own_switch(m)]
         own = [each for module in switching for each in module.parameters(recurse=False)]
-        undo = _backup([*own, *_parameters_of(self._two_mode)])
+        undo = _backup(self._two_mode, own)
         if_abandoned = contextlib.ExitStack()
 
         def abandon() -> None:
@@ -140,7 +140,7 @@ class Modes:
 
     def scored_weights(self) -> dict[str, dict[str, Tensor]]:
         """Copies of the weights that a validation would see in place of training's."""
-        undo = _backup(_parameters_of(self._two_mode))
+        undo = _backup(self._two_mode)
         try:
             with self._averaged():
                 return self._averaged_weights()
@@ -154,12 +154,17 @@ def _switch(modes: Iterable[tuple[nn.Module, bool]]) -> None:
             module.train(training)
 
 
-def _backup(tensors: Iterable[Tensor]) -> Callable[[], None]:
+def _backup(optimizers: Collection[Any], others: Iterable[Tensor] = ()) -> Callable[[], None]:
+    """Returns what puts back these optimizers' parameters and groups, and the other tensors."""
+    tensors = [*_parameters_of(optimizers), *others]
+    groups = [(group, dict(group)) for each in optimizers for group in each.param_groups]
     pairs = [(each, each.detach().clone()) for each in tensors if not nn.parameter.is_lazy(each)]
 
     def undo() -> None:
         for tensor, kept in pairs:
             tensor.detach().copy_(kept)
+        for group, settings in groups:  # One added since the last switch has a mode of its own.
+            group.update(settings)
 
     return undo
 

@@ -1,7 +1,7 @@
 """Which parameters are trained, where the run itself changes that. For the training thread."""
 
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -70,14 +70,3 @@ class ParamChanges:
             for parameters in self.missing_groups(state, name):
                 optimizer.add_param_group({"params": parameters})
             self._groups[name] = min(state["groups"].get(name) or [self._groups[name]])
-
-
-class Layout(TypedDict):
-    """What a resume must know of the state, beyond its values."""
-
-    parameters: dict[str, list[list[str]]]
-    """For each optimizer, the names of each group's parameters."""
-    reshaped: dict[str, list[str]]
-    """For each module, the keys that the run has added or given another shape."""
-    replaced: dict[str, dict[str, str]]
-    """For each plain value, the places where the run has put a new object, with its device."""

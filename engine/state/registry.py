@@ -11,10 +11,11 @@ from engine import schema
 from engine.optim.backprop import Backprop
 from engine.protocols import is_stateful
 from engine.runtime.trees import tensors_by_path
+from engine.schema import Layout
 from engine.state import optimizers
 from engine.state.modes import Modes
 from engine.state.modules import SavedModule, plain_key
-from engine.state.param_changes import ExtraParameters, Layout
+from engine.state.param_changes import ExtraParameters
 from engine.state.values import KINDS, Value
 
 
@@ -109,9 +110,6 @@ class State:
         tensors = (t for m in self.modules.values() for t in (*m.parameters(), *m.buffers()))
         first = next(itertools.chain(self._trained(), tensors), None)
         return self._device or (torch.device("cpu") if first is None else first.device)
-
-    def evaluating(self):
-        return self.modes.evaluating()
 
     def state_dict(self, only: Collection[str] | None = None) -> dict[str, Any]:
         """Each part's state, which still aliases the live tensors. No key names a wrapper."""

@@ -54,7 +54,8 @@ class FileLog(MetricLog):
         earlier, self._planned_steps = EarlierRows(self.path, self._parse), event.total_steps
         after = await aio.run(self._prepare, event.resumed and self._rows_known, earlier)
         self._file, self._rows_known = await aio.open_to_append(self.path), True
-        if event.resumed:
+        # A subclass's own `write` may change the values, as by rounding them.
+        if event.resumed and self.write.__module__.startswith("sinks."):
             self._redone = redone = RedoneSteps(event, earlier, self._column, self._drops_steps())
             await redone.begin(self._open_window(), after)
             await self._report(redone)

@@ -63,7 +63,6 @@ def check(number):
             assert_same({"by hand": unbroken[:2]}, {"by hand": (end_of(loop.job), loop.steps)})
             for attempt, stop in enumerate([*plan.stops, None]):
                 resumed = fit(plan, f"{folder}/resumed", attempt, stop)
-            import os; os.environ.get("SAY") and [print(number, str(e.message)[:330]) for e in said if e.category is ResumeWarning][:1]  # DEBUG
             warned = any(each.category is ResumeWarning for each in said)
             try:
                 assert_same({"resumed": resumed}, {"resumed": unbroken})
