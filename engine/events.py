@@ -183,6 +183,8 @@ class RunEnd(Event):
     """True if `fit` is about to raise."""
     metrics: Mapping[str, float] = field(default_factory=Frozen)
     waits: Mapping[str, float] = field(default_factory=Frozen)
+    saved: bool = False
+    """True if a snapshot was taken at this step, or the run was resumed from one."""
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,8 @@ class Checkpointer:
     """Whether anyone takes the snapshots."""
     _saved: schema.Contents | None = field(init=False, default=None)
     """Between the two halves of a restore."""
+    saved_step: int | None = field(init=False, default=None)
+    """The step of the latest snapshot, or of the checkpoint that was restored."""
 
     def __post_init__(self) -> None:
         state = self.state
@@ -77,6 +79,7 @@ class Checkpointer:
             scored = just_scored or modes.scored_weights()
             self.timers.charge("snapshot", mark)
             self.snapshots.take(head, scored)
+            self.saved_step = self.position.step
 
     def capture(self) -> schema.Contents:
         """A whole checkpoint, copied at once. Only for a run whose writers are not running."""
@@ -155,6 +158,7 @@ class Checkpointer:
             self._saved = saved = self._for_this_rank(saved)
             compatibility.require_fit(saved, self.state, self._param_changes)
             self._load(saved)
+            self.saved_step = saved["step"]
         for backprop in self.state.backprops:
             backprop.clips_in_model_order = not self._clips_by_group
 

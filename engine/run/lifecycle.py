@@ -114,7 +114,7 @@ class Run:
         if started:
             waits = Frozen(self.timers.longest_first())
             end = RunEnd(step, epoch, stop.reason, stop.final, failed, Frozen(metrics), waits)
-            self.bus.run_end.send(end)
+            self.bus.run_end.send(replace(end, saved=self.checkpointer.saved_step == step))
         self.bus.closed.send(Closed(step, epoch))
         self.dispatcher.drain()  # Those two signals may be muted, or their handlers may emit.
         self.snapshots.close()

@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -68,11 +70,11 @@ def test_state_that_a_replay_moves_is_put_back_and_named(where, tmp_path):
     def fit(folder, stop):
         games, saver = Holder(0), Checkpoints(tmp_path / folder)
         run = job(engine={"state": {"games": games} if where == "state" else {}})
-        batches = list(run.data)
+        batches, out_of_sight = list(run.data), weakref.ref(games)
 
         class Rollouts:
             def __iter__(self):
-                games.value += 1
+                out_of_sight().value += 1
                 yield from batches
 
         run.trainer.attach(saver, StopAt(stop), *[games] * (where == "subscribers"))
