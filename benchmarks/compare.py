@@ -92,6 +92,19 @@ def against_peers(names: list[str], quick: bool) -> Iterator[Row]:
         yield from measure(name, work, slow_log, contenders, min(steps, 100), 1 if quick else 7)
 
 
+def tracker(quick: bool) -> Iterator[Row]:
+    """Its figure is `undrained`: at the end of a run, the tracker's last calls are waited for."""
+    contenders = {
+        "no tracker": loops.trainbus,
+        "a 1.5 s tracker": functools.partial(loops.trainbus, tracker=True),
+    }
+    saving, (steps, rounds) = (
+        Scenario("frequent saves", save_steps=200),
+        (400, 1) if quick else (6000, 15),
+    )
+    yield from measure("mlp", workloads.find("mlp"), saving, contenders, steps, rounds)
+
+
 def overhead(quick: bool) -> Iterator[Row]:
     """Many short rounds, since a shared machine changes speed from one second to the next."""
     work, (steps, rounds) = workloads.find("mlp"), (300, 2) if quick else (1000, 61)

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.trial import Task
 from engine import Backprop, Engine, Every
-from sinks import Checkpoints, JsonlLog, RunFolder, WarmupCosine
+from sinks import Checkpoints, JsonlLog, MetricLog, RunFolder, WarmupCosine
 
 
 def bare(task: Task) -> None:
@@ -60,13 +60,22 @@ class SlowLog(JsonlLog):
         await asyncio.sleep(self.seconds)
 
 
+class Tracker(MetricLog):
+    """A client that blocks for 1.5 s in each call."""
+
+    async def write(self, rows: list[dict]) -> None:
+        time.sleep(1.5)  # noqa: ASYNC251
+
+
 def scheduled(task: Task) -> Engine:
     trainer = Engine(Backprop(task.model, task.optimizer, task.loss))
     return trainer.attach(WarmupCosine(warmup_steps=task.warmup))
 
 
-def trainbus(task: Task, log_steps: int = 1) -> None:
+def trainbus(task: Task, log_steps: int = 1, tracker: bool = False) -> None:
     trainer, scenario = scheduled(task), task.scenario
+    if tracker:
+        trainer.attach(Tracker())
     log = (SlowLog if scenario.write_seconds else JsonlLog)(task.log, every=Every(steps=log_steps))
     log.seconds = scenario.write_seconds
     if scenario.save_steps or scenario.save_seconds:

@@ -1,10 +1,11 @@
-"""Kills training runs with SIGKILL at random moments, and checks that each still ends exactly.
+"""Inflicts faults on training runs at random, and checks that each still ends exactly.
 
 Every attempt is a process of its own, forked from this one so as to skip importing torch.
 """
 
 import argparse
 import contextlib
+import logging
 import multiprocessing
 import os
 import random
@@ -13,6 +14,8 @@ import sys
 import tempfile
 import time
 import warnings
+from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +24,28 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from engine import Backprop, Engine, Eval, Every
+from benchmarks.faults import OUTAGE, PASSING, Faults
+from engine import Backprop, Engine, Eval, Every, IterEnd, RunEnd
 from engine.runtime.trees import first_difference
 from sinks import CsvLog, EarlyStopping, Monitor, Plateau, ResultsTable, RunFolder, WarmupCosine
+
+FORK = multiprocessing.get_context("fork")
+KINDS = [*PASSING, OUTAGE]
+STOPS = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1]
+MOST_STEPS = 100
+
+
+@dataclass
+class Attempt:
+    folder: Path
+    mirror: Path
+    job: int
+    faults: dict[int, tuple[str, float]]
+    """The kind and seconds of a fault, by the number of steps that this attempt makes before it."""
+
+    def __post_init__(self) -> None:
+        self.trained = FORK.RawArray("i", MOST_STEPS + 1)
+        """How often it trained each step."""
 
 
 class Augmented(torch.utils.data.TensorDataset):
@@ -32,9 +54,13 @@ class Augmented(torch.utils.data.TensorDataset):
         return x + 0.1 * (torch.randn(64) + random.random() + np.random.rand()), y
 
 
-def attempt(folder: Path, number: int) -> None:
+def train(attempt: Attempt) -> None:
     os.setpgid(0, 0)
-    sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    folder, number = attempt.folder, attempt.job
+    faults = Faults(folder, attempt.mirror, can_limit_files=number % 3 == 0)
+    logging.getLogger("trainbus").setLevel(logging.ERROR)
     warnings.simplefilter("error", UserWarning)  # Damage or inexactness is a failure.
     warnings.filterwarnings("ignore", ".* is later than step|This DataLoader will create")
     torch.manual_seed(number), random.seed(number), np.random.seed(number)
@@ -48,9 +74,8 @@ def attempt(folder: Path, number: int) -> None:
         return nn.functional.cross_entropy(model(batch[0]), batch[1])
 
     best = Monitor("val/loss", "min")
-    run = RunFolder(
-        folder, best=best, keep=1, save_every=Every(steps=1), log_every=Every(steps=3), report=False
-    )
+    cadences = {"save_every": Every(steps=1 + number % 4), "log_every": Every(steps=3)}
+    run = RunFolder(folder, best=best, keep=1, report=False, mirror=str(attempt.mirror), **cadences)
     trainer = Engine(Backprop(model, optimizer, loss, accumulate=1 + number % 2))
     trainer.attach(run, CsvLog(folder / "log.csv"), ResultsTable(folder / "results.csv", best=best))
     trainer.attach(
@@ -58,28 +83,49 @@ def attempt(folder: Path, number: int) -> None:
         Plateau(best, factor=0.8, patience=2),
         EarlyStopping(best, patience=20),
     )
+
+    @trainer.attach(faults.tracker).on(IterEnd)
+    def inflict(event: IterEnd | None) -> None:
+        if event:
+            attempt.trained[event.step] += 1
+        if fault := attempt.faults.get(sum(attempt.trained)):
+            faults.begin(*fault)
+
+    @trainer.on(RunEnd)
+    async def training_is_over(event: RunEnd) -> None:
+        faults.tracker.answers.set()
+
+    inflict(None)
     workers = [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}][number % 3]
     evals = {"val": Eval(DataLoader(data, 100), loss)}
-    trainer.fit(
-        DataLoader(data, 8, shuffle=True, **workers),
-        epochs=4,
-        evals=evals,
-        eval_every=Every(steps=7),
-        resume=run.latest(),
-    )
+    with contextlib.suppress(KeyboardInterrupt):
+        trainer.fit(
+            DataLoader(data, 8, shuffle=True, **workers),
+            epochs=4,
+            evals=evals,
+            eval_every=Every(steps=7),
+            resume=run.latest(),
+        )
+        return
+    sys.exit(128 + signal.SIGINT)
 
 
-def launch(folder: Path, number: int, kill_after: float) -> int | None:
-    process = multiprocessing.get_context("fork").Process(target=attempt, args=(folder, number))
+def launch(attempt: Attempt, ending: int | None = None, after: int = 0, delay: float = 0) -> int:
+    """Send the signal `ending` to the whole group, `delay` seconds after `after` steps."""
+    process = FORK.Process(target=train, args=(attempt,))
     process.start()
-    deadline = time.monotonic() + kill_after
-    while process.is_alive() and time.monotonic() < deadline:
+    while ending and process.is_alive() and sum(attempt.trained) < after:
         time.sleep(0.001)
+    process.join(delay)
     with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)  # With its loader workers.
-    process.kill()  # In case it had no group of its own yet.
-    process.join()
-    return process.exitcode
+        if ending and process.is_alive():
+            os.killpg(process.pid, ending)
+    process.join(120)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)  # A run that hangs, and any orphaned worker.
+    if process.is_alive():
+        sys.exit(f"An attempt hung: {attempt}")
+    return process.exitcode or 0
 
 
 def outcome(folder: Path) -> dict[str, Any]:
@@ -94,32 +140,58 @@ def outcome(folder: Path) -> dict[str, Any]:
     }
 
 
+def survive(root: Path, job: int, chance: random.Random, counts: Counter[str]) -> Path:
+    """Take one run to its end through faults, and return the folder in which it ended."""
+    here, there = root / "a", root / "b"
+    done: set[int] = set()
+    """The steps that were trained since the last kill."""
+    while True:
+        plan = {
+            chance.randrange(30): (chance.choice(KINDS), chance.uniform(0.05, 0.5))
+            for _ in range(4)
+        }
+        attempt = Attempt(here, root / "mirror", job, plan)
+        ending = chance.choice([signal.SIGKILL, signal.SIGKILL, *STOPS])
+        first = 0 if ending == signal.SIGKILL else 1  # A kill may also come during the start.
+        status = launch(attempt, ending, chance.randint(first, 35), chance.uniform(0, 0.05))
+        steps = {step for step, times in enumerate(attempt.trained) if times}
+        met = [kind for after, (kind, _) in plan.items() if after <= len(steps)]
+        counts.update(met)
+        if status not in (0, -ending, 128 + ending):
+            sys.exit(f"A run ended with status {status} after {ending.name}: {attempt}")
+        if twice := steps & done:
+            sys.exit(f"Step {min(twice)} was trained twice with no kill: {attempt}")
+        if not status:
+            return here
+        counts[ending.name] += 1
+        done = set() if ending == signal.SIGKILL else done | steps
+        # After an outage the mirror may lag, so a move would rightly cost steps.
+        if OUTAGE not in met and chance.random() < 0.4:
+            here, there = there, here
+            counts["move"] += 1
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
-    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--faults", "--kills", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.optim.AdamW([torch.ones(1)])  # Its first use imports a good deal.
-    chance, kills, torn, runs = random.Random(options.seed), 0, 0, 0
-    while kills < options.kills:
+    chance, counts, runs = random.Random(options.seed), Counter[str](), 0
+    while counts.total() < options.faults:
         with tempfile.TemporaryDirectory() as root:
-            whole, broken, start = Path(root, "whole"), Path(root, "broken"), time.monotonic()
-            if launch(whole, runs, 120) != 0:
+            whole = Path(root, "whole")
+            if launch(Attempt(whole, Path(root, "unbroken mirror"), runs, {})):
                 sys.exit("The unbroken run failed.")
-            length = time.monotonic() - start
-            while status := launch(
-                broken, runs, chance.uniform(0, length / 3) if kills < options.kills else 120
-            ):
-                if status != -signal.SIGKILL or kills >= options.kills:
-                    sys.exit(f"A resume failed after {kills} kills, with status {status}.")
-                kills += 1
-                torn += any((broken / "checkpoints").glob("*.partial"))
+            broken = survive(Path(root), runs, chance, counts)
             if difference := first_difference(outcome(whole), outcome(broken)):
                 sys.exit(f"Run {runs} differs from the unbroken one: {difference}")
         runs += 1
-    print(f"{kills} kills over {runs} runs, {torn} of them leaving a checkpoint half written.")
-    print("No resume failed, and every run ended on the unbroken run's bits and logs.")
+    kinds = ", ".join(f"{kind} {count}" for kind, count in counts.most_common())
+    print(f"{counts.total()} faults over {runs} runs: {kinds}.")
+    print("No passing fault ended a run, and only SIGKILL made a step be trained twice.")
+    print("Every run ended on the unbroken run's bits and logs.")
 
 
 if __name__ == "__main__":

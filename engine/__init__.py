@@ -21,6 +21,7 @@ from engine.events import (
     Snapshot,
     ValBatch,
     ValEnd,
+    Waiting,
 )
 from engine.metrics.values import Mean
 from engine.optim.backprop import Backprop
@@ -54,6 +55,7 @@ __all__ = [
     "Stop",
     "ValBatch",
     "ValEnd",
+    "Waiting",
     "distribute",
     "pause",
     "split",

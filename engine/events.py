@@ -173,6 +173,19 @@ class Snapshot(Event):
 
 
 @dataclass(frozen=True)
+class Waiting(Event):
+    """Sent several times a second once the loop has waited five seconds for writers.
+
+    Only `def` handlers can take it. A `Stop` in answer gives up on those writers.
+    """
+
+    writers: tuple[str, ...] = ()
+    seconds: float = 0.0
+    saving_bytes: int = 0
+    """The size of the snapshot, if one of them is writing it."""
+
+
+@dataclass(frozen=True)
 class RunEnd(Event):
     """Sent however the run ends. The `def` handlers run after the writers have drained."""
 

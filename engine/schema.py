@@ -153,6 +153,8 @@ class Contents(TypedDict):
     """For each of `modules`, the submodules in eval mode, as `named_modules` names them."""
     scored: NotRequired[dict[str, dict[str, Any]]]
     """For each of `modules`, the entries of its state that validation sees with other values."""
+    behind: NotRequired[list[str]]
+    """Subscribers that both decide and write, and were saved before they had caught up."""
     loop: Loop
     state: dict[str, Any]
     subscribers: dict[str, Any]

@@ -2,17 +2,27 @@
 
 import asyncio
 import contextlib
+import logging
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from threading import get_ident
 
+from engine.bus import pool
 from engine.bus.command_buffer import CommandBuffer
+from engine.bus.pool import WorkerPool
 from engine.bus.subscribers import LOOP_EVENTS, Answers, Route, Subscriber
-from engine.bus.workers import Deferred, Worker, WorkerPool
-from engine.events import Closed, Frozen, IterEnd, RunEnd
+from engine.bus.workers import Deferred, Worker
+from engine.commands import Stop, commands_in, merge_stops
+from engine.events import Closed, Frozen, IterEnd, RunEnd, ValEnd, Waiting
 from engine.runtime.device import Device
 from engine.runtime.timers import Timers
+from engine.runtime.trees import size_in_bytes
+
+BACKLOG_BYTES = 256_000_000
+"""How much of records and users' events a writer may have queued, besides the one in hand."""
+LARGE_BYTES = 10_000
+"""Events below this size are bounded by their number alone."""
 
 
 class Dispatcher:
@@ -25,14 +35,18 @@ class Dispatcher:
     """
 
     def __init__(self, timers: Timers, device: Device, queue_size: int, writes: bool) -> None:
-        self.commands, self.pool = CommandBuffer(), WorkerPool(timers)
+        self.commands, self.pool = CommandBuffer(), WorkerPool(timers, self._should_give_up)
         self.writes = writes
         """False in a dry run and on every rank but the first. Writers then get no events."""
         self._timers, self._device, self._queue_size = timers, device, queue_size
         self._thread = get_ident()
-        self._outbox: deque[tuple[Route, object]] = deque()
+        self._outbox: deque[tuple[Route, object, int]] = deque()
+        """Each event with its writers, and its bytes if it is large."""
         self._holds = 0
         self._still_to_close: Route = ()
+        self.send_waiting: Callable[[Waiting], Answers] = lambda event: []
+        self._latest: object = None
+        self._dropping: set[Worker] = set()
 
     def require_training_thread(self, action: str) -> None:
         if get_ident() != self._thread:
@@ -45,15 +59,23 @@ class Dispatcher:
         if get_ident() != self._thread:
             self.require_training_thread("send events")
         kind = type(event)
-        if kind is Deferred:  # A snapshot. If it is sharded, the writers of every rank get it.
-            self._queue(event, async_handlers, wait=False)
+        if kind is IterEnd:
+            self._latest = event
+            if async_handlers and self.writes:
+                self._outbox.append((async_handlers, event, 0))
+        elif kind is Deferred:  # A snapshot. If it is sharded, the writers of every rank get it.
+            self._queue(event, async_handlers, 0, wait=False)
             return []
-        if kind is RunEnd or kind is Closed:
+        elif kind is Waiting:  # It comes in the middle of other deliveries, so it moves no event.
+            return [
+                (handler, commands_in(handler(event), by.label)) for by, handler in sync_handlers
+            ]
+        elif kind is RunEnd or kind is Closed:
             return self._deliver_last(event, sync_handlers, async_handlers)
-        if async_handlers and self.writes:
-            self._outbox.append(
-                (async_handlers, event if kind in LOOP_EVENTS else self._copy(event))
-            )
+        elif async_handlers and self.writes:
+            own = kind not in LOOP_EVENTS
+            nbytes = size_in_bytes(event) if own or kind is ValEnd else 0
+            self._outbox.append((async_handlers, self._copy(event) if own else event, nbytes))
         answers: Answers = []
         if sync_handlers:
             mark = self._timers.mark()
@@ -87,24 +109,54 @@ class Dispatcher:
         """Pass the writers every event that is ready."""
         outbox = self._outbox
         while outbox and not self._holds:
-            handlers, event = outbox[0]
+            handlers, event, nbytes = outbox[0]
             if type(event) is IterEnd and type(event.metrics) is not Frozen and not event.ready:
                 return
             outbox.popleft()
-            self._queue(event, handlers, wait=True)
+            self._queue(event, handlers, nbytes, wait=True)
 
-    def _queue(self, event: object, handlers: Route, wait: bool) -> None:
+    def _queue(self, event: object, handlers: Route, nbytes: int, wait: bool) -> None:
         full: tuple[Worker, ...] = ()
         for subscriber, handler in handlers:
             worker = self.pool.workers.get(subscriber) or self.pool.worker(subscriber)
+            if not worker.takes_events or (self._dropping and wait and self._drops(worker)):
+                continue
             worker.queue.append((handler, event))
-            if wait and len(worker.queue) >= self._queue_size:
+            if nbytes > LARGE_BYTES:
+                worker.count_as_large(nbytes)
+            if wait and (nbytes or len(worker.queue) >= self._queue_size):
                 full += (worker,)
         for worker in full:  # Only once every writer has the event, since the wait may raise.
             self._wait_for_room(worker)
 
+    def _has_room(self, worker: Worker) -> bool:
+        small = sum(list(worker.large)[1:]) < BACKLOG_BYTES
+        return worker.has_ended() or (small and len(worker.queue) < self._queue_size)
+
+    def _drops(self, worker: Worker) -> bool:
+        return worker in self._dropping and not self._has_room(worker)
+
     def _wait_for_room(self, worker: Worker) -> None:
-        self.pool.wait(lambda: len(worker.queue) < self._queue_size, f"queue:{worker.label}")
+        def is_over() -> bool:
+            stuck = worker.expendable and worker.seconds_in_call() >= pool.COMPLAIN_AFTER_SECONDS
+            if stuck and worker not in self._dropping and not self._has_room(worker):
+                self._dropping.add(worker)
+                logging.getLogger("trainbus").warning(
+                    "%s is too far behind. It loses events until it has caught up.", worker.label
+                )
+            return worker in self._dropping or self._has_room(worker)
+
+        self.pool.wait(is_over, f"queue:{worker.label}", [worker])
+
+    def _should_give_up(self, workers: list[Worker], seconds: float) -> bool:
+        step, epoch = (getattr(self._latest, name, 0) for name in ("step", "epoch"))
+        labels, nbytes = tuple(w.label for w in workers), max(w.saving_bytes for w in workers)
+        answers = self.send_waiting(Waiting(step, epoch, labels, seconds, nbytes))
+        commands = commands_in([answer for _, answer in answers], "")
+        stops = [command for command in commands if isinstance(command, Stop)]
+        for stop in stops:
+            self.commands.stop = merge_stops(self.commands.stop, stop)
+        return bool(stops)
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[None]:
@@ -126,7 +178,7 @@ class Dispatcher:
     def _deliver_last(self, event: object, sync_handlers: Route, async_handlers: Route) -> Answers:
         """Drain the writers, then run every `def` handler. Errors are left in `pool.errors`."""
         if async_handlers and self.writes:
-            self._outbox.append((async_handlers, event))
+            self._outbox.append((async_handlers, event, 0))
         self.drain()
         if isinstance(event, RunEnd):
             waits = Frozen(self._timers.longest_first())
@@ -146,9 +198,9 @@ class Dispatcher:
     def drain(self) -> None:
         """Let the writers finish, unless Ctrl-C comes first. Errors are left in `pool.errors`."""
         while self._outbox:
-            handlers, event = self._outbox.popleft()
+            handlers, event, _ = self._outbox.popleft()
             if type(event) is not IterEnd or event.ready:  # After a failure, some never will be.
-                self._queue(event, handlers, wait=False)
+                self._queue(event, handlers, 0, wait=False)
         try:
             self.pool.drain()
         except BaseException as interrupt:

@@ -21,6 +21,7 @@ from engine.bus.subscribers import (
     check_handler,
     check_subscriber,
     is_async,
+    keeper_of,
     label_of,
     method_name,
     relabel,
@@ -118,6 +119,7 @@ class Bus:
         self.val_end = self.signal(events.ValEnd)
         self.epoch_end = self.signal(events.EpochEnd)
         self.snapshot = self.signal(events.Snapshot)
+        self.waiting = self.signal(events.Waiting)
         self.run_end = self.signal(events.RunEnd)
         self.closed = self.signal(events.Closed)
 
@@ -134,7 +136,7 @@ class Bus:
 
     @contextlib.contextmanager
     def running(self, dispatcher: Dispatcher) -> Iterator[None]:
-        self.dispatcher = dispatcher
+        self.dispatcher, dispatcher.send_waiting = dispatcher, self.waiting.send
         try:
             yield
         finally:
@@ -152,6 +154,8 @@ class Bus:
         for target, _ in queue:
             check_subscriber(target, self.signals)
             queue.extend((part, target) for part in getattr(target, "subscribers", ()))
+            if keeper := keeper_of(target):
+                queue.append((keeper, target))
         earlier = [known for known in self.subscribers if known.parent is None]
         for target in targets:
             if self.find(target) is None:
@@ -170,7 +174,7 @@ class Bus:
         for target in targets:
             found = [known for known in self.subscribers if known.is_named_by(target)]
             if not found and not isinstance(target, type):
-                labels = [known.label for known in self.subscribers]
+                labels = [known.label for known in self.subscribers if not known.parent]
                 raise ValueError(f"This {label_of(target)} is not attached. These are: {labels}.")
             leaving += found
         for subscriber in leaving:
@@ -208,7 +212,7 @@ class Bus:
 
     def handlers_of(self, subscriber: Subscriber) -> list[Handler]:
         """Its handlers for the events that come between the start and the end of a run."""
-        rest = (self.run_start, self.snapshot, self.run_end, self.closed)
+        rest = (self.run_start, self.snapshot, self.waiting, self.run_end, self.closed)
         return [
             handler
             for signal in self.signals.values()

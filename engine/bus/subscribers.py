@@ -7,7 +7,7 @@ import re
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any, Protocol, TypeGuard
 
 from engine import events
 from engine.commands import Command
@@ -30,6 +30,18 @@ LOOP_EVENTS = {
 }
 
 
+class Keeper(Protocol):
+    """A tracker's `_keeper`. It hears the same events on a thread of its own, and works out the
+    tracker's state from them, so that a checkpoint need not wait for the tracker's client."""
+
+    def state_of_owner(self) -> object: ...
+
+
+def keeper_of(target: object) -> Keeper | None:
+    keeper = getattr(target, "_keeper", None)
+    return keeper if hasattr(type(keeper), "state_of_owner") else None
+
+
 @dataclass(eq=False)
 class Subscriber:
     """The engine's record of one attached object or connected function."""
@@ -47,6 +59,18 @@ class Subscriber:
     def flush(self) -> Callable[[], Awaitable[object]] | None:
         flush = getattr(self.target, "flush", None)
         return flush if is_async(flush) else None
+
+    def declares(self, trait: str) -> bool:
+        """The built-in writers set two traits that are no public API.
+
+        `_expendable`: it only shows things, so it never fails a run, and loses events rather than
+        hold it. `_fork_safe`: it holds no lock that a loader worker could need.
+        """
+        return getattr(self.target, trait, None) is True
+
+    @property
+    def keeper(self) -> Keeper | None:
+        return keeper_of(self.target)
 
     def is_named_by(self, given: object) -> bool:
         """Whether `detach(given)` means this one: the thing itself, its class or its name."""
@@ -153,3 +177,7 @@ def check_handler(handler: Handler, kind: type, label: str) -> None:
         raise TypeError(f"{label} must be `async def`: snapshots are completed in the background")
     if kind is events.Closed and is_async(handler):
         raise TypeError(f"{label} must be a plain `def`: the background has ended by then")
+    if kind is events.Waiting and is_async(handler):
+        raise TypeError(
+            f"{label} must be a plain `def`: the background is what is being waited for"
+        )

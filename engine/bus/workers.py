@@ -11,8 +11,8 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
-from dataclasses import dataclass
+from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass, field
 from time import monotonic, thread_time
 from typing import Any, TypeVar
 
@@ -20,14 +20,14 @@ from engine.bus.executor import DaemonExecutor
 from engine.bus.subscribers import Handler, Subscriber
 from engine.commands import Command
 from engine.errors import SinkError
-from engine.runtime.timers import Timers
 
 T = TypeVar("T")
 
 POLL_SECONDS = 0.25
-COMPLAIN_AFTER_SECONDS = 5.0
 PAUSED_SHARE = 0.04
 """The share of the interpreter that a handler which calls `pause` takes from training."""
+BEHIND_SECONDS = 10.0
+"""A handler that has more work waiting stops pausing after so long."""
 
 _log = logging.getLogger("trainbus")
 
@@ -39,53 +39,95 @@ class Deferred:
     event: Callable[[], Awaitable[object]]
 
 
-class Worker(threading.Thread):
-    """Runs one subscriber's handlers in order. Other threads use only its public methods."""
+@dataclass
+class Shared:
+    """What the workers of one run and its training thread tell each other."""
 
-    def __init__(self, subscriber: Subscriber, pool: "WorkerPool") -> None:
+    errors: list[BaseException] = field(default_factory=list)
+    loop_is_waiting: bool = False
+    progress: threading.Event = field(default_factory=threading.Event)
+    """While the loop is waiting, a worker sets this after each call."""
+    closing: bool = False
+    no_calls_until: float = 0.0
+    """Set around a fork."""
+
+
+class Worker(threading.Thread):
+    """Runs one subscriber's handlers in order. Other threads use only its public members."""
+
+    def __init__(self, subscriber: Subscriber, shared: Shared) -> None:
         # A daemon, so that a handler which never returns cannot keep the process alive.
         super().__init__(name=f"trainbus {subscriber.label}", daemon=True)
-        self.label, self.pool = subscriber.label, pool
+        self.subscriber, self.label, self.shared = subscriber, subscriber.label, shared
+        self.fork_safe = subscriber.target is None or subscriber.declares("_fork_safe")
+        self.expendable = subscriber.declares("_expendable")
         self.queue: deque[tuple[Handler, object]] = deque()
+        self.large: deque[int] = deque()
+        """The bytes of each large event that is queued or in hand."""
+        self.call_began: float | None = None
+        self.saving_bytes = 0
+        """The size of the snapshot that it has been sent, until it has written that."""
         self.paused_at = 0.0
+        self.takes_events = True
+        self.cancelled = False
         self._flush = subscriber.flush
-        self._closing = False
         self._futures: deque[Future[Any]] = deque()
         self._loop = asyncio.new_event_loop()
         self._loop.set_default_executor(DaemonExecutor(f"{self.name} I/O"))
         self._wake = asyncio.Event()
         self._task = self._loop.create_task(self._serve())
 
+    def has_ended(self) -> bool:
+        return not self.takes_events
+
+    def seconds_in_call(self) -> float:
+        began = self.call_began
+        return 0.0 if began is None else monotonic() - began
+
+    def count_as_large(self, nbytes: int) -> None:
+        """Count these bytes in `large` until the event that was queued last has been handled."""
+
+        async def release(_: None) -> None:
+            self.large.popleft()
+
+        self.large.append(nbytes)
+        self.queue.append((release, None))
+
     def call_after_pending(self, function: Callable[[], T]) -> Future[T]:
         """Run `function` on the worker, once everything queued so far is written and flushed.
 
-        If the worker fails first, the future is cancelled.
+        If the worker ends first, the future is cancelled.
         """
         result: Future[T] = Future()
 
         async def call(_: None) -> None:
             if self._flush:
                 await self._flush()
-            result.set_result(function())
-            self._futures.popleft()
+            value = function()
+            with contextlib.suppress(InvalidStateError, IndexError):  # It may have been cancelled.
+                result.set_result(value)
+                self._futures.popleft()
 
         self._futures.append(result)
         self.queue.append((call, None))
-        if self._task.done():  # Checked after the append, so a failure in between is not missed.
+        if self.has_ended():  # Checked after the append, so a failure in between is not missed.
             self._cancel_futures()
         return result
 
     def wake(self) -> None:
         self._call_soon(self._wake.set)
 
-    def close(self) -> None:
-        self._closing = True
-        self.wake()
-
     def cancel(self) -> None:
-        self.queue.clear()
+        """A call that blocks is left behind on its thread."""
+        self.cancelled = True
+        self._end()
         self._call_soon(self._task.cancel)
-        self.close()
+
+    def _end(self) -> None:
+        self.takes_events = False
+        self.queue.clear()
+        self._cancel_futures()
+        self.shared.progress.set()
 
     def _call_soon(self, callback: Callable[[], object]) -> None:
         with contextlib.suppress(RuntimeError):  # The worker has ended already.
@@ -98,10 +140,13 @@ class Worker(threading.Thread):
             except BaseException as cause:
                 error = SinkError(f"{self.label} failed: {type(cause).__name__}: {cause}")
                 error.__cause__ = cause
-                self.pool.errors.append(error)
+                if self.expendable and not self.cancelled:
+                    _log.warning("%s. The run goes on without it.", error)
+                elif not self.cancelled:
+                    self.shared.errors.append(error)
             finally:
-                self._cancel_futures()
-                self.pool.progress.set()
+                self.call_began = None
+                self._end()
 
     def _cancel_futures(self) -> None:
         with contextlib.suppress(IndexError):
@@ -109,9 +154,9 @@ class Worker(threading.Thread):
                 self._futures.popleft().cancel()
 
     async def _serve(self) -> None:
-        queue, pool = self.queue, self.pool
-        while not (self._closing and not queue):
-            if not self._closing:
+        queue, shared = self.queue, self.shared
+        while not (self.cancelled or (shared.closing and not queue)):
+            if not shared.closing:
                 timer = self._loop.call_later(POLL_SECONDS, self._wake.set)
                 await self._wake.wait()
                 self._wake.clear()
@@ -121,14 +166,36 @@ class Worker(threading.Thread):
             # Only what is here now: a loop that is faster than the sink must not put off the flush.
             for _ in range(len(queue)):
                 handler, event = queue.popleft()
-                answer = await handler(await event.event() if type(event) is Deferred else event)
+                if type(event) is Deferred:
+                    self.call_began = None
+                    event = await event.event()
+                # A fork sets its hold and then reads this, so one of the two sees the other.
+                self.call_began = now = monotonic()
+                if now < shared.no_calls_until:
+                    await self._let_forks_pass()
+                answer = await handler(event)
                 if answer is not None and _holds_a_command(answer):
                     raise TypeError(f"it returned {answer}, but only a `def` handler can command")
-                if pool.loop_is_waiting:
-                    pool.progress.set()
+                if shared.loop_is_waiting:
+                    shared.progress.set()
             del handler, event
             if self._flush:
+                await self._let_forks_pass()
                 await self._flush()
+            self.call_began = None
+
+    async def _let_forks_pass(self) -> None:
+        self.call_began = monotonic()
+        while not self.fork_safe and self.call_began < self.shared.no_calls_until:
+            self.call_began = None
+            await asyncio.sleep(0.01)
+            self.call_began = monotonic()
+
+    def should_hurry(self) -> bool:
+        """Whether the loop is waiting, the run is over, or this writer is falling behind."""
+        late = bool(self.queue) and self.seconds_in_call() > BEHIND_SECONDS
+        behind = late or len(self.large) > 1 or len(self.queue) > 1000
+        return behind or self.shared.loop_is_waiting or self.shared.closing
 
 
 def _holds_a_command(answer: object) -> bool:
@@ -137,79 +204,11 @@ def _holds_a_command(answer: object) -> bool:
     return isinstance(answer, Command)
 
 
-class WorkerPool:
-    """The workers of one run. For the training thread."""
-
-    def __init__(self, timers: Timers) -> None:
-        self._timers = timers
-        self.workers: dict[Subscriber, Worker] = {}
-        self.errors: list[BaseException] = []
-        """All that has gone wrong in the run, the main error first."""
-        self.loop_is_waiting = False
-        self.progress = threading.Event()
-        """While the loop is waiting, a worker sets this after each handler."""
-
-    def worker(self, subscriber: Subscriber) -> Worker:
-        if subscriber not in self.workers:
-            self.workers[subscriber] = Worker(subscriber, self)
-            self.workers[subscriber].start()
-        return self.workers[subscriber]
-
-    def raise_if_failed(self) -> None:
-        if self.errors:
-            raise self.errors[0]
-
-    def wake(self) -> None:
-        """Make every worker look at its queue now. Any thread may call this."""
-        for worker in list(self.workers.values()):
-            worker.wake()
-
-    def wait(self, done: Callable[[], bool], cause: str) -> None:
-        """Hold the loop until `done()`. A writer's failure or Ctrl-C ends the wait."""
-        if done():
-            return
-        mark, self.loop_is_waiting = self._timers.mark(), True
-        try:
-            self.wake()
-            while not done():
-                self.raise_if_failed()
-                self.progress.wait(POLL_SECONDS)
-                self.progress.clear()  # Before `done` is asked again, so no progress is missed.
-        finally:
-            self.loop_is_waiting = False
-            self._timers.charge(cause, mark)
-
-    def drain(self) -> None:
-        """Let every worker finish, and say which one is slow. Failures are left in `errors`."""
-        self.loop_is_waiting = True
-        for worker in self.workers.values():
-            worker.close()
-        for worker in self.workers.values():
-            mark, patience = self._timers.mark(), COMPLAIN_AFTER_SECONDS
-            worker.join(patience)
-            while worker.is_alive():
-                slow = ", ".join(other.label for other in self.workers.values() if other.is_alive())
-                _log.warning("Still waiting for %s to finish. Press Ctrl-C to give up.", slow)
-                patience *= 4
-                worker.join(patience)
-            self._timers.charge(f"drain:{worker.label}", mark)
-        self.workers.clear()
-
-    def abandon(self) -> None:
-        """Drop what is queued. A handler stuck in a blocking call is left behind."""
-        for worker in self.workers.values():
-            worker.cancel()
-        deadline = monotonic() + 1.0
-        for worker in self.workers.values():
-            worker.join(max(0.0, deadline - monotonic()))
-        self.workers.clear()
-
-
 async def pause() -> None:
     """Give the interpreter back to training. Await it between slices of pure-Python work.
 
     It sleeps in proportion to the work done since the last pause, and not at all while the
-    training thread is waiting for the writers or has finished.
+    training thread is waiting for the writers or has finished, or while this writer is behind.
 
     Example:
         >>> @trainer.on(ValEnd)
@@ -221,6 +220,6 @@ async def pause() -> None:
     worker = threading.current_thread()
     if isinstance(worker, Worker):
         until = monotonic() + min(thread_time() - worker.paused_at, 0.005) / PAUSED_SHARE
-        while not worker.pool.loop_is_waiting and (left := until - monotonic()) > 0:
+        while not worker.should_hurry() and (left := until - monotonic()) > 0:
             await asyncio.sleep(min(left, 0.05))
         worker.paused_at = thread_time()

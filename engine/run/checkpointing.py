@@ -25,7 +25,8 @@ from engine.state.optimizers import owned
 from engine.state.param_changes import ParamChanges
 from engine.state.read_back import first_differences
 from engine.state.registry import State
-from engine.state.snapshot import Snapshots, stateful_subscribers
+from engine.state.snapshot import Snapshots
+from engine.state.subscriber_states import stateful_subscribers
 
 
 @dataclass

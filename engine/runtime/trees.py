@@ -1,5 +1,7 @@
 """Walking nested state: its tensors by name, and the first difference between two states."""
 
+import dataclasses
+import sys
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -52,3 +54,19 @@ def bytes_of(tensor: Tensor) -> Tensor:
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     return tensor.to_dense().resolve_conj().resolve_neg().flatten().contiguous().view(torch.uint8)
+
+
+def size_in_bytes(value: object, depth: int = 8) -> int:
+    """Roughly the memory that a nested value holds. A long list is judged by a few items."""
+    if isinstance(value, Tensor):
+        return value.numel() * value.element_size()
+    if isinstance(value, np.ndarray):
+        return value.nbytes
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    items = list(value.values()) if isinstance(value, dict) else value
+    if not (depth and isinstance(items, list | tuple) and items):
+        return sys.getsizeof(value)
+    some = items if isinstance(value, dict) else items[:: len(items) // 16 + 1]
+    inside = sum(size_in_bytes(each, depth - 1) for each in some)
+    return sys.getsizeof(value) + inside * len(items) // len(some)

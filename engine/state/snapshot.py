@@ -9,32 +9,28 @@ import asyncio
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from engine.bus.pool import WorkerPool
 from engine.bus.signals import Bus
-from engine.bus.subscribers import Subscriber, is_async, writes_files
-from engine.bus.workers import Deferred, WorkerPool
+from engine.bus.subscribers import Subscriber
+from engine.bus.workers import Deferred, Worker
 from engine.events import Frozen, Snapshot
-from engine.protocols import is_stateful
 from engine.runtime.batches import map_tensors
 from engine.runtime.collectives import Collectives
 from engine.runtime.device import Device, Wait
 from engine.runtime.parallel import is_shard, on_host
 from engine.runtime.timers import Timers
-from engine.runtime.trees import tensors_by_path
+from engine.runtime.trees import size_in_bytes, tensors_by_path
 from engine.state.buffers import Buffers
 from engine.state.copying import SMALL_BYTES, Copy, is_finite, savable
 from engine.state.registry import State
-
-
-def stateful_subscribers(bus: Bus) -> dict[str, Subscriber]:
-    found = {known.label: known for known in bus.subscribers if is_stateful(known.target)}
-    return dict(sorted(found.items()))
+from engine.state.subscriber_states import Collected, SubscriberStates
 
 
 class Snapshots:
@@ -57,8 +53,9 @@ class Snapshots:
         self._overlap, self._plain_step = overlap, plain_step
         self._buffers = Buffers(device)
         self._copier = Subscriber(None, "snapshot", label="snapshot")
-        self._busy: dict[str, Future[None]] = {}
-        """What must end before the buffers are free, by its name in `waits`."""
+        self._subscribers = SubscriberStates(bus, pool, writers_run=not ranks.rank)
+        self._busy: list[tuple[Callable[[], bool], str, Worker]] = []
+        """What must end before the buffers are free, its name in `waits`, and who is at it."""
         self._hooks: list[RemovableHandle] = []
         self._pending: tuple[threading.Event, Wait, list[Tensor]] | None = None
         modules = state.modules.values()
@@ -74,13 +71,7 @@ class Snapshots:
         Call it once the optimizers have state.
         """
         live = savable(self._state.state_dict(), "state")
-        for label, subscriber in stateful_subscribers(self._bus).items():
-            if not self._writes(subscriber):
-                savable(subscriber.target.state_dict(), label)
-            elif not self._decides(subscriber):
-                worker = self._pool.worker(subscriber)
-                worker.call_after_pending(functools.partial(_state_of, subscriber))
-                worker.wake()
+        self._subscribers.check()
         if self._device.where.type == "cpu" and not (
             self._ranks.rank or self._sharded or self._busy
         ):
@@ -89,25 +80,28 @@ class Snapshots:
             untied = {(id(t.untyped_storage()), t.storage_offset()): t for t in large}
             self._start(self._buffers.reserve, [t for t in untied.values() if not t.is_quantized])
 
-    def _writes(self, subscriber: Subscriber) -> bool:
-        return not self._ranks.rank and any(map(is_async, self._bus.handlers_of(subscriber)))
-
-    def _decides(self, subscriber: Subscriber) -> bool:
-        return not all(map(is_async, self._bus.handlers_of(subscriber)))
-
     def _start(self, work: Callable[..., None], *arguments: object) -> None:
         copier = self._pool.worker(self._copier)
-        self._busy["snapshot:copying"] = copier.call_after_pending(lambda: work(*arguments))
+        done = copier.call_after_pending(lambda: work(*arguments))
+        self._busy.append((done.done, "snapshot:copying", copier))
         copier.wake()
+
+    def _wait_for_the_last(self) -> None:
+        busy, self._busy = self._busy, []
+        for is_over, cause, worker in busy:
+            self._pool.wait(is_over, cause, [worker])
+        if any(worker.cancelled for *_, worker in busy):  # It may yet wake, and read the buffers.
+            self._buffers = Buffers(self._device)
 
     def take(self, head: Mapping[str, Any], scored: Mapping[str, object]) -> None:
         """Snapshot the state, with `head`, the loop's own part of a checkpoint, and `scored`."""
         signal = self._bus.snapshot
         if (self._ranks.rank and not self._sharded) or signal.is_muted or not signal.receivers:
             return
-        for cause, work in self._busy.items():
-            self._pool.wait(work.done, cause)
-        self._pool.raise_if_failed()
+        self._wait_for_the_last()
+        writers = [self._pool.worker(owner) for owner, _ in signal.async_handlers]
+        if all(worker.has_ended() for worker in writers) and not self._sharded:
+            return
         self.before_update()
 
         mark = self._timers.mark()
@@ -117,7 +111,7 @@ class Snapshots:
         contents = {**head, "state": copy.take(live, "state")}
         if scored:
             contents["scored"] = copy.take(scored, "scored")
-        contents["subscribers"], written = self._subscribers_states(copy)
+        subscribers = self._subscribers.begin(copy)
         if not self._hooks:
             self._hooks = [
                 optimizer.register_step_pre_hook(lambda *_: self.before_update())
@@ -130,10 +124,12 @@ class Snapshots:
         event: Future[Snapshot] = Future()
         event.set_running_or_notify_cancel()  # So that one cancelled worker cannot cancel it.
         signal.send(Deferred(lambda: asyncio.wrap_future(event)))
-        for owner, _ in signal.async_handlers:
-            done = self._pool.worker(owner).call_after_pending(lambda: None)
-            self._busy[f"snapshot:writing:{owner.label}"] = done
-        self._start(self._finish, copy, copied, contents, written, event)
+        for turn in subscribers.turns:
+            self._busy.append((turn.is_over, f"snapshot:waiting:{turn.owner.label}", turn.worker))
+        self._start(self._finish, copy, copied, contents, subscribers, writers, event)
+        for worker in writers:
+            done = worker.call_after_pending(functools.partial(setattr, worker, "saving_bytes", 0))
+            self._busy.append((done.done, f"snapshot:writing:{worker.label}", worker))
         if copy.seconds_at_once:
             self._timers.add("snapshot:copied at once", copy.seconds_at_once)
         self._timers.charge("snapshot", mark)
@@ -148,28 +144,6 @@ class Snapshots:
                     yield from part.parameters()
         for name in self._state.optimizers:
             yield from tensors_by_path(live[name]).values()
-
-    def _subscribers_states(self, copy: Copy) -> tuple[dict[str, Any], list[Future[None]]]:
-        """Each subscriber's state after all that it has been sent, or a future of that state.
-
-        State that only `async def` handlers change is read on their worker, in its turn. The
-        futures in the list are done when the writers of files have caught up. The snapshot waits
-        for both, which keeps a checkpoint from being committed ahead of the logs.
-        """
-        states, written = {}, []
-        for subscriber in sorted(self._bus.subscribers, key=lambda known: known.label):
-            target, label = subscriber.target, subscriber.label
-            if self._writes(subscriber):
-                after_pending = self._pool.worker(subscriber).call_after_pending
-                if not is_stateful(target):
-                    written += [after_pending(lambda: None)] if writes_files(target) else []
-                elif self._decides(subscriber):  # Both threads change its state.
-                    self._pool.wait(after_pending(lambda: None).done, f"queue:{label}")
-                else:
-                    states[label] = after_pending(functools.partial(_state_of, subscriber))
-            if is_stateful(target) and label not in states:
-                states[label] = copy.take(target.state_dict(), label)
-        return states, written
 
     def _untouched(self, live: Mapping[str, Any]) -> set[int]:
         """The device tensors that are known not to change before the next update.
@@ -199,7 +173,8 @@ class Snapshots:
         copy: Copy,
         copied: threading.Event,
         contents: dict[str, Any],
-        written: list[Future[None]],
+        subscribers: Collected,
+        writers: list[Worker],
         event: Future[Snapshot],
     ) -> None:
         """On the copier's thread."""
@@ -211,19 +186,17 @@ class Snapshots:
             self._pool.wake()
             not_finite = set(self._not_finite(contents["state"])) - self._never_finite
             ruined = min(not_finite, default=None)
-            for files in written:
-                files.result()
-            states = contents["subscribers"]
-            for label, state in states.items():
-                if isinstance(state, Future):
-                    states[label] = state.result()
+            self._subscribers.finish(subscribers)
+            contents["subscribers"] = subscribers.states
+            if subscribers.behind:
+                contents["behind"] = subscribers.behind
+            for worker in writers:
+                worker.saving_bytes = size_in_bytes(contents["state"])
             if self._sharded:
                 ruined = next(filter(None, self._ranks.gather(ruined, self._group)), None)
                 contents = _with_shards(contents, copy.shards, self._group)
             step, epoch, metrics = (contents[key] for key in ("step", "epoch", "metrics"))
             event.set_result(Snapshot(step, epoch, Frozen(metrics), contents, ruined, self._group))
-        except CancelledError:
-            event.set_exception(RuntimeError("not saved, since a sink whose state it holds failed"))
         except BaseException as error:
             event.set_exception(error)
 
@@ -235,10 +208,6 @@ class Snapshots:
         for hook in self._hooks:
             hook.remove()
         self._buffers, self._pending = Buffers(self._device), None
-
-
-def _state_of(subscriber: Subscriber) -> Any:
-    return Copy().take(subscriber.target.state_dict(), subscriber.label)
 
 
 def _with_shards(contents: dict[str, Any], shards: dict[int, Any], group: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 from filelock import FileLock, Timeout, lock_descriptor
 
-STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, n)]
+STOP_SIGNALS = [n for n in signal.Signals if n.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")]
 """The signals that ask a run to stop, as far as this system has them."""
 
 _last_holder: WeakValueDictionary[Path, FileLock] = WeakValueDictionary()

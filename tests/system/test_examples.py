@@ -92,7 +92,7 @@ def test_the_benchmarks_do_the_same_work(tmp_path):
 
 
 def test_a_short_soak():
-    assert "No resume failed" in python("-m", "benchmarks.soak", "--kills=6", cwd=ROOT).stdout
+    assert "Every run ended" in python("-m", "benchmarks.soak", "--faults=10", cwd=ROOT).stdout
 
 
 def test_a_wheel_trains_from_outside_the_checkout_and_names_a_file_that_hides_it(tmp_path):

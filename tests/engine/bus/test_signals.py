@@ -18,6 +18,7 @@ from engine import (
     Stop,
     ValBatch,
     ValEnd,
+    Waiting,
 )
 from sinks import Checkpoints
 from tests.engine.runtime.test_device import remote
@@ -53,7 +54,7 @@ def test_the_loop_sends_every_event_through_its_signal(monkeypatch, tmp_path):
         assert isinstance(each, blinker.Signal)
         monkeypatch.setattr(each, "send", lambda e, k=kind, s=each.send: sent.add(k) or s(e))
     run.trainer.attach(Checkpoints(tmp_path)).fit(run.data, epochs=1, evals=run.evals)
-    assert sent == set(run.trainer.bus.signals)
+    assert sent == set(run.trainer.bus.signals) - {Waiting}  # That needs a long wait.
 
 
 def test_send_runs_receivers_in_order_and_their_commands_count():

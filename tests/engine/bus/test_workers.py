@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import logging
 import os
 import signal
@@ -10,14 +11,17 @@ import torch
 from engine import (
     Engine,
     EpochEnd,
+    Eval,
     Every,
     IterEnd,
     RunEnd,
+    RunStart,
     SinkError,
     Stop,
+    ValEnd,
     pause,
 )
-from engine.bus import workers
+from engine.bus import dispatch, pool, workers
 from tests.support import At, Gate, Rows, counter
 
 
@@ -131,7 +135,7 @@ def test_the_steps_error_stays_the_main_one():
 
 
 def test_a_handler_that_never_returns_is_named_and_ctrl_c_ends_the_drain(monkeypatch):
-    monkeypatch.setattr(workers, "COMPLAIN_AFTER_SECONDS", 0.05)
+    monkeypatch.setattr(pool, "COMPLAIN_AFTER_SECONDS", 0.05)
     trainer, said = counter(), []
 
     class PressCtrlC(logging.Handler):
@@ -159,3 +163,65 @@ def test_a_writer_cannot_command(answer):
 
     with pytest.raises(SinkError, match="only a `def` handler"):
         trainer.fit([1], steps=1)
+
+
+def test_a_backlog_is_bounded_in_bytes(monkeypatch):
+    @dataclasses.dataclass
+    class Picture:
+        pixels: torch.Tensor
+
+    monkeypatch.setattr(dispatch, "BACKLOG_BYTES", 1_000_000)
+    trainer, written, leads = counter(), [], []
+
+    @trainer.on(Picture)
+    async def store(event):
+        written.append(event.pixels.nbytes)
+
+    @trainer.on(IterEnd)
+    def draw(event):
+        trainer.emit(Picture(torch.zeros(100_000)))
+        leads.append(event.step - len(written))
+
+    assert trainer.fit(range(30), epochs=1).waits["queue:store"] > 0
+    assert written == [400_000] * 30 and max(leads) <= 4
+
+
+def test_a_writer_that_is_behind_does_not_pause(monkeypatch):
+    monkeypatch.setattr(workers, "PAUSED_SHARE", 1e-9)  # One pause would last for days.
+    trainer, gate, first_done = counter(), Gate(), threading.Event()
+
+    @trainer.on(ValEnd)
+    async def write(event):
+        await gate.passed()
+        await pause()
+        first_done.set()
+
+    evals = {"val": Eval([0], lambda _: [{"text": "x" * 20_000}])}
+    trainer.attach(At(3, lambda: (gate.set(), first_done.wait(60))))
+    trainer.attach(At(4, lambda: first_done.is_set() or 1 / 0))
+    assert trainer.fit([0], epochs=4, evals=evals).step == 4
+
+
+@pytest.mark.parametrize("hangs", [False, True])
+def test_a_fork_waits_briefly_for_a_writers_call_and_charges_it(hangs, monkeypatch):
+    monkeypatch.setattr(pool, "FORK_WAIT_SECONDS", 0.05 if hangs else 60)
+    trainer, lock, inside, gate, seen = counter(), threading.Lock(), Gate(), Gate(), []
+
+    @trainer.on(RunStart)
+    async def store(event):
+        with lock:
+            inside.set()
+            while not (
+                gate.is_set() if hangs else threading.current_thread().shared.no_calls_until
+            ):
+                await asyncio.sleep(0.001)
+
+    def fork():
+        assert inside.wait(60)
+        if not (child := os.fork()):
+            os._exit(lock.locked())
+        seen.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        gate.set()
+
+    assert trainer.attach(At(1, fork)).fit([0], epochs=1).waits["fork:store"] > 0
+    assert seen == [hangs]

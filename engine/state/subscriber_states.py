@@ -1,0 +1,131 @@
+"""Collects the subscribers' states for a snapshot, each as of the events that it has been sent.
+
+State that only `async def` handlers change is read on their worker, in its turn. The snapshot
+waits for that, and for every writer of files to catch up, which keeps a checkpoint from being
+committed ahead of the logs. It goes ahead without a writer that has failed, or that hangs and has
+no files.
+"""
+
+import functools
+import logging
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from typing import Any
+
+from engine.bus.executor import DaemonExecutor
+from engine.bus.pool import WorkerPool
+from engine.bus.signals import Bus
+from engine.bus.subscribers import Subscriber, is_async, writes_files
+from engine.bus.workers import POLL_SECONDS, Worker
+from engine.protocols import is_stateful
+from engine.state.copying import Copy, savable
+
+HUNG_SECONDS = 10.0
+"""A writer that has been in one call for so long is taken to hang."""
+
+
+def stateful_subscribers(bus: Bus) -> dict[str, Subscriber]:
+    found = {known.label: known for known in bus.subscribers if is_stateful(known.target)}
+    return dict(sorted(found.items()))
+
+
+@dataclass
+class Turn:
+    """A place in a writer's queue, and what is read there."""
+
+    worker: Worker
+    result: Future[Any]
+    owner: Subscriber
+
+    def is_over(self) -> bool:
+        hangs = self.worker.seconds_in_call() > HUNG_SECONDS
+        return self.result.done() or (hangs and not writes_files(self.owner.target))
+
+    def was_reached(self) -> bool:
+        return self.result.done() and not self.result.cancelled()
+
+
+@dataclass
+class Collected:
+    states: dict[str, Any] = field(default_factory=dict)
+    turns: list[Turn] = field(default_factory=list)
+    behind: list[str] = field(default_factory=list)
+    """The subscribers whose state is not as of this step."""
+
+
+class SubscriberStates:
+    def __init__(self, bus: Bus, pool: WorkerPool, writers_run: bool) -> None:
+        self._bus, self._pool, self._writers_run = bus, pool, writers_run
+        self._last_known: dict[str, Any] = {}
+        self._named: set[str] = set()
+
+    def _writes(self, subscriber: Subscriber) -> bool:
+        return self._writers_run and any(map(is_async, self._bus.handlers_of(subscriber)))
+
+    def _decides(self, subscriber: Subscriber) -> bool:
+        return not all(map(is_async, self._bus.handlers_of(subscriber)))
+
+    def _turn(self, subscriber: Subscriber, reads: bool) -> Turn:
+        keeper = self._bus.find(subscriber.keeper) if subscriber.keeper else None
+        worker = self._pool.worker(keeper or subscriber)
+        read = functools.partial(_state_of, subscriber) if reads else lambda: None
+        return Turn(worker, worker.call_after_pending(read), subscriber)
+
+    def check(self) -> None:
+        """Refuse what cannot be saved. A writer's refusal comes as its failure, in its turn."""
+        for label, subscriber in stateful_subscribers(self._bus).items():
+            if not self._writes(subscriber):
+                savable(subscriber.target.state_dict(), label)
+            elif not self._decides(subscriber):
+                self._turn(subscriber, reads=True).worker.wake()
+
+    def begin(self, copy: Copy) -> Collected:
+        """On the training thread."""
+        found = Collected()
+        for subscriber in sorted(self._bus.subscribers, key=lambda known: known.label):
+            target, label = subscriber.target, subscriber.label
+            stateful = is_stateful(target)
+            if self._writes(subscriber):
+                if stateful and self._decides(subscriber):  # Both threads change its state.
+                    turn = self._turn(subscriber, reads=False)
+                    self._pool.wait(turn.is_over, f"queue:{label}", [turn.worker])
+                    found.behind += [] if turn.was_reached() else [label]
+                elif stateful or writes_files(target):
+                    found.turns.append(self._turn(subscriber, reads=stateful))
+                    continue
+            if stateful:
+                found.states[label] = copy.take(target.state_dict(), label)
+        return found
+
+    def finish(self, found: Collected) -> None:
+        """On the copier's thread."""
+        for turn in found.turns:
+            while not turn.is_over():
+                wait([turn.result], POLL_SECONDS)
+            label = turn.owner.label
+            if is_stateful(turn.owner.target):
+                if turn.was_reached():
+                    self._last_known[label] = turn.result.result()
+                else:
+                    self._read_out_of_turn(turn.owner)
+                if label in self._last_known:
+                    found.states[label] = self._last_known[label]
+            if not turn.was_reached() and label not in self._named:
+                self._named.add(label)
+                logging.getLogger("trainbus").warning(
+                    "%s has failed or hangs, so the run is saved without waiting for it. After a "
+                    "resume it will lack what it has not written by now.",
+                    label,
+                )
+        found.states = dict(sorted(found.states.items()))
+
+    def _read_out_of_turn(self, subscriber: Subscriber) -> None:
+        """On a thread of its own, since this may hang or fail for the same reason as the writer."""
+        reading = DaemonExecutor("trainbus state").submit(_state_of, subscriber)
+        if wait([reading], 1.0).done and reading.exception() is None:
+            self._last_known[subscriber.label] = reading.result()
+
+
+def _state_of(subscriber: Subscriber) -> Any:
+    read = subscriber.keeper.state_of_owner if subscriber.keeper else subscriber.target.state_dict
+    return Copy().take(read(), subscriber.label)
