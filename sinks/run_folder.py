@@ -1,6 +1,7 @@
 """The usual subscribers in one, around one folder."""
 
 import dataclasses
+import os
 import platform
 import shlex
 import sys
@@ -18,10 +19,12 @@ from sinks.control.stopping import StopOnSignal
 from sinks.logs.jsonl import JsonlLog
 from sinks.logs.progress import Progress
 from sinks.mirror import Mirror
+from sinks.mirror.local import NOTE
 from sinks.reports.html_report import write_report
 from sinks.reports.predictions import Predictions
-from sinks.reports.record import RECORD_FORMAT, LiveRecord, read_record
+from sinks.reports.record import RECORD_FORMAT, DamagedRecord, LiveRecord, read_record
 from sinks.support import aio, checks, layout
+from sinks.support.console import logger
 from sinks.support.files import StrPath, resolve, set_aside
 
 
@@ -51,6 +54,8 @@ class RunFolder:
         >>> result = trainer.fit(train_loader, epochs=2, evals=evals, resume=run.latest())
     """
 
+    _fork_safe = True
+
     def __init__(
         self,
         folder: StrPath,
@@ -71,7 +76,11 @@ class RunFolder:
             raise NotADirectoryError(f"RunFolder takes a folder, and {folder} is a file")
         self.outputs = (self.path,)
         self._best, self._config, self._report = monitors(best), _as_mapping(config), report
-        self._mirror = Mirror(mirror) if isinstance(mirror, str) else mirror
+        self._mirror = (
+            Mirror(os.fspath(mirror)) if isinstance(mirror, str | os.PathLike) else mirror
+        )
+        if self._mirror:
+            self._mirror._folder = self.path
         self._record = record = LiveRecord(self.path)
         self._checkpoints = Checkpoints(
             self.path / layout.CHECKPOINTS,
@@ -95,7 +104,7 @@ class RunFolder:
         self.subscribers = tuple(part for part in parts if part is not None)
 
     def latest(self) -> Checkpoint | None:
-        """The newest whole checkpoint, or None. An empty folder is first filled from the mirror."""
+        """The newest whole checkpoint, or None. A mirror that is ahead is downloaded first."""
         self._restore()
         return self._checkpoints.latest()
 
@@ -121,10 +130,15 @@ class RunFolder:
         await aio.run(self._record.open, await aio.run(self._new_record, event))
 
     def _new_record(self, event: RunStart) -> dict[str, Any]:
+        attempts = []
+        if not (event.resumed or self._mirror):  # An earlier run's identity is not this one's.
+            (self.path / layout.CHECKPOINTS / NOTE).unlink(missing_ok=True)
         if event.resumed and (self.path / layout.RECORD).exists():
-            attempts = read_record(self.path)["attempts"]
-        else:
-            attempts = []
+            try:
+                attempts = read_record(self.path)["attempts"]
+            except DamagedRecord as error:
+                logger.warning("%s. It is set aside, and a new one begins.", error)
+        if not attempts:
             for name in (layout.RECORD, layout.REPORT):
                 if (self.path / name).exists():
                     set_aside(self.path / name)
@@ -145,7 +159,10 @@ class RunFolder:
         if not self._record.is_open:
             return
         names = ("step", "epoch", "reason", "final", "failed", "metrics", "waits")
-        self._record.add({"end": {name: getattr(event, name) for name in names}})
+        try:
+            self._record.add({"end": {name: getattr(event, name) for name in names}})
+        except OSError as error:
+            logger.warning("The run's end is not in %s: %r", self.path / layout.RECORD, error)
         if self._report and not event.failed:
             write_report(self.path)
 

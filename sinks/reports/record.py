@@ -13,11 +13,20 @@ from sinks.support.text import to_json
 RECORD_FORMAT = 1
 
 
+class DamagedRecord(ValueError):
+    """`run.json` is not what a `RunFolder` wrote."""
+
+
 def read_record(folder: Path) -> dict[str, Any]:
     if not (folder / RECORD).is_file():
         raise FileNotFoundError(f"{folder} has no {RECORD}. Name a folder that RunFolder wrote.")
-    record: dict[str, Any] = json.loads((folder / RECORD).read_bytes())
-    if record["format"] > RECORD_FORMAT:
+    try:
+        record: dict[str, Any] = json.loads((folder / RECORD).read_bytes())
+        if not (newer := record["format"] > RECORD_FORMAT):
+            record["attempts"] = list(record["attempts"])
+    except (ValueError, LookupError, TypeError) as error:
+        raise DamagedRecord(f"{folder / RECORD} is damaged ({error!r})") from error
+    if newer:
         raise ValueError(
             f"{folder / RECORD} has the newer format {record['format']}. Upgrade trainbus."
         )

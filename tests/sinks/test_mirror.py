@@ -1,15 +1,29 @@
 import json
+import random
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from pathlib import Path
 
 import pytest
 
 from engine import SinkError
-from sinks import Checkpoints, JsonlLog, Mirror, Monitor, RunFolder, mirror
+from sinks import (
+    Checkpoint,
+    Checkpoints,
+    DamagedCheckpoint,
+    JsonlLog,
+    Mirror,
+    Monitor,
+    RunFolder,
+    mirror,
+)
+from sinks.mirror import download
+from sinks.mirror.remote import Remote
 from tests.support import At, StopAt, assert_same, job, read_log
 
 fsspec = pytest.importorskip("fsspec")
@@ -126,26 +140,12 @@ def test_a_server_that_dies_loses_nothing_and_never_means_a_fresh_start(s3, tmp_
     assert_same(ended, fit(tmp_path / "unbroken", None))
     with pytest.raises(Exception, match="connect"):
         RunFolder(tmp_path / "empty", mirror=Mirror("s3://runs/a", **s3.options)).latest()
-
-
-def test_a_broken_upload_is_never_listed_and_logs_go_first(tmp_path, monkeypatch):
-    remote, order, copy = tmp_path / "remote", [], shutil.copyfileobj
-    fit(tmp_path / "run", str(remote), StopAt(6))
-
-    def breaks(source, sink, size):
-        order.append(source.name.rpartition(".")[2])
-        if source.name.endswith(".pt"):
-            sink.write(source.read(100))
-            raise ConnectionError
-        copy(source, sink)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(mirror, "POLL_SECONDS", 0.2)
-        patch.setattr(shutil, "copyfileobj", breaks)
-        fit(tmp_path / "run", str(remote))
-    assert order.index("jsonl") < order.index("pt")
-    assert [path.name for path in remote.rglob("*.pt")] == ["step-00000006.pt"]
-    assert RunFolder(tmp_path / "new", mirror=str(remote)).latest().step == 6
+    retries = {"retries": {"mode": "standard", "total_max_attempts": 2}, "proxies": {}}
+    chained = Mirror("simplecache::s3a://runs/a", s3a={**s3.options, "config_kwargs": retries})
+    before = random.getstate()
+    with pytest.raises(Exception, match="connect"):
+        chained.restore(tmp_path / "empty")
+    assert random.getstate() == before
 
 
 def test_alone_it_mirrors_the_other_subscribers_files_and_refuses_another_run(tmp_path):
@@ -160,23 +160,197 @@ def test_alone_it_mirrors_the_other_subscribers_files_and_refuses_another_run(tm
     (tmp_path / "a/private.txt").touch()
     train(tmp_path / "a")
     before = {p: p.read_bytes() for p in (tmp_path / "remote").rglob("*") if p.is_file()}
-    assert {p.name for p in before} == {"mirror.json", "log", "step-00000006.pt"}
+    assert {p.name for p in before} == {"mirror.json", ".run-id", "log", "step-00000006.pt"}
     with pytest.raises(SinkError, match="holds another run"):
         train(tmp_path / "b")
     assert before == {p: p.read_bytes() for p in before}
 
 
-def test_the_last_upload_waits_for_one_that_is_under_way(tmp_path, monkeypatch):
-    upload, active, overlaps = Mirror._upload, [], []
+@pytest.fixture
+def url(tmp_path):
+    return str(tmp_path / "remote[1,2]*")
 
-    def slow(self):
-        overlaps.append(len(active))
-        active.append(self)
-        time.sleep(0.5)
-        upload(self)
-        active.pop()
 
-    monkeypatch.setattr(Mirror, "_upload", slow)
-    fit(tmp_path / "run", str(tmp_path / "remote"), At(23, lambda: until(lambda: active)))
-    assert len(overlaps) > 1 and not any(overlaps)
-    assert RunFolder(tmp_path / "new", mirror=str(tmp_path / "remote")).latest().step == 24
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return fit(tmp_path_factory.mktemp("unbroken"), None)
+
+
+def listed(url):
+    files = json.loads(Path(url, "mirror.json").read_bytes())["files"]
+    return max((int(name[-11:-3]) for name in files if name.endswith(".pt")), default=0)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def latest(folder, url):
+    return RunFolder(folder, mirror=url).latest().step
+
+
+def test_a_job_that_moves_back_and_forth_trains_no_step_twice(tmp_path, url, unbroken):
+    for folder, done, stop in [("a", 0, 4), ("b", 4, 9), ("a", 9, 14), ("b", 14, None)]:
+        ended = fit(tmp_path / folder, url, At(done, pytest.fail), StopAt(stop), start=done)
+    assert_same(ended, unbroken)
+    assert len(json.loads((tmp_path / "b/run.json").read_bytes())["attempts"]) == 4
+    assert (tmp_path / "a/checkpoints/step-00000004.pt.old").exists()
+    assert not Path(url, "set-aside").exists()
+
+
+def test_a_mirror_that_comes_back_ahead_is_left_until_it_is_passed(
+    tmp_path, url, monkeypatch, caplog, unbroken
+):
+    fit(tmp_path / "a", url, StopAt(3))
+    fit(tmp_path / "b", url, StopAt(14))
+    before = contents(url)
+    for stop in (8, None):
+        monkeypatch.setattr(Remote, "read", lambda *_: 1 / 0)
+        files, run = RunFolder(tmp_path / "a", best=LOSS, keep=1, mirror=url, report=False), job()
+        resume = files.latest()
+        monkeypatch.undo()
+        assert contents(url) == before
+        run.trainer.attach(files, StopAt(stop))
+        run.trainer.fit(run.data, epochs=4, evals=run.evals, resume=resume)
+    assert "cannot be read" in caplog.text and "is ahead of this run" in caplog.text
+    assert list(Path(url, "set-aside").rglob("step-00000014.pt"))
+    assert_same(fit(tmp_path / "b", url, At(24, pytest.fail)), unbroken)
+
+
+def test_a_deliberate_resume_from_an_earlier_step_holds_everywhere(tmp_path, url):
+    run, files = job(), RunFolder(tmp_path / "a", mirror=url, report=False)
+    run.trainer.attach(files).fit(run.data, epochs=3)
+    assert latest(tmp_path / "b", url) == 18
+    earlier = Checkpoint.read(tmp_path / "a/checkpoints/step-00000012.pt")
+    with pytest.warns(UserWarning, match="later than step 12"):
+        run.trainer.attach(StopAt(14)).fit(run.data, epochs=3, resume=earlier)
+    assert [latest(tmp_path / name, url) for name in "abc"] == [14, 14, 14]
+    assert list(Path(url, "set-aside").rglob("step-00000018.pt"))
+
+
+@pytest.mark.parametrize("stop", [3, 20])
+def test_another_run_with_its_own_checkpoints_neither_takes_nor_gives(tmp_path, url, caplog, stop):
+    fit(tmp_path / "a", url, StopAt(9))
+    Path(url, "mirror.json").unlink()
+    before = contents(url)
+    fit(tmp_path / "b", str(tmp_path / "own"), StopAt(stop), start=5)
+    assert latest(tmp_path / "b", url) == stop
+    fit(tmp_path / "b", url)
+    assert contents(url) == before and "holds another run" in caplog.text
+
+
+def test_of_two_live_runs_only_one_is_mirrored(tmp_path, url, caplog):
+    def other():
+        until(Path(url, ".run-id").exists)
+        fit(tmp_path / "b", url, StopAt(4))
+        before.update(contents(url))
+
+    before = {}
+    fit(tmp_path / "a", url, At(2, other))
+    assert contents(url) == before and "another run" in caplog.text
+
+
+def test_a_run_that_never_got_a_checkpoint_up_joins_the_one_that_did(tmp_path, url, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Remote, "write", lambda *_: 1 / 0)
+        fit(tmp_path / "a", url, StopAt(3))
+    fit(tmp_path / "b", url, StopAt(9))
+    assert latest(tmp_path / "a", url) == 9
+
+
+def test_it_restores_from_whatever_is_whole(tmp_path, url, caplog, unbroken):
+    run = job()
+    files = RunFolder(tmp_path / "a", best=LOSS, mirror=url, report=False)
+    run.trainer.attach(files, StopAt(11)).fit(run.data, epochs=4, evals=run.evals)
+    for name in ("mirror.json", "run.json", "checkpoints/step-00000011.pt"):
+        Path(url, name).write_bytes(Path(url, name).read_bytes()[:40])
+    fit(tmp_path / "b", url, At(6, pytest.fail), StopAt(8))
+    assert "step-00000011.pt" in caplog.text and listed(url) == 8
+    assert_same(fit(tmp_path / "c", url), unbroken)
+    for path in Path(url, "checkpoints").iterdir():
+        path.unlink()
+    with pytest.raises(DamagedCheckpoint, match="no whole checkpoint"):
+        latest(tmp_path / "d", url)
+
+
+def test_a_restore_that_is_killed_is_finished_without_the_mirror(tmp_path, url, monkeypatch):
+    fit(tmp_path / "a", url, StopAt(3))
+    fit(tmp_path / "b", url, StopAt(14))
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(download, "_replace", lambda *_: sys.exit())
+        latest(tmp_path / "a", url)
+    shutil.rmtree(url)
+    found = []
+    ranks = [
+        threading.Thread(target=lambda: found.append(latest(tmp_path / "a", url))) for _ in "abc"
+    ]
+    for action in (threading.Thread.start, threading.Thread.join):
+        list(map(action, ranks))
+    assert found == [14] * 3
+    assert read_log(tmp_path / "a/log.jsonl") == read_log(tmp_path / "b/log.jsonl")
+
+
+def test_a_checkpoint_that_is_pruned_during_a_slow_upload_still_arrives(tmp_path, url, monkeypatch):
+    write, waiting, gate = Remote.write, threading.Event(), threading.Event()
+
+    def slow(self, name, *rest):
+        if name == "log.jsonl" and not waiting.is_set():
+            waiting.set()
+            assert gate.wait(60)
+        order.append(name)
+        write(self, name, *rest)
+
+    def release():
+        until(lambda: not (tmp_path / "a/checkpoints/step-00000006.pt").exists())
+        gate.set()
+
+    order, run = [], job()
+    monkeypatch.setattr(Remote, "write", slow)
+    files = RunFolder(tmp_path / "a", keep=1, mirror=url, report=False)
+    run.trainer.attach(files, At(7, lambda: waiting.wait(60)), At(13, release))
+    run.trainer.fit(run.data, epochs=3)
+    assert order.index("log.jsonl") < order.index("checkpoints/step-00000006.pt")
+    assert listed(url) == 18
+
+
+def test_a_broken_upload_is_never_listed(tmp_path, url, monkeypatch):
+    fit(tmp_path / "a", url, StopAt(6))
+    write = Remote.write
+
+    def breaks(self, name, source, size, check=bool):
+        write(self, name, source, size, (lambda: 1 / 0) if name.endswith(".pt") else check)
+
+    monkeypatch.setattr(Remote, "write", breaks)
+    fit(tmp_path / "a", url)
+    assert [path.name for path in Path(url).rglob("*.pt*")] == ["step-00000006.pt"]
+    assert latest(tmp_path / "b", url) == 6
+
+
+class Shell(fsspec.get_filesystem_class("file")):
+    """Like sftp, it takes no unknown option and cannot copy. Each call draws as a retry would."""
+
+    protocol = "shell"
+
+    def __init__(self):
+        super().__init__()
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(str(path).removeprefix("shell://"))
+
+    def cp_file(self, *paths):
+        raise NotImplementedError
+
+    def _open(self, *arguments, **options):
+        random.random()
+        return super()._open(*arguments, **options)
+
+
+@pytest.mark.parametrize("scheme", ["memory://", "simplecache::file://", "shell://"])
+def test_any_url_and_an_output_outside_the_folder(tmp_path, url, scheme, unbroken):
+    fsspec.register_implementation("shell", Shell, clobber=True)
+    for name, stop in (("a", 8), ("b", None)):
+        outside = JsonlLog(tmp_path / name / "logs/extra.jsonl")
+        state, rows = fit(tmp_path / name / "run", scheme + url, outside, StopAt(stop))
+    assert_same((state["state"], rows), (unbroken[0]["state"], unbroken[1]))
+    assert latest(tmp_path / "a/run", scheme + url) == 24

@@ -1,3 +1,4 @@
+from engine import RunEnd
 from sinks import RunFolder
 from tests.support import job, python
 
@@ -25,3 +26,11 @@ def test_a_run_folder_keeps_the_files_that_it_finds(tmp_path):
     run = job()
     run.trainer.attach(RunFolder(tmp_path, report=False)).fit(run.data, steps=1)
     assert [path.read_text() for path in tmp_path.glob("*.old")] == ["mine", "mine"]
+
+
+def test_a_record_that_cannot_be_written_at_the_end_is_a_warning(tmp_path, caplog):
+    run = job()
+    run.trainer.on(RunEnd)(lambda event: (tmp_path / "run.json").unlink())
+    run.trainer.on(RunEnd)(lambda event: (tmp_path / "run.json").mkdir())
+    assert run.trainer.attach(RunFolder(tmp_path, report=False)).fit(run.data, steps=1).step == 1
+    assert "end is not in" in caplog.text

@@ -1,0 +1,150 @@
+"""A copy of a run's files on any fsspec file system: the subscriber, which says when to upload."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from engine import Closed, RunEnd, RunStart
+from sinks.mirror import download
+from sinks.mirror.remote import Remote
+from sinks.mirror.upload import AnotherRun, Uploader, Withheld
+from sinks.support.console import logger
+from sinks.support.files import StrPath, resolve
+
+POLL_SECONDS = 1.0
+LOG_SECONDS = 60.0
+LAST_TRIES = 3
+PATIENCE_SECONDS = 300.0
+"""How long the last upload may stand still."""
+BEHIND_ROUNDS = 3
+"""After this many uploads in a row that a newer checkpoint has overtaken, the link is too slow."""
+
+
+class Mirror:
+    """Keeps a copy of the run's files on any fsspec file system. It needs the `mirror` extra.
+
+    A new checkpoint goes up within about a second, after the logs that precede it. Other changes go
+    up once a minute, and everything at the end. It deletes only what this run has superseded. An
+    outage is logged and retried, and fails nothing. Uploads run in the background, except for the
+    last one, which holds `fit`.
+
+    Args:
+        url: Where the copy goes, such as `s3://bucket/run` or a path.
+        **options: Passed to the fsspec file system.
+
+    Example:
+        >>> from sinks import Checkpoints, Mirror
+        >>> trainer = trainer.attach(Checkpoints("checkpoints"), Mirror("backup"))
+        >>> result = trainer.fit(train_loader, epochs=2)
+    """
+
+    _fork_safe = True
+
+    def __init__(self, url: str, **options: Any) -> None:
+        self._remote = Remote(str(url), options)
+        self._folder: Path | None = None
+        self._found_nothing = False
+        self._uploader: Uploader | None = None
+        self._uploading = threading.Lock()
+        self._trouble: type[Exception] | None = None
+
+    def restore(self, folder: StrPath) -> None:
+        """Bring `folder` up to date, if the mirror is ahead. Local files that lose are set aside.
+
+        If the mirror cannot be reached this warns. If the folder has no checkpoint either, it
+        raises, rather than let a run start afresh.
+
+        Args:
+            folder: The local folder of the run.
+        """
+        self._folder = resolve(folder)
+        self._found_nothing = download.restore(self._remote, self._folder)
+
+    async def on_run_start(self, event: RunStart) -> None:
+        if not event.outputs:
+            raise ValueError(
+                "There is nothing to mirror. Attach a RunFolder, Checkpoints or a log."
+            )
+        uploader = Uploader(self._remote, event, self._folder, self._found_nothing)
+        self._uploader, self._trouble, self._found_nothing = None, None, False
+        try:
+            await asyncio.to_thread(uploader.claim)
+        except Exception as error:  # Each file system has errors of its own.
+            if isinstance(error, AnotherRun) and not event.resumed:
+                raise FileExistsError(
+                    f"The mirror {self._remote} holds another run. To continue it, use "
+                    "RunFolder(folder, mirror=...) and resume=run.latest(). Or choose another URL."
+                ) from None
+            self._report(error)
+        self._uploader, self._ending = uploader, asyncio.Event()
+        self._watching = asyncio.create_task(self._watch(uploader))
+
+    async def _watch(self, uploader: Uploader) -> None:
+        uploaded_at, delay, overtaken = time.monotonic(), POLL_SECONDS, 0
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._ending.wait(), delay)
+            if self._ending.is_set():
+                return
+            try:
+                due = self._trouble or time.monotonic() - uploaded_at > LOG_SECONDS
+                if not (due or await asyncio.to_thread(uploader.has_new_checkpoint)):
+                    continue
+                began = time.monotonic()
+                await asyncio.to_thread(self._upload, uploader)
+                uploaded_at, delay = time.monotonic(), POLL_SECONDS
+                slow = uploaded_at - began > POLL_SECONDS
+                behind = slow and await asyncio.to_thread(uploader.has_new_checkpoint)
+                if (overtaken := overtaken + 1 if behind else 0) == BEHIND_ROUNDS:
+                    logger.warning(
+                        "The mirror %s is falling behind: it has step %d, and the run has saved "
+                        "step %d. Each upload takes the newest checkpoint, and skips others.",
+                        *(self._remote, uploader.remote_step, uploader.local_step),
+                    )
+            except Exception as error:
+                self._report(error)
+                delay = min(delay * 2, 30 * POLL_SECONDS)
+
+    async def on_run_end(self, event: RunEnd) -> None:
+        """Stop watching, but let an upload finish, or it would race with the last one."""
+        self._ending.set()
+        await self._watching
+
+    def on_closed(self, event: Closed) -> None:
+        uploader, self._uploader = self._uploader, None
+        if uploader is None:
+            return
+        for tries in range(LAST_TRIES):
+            if self._uploading.locked():  # An upload is stuck, and has been given up.
+                break
+            time.sleep(tries * POLL_SECONDS)
+            try:
+                return self._remote.wait_for(lambda: self._upload(uploader, True), PATIENCE_SECONDS)
+            except Exception as error:
+                self._report(error)
+                if isinstance(error, Withheld):
+                    return
+        logger.warning(
+            "The mirror %s is out of date. All files are still on the local disk, and resuming "
+            "the run there uploads them.",
+            self._remote,
+        )
+
+    def _upload(self, uploader: Uploader, everything: bool = False) -> None:
+        with self._uploading:
+            uploader.upload(everything)
+        if self._trouble:
+            logger.warning("The mirror %s is up to date again.", self._remote)
+        self._trouble = None
+
+    def _report(self, error: Exception) -> None:
+        """Warn once for each kind of trouble, until an upload succeeds."""
+        kind = type(error) if isinstance(error, Withheld) else Exception
+        if kind is not self._trouble and isinstance(error, Withheld):
+            logger.warning("The mirror %s %s", self._remote, error)
+        elif kind is not self._trouble:
+            logger.warning("The mirror %s failed, and will be tried again: %r", self._remote, error)
+        self._trouble = kind

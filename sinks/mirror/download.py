@@ -1,0 +1,220 @@
+"""Bringing a local folder up to date with its mirror.
+
+Files are fetched into a staging folder and verified there. A plan is written last, and only then is
+anything moved. After a kill, the next call carries out the plan, or starts again if there is none.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from sinks.checkpoints.checkpoint import DamagedCheckpoint
+from sinks.checkpoints.store import is_checkpoint
+from sinks.mirror import local
+from sinks.mirror.local import STAGING, Note, versions
+from sinks.mirror.manifest import OUTSIDE, Manifest, newest_step, owner_of, resumable, step_of
+from sinks.mirror.remote import BLOCK, Remote
+from sinks.support.console import logger
+from sinks.support.files import atomic_write, set_aside
+from sinks.support.layout import CHECKPOINTS
+from sinks.support.platform import RunLock, file_lock, fsync
+
+PLAN = ".plan.json"
+PATIENCE_SECONDS = 30.0
+RANKS_AGREE_SECONDS = 60.0
+TRIES = 3
+
+
+def restore(remote: Remote, folder: Path) -> bool:
+    """Returns whether the folder is still without a checkpoint, as the mirror has none either."""
+    with file_lock(folder / ".restore.lock", 24 * 3600):  # Every rank may ask at once.
+        _install(folder)
+        listing, paths = local.list_files([folder], folder)
+        homes = sorted({paths[name].parent for name in resumable(listing)})
+        if any(RunLock(home / ".lock").is_taken() for home in homes):
+            return False
+        # The first rank's answer holds for the others, even if the mirror changes in between.
+        ranked = int(os.environ.get("WORLD_SIZE", 1)) > 1
+        if ranked and 0 <= time.time() - Note.read(homes).checked < RANKS_AGREE_SECONDS:
+            return False
+        try:
+            for _ in range(TRIES):
+                manifest = remote.wait_for(lambda: Manifest.read(remote), PATIENCE_SECONDS)
+                if not resumable(manifest.files):
+                    return not homes
+                if _Download(remote, folder, manifest).stage():
+                    break
+            else:
+                raise OSError(f"The mirror {remote} keeps changing. Stop the run that writes it.")
+        except Exception as error:  # Each file system has errors of its own.
+            shutil.rmtree(folder / STAGING, ignore_errors=True)
+            if not homes:
+                raise
+            logger.warning(
+                "The mirror %s cannot be read, so the local checkpoints are used: %r", remote, error
+            )
+        homes = _install(folder) or homes
+        if ranked:
+            replace(Note.read(homes), checked=time.time()).write(homes)
+        return False
+
+
+class _Download:
+    def __init__(self, remote: Remote, folder: Path, manifest: Manifest) -> None:
+        self._remote, self._folder, self._manifest = remote, folder, manifest
+        self._staging, self._prefix = folder / STAGING, _prefix(manifest, folder)
+        self._files = {
+            name: stamp
+            for name, stamp in manifest.files.items()
+            if name.startswith(self._prefix) and not name.startswith(f"{OUTSIDE}/")
+        }
+        self._homes = sorted({self._path(name).parent for name in resumable(self._files)})
+        listing, _ = local.list_files([folder], folder)
+        self._local = {self._prefix + name: stamp for name, stamp in listing.items()}
+        self._saves = [n for n in self._local if owner_of(n) and self._home(n) in self._homes]
+        self._note = Note.read(self._homes)
+
+    def _path(self, name: str, root: Path | None = None) -> Path:
+        return (root or self._folder) / name.removeprefix(self._prefix)
+
+    def _home(self, name: str) -> Path:
+        return self._path(owner_of(name) or name).parent
+
+    def stage(self) -> bool:
+        """Fetch what the folder lacks. Returns False if the mirror changed in the meantime."""
+        manifest, note, remote = self._manifest, self._note, self._remote
+        saves = resumable(self._saves)
+        if not saves:
+            note = self._note = Note(manifest.run)
+        elif note.run != manifest.run and note.first_at != str(remote):
+            logger.warning("The mirror %s holds another run. Nothing is taken from it.", remote)
+            return True
+        step = next((step_of(n) for n in reversed(saves) if local.is_whole(self._path(n))), -1)
+        lead = note.lead_of(manifest, step) if step >= 0 else 1
+        news = versions(note.whole(manifest)) & versions(self._files) - note.known
+        if lead < 0 or (lead == 0 and not (manifest.writer and news - versions(self._local))):
+            return True
+
+        lost = self._fetch()
+        if lost and Manifest.read(remote) != manifest:
+            return False
+        whole = [n for n in self._files if n not in lost and owner_of(n) not in lost]
+        if not resumable(whole) and step < 0:
+            raise DamagedCheckpoint(
+                f"The mirror {remote} has no whole checkpoint: {', '.join(sorted(lost))} are "
+                "missing or damaged. Restore a copy, or choose another URL to start afresh."
+            )
+        if lost:
+            logger.warning(
+                "Missing or damaged in the mirror %s: %s", remote, ", ".join(sorted(lost))
+            )
+        note.run, note.first_at = manifest.run, ""
+        note.damaged = versions({n: self._files[n] for n in self._files.keys() - whole})
+        if step >= 0 and note.lead_of(manifest, step) < 0:
+            shutil.rmtree(self._staging, ignore_errors=True)
+            note.write(self._homes)
+            return True
+        if 0 <= step != newest_step(whole):
+            logger.warning(
+                "The mirror %s is ahead of %s. Its step %d takes the place of step %d.",
+                *(remote, self._folder, newest_step(whole), step),
+            )
+        note.rewound, note.known = manifest.rewound, versions(self._files)
+        self._write_plan(whole)
+        return True
+
+    def _fetch(self) -> set[str]:
+        """Returns the names that are not whole. The newest go first, before they are pruned."""
+        groups: dict[str, list[str]] = {}
+        for name in sorted(self._files, key=step_of, reverse=True):
+            groups.setdefault(owner_of(name) or name, []).append(name)
+        shutil.rmtree(self._staging, ignore_errors=True)
+        lost = set()
+        for head, names in groups.items():
+            saved = is_checkpoint(Path(head))
+            unchanged = all(self._local.get(name) == self._files[name] for name in names)
+            if unchanged and (not saved or local.is_whole(self._path(head))):
+                continue
+            for name in names:
+                path, (size, changed) = self._path(name, self._staging), self._files[name]
+                try:
+                    self._remote.download(name, path)
+                except FileNotFoundError:
+                    path.unlink(missing_ok=True)
+                    lost.add(head)
+                    continue
+                fsync(path)
+                if path.stat().st_size == size and changed:  # So that it is not sent back.
+                    with contextlib.suppress(PermissionError):
+                        os.utime(path, ns=(changed, changed))
+                elif path.stat().st_size < size and not saved:
+                    logger.warning("%s is cut short in the mirror %s.", name, self._remote)
+            if saved and not local.is_whole(self._path(head, self._staging)):
+                lost.add(head)
+        return lost
+
+    def _write_plan(self, whole: list[str]) -> None:
+        order = sorted(whole, key=lambda name: (step_of(name), is_checkpoint(Path(name))))
+        losers = {self._path(name) for name in self._saves if name not in whole}
+        losers = {path if is_checkpoint(path) else path.parent for path in losers}
+        plan = {
+            "losers": [str(path.relative_to(self._folder)) for path in sorted(losers)],
+            "files": [name.removeprefix(self._prefix) for name in order],
+            "homes": [str(home.relative_to(self._folder)) for home in self._homes],
+            "note": self._note.plain(),
+        }
+        atomic_write(self._staging / PLAN, json.dumps(plan).encode())
+
+
+def _prefix(manifest: Manifest, folder: Path) -> str:
+    """Where the run's folder is, in a mirror whose names start at a folder above it."""
+    home = Path(resumable(manifest.files)[-1]).parent
+    above = home.parent.parts
+    if manifest.rooted or home.name != CHECKPOINTS or folder.parts[-len(above) :] != above:
+        return ""
+    return f"{home.parent.as_posix()}/"
+
+
+def _install(folder: Path) -> list[Path]:
+    """Carry out the plan, if there is one. Returns the folders of the checkpoints."""
+    staging, homes = folder / STAGING, []
+    if (staging / PLAN).exists():
+        plan = json.loads((staging / PLAN).read_bytes())
+        for name in plan["losers"]:
+            if (folder / name).exists():
+                set_aside(folder / name)
+        for name in plan["files"]:
+            if (staging / name).exists():
+                _replace(folder / name, staging / name)
+        homes, note = [folder / name for name in plan["homes"]], Note.parse(plan["note"])
+        note.set_aside = {path.name for path in local.set_aside_in(homes)}
+        note.write(homes)
+        (staging / PLAN).unlink()
+    shutil.rmtree(staging, ignore_errors=True)
+    return homes
+
+
+def _replace(path: Path, new: Path) -> None:
+    """Of two files of which one continues the other, as logs do, the longer is kept."""
+    if path.exists():
+        # The rows that a log still had to compare belong to the file that loses.
+        path.with_name(f".{path.name}.redo").unlink(missing_ok=True)
+        if not _starts_with(new, path):
+            if not owner_of(str(path)) and _starts_with(path, new):
+                return
+            set_aside(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    new.replace(path)
+    fsync(path.parent)
+
+
+def _starts_with(path: Path, start: Path) -> bool:
+    with path.open("rb") as whole, start.open("rb") as part:
+        while block := part.read(BLOCK):
+            if whole.read(len(block)) != block:
+                return False
+    return True
