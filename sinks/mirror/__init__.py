@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ POLL_SECONDS = 1.0
 LOG_SECONDS = 60.0
 LAST_TRIES = 3
 PATIENCE_SECONDS = 300.0
-"""How long the last upload may stand still."""
+"""How long an upload may stand still."""
 BEHIND_ROUNDS = 3
 """After this many uploads in a row that a newer checkpoint has overtaken, the link is too slow."""
 
@@ -71,7 +72,7 @@ class Mirror:
         uploader = Uploader(self._remote, event, self._folder, self._found_nothing)
         self._uploader, self._trouble, self._found_nothing = None, None, False
         try:
-            await asyncio.to_thread(uploader.claim)
+            await asyncio.to_thread(self._call, uploader.claim)
         except Exception as error:  # Each file system has errors of its own.
             if isinstance(error, AnotherRun) and not event.resumed:
                 raise FileExistsError(
@@ -122,7 +123,7 @@ class Mirror:
                 break
             time.sleep(tries * POLL_SECONDS)
             try:
-                return self._remote.wait_for(lambda: self._upload(uploader, True), PATIENCE_SECONDS)
+                return self._upload(uploader, last=True)
             except Exception as error:
                 self._report(error)
                 if isinstance(error, Withheld):
@@ -133,9 +134,21 @@ class Mirror:
             self._remote,
         )
 
-    def _upload(self, uploader: Uploader, everything: bool = False) -> None:
-        with self._uploading:
-            uploader.upload(everything)
+    def _call(self, call: Callable[[], None], announce: bool = False) -> None:
+        """Give up on a call that stands still. No other starts until that one has returned."""
+        if not self._uploading.acquire(blocking=False):
+            raise TimeoutError("An earlier upload has not returned")
+
+        def call_and_release() -> None:
+            try:
+                call()
+            finally:
+                self._uploading.release()
+
+        self._remote.wait_for(call_and_release, PATIENCE_SECONDS, announce)
+
+    def _upload(self, uploader: Uploader, last: bool = False) -> None:
+        self._call(lambda: uploader.upload(everything=last), announce=last)
         if self._trouble:
             logger.warning("The mirror %s is up to date again.", self._remote)
         self._trouble = None

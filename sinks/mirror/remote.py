@@ -161,7 +161,7 @@ class Remote:
         with contextlib.suppress(FileNotFoundError), self._connected() as fs:
             fs.rm_file(self._path(name))
 
-    def wait_for(self, call: Callable[[], T], patience: float) -> T:
+    def wait_for(self, call: Callable[[], T], patience: float, announce: bool = True) -> T:
         """Announce a long wait, and give up after `patience` seconds in which nothing has moved."""
         result: futures.Future[T] = futures.Future()
 
@@ -177,7 +177,7 @@ class Remote:
         while not futures.wait([result], 0.25).done:
             if time.monotonic() - self._heard_at > patience:
                 raise TimeoutError(f"The mirror {self} has not answered for {patience:g} seconds")
-            if time.monotonic() > announce_at:
+            if announce and time.monotonic() > announce_at:
                 logger.warning("Still waiting for the mirror %s. Press Ctrl-C to give up.", self)
                 announce_at += 12 * ANNOUNCE_SECONDS
         return result.result()

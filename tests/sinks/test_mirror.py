@@ -354,3 +354,14 @@ def test_any_url_and_an_output_outside_the_folder(tmp_path, url, scheme, unbroke
         state, rows = fit(tmp_path / name / "run", scheme + url, outside, StopAt(stop))
     assert_same((state["state"], rows), (unbroken[0]["state"], unbroken[1]))
     assert latest(tmp_path / "a/run", scheme + url) == 24
+
+
+def test_a_mirror_that_hangs_is_given_up(tmp_path, url, monkeypatch, caplog, unbroken):
+    gate = threading.Event()
+    monkeypatch.setattr(mirror, "PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(Remote, "write", lambda *_: gate.wait(60))
+    try:
+        assert_same(fit(tmp_path / "a", url), unbroken)
+    finally:
+        gate.set()
+    assert "has not answered" in caplog.text and "out of date" in caplog.text
