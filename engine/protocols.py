@@ -45,6 +45,16 @@ class Loadable(Protocol):
     def load(self) -> Mapping[str, Any]: ...
 
 
+class LoadableLazily(Loadable, Protocol):
+    """A checkpoint of which each rank can read its own share. `fit(resume=...)` prefers this.
+
+    A tensor whose class has the attribute `on_disk` holds no values. `narrow` gives another such
+    tensor, and any other operation reads what it needs and gives an ordinary one.
+    """
+
+    def load_lazily(self) -> Mapping[str, Any]: ...
+
+
 def is_stateful(target: object) -> TypeGuard[Stateful]:
     # Not isinstance: from Python 3.12 that misses the methods of a wrapper with `__getattr__`.
     return hasattr(target, "state_dict") and hasattr(target, "load_state_dict")

@@ -1,5 +1,6 @@
 """Gives each rank its own share of a loader's batches."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from itertools import islice
 from typing import Any, TypeVar
@@ -9,10 +10,48 @@ from torch.utils.data import DistributedSampler
 
 from engine.data.draws import Draws
 from engine.data.samplers import copy_loader, is_indexed, order_of, set_epoch
+from engine.protocols import is_stateful
 from engine.runtime import rng
 from engine.runtime.collectives import Collectives, join
 
 Data = TypeVar("Data", bound=Iterable[Any])
+
+AHEAD = 512
+"""How many batches' indices, of all ranks together, are drawn at a time."""
+
+
+class _OwnStreams:
+    """The random streams as a sampler left them. Training draws nothing from these."""
+
+    def __init__(self, sampler: object, seed: int) -> None:
+        found = rng.generators_in(sampler)
+        self._seeded = [each for each in found if isinstance(each, torch.Generator)]
+        self._others = [each for each in found if not isinstance(each, torch.Generator)]
+        with rng.forked(generators=self._seeded):
+            rng.seed_host(seed)
+            for generator in self._seeded:
+                generator.manual_seed(seed)
+            self._keep()
+
+    def _keep(self) -> None:
+        self._global = rng.capture()
+        self._seeded_states = [rng.state_of(each) for each in self._seeded]
+        self._other_states = [rng.state_of(each) for each in self._others]
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        outside, before = [rng.state_of(each) for each in self._others], self._other_states
+        with rng.forked(generators=self._seeded):
+            rng.restore(self._global)
+            rng.set_states([*self._seeded, *self._others], [*self._seeded_states, *before])
+            yield
+            self._keep()
+        # The others carry the sampler into its next epoch. One that it left alone is the dataset's.
+        for generator, live, old, new in zip(
+            self._others, outside, before, self._other_states, strict=True
+        ):
+            if new == old:
+                rng.set_states([generator], [live])
 
 
 class RankSampler:
@@ -31,14 +70,22 @@ class RankSampler:
         return len(range(self.rank, len(self.inner), self.world))
 
     def __iter__(self) -> Iterator[Any]:
-        seed = rng.mix(self.seed, self.epoch)
-        own = [g for g in rng.generators_in(self.inner) if isinstance(g, torch.Generator)]
-        with rng.forked(generators=own):
-            rng.seed_host(seed)
-            for generator in own:
-                generator.manual_seed(seed)
-            batches = list(islice(self.inner, self.rank, None, self.world))
-        yield from batches
+        streams = _OwnStreams(self.inner, rng.mix(self.seed, self.epoch))
+        with streams.in_use():
+            count = self._at_a_time()
+            turns = islice(self.inner, self.rank, None, self.world)
+            batches = list(islice(turns, count))
+        while batches:
+            yield from batches
+            with streams.in_use():
+                batches = list(islice(turns, count))
+
+    def _at_a_time(self) -> int:
+        """A finite sampler with a `state_dict` is read whole, as checkpoints hold it that way."""
+        sampler = getattr(self.inner, "sampler", self.inner)
+        if isinstance(sampler, Sized) and (is_stateful(sampler) or is_stateful(self.inner)):
+            return min(len(self) + 1, 2**20)
+        return -(-AHEAD // self.world)
 
 
 class RankIterable:

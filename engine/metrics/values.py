@@ -79,8 +79,14 @@ def named(output: Any) -> Mapping[str, Any]:
     return output
 
 
-def read(output: Any, size: int, split: str) -> Reading:
-    """The metrics in a step's output. Those that are not a `Mean` weigh `size`."""
+def read(output: Any, size: int, split: str, discard: bool = False) -> Reading:
+    """The metrics in a step's output. Those that are not a `Mean` weigh `size`.
+
+    A padding batch's are read and then discarded, since reading a DTensor is a collective.
+    """
+    if discard:
+        read(output, size, split)
+        return {}, {}
     if type(output) is Tensor and output.is_cpu and not output.ndim and not output.is_complex():
         output = float(output.item())
     if type(output) is float:  # The usual case: a lone loss.

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from engine.errors import require_count, require_positive
 from engine.metrics.values import Mean, named
 from engine.optim import gradients
+from engine.optim.averaging import Averaging
 from engine.optim.window import Count, Window, is_zero
 from engine.runtime import parallel
 from engine.runtime.batches import size_of
@@ -87,7 +88,9 @@ class Backprop:
         self._parallel = parallel.parallel_modules(model)
         self._plain = accumulate == 1 and not self._parallel and self._autocast is None
         self._context: StepContext | None = None
-        self._window = Window(accumulate, averaged=bool(self._parallel))
+        self._averaging = Averaging(self._parallel, optimizer) if self._parallel else None
+        group = self._averaging.group if self._averaging else None
+        self._window = Window(accumulate, bool(self._parallel), group)
         self._places: dict[int, int] = {}
         self.clips_in_model_order = True
         """False in a run that was begun by a release which summed the norms group by group."""
@@ -136,12 +139,16 @@ class Backprop:
                 )
         self._context, self._window.taken = context, 0
         self._places.clear()
+        if self._averaging:
+            self._averaging.forget()
 
     def _micro_batch(self, batch: Any, size: int, context: StepContext | None) -> Any:
         if context is None:
             self.parts_to_save()
             context = StepContext()
         last = context.is_last or self._window.taken + 1 == self.accumulate
+        if self._averaging:
+            self._averaging.before_forward(first=not self._window.taken)
         with parallel.no_sync(() if last else self._parallel):
             if self._autocast is None:
                 output = self._loss(batch)
@@ -149,6 +156,8 @@ class Backprop:
                 with torch.autocast(self._device.type, self._autocast):
                     output = self._loss(batch)
             self._backward(output, size, context, last)
+        if last and self._averaging:
+            self._averaging.finish(after_no_sync=False)
         if last and (extra := self._update()):
             return {**named(output), **extra}
         return output
@@ -187,7 +196,8 @@ class Backprop:
         if not self._window.taken:
             return {}
         self._window.close(self._device)
-        parallel.sync_gradients(self._parallel)
+        if self._averaging:
+            self._averaging.finish(after_no_sync=True)
         return self._update()
 
     def _update(self) -> dict[str, Any]:
@@ -223,7 +233,7 @@ class Backprop:
                 for each in (*self.model.parameters(), *parameters):
                     places.setdefault(id(each), len(places))
             parameters.sort(key=lambda each: places[id(each)])
-        gradients.clip(parameters, self._clip_value, self._clip_norm)
+        gradients.clip(parameters, self._clip_value, self._clip_norm, bool(self._parallel))
 
     def _parameters(self) -> list[Tensor]:
         groups = self.optimizer.param_groups

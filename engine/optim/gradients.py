@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from engine.runtime import parallel
+from engine.runtime.replicas import graph_of
 
 
 def clear(optimizer: Optimizer) -> None:
@@ -30,13 +31,28 @@ def rescale(parameters: Iterable[Tensor], factor: Tensor | float) -> None:
                 (gradient.to_local() if parallel.is_shard(gradient) else gradient).mul_(factor)
 
 
-def clip(parameters: Sequence[Tensor], value: float | None, norm: float | None) -> None:
-    """Clip by value and then by norm, to the bits of torch's own two functions."""
+def clip(
+    parameters: Sequence[Tensor], value: float | None, norm: float | None, sharded: bool = False
+) -> None:
+    """Clip by value and then by norm, to the bits of torch's own two functions.
+
+    With `sharded`, some of the parameters may be DTensors and others not.
+    """
     holders = [_dense_holder(each) for each in parameters if each.grad is not None]
-    if value and holders:
-        nn.utils.clip_grad_value_(holders, value)
-    if norm and holders:
+    kinds = [holders] if holders else []
+    if sharded and (plain := [each for each in holders if not parallel.is_shard(each)]):
+        shards = list(filter(parallel.is_shard, holders))
+        kinds = [shards, plain] if shards else kinds  # torch cannot take the two together.
+    for kind in kinds if value else ():
+        nn.utils.clip_grad_value_(kind, value or 0)
+    if norm and len(kinds) == 1:
         nn.utils.clip_grad_norm_(holders, norm)
+    elif norm and kinds:
+        norms: list[Any] = [
+            nn.utils.get_total_norm([p.grad for p in kind if p.grad is not None]) for kind in kinds
+        ]
+        total = torch.hypot(norms[0].full_tensor(), norms[1])
+        rescale(holders, (norm / (total + 1e-6)).clamp(max=1))
 
 
 def _dense_holder(parameter: Tensor) -> Tensor:
@@ -78,10 +94,4 @@ def _masked(empty: Tensor, gradient: Tensor | None) -> Tensor | None:
 
 def leaves_of(loss: Tensor) -> list[Tensor]:
     """The tensors that a backward pass from `loss` gives a gradient."""
-    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
-    seen = set(nodes)
-    for node in nodes:
-        new = {child for child, _ in node.next_functions if child is not None} - seen
-        seen |= new
-        nodes += new
-    return [node.variable for node in nodes if hasattr(node, "variable")]
+    return [node.variable for node in graph_of([loss]) if hasattr(node, "variable")]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from engine.runtime import parallel
@@ -17,10 +18,10 @@ def is_zero(count: Count) -> bool | None:
 
 
 class Window:
-    """For the training thread. With `averaged`, all ranks must make the same calls."""
+    """For the training thread. With `averaged`, all ranks of `group` must make the same calls."""
 
-    def __init__(self, length: int, averaged: bool) -> None:
-        self._length, self._averaged = length, averaged
+    def __init__(self, length: int, averaged: bool, group: dist.ProcessGroup | None = None) -> None:
+        self._length, self._averaged, self._group = length, averaged, group
         self.weighs = length > 1 or averaged
         """Whether an update joins several batches."""
         self.taken = 0
@@ -39,7 +40,7 @@ class Window:
         if isinstance(count, Tensor):
             count = count.detach().reshape(()).float()
         if not self.taken:
-            first = parallel.average(count, where) if self._averaged else count
+            first = parallel.average(count, where, self._group) if self._averaged else count
             self._unit = _or_one(first) * self._length
             self._counted, self._surely_counts = first if self._length == 1 else count, False
         else:
@@ -59,7 +60,7 @@ class Window:
         pass, while the device has the backward pass to work on.
         """
         if self._averaged and self._length > 1:
-            self._counted = parallel.average(self._counted, where)
+            self._counted = parallel.average(self._counted, where, self._group)
         total, self._arriving = self._counted, None
         if not self._surely_counts and isinstance(total, Tensor) and not total.is_cpu:
             if self._device is None or self._device.where != total.device:

@@ -14,6 +14,7 @@ from engine.data.eval_feed import EvalFeed
 from engine.data.feed import require_iterable
 from engine.data.loader_state import LoaderState
 from engine.data.passes import END
+from engine.metrics.objects import compute
 from engine.metrics.values import Mean, Reading, merge, named, read, tensors_in
 from engine.runtime import rng
 from engine.runtime.collectives import Collectives
@@ -101,8 +102,8 @@ class Evaluator:
     ) -> tuple[dict[str, float], dict[str, tuple[Record, ...]]] | None:
         """All splits' metrics and records, or None if `should_continue` said no.
 
-        A validation that is abandoned will be done again, so it leaves the streams and the loaders
-        as it found them. `training` is the state of the training loader.
+        A validation that is abandoned or raises will be done again, so it leaves the streams and
+        the loaders as it found them. `training` is the state of the training loader.
         """
         metrics: dict[str, float] = {}
         records: dict[str, tuple[Record, ...]] = {}
@@ -110,26 +111,39 @@ class Evaluator:
         streams, before = rng.capture(where), [feed.state_dict() for feed in self.feeds.values()]
         shared = training.generators() if training else []
         shared_states = [rng.state_of(each) for each in shared]
-        with self._state.modes.evaluating() as abandon:
-            for name, feed in self.feeds.items():
-                with contextlib.ExitStack() as stack:
-                    if self._evals[name].isolate:
-                        own = feed.loader_state.generators()
-                        stack.enter_context(rng.forked(where, [*shared, *own]))
-                    found = self._split(name, feed, should_continue)
-                if found is None:
+
+        def undo() -> None:
+            for feed, state in zip(self.feeds.values(), before, strict=True):
+                feed.load_state_dict(state)
+            rng.set_states(shared, shared_states)
+            rng.restore(streams, where)
+
+        with contextlib.ExitStack() as unless_finished:
+            unless_finished.callback(undo)
+            with self._state.modes.evaluating() as abandon:
+                try:
+                    for name, feed in self.feeds.items():
+                        with self._isolated(name, shared):
+                            found = self._split(name, feed, should_continue)
+                        if found is None:
+                            abandon()
+                            return None
+                        metrics.update(found[0])
+                        if found[1]:
+                            records[name] = tuple(found[1])
+                except BaseException:
                     abandon()
-                    break
-                metrics.update(found[0])
-                if found[1]:
-                    records[name] = tuple(found[1])
-            else:
-                return metrics, records
-        for feed, state in zip(self.feeds.values(), before, strict=True):
-            feed.load_state_dict(state)
-        rng.set_states(shared, shared_states)
-        rng.restore(streams, where)
-        return None
+                    raise
+            unless_finished.pop_all()
+        return metrics, records
+
+    def _isolated(
+        self, name: str, shared: list[rng.Generator]
+    ) -> contextlib.AbstractContextManager[None]:
+        if not self._evals[name].isolate:
+            return contextlib.nullcontext()
+        own = self.feeds[name].loader_state.generators()
+        return rng.forked(self._device.where, [*shared, *own])
 
     def _split(
         self, name: str, feed: EvalFeed, should_continue: Callable[[str, int, int | None], bool]
@@ -146,12 +160,13 @@ class Evaluator:
             if not should_continue(name, feed.taken, feed.length):
                 return None
             output = spec.step(batch)
-            if feed.is_padding:
-                continue
+            # A padding batch's output is read too, since reading a DTensor is a collective.
+            padding = feed.is_padding
             if isinstance(output, list | tuple):
-                batches.append([_record(name, each) for each in output])
+                batch_records = [_record(name, each) for each in output]
+                batches += [] if padding else [batch_records]
             else:
-                readings.append(read(_reduced(output, spec), feed.size, name))
+                readings.append(read(_reduced(output, spec, padding), feed.size, name, padding))
         if not feed.taken:
             raise ValueError(
                 f"evals[{name!r}] gave no batch. Its data is empty, or is a generator that an "
@@ -162,7 +177,9 @@ class Evaluator:
         means, _ = merge(reading for reading, _ in by_rank)
         turns = range(max(len(batches) for _, batches in by_rank))
         records = [r for i in turns for _, own in by_rank if i < len(own) for r in own[i]]
-        scores = dict(_flat({key: each.compute() for key, each in spec.metrics.items()}))
+        scores = dict(
+            _flat({key: compute(each, self._ranks) for key, each in spec.metrics.items()})
+        )
         if spec.score:
             if not records:
                 raise ValueError(f"evals[{name!r}] has a score, so its step must return records")
@@ -181,7 +198,7 @@ class Evaluator:
         return merge(readings)
 
 
-def _reduced(output: Any, spec: Eval) -> dict[str, Any]:
+def _reduced(output: Any, spec: Eval, padding: bool) -> dict[str, Any]:
     """The output with per-sample values turned into `Mean`s, and the metric objects updated."""
     if isinstance(output, Tensor) and (output.ndim > 1 or not output.is_floating_point()):
         raise TypeError(
@@ -191,7 +208,8 @@ def _reduced(output: Any, spec: Eval) -> dict[str, Any]:
     reduced = {}
     for key, value in named(output).items():
         if key in spec.metrics:
-            spec.metrics[key].update(*(value if isinstance(value, tuple) else (value,)))
+            if not padding:
+                spec.metrics[key].update(*(value if isinstance(value, tuple) else (value,)))
             continue
         if hasattr(value, "compute"):
             raise TypeError(

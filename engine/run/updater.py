@@ -53,7 +53,7 @@ class Updater:
                 output = self._step(batch)
             finally:
                 STEP_CONTEXT.reset(outer)
-            readings.append(read(None if feed.is_padding else output, size, "train"))
+            readings.append(read(output, size, "train", feed.is_padding))
             if not steps_done and feed.taken == 1:
                 warn_of_first_output(self._state, self._saves, output)
             timers.charge("step", mark)

@@ -1,18 +1,31 @@
 """Models spread over the ranks by DDP or FSDP2, and their sharded tensors."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
+from engine.runtime.batches import map_tensors
 from engine.runtime.collectives import join
+from engine.runtime.replicas import Replicated
 
 
-def distribute(model: nn.Module, *, shard: bool = False) -> nn.Module:
+def distribute(
+    model: nn.Module,
+    *,
+    shard: bool = False,
+    mesh: DeviceMesh | None = None,
+    cpu: bool = False,
+    timeout: timedelta | None = None,
+    **options: Any,
+) -> nn.Module:
     """Under torchrun, the model in DDP, or sharded by FSDP2. Otherwise the model itself.
 
     Every rank starts from rank 0's weights. Build the optimizer afterwards, from the result.
@@ -20,35 +33,50 @@ def distribute(model: nn.Module, *, shard: bool = False) -> nn.Module:
     Args:
         model: It moves to this rank's GPU, if there is one.
         shard: Use FSDP2, which gives each rank a part of every weight, in place of DDP.
+        mesh: The ranks to use, in place of all. With `shard`, a mesh of two dimensions replicates
+            along the first and shards along the second (HSDP).
+        cpu: Stay on the CPU even if there is a GPU.
+        timeout: How long a collective may wait, if this call joins the process group.
+        **options: Passed on to `DistributedDataParallel`, or with `shard` to `fully_shard`.
 
     Example:
         >>> model = distribute(model)
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"distribute takes an nn.Module; got {type(model).__name__}")
-    if not join():
+    if not isinstance(timeout, timedelta | None):
+        raise TypeError(f"timeout must be a datetime.timedelta; got {timeout!r}")
+    if not (join(timeout) if timeout else join()):  # type: ignore[call-arg]
         return model
-    kind = "cuda" if torch.cuda.is_available() and "nccl" in dist.get_backend() else "cpu"
+    on_gpu = not cpu and torch.cuda.is_available() and "nccl" in dist.get_backend()
+    kind = mesh.device_type if mesh is not None else "cuda" if on_gpu else "cpu"
+    group = None
+    if kind == "cpu" and dist.get_backend() == "nccl":  # It cannot carry host tensors.
+        group = dist.new_group(backend="gloo", timeout=timeout)
+    if mesh is not None and mesh.ndim == 1:
+        group = mesh.get_group()
+    elif mesh is not None and not shard:
+        raise ValueError("DDP takes a mesh of one dimension. For HSDP, pass shard=True.")
     if not shard:
-        # Looking for unused parameters also keeps DDP from regrouping its gradients after the
-        # first step, which would make a resumed run add them up in another order.
-        return DistributedDataParallel(model.to(kind), find_unused_parameters=True)
+        return Replicated(model.to(kind), **{"process_group": group, **options})
 
     from torch.distributed.fsdp import fully_shard
 
     for tensor in (*model.parameters(), *model.buffers()):
-        _broadcast(tensor.detach(), kind)
-    mesh = dist.device_mesh.init_device_mesh(kind, (dist.get_world_size(),))
-    for block in _blocks(model):
-        fully_shard(block, mesh=mesh)
-    fully_shard(model, mesh=mesh)
+        broadcast(tensor.detach(), kind, group)
+    if mesh is None and group is not None:
+        mesh = DeviceMesh.from_group(group, kind)
+    elif mesh is None:
+        mesh = dist.device_mesh.init_device_mesh(kind, (dist.get_world_size(),))
+    for block in (*_blocks(model), model):
+        fully_shard(block, mesh=mesh, **options)
     return model
 
 
 def _blocks(model: nn.Module) -> Iterator[nn.Module]:
     """The repeated layers, which are gathered one at a time, unless they share a parameter."""
-    uses = [id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False)]
-    tied = {each for each in uses if uses.count(each) > 1}
+    uses = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
+    tied = {each for each, count in uses.items() if count > 1}
     for module in reversed(list(model.modules())):
         for block in module.children() if isinstance(module, nn.ModuleList) else ():
             own = {id(parameter) for parameter in block.parameters()}
@@ -56,14 +84,35 @@ def _blocks(model: nn.Module) -> Iterator[nn.Module]:
                 yield block
 
 
-def _broadcast(tensor: Tensor, kind: str) -> None:
+def broadcast(tensor: Tensor, kind: str, group: dist.ProcessGroup | None) -> None:
     moved = tensor.to(kind).contiguous()
-    dist.broadcast(moved, src=0)
+    dist.broadcast(moved, group=group, group_src=0)
     tensor.copy_(moved)
 
 
 def is_shard(value: object) -> bool:
     return type(value).__name__ == "DTensor"
+
+
+def is_on_disk(value: object) -> bool:
+    """Whether this is one of the tensors that `LoadableLazily` describes."""
+    return hasattr(type(value), "on_disk")
+
+
+def in_memory(state: Any) -> Any:
+    """The state, having read those of its tensors that are still on disk."""
+    return map_tensors(state, lambda each: each.clone() if is_on_disk(each) else each)
+
+
+def group_of(part: nn.Module) -> dist.ProcessGroup | None:
+    """The ranks over which a module of `parallel_modules` is spread. None stands for all."""
+    if isinstance(part, DistributedDataParallel):
+        group: dist.ProcessGroup = part.process_group
+        return group
+    shard: Any = next(filter(is_shard, part.parameters()), None)
+    return (
+        shard.device_mesh.get_group() if is_shard(shard) and shard.device_mesh.ndim == 1 else None
+    )
 
 
 def parallel_modules(model: nn.Module) -> list[nn.Module]:
@@ -85,28 +134,20 @@ def no_sync(parts: Iterable[nn.Module]) -> Iterator[None]:
         yield
 
 
-def sync_gradients(parts: Iterable[nn.Module]) -> None:
-    """Average the gradients that `no_sync` kept local."""
-    for part in parts:
-        if isinstance(part, DistributedDataParallel):
-            for parameter in part.parameters():
-                if parameter.grad is not None:
-                    dist.all_reduce(parameter.grad.div_(dist.get_world_size()))
-
-
-def average(count: Tensor | float, device: torch.device) -> Tensor:
+def average(count: Tensor | float, device: torch.device, group: dist.ProcessGroup | None) -> Tensor:
     """The mean of a count over the ranks, worked out on the device without a sync."""
     total = torch.zeros((), device=device).add_(count)
-    dist.all_reduce(total)
-    return total / dist.get_world_size()
+    dist.all_reduce(total, group=group)
+    return total / dist.get_world_size(group)
 
 
 @contextlib.contextmanager
 def evaluating(parts: Sequence[nn.Module]) -> Iterator[None]:
     """Give every rank the buffers of rank 0, which are the ones that a checkpoint holds."""
     for part in parts:
+        group = group_of(part)
         for buffer in part.buffers():
-            _broadcast(buffer, buffer.device.type)
+            broadcast(buffer, buffer.device.type, group)
     try:
         yield
     finally:
@@ -119,11 +160,19 @@ def evaluating(parts: Sequence[nn.Module]) -> Iterator[None]:
 
 
 def on_host(local: Tensor, shard: Any, group: Any) -> Tensor:
-    """A DTensor laid out like `shard` (placements, shape, stride), around a host buffer."""
+    """A DTensor laid out like `shard` (mesh, placements, shape, stride), around a host buffer."""
     from torch.distributed.tensor import DTensor
 
-    placements, shape, stride = shard
-    mesh = dist.device_mesh.DeviceMesh.from_group(group, "cpu")
+    live, placements, shape, stride = shard
+    if live.size() != dist.get_world_size(group):
+        raise ValueError(
+            f"Cannot save a tensor that is sharded over {live.size()} of the "
+            f"{dist.get_world_size(group)} ranks. Use a mesh of all ranks, with a first dimension "
+            "for the replicas."
+        )
+    # The writer asks this mesh only where each rank stands, so one group serves every dimension.
+    names = tuple(map(str, range(live.ndim)))
+    mesh = DeviceMesh.from_group([group] * live.ndim, "cpu", live.mesh, mesh_dim_names=names)
     return DTensor.from_local(local, mesh, placements, shape=shape, stride=stride)
 
 

@@ -6,6 +6,8 @@ from typing import Any, cast
 from torch.optim.lr_scheduler import LRScheduler
 
 from engine.protocols import Loadable
+from engine.runtime.parallel import parallel_modules
+from engine.runtime.replicas import regroups_gradients
 from engine.schema import FORMAT, STARTING_RATE, Contents, Layout
 from engine.state.optimizers import saved_groups
 from engine.state.param_changes import ParamChanges
@@ -13,7 +15,8 @@ from engine.state.registry import State
 
 
 def contents_of(resume: Loadable | Mapping[str, Any]) -> Contents:
-    contents = resume.load() if hasattr(resume, "load") else resume
+    load = getattr(resume, "load_lazily", None) or getattr(resume, "load", None)
+    contents = load() if load else resume
     if not isinstance(contents, Mapping):
         raise TypeError(
             f"resume takes a Checkpoint or None; got {resume!r:.80}. "
@@ -60,6 +63,13 @@ def edits(
             yield f"{key} was {before[key]} and is {value}"
             if key == STARTING_RATE:
                 yield "the saved rate holds, unless a ScaleLR changes it"
+    for name, module in state.modules.items() if saved["step"] else ():
+        if any(map(regroups_gradients, parallel_modules(module))):
+            yield (
+                f"{name} is in a DDP that regroups its gradients after its first step, which "
+                "changes their rounding (to avoid that, use find_unused_parameters=True and no "
+                "static_graph)"
+            )
     yield from (f"state no longer has {n!r}" for n in saved["state"] if n not in state.parts)
     for name, kept in saved["subscribers"].items():
         if name not in subscribers and not (isinstance(kept, dict) and not kept):

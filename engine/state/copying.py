@@ -96,6 +96,8 @@ class Copy:
             return kind([item if type(item) in _PLAIN else self._take(item) for item in value])
         if parallel.is_shard(value):
             return self._shard(value)
+        if parallel.is_on_disk(value):
+            return self._tensor(value)
         if kind in (np.ndarray, np.memmap) and not value.dtype.hasobject:
             return self._take(arrays.encode(value))
         if isinstance(value, torch.nn.Parameter) and not torch.nn.parameter.is_lazy(value):
@@ -108,7 +110,7 @@ class Copy:
 
     def _shard(self, shard: Any) -> Tensor:
         local = self._tensor(shard.to_local())
-        self.shards[id(local)] = (shard.placements, shard.shape, shard.stride())
+        self.shards[id(local)] = (shard.device_mesh, shard.placements, shard.shape, shard.stride())
         return local
 
     def _tensor(self, tensor: Tensor) -> Tensor:

@@ -111,7 +111,7 @@ class SavedModule:
                 saved[key] = parallel.like(saved[key], tensor)
             elif is_lazy(tensor):
                 saved.setdefault(key, tensor)
-        self._module.load_state_dict(saved)
+        self._module.load_state_dict(parallel.in_memory(saved))
 
     def _reshape(self, saved: Mapping[str, Any]) -> None:
         owners = submodules(self._module) if self.reshaped else {}

@@ -24,7 +24,7 @@ _IMPLEMENTATION = {"decoupled_weight_decay", "fused", "foreach", "capturable", "
 """Settings that newer versions of torch have added, or that only choose a kernel."""
 
 
-def owned(saved: Any) -> Any:
+def owned(saved: Any, leave_on_disk: bool = False) -> Any:
     """A copy of loaded state that is safe to keep. A tensor that it holds twice stays one.
 
     Optimizers alias what they load. Loaded storage may be a mapped file, and torch cannot make it
@@ -33,6 +33,8 @@ def owned(saved: Any) -> Any:
     copies: dict[int, Tensor] = {}
 
     def once(tensor: Tensor) -> Tensor:
+        if leave_on_disk and parallel.is_on_disk(tensor):
+            return tensor
         if id(tensor) not in copies:
             copies[id(tensor)] = tensor.clone()
         return copies[id(tensor)]
@@ -112,13 +114,19 @@ def load(optimizer: Any, saved: Any, keep_dtypes: bool) -> None:
     with contextlib.ExitStack() as stack:
         for part in parts:
             stack.enter_context(_loading_in_place(part))
-        saved = owned(saved)
+        # The hook reads only this rank's share. What a wrapper would keep for itself is read whole.
+        plain = (
+            parts == [optimizer]
+            and isinstance(saved, dict)
+            and set(saved) == {"state", "param_groups"}
+        )
+        saved = owned(saved, leave_on_disk=plain)
         wanted = tensors_by_path(saved)  # Before the load, which may take `saved` apart.
         optimizer.load_state_dict(saved)
     for path, tensor in tensors_by_path(optimizer.state_dict()).items() if keep_dtypes else ():
         old = wanted.get(path, tensor)
         if old.dtype != tensor.dtype and not (parallel.is_shard(tensor) or path.endswith(".lr")):
-            tensor.data = old.to(tensor.device)
+            tensor.data = old.to(tensor.device, copy=True)
 
 
 def _takes_hooks(optimizer: object) -> bool:
@@ -156,7 +164,7 @@ def _loading_in_place(optimizer: Optimizer) -> Iterator[None]:
                         entry[key] = None
                     elif parallel.is_shard(parameter) and _shape(value) == parameter.shape:
                         entry[key] = parallel.like(value, parameter)
-        return {**saved, "state": entries}
+        return dict(parallel.in_memory({**saved, "state": entries}))
 
     def after(_: Optimizer) -> None:
         loaded = [dict(group) for group in optimizer.param_groups]

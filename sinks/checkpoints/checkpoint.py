@@ -123,6 +123,11 @@ class Checkpoint:
         in_eval = contents.get("modes", {}).get(name)
         load_weights(model, weights[name], in_eval, f"{name!r} in {self.path}")
 
+    def load_lazily(self) -> dict[str, Any]:
+        """As `load`, but a sharded tensor is read only when, and as far as, a resume needs it."""
+        contents = torch.load(self.path, map_location="cpu", weights_only=True)
+        return Snapshot.with_arrays(shards.assemble(self.path, contents, lazily=True))
+
 
 def ranking_of(checkpoint: Checkpoint) -> Places:
     """The run's best steps by each monitor, as they stood when the checkpoint was written."""

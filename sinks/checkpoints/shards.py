@@ -5,9 +5,9 @@ each file in the folder. It is committed last, so it marks the whole checkpoint 
 """
 
 import copy
-import pickle
 import secrets
-import warnings
+import shutil
+import time
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,14 +15,22 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils.weak import WeakIdKeyDictionary
 
+from sinks.checkpoints import shard_reader
+from sinks.checkpoints.shard_reader import ShardReader, StoredTensor
 from sinks.support.platform import fsync
+
+_written: Any = WeakIdKeyDictionary()
+"""For the first tensor of each live snapshot, its shards' entry by the checkpoint's path."""
 
 
 def write(path: Path, contents: Mapping[str, Any], group: dist.ProcessGroup) -> dict[str, Any]:
-    """Write this rank's shards. Returns what belongs in `path`, once every rank has written."""
-    import torch.distributed.checkpoint as dcp
+    """Write this rank's shards. Returns what belongs in `path`, once every rank has written.
 
+    No rank may repeat a collective alone, though a caller may retry after an `OSError`. So this
+    never raises one, and a second call for the same contents and path writes nothing.
+    """
     tensors: dict[str, Any] = {}
     keys: dict[int, str] = {}
 
@@ -34,14 +42,66 @@ def write(path: Path, contents: Mapping[str, Any], group: dist.ProcessGroup) -> 
         return {"sharded": key, "shape": list(value.shape), "dtype": value.dtype}
 
     rest = _replace(dict(contents), refer)
-    # A fresh name, since writing into the folder of a committed checkpoint would not be atomic.
-    name = _gather(f"{path.stem}.{secrets.token_hex(4)}.shards", group)[0]
-    folder, rank = path.with_name(name), dist.get_rank(group)
-    dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder), process_group=group)  # type: ignore[attr-defined]
-    own = [*folder.glob(f"__{rank}_*"), *([folder / ".metadata"] if rank == 0 else [])]
-    fsync(folder)
-    sums = _gather({file.name: _crc(file) for file in own}, group)
-    return {**rest, "shards": {"folder": name, "crc32": {k: v for s in sums for k, v in s.items()}}}
+    if not tensors:
+        return dict(contents)
+    done = _written.setdefault(next(iter(tensors.values())), {})
+    if path not in done:
+        done[path] = _write_together(path, tensors, group)
+    return {**rest, "shards": done[path]}
+
+
+def _write_together(
+    path: Path, tensors: dict[str, Any], group: dist.ProcessGroup
+) -> dict[str, Any]:
+    """If any rank meets a passing error, all ranks try again, or all give up."""
+    deadline = None
+    while True:
+        # A fresh name, since writing into the folder of a committed checkpoint would not be atomic.
+        folder = path.with_name(_gather(f"{path.stem}.{secrets.token_hex(4)}.shards", group)[0])
+        sums, errors = _write_once(folder, tensors, group)
+        deadline = deadline or time.monotonic() + shard_reader.RETRY_SECONDS
+        # torch reports a failed write as a RuntimeError.
+        hopeless = time.monotonic() > deadline or any(
+            isinstance(e, shard_reader.LASTING) or not isinstance(e, OSError | RuntimeError)
+            for e in errors
+        )
+        reports = _gather((sums, {f"{type(e).__name__}: {e}" for e in errors}, hopeless), group)
+        causes = sorted({cause for _, found, _ in reports for cause in found})
+        if not causes:
+            return {
+                "folder": folder.name,
+                "crc32": {k: v for s, *_ in reports for k, v in s.items()},
+            }
+        shutil.rmtree(folder, ignore_errors=True)
+        if any(hopeless for *_, hopeless in reports):
+            raise RuntimeError(
+                f"Could not write the shards of {path} ({'; '.join(causes)}). See that the disk "
+                "has room, and that every rank can write to that folder."
+            )
+        time.sleep(0.5)
+
+
+def _write_once(
+    folder: Path, tensors: dict[str, Any], group: dist.ProcessGroup
+) -> tuple[dict[str, int], list[BaseException]]:
+    """The checksums of this rank's files, or what went wrong."""
+    from torch.distributed.checkpoint.api import CheckpointException
+    from torch.distributed.checkpoint.filesystem import FileSystemWriter
+    from torch.distributed.checkpoint.state_dict_saver import save
+
+    rank = dist.get_rank(group)
+    # To copy ahead, torch would use CUDA from this thread, although the tensors are on the host.
+    writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
+    try:
+        save(tensors, storage_writer=writer, process_group=group)
+        own = [file for file in folder.iterdir() if file.name.startswith(f"__{rank}_")]
+        own += [folder / ".metadata"] if rank == 0 else []
+        fsync(folder)
+        return {file.name: _crc(file) for file in own}, []
+    except CheckpointException as failed:  # torch raises it on every rank.
+        return {}, [error for error, _ in failed.failures.values()]
+    except OSError as error:
+        return {}, [error]
 
 
 def folder_of(path: Path, contents: Mapping[str, Any]) -> Path | None:
@@ -50,59 +110,36 @@ def folder_of(path: Path, contents: Mapping[str, Any]) -> Path | None:
 
 
 def verify(path: Path, contents: Mapping[str, Any]) -> None:
+    """An `OSError` means that the disk could not be read. Any other error means damage."""
     if folder := folder_of(path, contents):
         for name, crc in contents["shards"]["crc32"].items():
             if not (folder / name).is_file() or _crc(folder / name) != crc:
                 raise ValueError(f"{folder.name}/{name} is missing or fails its checksum")
+        ShardReader(folder)  # A resume would refuse an index that cannot be unpickled.
 
 
-def assemble(path: Path, contents: dict[str, Any]) -> dict[str, Any]:
+def assemble(path: Path, contents: dict[str, Any], lazily: bool = False) -> dict[str, Any]:
     """The contents with whole tensors, however many ranks wrote them. Needs no process group."""
     folder = folder_of(path, contents)
     if folder is None:
         return contents
-    import torch.distributed.checkpoint as dcp
-
-    with (folder / ".metadata").open("rb") as file:  # Read here, since torch would hide an error.
-        metadata = _MetadataUnpickler(file).load()
-
-    class Reader(dcp.FileSystemReader):  # type: ignore[name-defined,misc]
-        def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-            return metadata
-
+    reader = ShardReader(folder)
     tensors: dict[str, torch.Tensor] = {}
 
-    def allocate(value: Any, where: str) -> Any:
+    def fetch(value: Any, where: str) -> Any:
         if not _is_reference(value):
             return value
-        empty = torch.empty(value["shape"], dtype=value["dtype"])
-        return tensors.setdefault(value["sharded"], empty)
+        key, shape = value["sharded"], value["shape"]
+        if key not in tensors:
+            block = key, [0] * len(shape), shape
+            tensors[key] = (
+                StoredTensor(reader, *block, value["dtype"]) if lazily else reader.read(*block)
+            )
+        return tensors[key]
 
-    whole: dict[str, Any] = _replace(contents, allocate)
+    whole: dict[str, Any] = _replace(contents, fetch)
     del whole["shards"]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is")
-        dcp.load(tensors, storage_reader=Reader(folder), no_dist=True)  # type: ignore[attr-defined]
     return whole
-
-
-class _MetadataUnpickler(pickle.Unpickler):
-    """The folder's index is a plain pickle. This admits the few harmless classes that one holds."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module == "torch.distributed.checkpoint.metadata":
-            known = getattr(super().find_class(module, name), "__module__", None) == module
-        elif module == "torch":
-            known = name == "Size" or isinstance(getattr(torch, name, None), torch.dtype)
-        else:
-            known = (module.removesuffix("._local"), name) in {
-                ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
-                ("torch.serialization", "_get_layout"),
-                ("pathlib", "PosixPath"),
-            }
-        if not known or "." in name:
-            raise pickle.UnpicklingError(f"The shards' index names {module}.{name}: refused.")
-        return super().find_class(module, name)
 
 
 def _is_reference(value: Any) -> bool:

@@ -199,3 +199,16 @@ def test_an_abandoned_validation_that_is_not_isolated_resumes_exactly(kind, tmp_
     for stop in [(3, "b", 2), 4, (6, "b", 1), (9, "a", 3)]:
         fit("broken", stop)
     assert_same(fit("broken"), fit("whole"))
+
+
+def test_a_validation_that_raises_leaves_the_streams_and_its_loader_as_they_were():
+    generator = torch.Generator().manual_seed(0)
+    shuffled = DataLoader(VALUES, 2, shuffle=True, generator=generator)
+    evals = {
+        "a": Eval(shuffled, torch.rand_like, isolate=False),
+        "b": Eval([1], lambda batch: batch / 0, isolate=False),
+    }
+    before = rng.capture(), generator.get_state()
+    with pytest.raises(ZeroDivisionError):
+        Engine(float).evaluate(evals)
+    assert_same((rng.capture(), generator.get_state()), before)
