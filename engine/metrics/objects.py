@@ -20,7 +20,9 @@ def compute(metric: Any, ranks: Collectives) -> Any:
     parts: list[Any] = [each for each in inside if _syncs_over_all_ranks(each)]
     if not parts or len(set(ranks.gather(tuple(map(_outline, parts))))) == 1:
         return metric.compute()
-    own: list[dict[str, Any]] = [map_tensors(p.metric_state, torch.Tensor.cpu) if p.update_called else {} for p in parts]
+    own: list[dict[str, Any]] = [
+        map_tensors(p.metric_state, torch.Tensor.cpu) if p.update_called else {} for p in parts
+    ]
     with contextlib.ExitStack() as stack:
         for part, states in zip(parts, zip(*ranks.gather(own), strict=True), strict=True):
             joined = _joined(part, [each for each in states if each])

@@ -8,7 +8,16 @@ import pytest
 from sinks.checkpoints import shards
 from tests.support import ROOT, torchrun
 
-CASES = ["joined_gradients", "subgroups", "overflow", "padding", "resuming", "own_share", "failing_disk", "lazy_split"]
+CASES = [
+    "joined_gradients",
+    "subgroups",
+    "overflow",
+    "padding",
+    "resuming",
+    "own_share",
+    "failing_disk",
+    "lazy_split",
+]
 
 
 @pytest.fixture(scope="module")

@@ -132,7 +132,9 @@ def overflow(folder):
         assert Engine(step).fit([bad], epochs=1).metrics["train/skipped"] == 1
         assert_same(weights(*trained), before)
         assert Engine(step).fit([torch.tensor(1.0)], epochs=1).metrics["train/skipped"] == 0
-        moved = torch.cat([(a - b).flatten() for a, b in zip(weights(*trained), before, strict=True)])
+        moved = torch.cat(
+            [(a - b).flatten() for a, b in zip(weights(*trained), before, strict=True)]
+        )
         assert moved.norm().item() == pytest.approx(1e-4, rel=0.01)
         assert_alike(trained)
 
@@ -145,7 +147,9 @@ def padding(folder):
         return {"size": model.weight.detach().abs().sum()}
 
     data = split(batches(WORLD + 1))
-    found = Engine(size, state={"model": model}).fit(data, epochs=1, evals={"val": Eval(data, size)})
+    found = Engine(size, state={"model": model}).fit(
+        data, epochs=1, evals={"val": Eval(data, size)}
+    )
     expected = pytest.approx(weights(model.weight)[0].abs().sum().item())
     assert found.metrics == {"train/size": expected, "val/size": expected}
 
@@ -240,9 +244,12 @@ def failing_disk(folder):
     assert RANK or shards.write(odd, contents, group) == written  # Alone, as a retry is.
 
     failures += [OSError(errno.EIO, "dead")] * (99 if RANK == 1 else 0)
-    with mock.patch("os.fsync", fsync), mock.patch.object(shard_reader, "RETRY_SECONDS", -1):
-        with pytest.raises(RuntimeError, match=r"shards of .*dead"):
-            shards.write(folder / "b.pt", contents, group)
+    with (
+        mock.patch("os.fsync", fsync),
+        mock.patch.object(shard_reader, "RETRY_SECONDS", -1),
+        pytest.raises(RuntimeError, match=r"shards of .*dead"),
+    ):
+        shards.write(folder / "b.pt", contents, group)
     lazy = Checkpoint.read(path).load_lazily()["state"]["model"]["0.weight"]
     with mock.patch.object(Path, "open", side_effect=OSError(errno.EIO, "unreadable")):
         with pytest.raises(OSError, match="unreadable"):
