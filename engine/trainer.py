@@ -145,11 +145,13 @@ class Engine:
                 )
             if dry_run:
                 return run_dry(self._config, fit)
-            run = build_run(self._config, fit)
-            saves, ranks = run.checkpointer.saves, run.ranks.world
-            warn_of_plan(run.start, fit, self._config.state, saves, ranks)
-            path = getattr(resume, "path", None)
-            return run.execute(None if resume is None else contents_of(resume), path)
+            with Collectives().failing_together():
+                run = build_run(self._config, fit)
+                saves, ranks = run.checkpointer.saves, run.ranks.world
+                warn_of_plan(run.start, fit, self._config.state, saves, ranks)
+                # In a list, so that this frame lets go of it: it is as large as the state.
+                saved = [None if resume is None else contents_of(resume)]
+            return run.execute(saved.pop(), getattr(resume, "path", None))
 
     def evaluate(self, evals: Mapping[str, Eval]) -> dict[str, float]:
         """The metrics of one pass over each split. It sends none of the loop's events.
@@ -164,10 +166,12 @@ class Engine:
                 stack.callback(raise_first, dispatcher.pool.errors)
                 stack.callback(dispatcher.drain)
                 stack.enter_context(self.bus.running(dispatcher))
+                stack.enter_context(ranks.failing_together())
             evaluator = Evaluator(check_evals(evals), config.state, device, ranks)
             for feed in evaluator.feeds.values():
                 stack.callback(feed.close)
             found = evaluator.run()
+            ranks.barrier()  # A score may have failed on one rank alone.
         assert found is not None
         return found[0]
 

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from engine import schema
 from engine.data import samplers
+from engine.data.bookmark import Streams
 from engine.data.eval_feed import EvalFeed
 from engine.data.loader_state import LoaderState
 from engine.data.passes import END, Batches
@@ -48,14 +49,56 @@ class Feed(Batches):
         self._look: tuple[int, schema.EpochOpening] | None = None
         """After how many batches the data was last asked for more, and how things stood then."""
         self._may_be_spent = False
+        self._generators: list[rng.Generator] | None = None
+        self._bookmark: tuple[Any, ...] | None = None
+        self._before_opening: tuple[int | None, Any] | None = None
+        """The last epoch and the source's state, until the next epoch has opened."""
+
+    @property
+    def is_open(self) -> bool:
+        """False in an epoch only if the run was saved because that epoch failed to open."""
+        return self._opening is not None
 
     def open(self, epoch: int) -> None:
-        self._epoch, self._look = epoch, None
+        stateful = isinstance(self._source, StatefulSource)
+        self._before_opening = self._epoch, None if stateful else self._source.state_dict()
+        self._epoch, self._look, self._opening, self._generators = epoch, None, None, None
         self._opening = self._moment()
         samplers.set_epoch(self._source.data, epoch)
         self._measure_again()
         self._source.open(epoch)
-        self.taken = 0
+        self.taken, self._before_opening = 0, None
+
+    def bookmark(self) -> None:
+        """Note the place, for `go_back`."""
+        if self._generators is None:
+            self._generators = self.loader_state.generators()
+        streams = Streams(self._device.where, self._generators)
+        self._bookmark = streams, self.taken, self.is_padding, self._source.last, self._look
+
+    def go_back(self) -> str | None:
+        """After a failure, stand at the bookmark, or before the epoch that did not open.
+
+        That is good for a save, but not for more batches. Returns why it cannot be done, or None.
+        """
+        source, opening = self._source, self._opening
+        if isinstance(source, StatefulSource):
+            return "the loader keeps its own place, which may have moved past that step"
+        if opening and self._before_opening:
+            (self._epoch, before), self._opening = self._before_opening, None
+            source.load_state_dict(before)
+            if self._epoch is not None:
+                samplers.set_epoch(source.data, self._epoch)
+            self.loader_state.mend(opening)
+            rng.restore(opening["streams"], self._device.where)
+        elif opening is None or self._bookmark is None:
+            return "the place in the data is not known"
+        elif path := self.loader_state.moved_since(opening):
+            return f"{path} has state of its own, which may have moved past that step"
+        else:
+            streams, self.taken, self.is_padding, source.last, self._look = self._bookmark
+            streams.restore()
+        return None
 
     def _moment(self) -> schema.EpochOpening:
         streams = rng.capture(self._device.where)

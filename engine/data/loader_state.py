@@ -118,6 +118,15 @@ class LoaderState:
                 problems += read_back(path, live, saved)
         return problems
 
+    def moved_since(self, state: schema.LoaderParts) -> str | None:
+        """The path of a part that has, or may have, changed since `capture` returned `state`."""
+        for path, kind, live, saved in self._match(state):
+            if kind == "part" and (live is None or _difference(live.state_dict(), saved)):
+                return path
+        apart = {id(getattr(each, "value", each)) for each in self._state} | {*map(id, self._state)}
+        held = (each for each in self._search() if not isinstance(each.value, nn.Module))
+        return next((each.path for each in held if id(each.value) in apart), None)
+
     def watch(self) -> None:
         """Note the plain values as they are now, for `unsaved_values`."""
         self._as_built = unsaved.checksums(self._search())

@@ -12,6 +12,7 @@ from engine.data.lengths import has_true_length
 from engine.data.sampler_source import SamplerSource
 from engine.data.sources import DrawsSource, IterableSource, StatefulSource
 from engine.protocols import is_stateful
+from engine.runtime import platform
 from engine.runtime.batches import size_of
 from engine.runtime.collectives import Collectives
 from engine.runtime.device import Device
@@ -27,6 +28,8 @@ class Batches:
         self._device, self._ranks = device, ranks
         self._limit = limit
         """In a dry run, the number of batches after which a pass is cut short."""
+        self.can_fail = type(data) not in (list, tuple) or ranks.is_distributed
+        """False where a fetch runs no code that could raise."""
         self._true_length = all(ranks.gather(has_true_length(data)))
         self._measure()
         self.taken = 0
@@ -52,6 +55,8 @@ class Batches:
         """The next batch, on the device, or END."""
         if self.taken == self._limit:
             return END
+        if platform.dead_workers and self.can_fail:
+            raise platform.dead_workers.pop()
         batch, self.is_padding = self._fetch(), False
         if self._ranks.is_distributed and self.taken >= self._even:
             batch, self.is_padding = self._even_out(batch)

@@ -1,18 +1,18 @@
 """Brings each step's numbers to the host in batches, and keeps the epoch's means.
 
-A step whose numbers are on the device, or spread over ranks, is held back. Now and then the held
+A step whose numbers are on the device is held back. Now and then the held
 steps are sent off in one transfer, and the transfer before it, long since finished, is received.
 Only then do the writers get those steps' events, so neither they nor the loop wait for the device.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from threading import get_ident
 from time import monotonic
 from typing import Any
 
 from engine.events import Frozen, IterEnd
 from engine.metrics.values import DeviceValues, Reading, Sums, merge, tensors_in
-from engine.runtime.collectives import Collectives
 from engine.runtime.device import Device
 from engine.runtime.timers import Timers
 
@@ -65,19 +65,20 @@ Held = tuple[Any, list[Reading], dict[str, Any]]
 class MetricBuffer:
     """For the training thread. It calls `on_arrival` when held events have their numbers."""
 
-    def __init__(
-        self, device: Device, ranks: Collectives, timers: Timers, on_arrival: Callable[[], None]
-    ) -> None:
-        self._device, self._ranks, self._timers = device, ranks, timers
+    def __init__(self, device: Device, timers: Timers, on_arrival: Callable[[], None]) -> None:
+        self._device, self._timers = device, timers
         self._on_arrival, self._thread = on_arrival, get_ident()
-        ranks.flush_metrics = self._flush
         self.epoch = Sums()
-        self._always_late = ranks.is_distributed or device.where.type != "cpu"
+        self._always_late = device.where.type != "cpu"
         self._held: list[Held] = []
         self._sent: list[Held] = []
         self._places: list[tuple[dict[str, Any], str]] = []
         self._arrive: Callable[[], list[float]] = list
         self._sent_at = monotonic()
+
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        """Entered while the loop runs."""
+        return contextlib.nullcontext()
 
     def record(
         self, step: int, epoch: int, readings: list[Reading], rates: dict[str, Any]
@@ -104,7 +105,7 @@ class MetricBuffer:
         )
 
     def start_transfer(self, charge: bool = True) -> None:
-        """Receive the last transfer and start the next. All ranks call it at the same step."""
+        """Receive the last transfer and start the next."""
         mark = self._timers.mark()
         self._receive()
         self._sent, self._held, self._sent_at = self._held, [], monotonic()
@@ -119,7 +120,6 @@ class MetricBuffer:
 
     def flush(self) -> None:
         """Bring every step's numbers to the host: a device sync. All ranks must call it."""
-        self._ranks.barrier()  # A handler on another rank may be asking for them this moment.
         self._flush()
 
     def _flush(self, charge: bool = True) -> None:
@@ -127,11 +127,7 @@ class MetricBuffer:
             self.start_transfer(charge)
 
     def _fetch(self) -> None:
-        if get_ident() != self._thread:
-            raise RuntimeError(
-                "Until `event.ready`, only the training thread may read its metrics."
-            )
-        self._ranks.request_flush()
+        require_thread(self._thread)
         self._flush(charge=False)  # The handler that asked pays for this one.
 
     def _receive(self) -> None:
@@ -140,10 +136,17 @@ class MetricBuffer:
             return
         for (part, name), number in zip(self._places, self._arrive(), strict=True):
             part[name] = number
-        by_rank = self._ranks.gather([readings for _, readings, _ in sent])
-        for index, (event, _, rates) in enumerate(sent):
-            values, counts = merge(reading for steps in by_rank for reading in steps[index])
-            self.epoch.add(values, counts)
-            event.counts.receive(counts)
-            event.rates.receive(rates)
-            event.metrics.receive(values)
+        for event, readings, rates in sent:
+            self._complete(event, readings, rates)
+
+    def _complete(self, event: Any, readings: Iterable[Reading], rates: dict[str, Any]) -> None:
+        values, counts = merge(readings)
+        self.epoch.add(values, counts)
+        event.counts.receive(counts)
+        event.rates.receive(rates)
+        event.metrics.receive(values)
+
+
+def require_thread(training: int) -> None:
+    if get_ident() != training:
+        raise RuntimeError("Until `event.ready`, only the training thread may read its metrics.")

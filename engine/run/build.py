@@ -8,6 +8,7 @@ from engine.bus.subscribers import outputs_of
 from engine.data.feed import Feed
 from engine.events import RunStart
 from engine.metrics.buffer import MetricBuffer
+from engine.metrics.shared import SharedMetrics
 from engine.optim.backprop import Backprop
 from engine.optim.learning_rates import LearningRates
 from engine.run.checkpointing import Checkpointer
@@ -42,7 +43,11 @@ def build_run(
 
     dispatcher = Dispatcher(timers, device, config.queue_size, writes and not ranks.rank)
     rates = LearningRates(state.optimizers)
-    metrics = MetricBuffer(device, ranks, timers, on_arrival=dispatcher.release)
+    metrics = (
+        SharedMetrics(device, ranks, timers, on_arrival=dispatcher.release)
+        if ranks.is_distributed
+        else MetricBuffer(device, timers, on_arrival=dispatcher.release)
+    )
     evaluator = Evaluator(fit.evals, state, device, ranks, small.eval_batches if small else None)
     limit = small.train_batches if small else None
     feed = Feed(fit.data, device, ranks, limit, state.parts.values(), evaluator.feeds)

@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import time
+from typing import cast
 
 from engine.bus.dispatch import Dispatcher
 from engine.bus.signals import Bus
@@ -14,7 +15,9 @@ from engine.events import Closed, Frozen, RunEnd, RunStart
 from engine.metrics.buffer import MetricBuffer
 from engine.optim.learning_rates import LearningRates
 from engine.run.checkpointing import Checkpointer
-from engine.run.loop import TrainLoop
+from engine.run.loop import TrainLoop, stop_for
+from engine.runtime import platform
+from engine.runtime.channel import RankError
 from engine.runtime.collectives import Collectives
 from engine.runtime.timers import Timers
 from engine.schema import Contents, Position
@@ -61,28 +64,62 @@ class Run:
     snapshots: Snapshots
 
     def execute(self, saved: Contents | None, saved_at: Path | None = None) -> Result:
-        self.checkpointer.restore(saved)
+        with self.ranks.failing_together():
+            self.checkpointer.restore(saved)
         resumed = saved is not None
         del saved  # It is as large as the state.
-        errors, started, stop = self.dispatcher.pool.errors, False, Stop("failed", final=False)
-        with self.bus.running(self.dispatcher):
+        errors, started = self.dispatcher.pool.errors, False
+        with self.bus.running(self.dispatcher), platform.deferring_dead_workers():
             try:
-                self._send_start(resumed, saved_at)
-                started = True
-                self.dispatcher.release()
-                stop = self.loop.run()
-                self.metrics.flush()
-                failed = False
+                with self.metrics.running():
+                    self._send_start(resumed, saved_at)
+                    started = True
+                    self.dispatcher.release()
+                    stop = self.loop.run()
+                    self.metrics.flush()
             except BaseException as error:
-                failed = True
-                stop = Stop(f"{type(error).__name__}: {error}".rstrip(": "), final=False)
-                self._note_failure(error)
+                self._end_early(self.ranks.explain(error))
+            if failed := bool(errors):
+                stop = stop_for(errors[0])
             result = self._send_end(stop, started, failed)
-        if not failed and all(isinstance(e, SystemExit | KeyboardInterrupt) for e in errors):
-            self.ranks.barrier()  # Rank 0's files are complete before any rank reads them.
-        self.ranks.flush_metrics = None
+        failures = (
+            e for e in errors if failed or not isinstance(e, SystemExit | KeyboardInterrupt)
+        )
+        self.ranks.close(next(failures, None))  # Rank 0's files are whole before any rank goes on.
         raise_first(errors)
         return result
+
+    def _end_early(self, error: BaseException) -> None:
+        """Tell the other ranks, and save the last whole step if that would resume exactly."""
+        position, checkpointer, place, why_not = self.position, self.checkpointer, None, None
+        worth_saving = isinstance(error, Exception) and checkpointer.saves and position.step > 0
+        try:
+            try:
+                if worth_saving and not (why_not := self.loop.undo(cast(Exception, error))):
+                    place = (
+                        position.step,
+                        position.epoch,
+                        position.validation_due,
+                        position.in_epoch,
+                    )
+            finally:
+                together = self.ranks.fail(error, place, in_step=self.loop.doing == "updating")
+            if together:
+                self.rates.apply(self.dispatcher.commands.scales)
+                if (
+                    stop := merge_stops(*self.ranks.gather(self.dispatcher.commands.stop))
+                ) and stop.final:
+                    position.final_reason = stop.reason
+                with self.metrics.running():
+                    checkpointer.save()
+            elif worth_saving and checkpointer.saved_step != position.step:
+                why_not = why_not or "the ranks could not all go back to it"
+                error.add_note(f"Step {position.step} is not saved, since {why_not}.")
+        except BaseException as second:
+            self.dispatcher.pool.errors.append(second)
+            if isinstance(second, Abort):
+                self.dispatcher.abandon()
+        self._note_failure(error)
 
     def _send_start(self, resumed: bool, saved_at: Path | None) -> None:
         """No rank goes on, and no writer touches a file, until every rank has accepted the run."""
@@ -96,8 +133,9 @@ class Run:
             commands.stop = merge_stops(*self.ranks.gather(commands.stop))
 
     def _note_failure(self, error: BaseException) -> None:
-        if error not in self.dispatcher.pool.errors:
-            self.dispatcher.pool.errors.insert(0, error)
+        errors = self.dispatcher.pool.errors
+        if error not in errors:  # This rank's own failure says more than word of another's.
+            errors.insert(len(errors) if isinstance(error, RankError) else 0, error)
         if isinstance(error, Abort):
             self.dispatcher.abandon()
         elif not self.ranks.is_distributed:

@@ -1,22 +1,26 @@
 """The training loop: what happens, in what order. All of it runs on the training thread.
 
 A *boundary* is the moment after a step's events have been sent. It is the only place where commands
-are carried out, and so the only place where a run is saved or stopped.
+are carried out, and so the only place where a run is saved or stopped. After an error,
+`undo` goes back to one if it can.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 from engine.bus.dispatch import Dispatcher
 from engine.bus.signals import Bus
-from engine.cadence import Every
+from engine.cadence import Clock, Every
 from engine.commands import Stop, commands_in, merge_stops
 from engine.data.feed import Feed
-from engine.events import EpochEnd, EpochStart, Frozen, ValBatch, ValEnd
+from engine.events import EpochEnd, EpochStart, Frozen, IterEnd, ValBatch, ValEnd
 from engine.metrics.buffer import MetricBuffer
 from engine.optim.learning_rates import LearningRates
+from engine.run.agreement import Wishes, agree
 from engine.run.checkpointing import Checkpointer
 from engine.run.evaluation import Evaluator
 from engine.run.updater import Updater
+from engine.runtime.channel import RankError
 from engine.runtime.collectives import Collectives
 from engine.runtime.timers import Timers
 from engine.schema import Position
@@ -38,6 +42,13 @@ class TrainLoop:
     checkpointer: Checkpointer
     ranks: Collectives
     timers: Timers
+    doing: Literal["opening", "updating", "validating", "voting"] | None = field(
+        init=False, default=None
+    )
+    """What an error would interrupt. None where it would leave events or commands half done."""
+    _overdue: bool = field(init=False, default=False)
+    """Whether this rank's clock has called for a validation that the others have yet to hear of."""
+    _handler_failed: bool = field(init=False, default=False)
 
     def run(self) -> Stop:
         """Go from boundary to boundary until a limit or a command ends the run. Returns why."""
@@ -52,17 +63,19 @@ class TrainLoop:
 
         stop = self.finish_boundary(save_on_stop=False)  # The commands given at RunStart.
         while stop is None:
+            pause = True  # Whether the ranks wait for each other at this boundary in any case.
             if not position.in_epoch:
                 self.start_epoch()
             else:
                 # A resumed run may first have to complete the boundary at which it was stopped.
                 if not (position.validation_due or position.data_ended):
                     self.train_step()
+                    pause = position.validation_due or self._at_an_end()
                 if position.validation_due:
                     self.validate()
                 if position.data_ended and not position.validation_due:
                     self.end_epoch()
-            stop = self.finish_boundary()
+            stop = self.finish_boundary(pause)
         return Stop(stop.reason, stop.final or self.finished())
 
     def start_epoch(self) -> None:
@@ -70,32 +83,64 @@ class TrainLoop:
         position.epoch += 1
         position.in_epoch = True
         self.bus.epoch_start.send(EpochStart(position.step, position.epoch))
-        self.feed.open(position.epoch)
+        self._open_data()
+
+    def _open_data(self) -> None:
+        self.doing = "opening"
+        self.feed.open(self.position.epoch)
+        self.doing = None
 
     def train_step(self) -> None:
         """Make one update and send `IterEnd`, unless the data turns out to have ended."""
         position, rates = self.position, self.rates.current()
+        if not self.feed.is_open:
+            self._open_data()
+        self.doing = "updating"
         readings, position.data_ended = self.updater.update(position.step, position.epoch)
+        self.doing = None
         if readings:
             position.step += 1
-            self.bus.iter_end.send(
-                self.metrics.record(position.step, position.epoch, readings, rates)
-            )
-            if position.step == self._first_step:
+            self._announce_step(self.metrics.record(position.step, position.epoch, readings, rates))
+        if self._clock:
+            position.validation_due = self._is_time_to_validate(self._clock, bool(readings))
+        if self.updater.failure:
+            self.doing = "updating"
+            raise self.updater.failure
+
+    def _announce_step(self, event: IterEnd) -> None:
+        try:
+            self.bus.iter_end.send(event)
+            if event.step == self._first_step:
                 self.checkpointer.after_first_step()
-        if self._clock and self.eval_every:
-            due = bool(readings) and self._clock.at_step(position.step)
-            due = due or (position.data_ended and self._clock.at_epoch(position.epoch))
-            if self.eval_every.seconds:  # Each rank has a clock of its own.
-                (due,) = self.ranks.any_rank(due)
-            position.validation_due = due and position.validated_step != position.step
+        except Exception as error:
+            if not self.ranks.is_distributed or isinstance(error, RankError):
+                raise
+            # The other ranks may be in the next step already, and need this one's gradients.
+            if not self._handler_failed:
+                self.dispatcher.pool.errors.insert(0, error)
+            self._handler_failed = True
+
+    def _is_time_to_validate(self, clock: Clock, stepped: bool) -> bool:
+        position = self.position
+        due = stepped and clock.at_step(position.step)
+        due = due or (position.data_ended and clock.at_epoch(position.epoch))
+        if self.ranks.is_distributed and self.eval_every and self.eval_every.seconds:
+            self._overdue |= due  # Each rank has a clock of its own, so this goes to the vote.
+            due = self._at_an_end() and self.ranks.any_rank(self._overdue)[0]
+        return due and position.validated_step != position.step
+
+    def _at_an_end(self) -> bool:
+        return self.position.data_ended or self.position.step >= self.last_step
 
     def validate(self) -> None:
         """Evaluate every split and send `ValEnd`. If interrupted, the validation stays due."""
         position = self.position
         self.metrics.flush()
-        mark = self.timers.mark()
+        if self.ranks.is_distributed and self.eval_every:
+            self._clock, self._overdue = self.eval_every.start(), False
+        mark, self.doing = self.timers.mark(), "validating"
         found = self.evaluator.run(self._announce_val_batch, self.feed.loader_state)
+        self.doing = None
         self.timers.charge("evaluation", mark)
         if found is not None:
             position.validation, records = found
@@ -107,11 +152,11 @@ class TrainLoop:
 
     def _announce_val_batch(self, split: str, batch: int, batches: int | None) -> bool:
         """Send `ValBatch`, and say whether to go on: a stop that is not final abandons the pass."""
-        self.dispatcher.pool.raise_if_failed()
         event = ValBatch(self.position.step, self.position.epoch, split, batch, batches)
         commands = commands_in([answer for _, answer in self.bus.val_batch.send(event)], "")
         stop = merge_stops(*(command for command in commands if isinstance(command, Stop)))
-        return not self.ranks.any_rank(stop is not None and not stop.final)[0]
+        abandon = bool(self.dispatcher.pool.errors) or (stop is not None and not stop.final)
+        return not self.ranks.any_rank(abandon)[0]
 
     def end_epoch(self) -> None:
         position = self.position
@@ -121,28 +166,68 @@ class TrainLoop:
         position.in_epoch = position.data_ended = False
         self.bus.epoch_end.send(EpochEnd(position.step, position.epoch, Frozen(position.scores())))
 
-    def finish_boundary(self, save_on_stop: bool = True) -> Stop | None:
-        """Carry out the commands given since the last boundary: rates, one snapshot, a stop."""
-        commands = self.dispatcher.commands
-        self.dispatcher.pool.raise_if_failed()
+    def finish_boundary(self, pause: bool = True, save_on_stop: bool = True) -> Stop | None:
+        """Carry out the commands given since the last boundary: rates, one snapshot, a stop.
+
+        A writer's failure counts as a stop that is not final. `fit` raises it afterwards.
+        """
+        position, commands = self.position, self.dispatcher.commands
         self.rates.apply(commands.scales)
-        save, stop, transfer = commands.save, commands.stop, self.metrics.transfer_due()
+        save, stop, can_save = commands.save, commands.stop, True
+        if errors := self.dispatcher.pool.errors:
+            stop = merge_stops(stop, stop_for(errors[0]))
         if self.ranks.is_distributed:
-            mark = self.timers.mark()
-            save, stopping, transfer = self.ranks.any_rank(save, stop is not None, transfer)
-            if stopping:
-                stop = merge_stops(*self.ranks.gather(stop))
-            self.timers.charge("ranks", mark)
-        if transfer:
+            agreed = self._agree(save, stop, pause)
+            save, stop, can_save = agreed.save, agreed.stop, not agreed.unsavable
+        elif self.metrics.transfer_due():
             self.metrics.start_transfer()
         if stop is not None and stop.final:
-            self.position.final_reason = stop.reason
+            position.final_reason = stop.reason
         if stop is None and self.finished():
             stop = Stop("finished")
-        if save or (stop is not None and save_on_stop):
+        if can_save and (save or (stop is not None and save_on_stop)):
             commands.save = False
             self.checkpointer.save()  # This waits if the last checkpoint is still being written.
         return stop
+
+    def _agree(self, save: bool, stop: Stop | None, pause: bool) -> Wishes:
+        position, errors = self.position, self.dispatcher.pool.errors
+        own = Wishes(save, stop, self._overdue)
+        if errors:
+            own.stop = merge_stops(stop, stop_for(errors[0]))
+            own.failure, own.unsavable = self.ranks.record(errors[0]), bool(self._unsavable())
+        self.doing = "voting"
+        agreed = agree(own, pause, self.ranks, self.metrics, self.timers)
+        self.doing = None
+        if agreed.failure and not own.failure:
+            errors.append(RankError(agreed.failure))
+        if agreed.validate:
+            self._overdue = False
+            position.validation_due |= (
+                position.in_epoch and position.validated_step != position.step
+            )
+        return agreed
+
+    def _unsavable(self) -> str | None:
+        if self._handler_failed:
+            return "a handler raised"
+        workers = self.dispatcher.pool.workers
+        savers = (workers.get(owner) for owner, _ in self.bus.snapshot.async_handlers)
+        if self.ranks.writes_shards and any(each and not each.is_alive() for each in savers):
+            return "a writer of shards has failed"  # The other ranks' writers would wait for it.
+        return None
+
+    def undo(self, error: Exception) -> str | None:
+        """Go back to the last boundary after `error`. Returns why that cannot be done, or None."""
+        if reason := self._unsavable():
+            return reason
+        if self.doing == "opening":
+            return self.feed.go_back()
+        if self.doing == "updating":
+            return self.updater.undo()
+        if self.doing == "validating" or (self.doing == "voting" and isinstance(error, RankError)):
+            return None  # The evaluator has undone its own pass.
+        return "its events and commands were not all carried out"
 
     def finished(self) -> bool:
         position = self.position
@@ -150,3 +235,7 @@ class TrainLoop:
             return False
         epochs_done = position.epoch - position.in_epoch
         return position.step >= self.last_step or epochs_done >= self.last_epoch
+
+
+def stop_for(error: BaseException) -> Stop:
+    return Stop(f"{type(error).__name__}: {error}".rstrip(": "), final=False)

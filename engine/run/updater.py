@@ -13,6 +13,8 @@ from engine.state.registry import State
 
 
 class Updater:
+    """After an error, `undo` says whether the run can still be saved."""
+
     def __init__(
         self,
         step: Callable[[Any], Any],
@@ -23,7 +25,12 @@ class Updater:
         ranks: int,
     ) -> None:
         self._step, self._state, self._feed, self._timers = step, state, feed, timers
-        self._saves = saves
+        self._saves, self._alone = saves, ranks == 1
+        self._bookmarks = saves and feed.can_fail
+        self._loading, self._batches_run = False, 0
+        self._cannot_undo: str | None = None
+        self.failure: Exception | None = None
+        """The loader's error when it was asked for more after a whole step."""
         self._context = StepContext(state.backprops, state.optimizers.values() if saves else None)
         self._updates_in_call = bool(state.backprops) and (
             ranks > 1 or not isinstance(step, Backprop)
@@ -39,13 +46,17 @@ class Updater:
         feed, timers, context = self._feed, self._timers, self._context
         readings: list[Reading] = []
         accumulate, ended, mark = self._state.accumulate, False, timers.mark()
+        if self._bookmarks:
+            feed.bookmark()
         while len(readings) < accumulate:
+            self._loading, self._batches_run = True, len(readings)
             batch = feed.next()
             if batch is END:
                 ended = True
                 break
             at_length, size = feed.taken == feed.length, feed.size
             context.is_last = at_length and self._closes_window(len(readings) + 1)
+            self._loading = False
             context.batch, context.size, context.is_padding = batch, size, feed.is_padding
             timers.charge("data", mark)
             outer = STEP_CONTEXT.set(context)
@@ -57,8 +68,11 @@ class Updater:
             if not steps_done and feed.taken == 1:
                 warn_of_first_output(self._state, self._saves, output)
             timers.charge("step", mark)
-            if at_length and (ended := feed.exhausted()):
+            if at_length and (ended := self._exhausted(len(readings))):
                 break
+            if self.failure:
+                break
+        self._loading = False
         if not feed.taken:
             hint = "A generator can be read only once: pass a DataLoader or a list."
             if epoch == 1:
@@ -67,6 +81,39 @@ class Updater:
         if readings and accumulate > 1:
             readings += [read(step.finish_window(), 1, "train") for step in context.backprops]
         return readings, ended
+
+    def _exhausted(self, batches: int) -> bool:
+        """Ask the data for more. If that fails after the update, the step must still be told of."""
+        updated = self._context.is_last
+        if updated and self._bookmarks:
+            self._feed.bookmark()
+        self._loading, self._batches_run = not updated, 0 if updated else batches
+        try:
+            return self._feed.exhausted()
+        except Exception as error:
+            if not (updated and self._alone):
+                raise
+            self.failure = error
+            self._cannot_undo = self._feed.go_back() if self._bookmarks else None
+            return False
+
+    def undo(self) -> str | None:
+        """Go back to the end of the last whole step. Returns why that cannot be done, or None."""
+        if self.failure:
+            return self._cannot_undo
+        if not self._loading:
+            return "the next one was under way"
+        if self._batches_run and not self._only_gradients_change():
+            return "part of the next one's batches had run, and may have changed buffers or state"
+        return self._feed.go_back()
+
+    def _only_gradients_change(self) -> bool:
+        """Whether a batch that does not end its window leaves all saved state as it was."""
+        step = self._step
+        if not isinstance(step, Backprop) or self._state.parts.keys() - step.parts_to_save().keys():
+            return False
+        parameters = len(list(step.model.named_parameters(remove_duplicate=False)))
+        return not list(step.model.buffers()) and len(step.model.state_dict()) == parameters
 
     def _closes_window(self, batches: int) -> bool:
         """Whether the batch at which the data claims to end is to force the update.

@@ -1,114 +1,192 @@
-"""How the ranks' loops agree with each other. With one process, all of it does nothing.
+"""How the ranks' loops agree with each other. With one process, all of it does nothing."""
 
-Three groups keep three kinds of traffic apart, since two threads on one group can pair the wrong
-collectives without any error: the user's own for gradients, a gloo group for the loop's
-decisions, and another gloo group for writing shards in the background.
-"""
-
-import atexit
-import os
-import sys
-from collections.abc import Callable, Sequence
+import contextlib
+import pickle
+import re
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
+from engine.errors import Abort
+from engine.runtime import groups
+from engine.runtime.channel import Channel, Header, RankError, Share, wait
+from engine.runtime.groups import join as join
+
 T = TypeVar("T")
-_FLAGS = 4
-"""Every message of `any_rank` has this length, so that a flush request pairs with any other."""
-_GROUPS: dict[tuple[str, object], dist.ProcessGroup] = {}
-"""Our gloo groups, by purpose and world. Nothing else holds the loop's: see `_end_own_groups`."""
-
-
-def join() -> bool:
-    """Join the process group if torchrun started several processes. Says if there is a group."""
-    if not _joined() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        store, rank, world = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
-        # torchrun keeps its store across restarts, with the dead workers' addresses still in it.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = dist.PrefixStore(f"trainbus/{attempt}", store)  # type: ignore[attr-defined]
-        if torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
-        backend = "nccl" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=world)
-        atexit.register(_leave)
-    return _joined()
-
-
-def _joined() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-
-
-def _leave() -> None:
-    # After a failure the peers may be gone, and an orderly NCCL shutdown would wait for them.
-    if _joined() and not hasattr(sys, "last_value"):
-        dist.destroy_process_group()
-
-
-def _gloo_group(purpose: str) -> dist.ProcessGroup:
-    key = purpose, dist.group.WORLD
-    if key not in _GROUPS:
-        _GROUPS[key] = dist.new_group(backend="gloo")
-    return _GROUPS[key]
-
-
-@atexit.register
-def _end_own_groups() -> None:
-    """Join the groups' threads, which torch does only when the last reference goes.
-
-    One that frees the last collective's tensor while Python is finalizing aborts the process.
-    """
-    while _GROUPS:
-        (_, world), group = _GROUPS.popitem()
-        if world is dist.group.WORLD:
-            dist.destroy_process_group(group)
+GRACE_SECONDS = 5.0
+"""How long a rank that has failed waits for the others to hear of it."""
+_CHANNELS: dict[object, Channel] = {}
 
 
 class Collectives:
-    """Host traffic only, and only from the training thread. Every rank makes the same calls."""
+    """Host traffic only, from the training thread. Every rank makes the same calls."""
 
     def __init__(self) -> None:
-        self.is_distributed = _joined()
+        self.is_distributed = groups.joined()
         self.rank = dist.get_rank() if self.is_distributed else 0
         self.world = dist.get_world_size() if self.is_distributed else 1
-        self.flush_metrics: Callable[[], None] | None = None
-        """What `request_flush` makes the other ranks do. The metric buffer sets it."""
+        self.writes_shards = False
+        self._own_channel: Channel | None = None
+        self._last_vote: Future[Header] | None = None
+        self._vote_is_spent = False
+        self._in_touch = True
+        """False once this rank has failed and the others have not answered."""
+
+    @property
+    def _channel(self) -> Channel:
+        if self._own_channel is None:
+            known = _CHANNELS.get(dist.group.WORLD)
+            if known is None or known.broken:
+                known = _CHANNELS[dist.group.WORLD] = Channel(known.generation + 1 if known else 0)
+            self._own_channel = known
+        return self._own_channel
 
     def shard_group(self) -> dist.ProcessGroup:
-        return _gloo_group("shards")
+        self.writes_shards = True
+        return groups.gloo_group("shards")
+
+    def _post(self, header: Header) -> Future[Header]:
+        channel = self._channel
+        share = channel.offer() if channel.offer else None
+        return channel.submit(lambda: channel.exchange(header, share))
 
     def any_rank(self, *flags: bool) -> Sequence[bool]:
-        """For each flag, whether any rank raised it."""
+        """For each of up to three flags, whether any rank raised it."""
         if not self.is_distributed:
             return flags
-        while (result := self._reduce(False, *flags))[0] and self.flush_metrics:
-            self.flush_metrics()
-        return result[1 : 1 + len(flags)]
+        own = dict(zip(("first", "second", "third")[: len(flags)], flags, strict=True))
+        total = wait(self._post(Header(**own)))
+        return [bool(getattr(total, name)) for name in own]
 
     def barrier(self) -> None:
         self.any_rank()
 
-    def request_flush(self) -> None:
-        """Make the other ranks flush their metrics when they next reach `any_rank`.
-
-        A handler may read a step's metrics on one rank alone, but the mean needs every rank's
-        numbers. The others are by then waiting in `any_rank`, or on their way there. This message
-        takes the place of the one that they expect: they flush, and then wait again.
-        """
-        if self.is_distributed:
-            self._reduce(True)
-
-    def _reduce(self, *flags: bool) -> list[bool]:
-        padded = [*flags] + [False] * (_FLAGS - len(flags))
-        message = torch.tensor(padded, dtype=torch.uint8, device="cpu")
-        dist.all_reduce(message, dist.ReduceOp.MAX, group=_gloo_group("loop"))
-        return [bool(flag) for flag in message.tolist()]
-
     def gather(self, value: T, group: dist.ProcessGroup | None = None) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Every rank's value, on every rank. With a `group`, its own thread may call this."""
         if not self.is_distributed:
             return [value]
-        values: list[Any] = [None] * self.world
-        dist.all_gather_object(values, value, group=group or _gloo_group("loop"))
-        return values
+        if group is not None:
+            values: list[Any] = [None] * self.world
+            dist.all_gather_object(values, value, group=group)
+            return values
+        channel, packed = self._channel, pickle.dumps(value)
+        self.barrier()
+        return [pickle.loads(each) for each in wait(channel.submit(lambda: channel.gather(packed)))]
+
+    def called_to_meet(self) -> bool:
+        """Whether a rank waited in vain at the last boundary, so that all meet at this one."""
+        last, self._last_vote = self._last_vote, None
+        if self._vote_is_spent:
+            self._last_vote = last
+        return last is not None and 0 < wait(last).waiting < self.world
+
+    def vote(self, meet: bool, share: bool) -> bool:
+        """Whether all ranks meet at this boundary. Only one that wants to `meet` waits to learn.
+
+        `share` asks for the held metrics to be exchanged, which happens in the background.
+        """
+        if self._vote_is_spent:
+            self._vote_is_spent = False
+            return False
+        self._last_vote = self._post(Header(waiting=meet, voting=1, sharing=share))
+        return meet and wait(self._last_vote).waiting == self.world
+
+    @contextlib.contextmanager
+    def offering(self, offer: Callable[[], Share]) -> Iterator[None]:
+        """Any rank can have this one's metrics meanwhile, even while it waits for gradients."""
+        channel = self._channel
+        outer, channel.offer = channel.offer, offer
+        try:
+            yield
+        finally:
+            channel.offer = outer
+
+    def share_metrics(self, early: bool) -> None:
+        """Exchange the held metrics now. If that is `early`, one rank may ask alone.
+
+        Its request then pairs with whatever the others send next. If all are waiting, they send
+        that again. If not, it was their vote, and the request counts as this rank's.
+        """
+        answer = self._post(Header(sharing=1, reading=early))
+        if wait(answer).waiting < self.world:
+            self._last_vote, self._vote_is_spent = answer, True
+
+    def record(self, error: BaseException) -> str:
+        """Leave word of this rank's error for the others. Returns the run's first failure."""
+        text = f"rank {self.rank} failed: {type(error).__name__}: {error}".rstrip(": ")
+        text = str(error) if isinstance(error, RankError) else text
+        return self._channel.record(text[:2000].encode(errors="backslashreplace").decode())
+
+    def fail(self, error: BaseException, place: object = None, in_step: bool = False) -> bool:
+        """Make every rank raise, and so call this. Says whether all stand at the same `place`.
+
+        `place` is None where this rank could not be saved. `in_step` says that the others may be
+        waiting for its gradients.
+        """
+        if not self.is_distributed:
+            return place is not None
+        channel, grace = self._channel, 0 if isinstance(error, Abort) else GRACE_SECONDS
+        self.record(error)
+        self._in_touch = False
+        try:
+            heard = futures.wait([channel.submit(channel.announce_failure)], grace).done
+        except BaseException:
+            channel.submit(lambda: channel.gather(None))
+            raise
+        own = place if heard else None
+        places = channel.submit(lambda: channel.gather(own))
+        if own is None and not futures.wait([places], grace if heard else 0).done:
+            if in_step:
+                groups.hang_up()
+            return False
+        with contextlib.suppress(RankError):
+            same = all(each == own for each in wait(places))
+            self._in_touch = True
+            return same and own is not None
+        return False
+
+    def explain(self, error: BaseException) -> BaseException:
+        """The error to raise: one from a collective that another rank left is put down to it."""
+        if (
+            self.is_distributed
+            and isinstance(error, RuntimeError)
+            and not isinstance(error, RankError)
+            and re.search("gloo|nccl", str(error), re.IGNORECASE)
+            and not (first := self.record(error)).startswith(f"rank {self.rank} ")
+        ):
+            cause, error = error, RankError(first)
+            error.__cause__ = cause
+        return error
+
+    def close(self, error: BaseException | None) -> None:
+        """Wait until every rank has ended its run. Raises if one failed and this one did not."""
+        if not self.is_distributed:
+            return
+        channel = self._channel
+        if error is not None:
+            self.record(error)
+
+        def close_run() -> None:
+            try:
+                if channel.close_run(error is not None):
+                    raise channel.failure("Another rank failed.")
+            finally:
+                channel.runs += 1
+
+        closed = channel.submit(close_run)
+        if self._in_touch:
+            with contextlib.suppress(*(() if error is None else (RankError,))):
+                wait(closed, "the other ranks to end the run; rank 0 may still be writing")
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If one rank raises inside, the others raise at their next exchange."""
+        try:
+            yield
+        except BaseException as error:
+            self.fail(error)
+            self.close(error)
+            raise

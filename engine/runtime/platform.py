@@ -1,4 +1,4 @@
-"""All of the engine that depends on the operating system: the signals of loader workers."""
+"""All of the engine that depends on the operating system: signals and loader workers."""
 
 import contextlib
 import functools
@@ -6,8 +6,44 @@ import multiprocessing
 import os
 import signal
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from torch.utils.data import dataloader
+from torch.utils.data._utils import signal_handling
+
+dead_workers: list[RuntimeError] = []
+"""The errors that `deferring_dead_workers` has held back. The next fetch raises one."""
+
+
+@contextlib.contextmanager
+def deferring_dead_workers() -> Iterator[None]:
+    """Keep a loader worker's death from tearing a step.
+
+    torch raises for it in a SIGCHLD handler, so wherever the main thread happens to be. Inside a
+    loader that is left as it is, since the fetch might otherwise never return.
+    """
+    name = "_error_if_any_worker_fails"
+    check = getattr(signal_handling, name, None)
+    if check is None or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def check_later() -> None:
+        try:
+            check()
+        except RuntimeError as error:
+            if any(frame.f_globals is vars(dataloader) for frame, _ in traceback.walk_stack(None)):
+                raise
+            dead_workers.append(error)
+
+    setattr(signal_handling, name, check_later)
+    try:
+        yield
+    finally:
+        setattr(signal_handling, name, check)
+        dead_workers.clear()
 
 
 @contextlib.contextmanager
@@ -17,7 +53,7 @@ def shielded(loader: Any) -> Iterator[None]:
     A signal to the whole process group would kill them, and torch would then raise in the middle
     of a step, before anything could be saved. Without `sigtimedwait` this does nothing.
     """
-    names = ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, "sigtimedwait") else ()
+    names = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1") if hasattr(signal, "sigtimedwait") else ()
     handled = {
         number
         for number in (signal.Signals[name] for name in names)

@@ -6,6 +6,7 @@ import resource
 import signal
 import sys
 import threading
+import time
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,16 +21,21 @@ from torch.utils.data import DataLoader
 from engine import (
     Backprop,
     Engine,
+    EpochEnd,
     Eval,
     Every,
     IterEnd,
     Mean,
     ResumeWarning,
+    RunEnd,
+    RunStart,
+    SinkError,
     Stop,
     ValEnd,
     distribute,
     split,
 )
+from engine.runtime import collectives
 from engine.runtime.collectives import Collectives, join
 from engine.runtime.parallel import is_shard
 from sinks import Checkpoints, EarlyStopping, Monitor, RunFolder, WarmupCosine
@@ -156,7 +162,7 @@ def shuffling(folder):
 
 def agreement(folder):
     run, read, log = build(False), [], Rows(every=Every(steps=1))
-    saver = Checkpoints(folder, every=Every(seconds=1e-9 if RANK == 1 else 1e9), keep=None)
+    saver = Checkpoints(folder, every=Every(steps=1), keep=None)
 
     @run.trainer.attach(saver, log).on(IterEnd)
     def only_rank_1(event):
@@ -274,6 +280,92 @@ def own_state(folder):
         trainer = Engine(state["carry"].add_, state=state).attach(saver)
         trainer.fit([RANK], steps=steps, resume=saver.latest())
     assert state["carry"] == 4 * RANK
+
+
+def slack(folder):
+    """Rank 0 is a step ahead, and in DDP's all-reduce, when rank 1 reads the metrics or stops."""
+    for reads in (False, True):
+        run, ahead, seen = build(False), folder.with_name(f"ahead-{WORLD}-{reads}"), []
+        run.model.register_forward_pre_hook(
+            lambda *_, seen=seen, ahead=ahead: ahead.touch() if seen and RANK == 0 else None
+        )
+
+        @run.trainer.on(IterEnd)
+        def lag(event, reads=reads, ahead=ahead, seen=seen):
+            seen.append(event)
+            if RANK == 1 and event.step == 1:
+                while not ahead.exists():
+                    time.sleep(0.01)
+                assert not reads or event.metrics["train/loss"] > 0
+                return Stop("late")
+
+        assert run.trainer.fit(run.data, epochs=3).step == 2
+        assert len({*everywhere(seen[0].metrics["train/loss"])}) == 1
+
+    run, scored = build(False), []
+    run.trainer.on(ValEnd)(lambda event: scored.append(event.step))
+    run.trainer.fit(
+        run.data, steps=7, evals=run.evals, eval_every=Every(seconds=1e-9 if RANK else 1e9)
+    )
+    assert scored and all(each == scored for each in everywhere(scored))
+
+
+class Breaks(Noisy):
+    loads = -1
+
+    def __getitem__(self, index):
+        self.loads -= 1
+        return super().__getitem__(index) if self.loads else 1 / 0
+
+
+def failures(folder):
+    """Every process lives on after each of them, and fits again."""
+
+    def fails(rank):
+        name = "ZeroDivisionError"
+        if rank == RANK:
+            return pytest.raises((ZeroDivisionError, SinkError))
+        return pytest.raises(RuntimeError, match=f"rank {rank} failed: .*{name}")
+
+    for kind in (RunStart, IterEnd, EpochEnd, RunEnd):
+        run = build(False)
+        run.trainer.on(kind)(lambda event: 1 / 0 if RANK == 1 else None)
+        with fails(1):
+            run.trainer.fit(run.data, epochs=2)
+
+    run = build(False)
+    with fails(1):
+        unread = SimpleNamespace(load=lambda: 1 / 0)
+        run.trainer.fit(run.data, epochs=1, resume=unread if RANK == 1 else None)
+
+    @run.trainer.on(RunEnd)
+    async def last_write(event):
+        raise ZeroDivisionError
+
+    with fails(0):
+        run.trainer.fit(run.data, epochs=1)
+
+    def train(name, loads):
+        run, saver, data = build(False), Checkpoints(folder / name), Breaks(24)
+        data.loads = loads
+        run.trainer.attach(saver).fit(split(DataLoader(data, 2)), epochs=1, resume=saver.latest())
+        return saver.latest().load()["state"]
+
+    with pytest.raises(ZeroDivisionError):
+        train("b", 6)
+    assert Checkpoints(folder / "b").latest().step == 2
+    assert_same(train("b", -1), train("a", -1))
+
+
+def step_raises(folder):
+    collectives.GRACE_SECONDS = 0.5
+    run, left = build(False), folder.with_name("left")
+    run.model.register_forward_pre_hook(lambda *_: 1 / 0 if RANK else None)
+    with pytest.raises(ZeroDivisionError if RANK else RuntimeError, match="division by zero"):
+        run.trainer.fit(run.data, epochs=1)
+    while RANK and not left.exists():
+        time.sleep(0.01)
+    left.touch()
 
 
 def one_rank_raises(folder):

@@ -23,6 +23,8 @@ COMMON = [
     "resuming",
     "empty_batches",
     "own_state",
+    "slack",
+    "failures",
 ]
 
 
@@ -100,6 +102,10 @@ trainer.fit([torch.ones(1, 2)], epochs=1)
 def test_the_threads_that_carry_votes_end_before_python_does(tmp_path):
     (tmp_path / "job.py").write_text(LEAVING)
     assert torchrun(2, tmp_path / "job.py").stdout.count("ended True") == 2
+
+
+def test_a_failed_step_releases_the_ranks_that_wait_for_its_gradients(tmp_path):
+    assert torchrun(2, CASES, tmp_path, "step_raises", timeout=90).stdout.count("passed") == 2
 
 
 def test_torchrun_brings_a_killed_rank_back_to_the_same_bits(tmp_path):

@@ -1,0 +1,46 @@
+"""What is done at a boundary: in one process what it asks for, and on several what any rank does.
+
+Ranks do not wait for each other at a boundary unless they have something to settle. One that wants
+a save, a stop or a validation waits for that step's vote. If all do, they meet at that step.
+Otherwise the rest have gone on, and all meet at the next boundary.
+"""
+
+from dataclasses import dataclass
+
+from engine.commands import Stop, merge_stops
+from engine.metrics.buffer import MetricBuffer
+from engine.metrics.shared import SharedMetrics
+from engine.runtime.collectives import Collectives
+from engine.runtime.timers import Timers
+
+
+@dataclass(slots=True)
+class Wishes:
+    save: bool = False
+    stop: Stop | None = None
+    validate: bool = False
+    failure: str | None = None
+    """What went wrong first, on any rank."""
+    unsavable: bool = False
+
+
+def agree(
+    own: Wishes, pause: bool, ranks: Collectives, metrics: MetricBuffer, timers: Timers
+) -> Wishes:
+    """What all ranks do now. `pause` is true on all at once, where they would meet anyway."""
+    assert isinstance(metrics, SharedMetrics)
+    mark = timers.mark()
+    called = ranks.called_to_meet()
+    timers.charge("ranks", mark)
+    metrics.receive()
+    mark = timers.mark()
+    met = ranks.vote(called or pause or own != Wishes(), metrics.transfer_due())
+    everyone = ranks.gather(own) if met else []
+    timers.charge("ranks", mark)
+    return Wishes(
+        save=any(each.save for each in everyone),
+        stop=merge_stops(*(each.stop for each in everyone)),
+        validate=any(each.validate for each in everyone),
+        failure=next((each.failure for each in everyone if each.failure), None),
+        unsavable=any(each.unsavable for each in everyone),
+    )
