@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import queue
 import resource
 import signal
 import sys
@@ -311,11 +312,13 @@ def slack(folder):
 
 
 class Breaks(Noisy):
-    loads = -1
+    def __init__(self, at):
+        super().__init__(24)
+        self.at, self.loads = [at].__contains__, queue.SimpleQueue()  # Hidden from the resume.
 
     def __getitem__(self, index):
-        self.loads -= 1
-        return super().__getitem__(index) if self.loads else 1 / 0
+        self.loads.put(index)
+        return 1 / 0 if self.at(self.loads.qsize()) else super().__getitem__(index)
 
 
 def failures(folder):
@@ -346,8 +349,7 @@ def failures(folder):
         run.trainer.fit(run.data, epochs=1)
 
     def train(name, loads):
-        run, saver, data = build(False), Checkpoints(folder / name), Breaks(24)
-        data.loads = loads
+        run, saver, data = build(False), Checkpoints(folder / name), Breaks(loads)
         run.trainer.attach(saver).fit(split(DataLoader(data, 2)), epochs=1, resume=saver.latest())
         return saver.latest().load()["state"]
 

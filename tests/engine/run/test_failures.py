@@ -2,12 +2,15 @@
 
 import multiprocessing
 import os
+import queue
+import random
 import threading
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from engine import Backprop, Draws, Engine, Eval, IterEnd, RunEnd, SinkError
 from engine.runtime import platform
@@ -18,12 +21,13 @@ pytestmark = pytest.mark.filterwarnings("error::engine.ResumeWarning")
 
 
 def fuse(calls):
-    """Draws from the streams and raises, on its nth call. No search of the loader finds it."""
-    count = iter(range(1, 10**6))
+    """Draws from the streams and raises, on its nth call. A resume cannot see its count."""
+    made = queue.SimpleQueue()
 
     def check():
-        if next(count) == calls:
-            torch.rand(1)
+        made.put(None)
+        if made.qsize() == calls:
+            torch.rand(1), random.random(), np.random.standard_normal()
             raise OSError("the share has gone")
 
     return check
@@ -48,7 +52,8 @@ def iterable(check):
             return self.batches()
 
         def batches(self):
-            for batch in DataLoader(Noisy(12), 4, shuffle=True):
+            source = Noisy(12)
+            for batch in DataLoader(TensorDataset(source.x, source.y), 4, shuffle=True):
                 yield batch
                 check()
 
