@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from engine import Backprop, Draws, Engine, Eval, IterEnd, RunEnd, SinkError
+from engine import Backprop, Draws, Engine, Eval, Every, IterEnd, RunEnd, SinkError
 from engine.runtime import platform
 from sinks import Checkpoints
 from tests.support import Noisy, assert_same, job, seed, state_of
@@ -147,7 +147,7 @@ def test_a_failed_validation_is_saved_as_due(tmp_path):
 
 
 def test_a_failed_writer_stops_the_run_with_a_save(tmp_path):
-    model, saver, ends = nn.Linear(1, 1), Checkpoints(tmp_path), []
+    model, saver, ends = nn.Linear(1, 1), Checkpoints(tmp_path, every=Every(seconds=999)), []
     trainer = Engine(float, state={"model": model}).attach(saver)
     trainer.on(RunEnd)(ends.append)
 
