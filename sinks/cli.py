@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from sinks.checkpoints.checkpoint import Checkpoint, ranking_of
 from sinks.checkpoints.export import export_weights
 from sinks.checkpoints.store import Store
-from sinks.reports.html_report import write_report
+from sinks.reports.html_report import render_report
 from sinks.reports.summary import summarise
-from sinks.support import checks
+from sinks.support import aio, checks
 from sinks.support.console import describe_best, describe_waits, say, table_lines
 from sinks.support.files import resolve
 from sinks.support.layout import CHECKPOINTS
@@ -17,7 +17,7 @@ from sinks.support.text import brief, printable
 
 
 def show(options: argparse.Namespace) -> None:
-    run = summarise(options.run)
+    run = aio.retry(summarise, options.run)
     reason = run.ending.get("reason", run.status)
     lines = {
         "run": run.folder,
@@ -37,7 +37,7 @@ def show(options: argparse.Namespace) -> None:
 
 
 def compare(options: argparse.Namespace) -> None:
-    runs = [summarise(folder) for folder in options.runs]
+    runs = [aio.retry(summarise, folder) for folder in options.runs]
     columns = []
     for folder, run in zip(options.runs, runs, strict=True):
         column = {"": folder, "status": run.status}
@@ -54,7 +54,7 @@ def compare(options: argparse.Namespace) -> None:
 
 
 def report(options: argparse.Namespace) -> None:
-    say(printable(write_report(options.run)))
+    say(printable(aio.retry(render_report, options.run)))
 
 
 def export(options: argparse.Namespace) -> None:
@@ -75,7 +75,7 @@ def export(options: argparse.Namespace) -> None:
     target = resolve(options.output or folder / "model.safetensors")
     if target.suffix != ".safetensors":
         raise ValueError(f"The output's name must end in .safetensors; got {target.name}")
-    export_weights(checkpoint, options.module, target)
+    aio.retry(export_weights, checkpoint, options.module, target)
     say(f"Wrote step {checkpoint.step:,} to {printable(target)}  {brief(checkpoint.metrics)}")
 
 

@@ -1,11 +1,14 @@
 """Reading one checkpoint file, and making sure that it is whole."""
 
+import errno
+import os
 import pickle
+import sys
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,7 +17,11 @@ from sinks.checkpoints import shards
 from sinks.checkpoints.loading import load_weights
 from sinks.checkpoints.ranking import Places
 from sinks.checkpoints.weights import named_weights
+from sinks.support import aio
 from sinks.support.files import StrPath, resolve
+from sinks.support.platform import is_utf8
+
+T = TypeVar("T")
 
 
 class DamagedCheckpoint(ValueError):
@@ -61,23 +68,23 @@ class Checkpoint:
     def read(cls, path: StrPath) -> "Checkpoint":
         """Verify every byte of a file. Raises `DamagedCheckpoint` if that fails.
 
+        An I/O error says nothing about the file. It is retried, and then raised as it is.
+
         Args:
             path: A checkpoint's `.pt` file.
         """
         path = resolve(path)
-        if path.is_dir():
+        if aio.retry(path.is_dir):
             raise IsADirectoryError(f"{path} is a folder. Use RunFolder(folder).latest().")
         try:
-            _check_archive(path)
-            contents = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            contents = aio.retry(_read, _verified, path)
             version = contents["format"]
             if version <= Snapshot.FORMAT:
-                shards.verify(path, contents)
                 step, epoch, metrics = (contents[key] for key in ("step", "epoch", "metrics"))
                 return cls(path, step, epoch, metrics, contents.get("best", {}))
-        except (FileNotFoundError, PermissionError, MemoryError):
-            raise
         except Exception as error:  # A damaged archive fails in all sorts of ways.
+            if isinstance(error, MemoryError) or _is_io_error(error):
+                raise
             cause = f"{type(error).__name__}: {error}"
             if isinstance(error, pickle.UnpicklingError):
                 cause = "it holds objects that are not safe to load"
@@ -91,8 +98,7 @@ class Checkpoint:
 
     def load(self) -> dict[str, Any]:
         """The contents, on the CPU. `["state"]["model"]` is the plain model's state dict."""
-        contents = torch.load(self.path, map_location="cpu", weights_only=True)
-        return Snapshot.with_arrays(shards.assemble(self.path, contents))
+        return Snapshot.with_arrays(aio.retry(_read, _whole, self.path))
 
     def load_into(self, model: torch.nn.Module, name: str | None = None) -> None:
         """Load the weights that validation scored: the optimizer's average, if there is one.
@@ -127,6 +133,62 @@ class Checkpoint:
 def ranking_of(checkpoint: Checkpoint) -> Places:
     """The run's best steps by each monitor, as they stood when the checkpoint was written."""
     return checkpoint._places
+
+
+def _whole(path: Path) -> dict[str, Any]:
+    return shards.assemble(path, torch.load(path, map_location="cpu", weights_only=True))
+
+
+def _verified(path: Path) -> dict[str, Any]:
+    _check_archive(path)
+    contents: dict[str, Any] = torch.load(
+        path, map_location="cpu", weights_only=True, mmap=is_utf8(path)
+    )
+    if contents["format"] <= Snapshot.FORMAT:
+        shards.verify(path, contents)
+    return contents
+
+
+def _read(reader: Callable[[Path], T], path: Path) -> T:
+    """Call `reader`, and raise an I/O error as such, however zipfile or torch has wrapped it.
+
+    Some they drop without a trace. So a failure stands only if it comes again after a plain read
+    of the whole file has worked.
+    """
+    outside, again = sys.exception(), False
+    while True:
+        try:
+            return reader(path)
+        except BaseException as error:  # torch's error for shards is no Exception.
+            if isinstance(error, KeyboardInterrupt | SystemExit):
+                raise
+            if cause := _io_error_in(error, outside):
+                raise cause from None
+            if again:
+                raise
+        again = True
+        with path.open("rb") as file:
+            while file.read(1 << 22):
+                pass
+
+
+def _io_error_in(error: BaseException | None, outside: BaseException | None) -> OSError | None:
+    """The I/O error that led to `error`. `outside` is what the caller was handling before."""
+    while error is not None and error is not outside:
+        if isinstance(error, OSError) and _is_io_error(error):
+            return error
+        if isinstance(error, RuntimeError):  # torch's C++ code gives only the system's words.
+            for code in (errno.EIO, errno.ESTALE, errno.ENOMEM, errno.EMFILE):
+                if os.strerror(code) in str(error):
+                    return OSError(code, str(error))
+        shards_errors = [each for each, _ in getattr(error, "failures", {}).values()]
+        error = next(iter(shards_errors), error.__cause__ or error.__context__)
+    return None
+
+
+def _is_io_error(error: BaseException) -> bool:
+    """A damaged archive can make zipfile seek to an impossible place, which gives EINVAL."""
+    return isinstance(error, OSError) and error.errno not in (None, errno.EINVAL, errno.EOVERFLOW)
 
 
 def _check_archive(path: Path) -> None:

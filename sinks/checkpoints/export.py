@@ -8,6 +8,7 @@ from sinks.checkpoints.checkpoint import Checkpoint
 from sinks.checkpoints.weights import named_weights, without_averaging
 from sinks.support import checks
 from sinks.support.files import atomic_path
+from sinks.support.platform import is_utf8
 
 
 def export_weights(checkpoint: Checkpoint, module: str | None, path: Path) -> None:
@@ -35,6 +36,9 @@ def export_weights(checkpoint: Checkpoint, module: str | None, path: Path) -> No
         partial.unlink(missing_ok=True)
         partial.touch()
         mode = partial.stat().st_mode
-        safetensors.save_file(tensors, partial, metadata=notes)
+        if is_utf8(partial):
+            safetensors.save_file(tensors, partial, metadata=notes)
+        else:
+            partial.write_bytes(safetensors.save(tensors, metadata=notes))
         if partial.stat().st_mode != mode:
             partial.chmod(mode)

@@ -38,6 +38,8 @@ class Checkpoints(Watcher):
         2
     """
 
+    _fork_safe = True
+
     def __init__(
         self,
         folder: StrPath,
@@ -63,10 +65,11 @@ class Checkpoints(Watcher):
         # thread's says when to ask for a save, and the writer's which files to keep.
         self._decided: ranking.Places = {}
         self._written: ranking.Places = {}
+        self._prune_failed = False
 
     def latest(self) -> Checkpoint | None:
         """The newest whole checkpoint, or None if there is none yet. Works from any process."""
-        return self._store.latest()
+        return aio.retry(self._store.latest)
 
     def best(self, name: str | Monitor | None = None) -> Checkpoint | None:
         """The best checkpoint by a metric, or None if there is none yet.
@@ -74,7 +77,7 @@ class Checkpoints(Watcher):
         Args:
             name: The metric, or its monitor. With only one monitor, it can be left out.
         """
-        return self._store.best(name.name if isinstance(name, Monitor) else name)
+        return aio.retry(self._store.best, name.name if isinstance(name, Monitor) else name)
 
     def reset(self) -> None:
         self._decided = {}
@@ -92,7 +95,7 @@ class Checkpoints(Watcher):
                     stacklevel=2,
                 )
         if event.resumed:  # Forget the bests whose files have been deleted.
-            on_disk = self._store.files(WHOLE) | self._store.files(WEIGHTS)
+            on_disk = aio.retry(lambda: self._store.files(WHOLE) | self._store.files(WEIGHTS))
             self._decided = ranking.among(self._decided, on_disk)
         self._written = {m.name: self._decided.get(m.name, []) for m in self.monitors}
 
@@ -106,19 +109,21 @@ class Checkpoints(Watcher):
                 "or Checkpoints with trainer.detach(...). Otherwise choose another folder."
             )
         try:
-            store.lock.acquire()
-        except TimeoutError:
+            aio.retry(store.lock.acquire)
+        except TimeoutError as error:
+            if error.errno:  # The disk's own.
+                raise
             raise RuntimeError(
                 f"Another run is writing to {store.folder}. Wait for it, or choose another folder."
             ) from None
-        steps, source = store.files(WHOLE), event.resumed_from
+        steps, source = aio.retry(store.files, WHOLE), event.resumed_from
         ours = event.step in steps and (source is None or source.parent == store.folder)
         if steps and not (event.resumed and ours):
             raise FileExistsError(
                 f"{store.folder} holds another run, up to step {max(steps)}. To continue that one, "
                 "pass fit(..., resume=run.latest()). To start a new one, choose another folder."
             )
-        store.clear_after(event.step)
+        aio.retry(store.clear_after, event.step)
 
     def on_iter_end(self, event: IterEnd) -> Save | None:
         return Save() if self._clock and self._clock.at_step(event.step) else None
@@ -142,11 +147,17 @@ class Checkpoints(Watcher):
             ranking.offer(self._written, monitor, event.step, value, self._keep_best)
         store, best = self._store, ranking.ranked_steps(self._written)
         contents = {**event.contents, "best": self._written}
+        run = aio.run if event.shard_group is None else aio.once  # No rank can repeat it alone.
         if self._weights_only and event.step in best:
-            await aio.run(store.commit, WEIGHTS, without_optimizers(contents), event.shard_group)
-        await aio.run(store.commit, WHOLE, contents, event.shard_group)
+            await run(store.commit, WEIGHTS, without_optimizers(contents), event.shard_group)
+        await run(store.commit, WHOLE, contents, event.shard_group)
         if store.lock.held:  # With a sharded model every rank gets here, and one holds the lock.
-            await aio.run(self._prune, best)
+            try:
+                await aio.once(self._prune, best)
+            except OSError as error:
+                if not self._prune_failed:
+                    logger.warning("An old checkpoint stays until a later save: %s", error)
+                self._prune_failed = True
 
     def _prune(self, best: set[int]) -> None:
         newest = set(list(self._store.files(WHOLE))[: self._keep])

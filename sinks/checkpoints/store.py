@@ -1,5 +1,6 @@
 """A folder of checkpoints: naming, committing, finding and deleting them."""
 
+import errno
 import re
 import shutil
 import warnings
@@ -12,6 +13,7 @@ from torch.distributed import ProcessGroup
 
 from sinks.checkpoints import shards
 from sinks.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint, ranking_of
+from sinks.support import aio
 from sinks.support.files import PARTIAL, atomic_path, set_aside
 from sinks.support.platform import RunLock
 
@@ -102,33 +104,42 @@ class Store:
     def commit(
         self, kind: str, contents: Mapping[str, Any], shard_group: ProcessGroup | None
     ) -> None:
-        """With a `shard_group` every rank calls this, and the holder of the lock commits."""
+        """With a `shard_group` every rank calls this, and the holder of the lock commits.
+
+        Without one it is safe to repeat. With one it is a collective, and retries its last part.
+        """
         path = self.folder / f"{kind}-{contents['step']:08d}.pt"
-        if shard_group is not None:
-            contents = shards.write(path, contents, shard_group)
+        if shard_group is None:
+            self._write(path, contents)
+        else:
+            aio.retry(self._write, path, shards.write(path, contents, shard_group))
+
+    def _write(self, path: Path, contents: Mapping[str, Any]) -> None:
         if not self.lock.held:
             return
         torch.serialization.set_crc32_options(True)
         with atomic_path(path) as partial:
+            partial.touch()  # Names the cause, if the folder cannot be written at all.
             try:
                 torch.save(contents, partial)
             except RuntimeError as error:  # torch's own words for this are of no help.
                 free = shutil.disk_usage(self.folder).free / 1e6
                 raise OSError(
-                    f"Could not write {path}. Is the disk full? {free:,.0f} MB free."
+                    errno.EIO, f"Could not write {path}. Is the disk full? {free:,.0f} MB free."
                 ) from error
         self._drop_shards(path, but=shards.folder_of(path, contents))
 
     def prune(self, kind: str, keep: Collection[int]) -> None:
         for step, path in self.files(kind).items():
             if step not in keep:
-                path.unlink()  # Before its shards, so a kill leaves no checkpoint without them.
+                # Before its shards, so a kill leaves no checkpoint without them.
+                path.unlink(missing_ok=True)
                 self._drop_shards(path)
 
     def _drop_shards(self, path: Path, but: Path | None = None) -> None:
         for folder, match in self._matching(_SHARDS):
             if folder != but and path.stem == f"{match[1]}-{match[2]}":
-                shutil.rmtree(folder)
+                shutil.rmtree(folder, ignore_errors=True)  # NFS keeps a file that is open.
 
     def clear_after(self, step: int) -> None:
         """Remove what a kill left behind, and move aside checkpoints later than `step`."""
@@ -136,7 +147,7 @@ class Store:
             path.unlink()
         for folder, match in self._matching(_SHARDS):
             if not folder.with_name(f"{match[1]}-{match[2]}.pt").exists():
-                shutil.rmtree(folder)
+                shutil.rmtree(folder, ignore_errors=True)
             elif int(match[2]) > step:
                 set_aside(folder)
         for path, match in self._matching(_FILE):

@@ -2,13 +2,141 @@
 
 import csv
 import io
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable, Sequence
+from decimal import Decimal
+from pathlib import Path
+from typing import BinaryIO
 
+from sinks.logs.earlier_rows import LoggedRow
 from sinks.logs.file_log import FileLog
-from sinks.logs.metric_log import Row
-from sinks.support import aio
-from sinks.support.files import atomic_path
+from sinks.logs.metric_log import ROW_KEYS, Row
+from sinks.logs.row_file import Line, RowFile
+from sinks.support.spreadsheet import Sheet, find_columns
 from sinks.support.text import escape_formula, printable
+
+_GROUPED = re.compile(r"\d{1,3}(\D\d{3})+")  # A whole number like 12,000.
+SPREADSHEET_DIGITS = range(6, 16)
+"""How many digits a spreadsheet leaves of a long number, unless it is told otherwise."""
+
+
+class CsvFile(RowFile):
+    """A file that a spreadsheet saved is extended in the way that it was saved."""
+
+    PLAIN = re.compile(rb'([a-z_]+),(\d+),\d+(?:,[^"\r\n]*)?\n')
+    _titles: Sequence[str] = ()
+    _sheet: Sheet | None = None
+    """The way in which a person saved the file, without its rows."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._names: dict[str, str] = {}
+        """Each name that this run has written, with the title for it."""
+        self._columns: dict[str, int] = {}
+
+    def column(self, name: str) -> str:
+        if name not in self._columns:
+            self._match([name])
+        return self._titles[self._columns[name]] if name in self._columns else name
+
+    def _match(self, names: Iterable[str]) -> None:
+        self._names |= {name: printable(name) for name in names}
+        found = find_columns(self._titles, self._names.values())
+        self._columns = {name: found[t] for name, t in self._names.items() if t in found}
+
+    def _set_titles(self, titles: Sequence[str], sheet: Sheet | None) -> None:
+        self._titles, self._sheet = titles, sheet
+        self._match(ROW_KEYS)
+
+    def _read_header(self, file: BinaryIO) -> bool:
+        header = file.readline().decode(errors="replace")
+        plain = re.fullmatch(r"event,step,epoch(,[^\r\ufffd]*)?\n", header) is not None
+        self._set_titles(next(csv.reader([header])) if plain else (), None)
+        return plain
+
+    def _parse(self, line: bytes) -> LoggedRow | None:
+        try:
+            return self._row(next(csv.reader([line.decode()])))
+        except (ValueError, csv.Error):
+            return None
+
+    def _row(self, cells: list[str]) -> LoggedRow | None:
+        cells = [cell.strip().removeprefix("'").replace("−", "-") for cell in cells]
+        try:
+            kind, step, epoch = (cells[self._columns[name]] for name in ROW_KEYS)
+            step = re.sub(r"\D", "", step) if _GROUPED.fullmatch(step) else step
+            row = LoggedRow(kind.lower(), int(float(step.replace(",", "."))), {}, {})
+        except (ValueError, LookupError, OverflowError):
+            return None
+        mark, shown = self._sheet.mark if self._sheet else ".", {}
+        for title, cell in zip(self._titles, cells, strict=False):
+            try:
+                number = Decimal(cell.replace(".", "?").replace(",", ".") if mark == "," else cell)
+                row.values[title] = float(number)
+            except (ArithmeticError, ValueError):  # A blank, or text.
+                continue
+            _, digits, exponent = number.as_tuple()
+            if isinstance(exponent, int):
+                shown[title] = len(digits), 0.6 * float(f"1e{exponent}")
+        short = self._sheet and all(n < SPREADSHEET_DIGITS.stop for n, _ in shown.values())
+        for title, (length, rounding) in shown.items():
+            if short or length in SPREADSHEET_DIGITS:
+                row.rounding[title] = rounding
+        return row if kind and epoch else None
+
+    def _filter(self, data: bytes, keeps: Callable[[Line], bool]) -> bytes:
+        sheet = Sheet(data, [*dict.fromkeys([*ROW_KEYS, *self._names.values()])])
+        if not sheet.titles:
+            self._set_titles((), None)
+            return b""
+        if len(find_columns(sheet.titles, ROW_KEYS)) < len(ROW_KEYS):
+            raise ValueError(f"it lacks one of the columns {ROW_KEYS}")
+        ours = [title for title in sheet.titles if "/" in title]
+        sheet.find_mark(ours, self._sheet.mark if self._sheet else None)
+        self._set_titles(sheet.titles, sheet)
+        last = None if sheet.ended or not sheet.body else sheet.body[-1]
+        sheet.body = [
+            record
+            for record in sheet.body
+            if not "".join(record.cells).strip()
+            or keeps(Line(record.text, self._row(record.cells), record is not last))
+        ]
+        sheet.blank_end = []
+        data, sheet.body = sheet.to_bytes(), []
+        return data
+
+    def _encode(self, rows: list[Row]) -> bytes:
+        names = dict.fromkeys(name for row in rows for name in row)
+        if names.keys() - self._columns.keys():
+            self._match(names)
+            added = dict.fromkeys(self._names[n] for n in names if n not in self._columns)
+            if added:
+                self._widen(list(added))
+        table = []
+        for row in rows:
+            cells: list[object] = [""] * len(self._titles)
+            for name, value in row.items():
+                cells[self._columns[name]] = value
+            table.append(cells)
+        return self._sheet.encode_rows(table) if self._sheet else _plain(table)
+
+    def _widen(self, added: list[str]) -> None:
+        """Rewrite the file with more columns."""
+        if self._sheet:
+            sheet = Sheet(self._read(), ROW_KEYS)
+            sheet.mark = self._sheet.mark
+            sheet.add_columns(added)
+            self._replace(sheet.to_bytes())
+            sheet.body = []
+            self._set_titles(sheet.titles, sheet)
+            return
+        titles = [*self._titles, *map(escape_formula, added)]
+        with self._rewriting() as new, self.path.open("rb") as old:
+            old.readline()
+            new.write(_plain([titles]))
+            while block := old.read(1 << 18):  # No cell holds a newline, so each one ends a row.
+                new.write(block.replace(b"\n", b"," * len(added) + b"\n"))
+        self._set_titles(titles, None)
 
 
 class CsvLog(FileLog):
@@ -25,60 +153,10 @@ class CsvLog(FileLog):
         >>> result = trainer.attach(CsvLog("log.csv")).fit(train_loader, epochs=2, evals=evals)
     """
 
-    def _read_header(self) -> int:
-        header = b""
-        if self.path.is_file():
-            with self.path.open("rb") as file:
-                header = file.readline()
-        if not self._rows and not header.startswith(b"event,step,epoch"):
-            header = b""
-        self._titles = next(csv.reader([header.decode("utf-8-sig")])) if header else []
-        self._columns: dict[str, int] = {}
-        return len(header)
-
-    def _decode(self, line: bytes) -> Row:
-        try:  # A line from before the header grew has fewer cells.
-            return dict(zip(self._titles, next(csv.reader([line.decode()])), strict=False))
-        except csv.Error as error:
-            raise ValueError(error) from error
-
-    def _column(self, name: str) -> str:
-        known = self._columns.get(name)
-        return escape_formula(printable(name)) if known is None else self._titles[known]
-
-    async def write(self, rows: list[Row]) -> None:
-        before = len(self._titles)
-        for name in dict.fromkeys(name for row in rows for name in row):
-            if name not in self._columns:
-                title = self._column(name)
-                if title not in self._titles:
-                    self._titles.append(title)
-                self._columns[name] = self._titles.index(title)
-        if len(self._titles) > before:
-            await self._close_file()
-            await aio.run(self._widen, len(self._titles) - before)
-        table = []
-        for row in rows:
-            cells = [""] * len(self._titles)
-            for name, value in row.items():
-                cells[self._columns[name]] = value
-            table.append(cells)
-        await self._append(_encode(table), len(rows))
-
-    def _widen(self, added: int) -> None:
-        """Rewrite the file with more columns. No cell holds a newline, so each one ends a row."""
-        with (
-            atomic_path(self.path) as partial,
-            partial.open("wb") as new,
-            self.path.open("rb") as old,
-        ):
-            old.readline()
-            new.write(_encode([self._titles]))
-            while block := old.read(1 << 18):
-                new.write(block.replace(b"\n", b"," * added + b"\n"))
+    _format = CsvFile
 
 
-def _encode(table: Iterable[list[str]]) -> bytes:
+def _plain(table: Iterable[Iterable[object]]) -> bytes:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(table)
     return text.getvalue().encode()

@@ -1,7 +1,7 @@
 """The rows that a resume cuts from a log, kept in a file until their steps have been redone.
 
-The file is `.NAME.redo` beside the log. It has one line of JSON, and then the log's own lines. It
-outlives a second crash, so the next resume can go on comparing with it.
+The file is `.NAME.redo` beside the log. It has a header and then the rows, each as a line of JSON.
+It outlives a second crash, so the next resume can go on comparing with it.
 """
 
 import contextlib
@@ -9,9 +9,9 @@ import itertools
 import json
 import shutil
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 from sinks.support import aio
 from sinks.support.files import atomic_path
@@ -23,6 +23,8 @@ class LoggedRow(NamedTuple):
     kind: str
     step: int
     values: dict[str, float]
+    rounding: dict[str, float]
+    """For the values that a spreadsheet may have rounded, how far off they can be."""
 
 
 class Header(TypedDict):
@@ -33,38 +35,32 @@ class Header(TypedDict):
 
 
 class EarlierRows:
-    """For a log's own thread. It holds at most `BATCH_LINES` rows in memory.
+    """For a log's own thread. It holds at most `BATCH_LINES` rows in memory."""
 
-    `parse` gives the row of a line, or None if the line is torn or damaged. The rows end there.
-    """
-
-    def __init__(self, log: Path, parse: Callable[[bytes], LoggedRow | None]) -> None:
-        self._path, self._parse = log.with_name(f".{log.name}.redo"), parse
+    def __init__(self, log: Path) -> None:
+        self._path = log.with_name(f".{log.name}.redo")
         self._batch: deque[LoggedRow] = deque()
         self._offset: int | None = None
         self.header: Header = {"after": 0, "total_steps": None}
 
-    def keep(self, tail: BinaryIO, header: Header) -> None:
-        """Take the rest of the log, `tail`, before it is cut.
+    def keep(self, tail: Iterable[LoggedRow | None], header: Header) -> None:
+        """Take the rest of the log, `tail`, before it is cut. None, for a damaged line, ends it.
 
         A file that an unfinished comparison left agrees with the log and reaches further. So it
         stays, and only what comes before its start is taken from the log.
         """
         kept = self._read_header()
         if kept is None or kept["after"] > header["after"]:
-            first = tail.readline()
-            if not first:
+            rows = iter(tail)
+            if (first := next(rows, None)) is None:
                 return
             with atomic_path(self._path) as partial, partial.open("wb") as new:
                 new.write(json.dumps(header).encode() + b"\n")
-                if kept is None:
-                    new.write(first)
-                    shutil.copyfileobj(tail, new)
-                else:
-                    for line in itertools.chain([first], tail):
-                        if (row := self._parse(line)) is None or row.step > kept["after"]:
-                            break
-                        new.write(line)
+                for row in itertools.chain([first], rows):
+                    if row is None or (kept and row.step > kept["after"]):
+                        break
+                    new.write(json.dumps(row).encode() + b"\n")
+                if kept:
                     with self._path.open("rb") as old:
                         old.readline()
                         shutil.copyfileobj(old, new)
@@ -90,14 +86,17 @@ class EarlierRows:
         self._batch.popleft()
 
     def _read_batch(self, offset: int) -> None:
-        self._offset = None
-        with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
+        rows, following = [], None
+        with (
+            contextlib.suppress(FileNotFoundError, ValueError, TypeError),
+            self._path.open("rb") as file,
+        ):
             file.seek(offset)
-            for _ in range(BATCH_LINES):
-                if (row := self._parse(file.readline())) is None:
-                    return
-                self._batch.append(row)
-            self._offset = file.tell()
+            for _ in range(BATCH_LINES):  # The file's end, or damage, ends this with an error.
+                rows.append(LoggedRow(*json.loads(file.readline())))
+            following = file.tell()
+        self._batch += rows
+        self._offset = following
 
     def discard(self) -> None:
         self._path.unlink(missing_ok=True)

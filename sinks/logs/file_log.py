@@ -1,28 +1,28 @@
 """Base for logs of one row a line, which a resume cuts back to its checkpoint."""
 
-import os
-import shutil
+import contextlib
+import dataclasses
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
-
-from aiofiles.threadpool.binary import AsyncFileIO
+from typing import Any, ClassVar
 
 from engine import Closed, EpochEnd, IterEnd, RunEnd, RunStart, ValEnd
-from sinks.logs.earlier_rows import EarlierRows, LoggedRow
-from sinks.logs.metric_log import ROW_KEYS, MetricLog, Row
+from sinks.logs.earlier_rows import EarlierRows
+from sinks.logs.metric_log import MetricLog, Row
 from sinks.logs.redone import RedoneSteps
+from sinks.logs.row_file import Reach, RowFile
 from sinks.logs.verdict import Verdict, announce
 from sinks.support import aio
+from sinks.support.appending import LogCalls
 from sinks.support.console import logger
-from sinks.support.files import StrPath, resolve, set_aside
+from sinks.support.files import StrPath, resolve
 
 PROGRESS_SECONDS = 5.0
 """How often an unfinished comparison reports how far it has come."""
 
 
 class FileLog(MetricLog):
-    """A log whose saved state counts the rows in its file.
+    """A log whose saved state counts the rows in its file, and says how far they reach.
 
     `state_dict` syncs the file. The engine calls it on this log's own thread, after the rows that
     precede the checkpoint, and the checkpoint waits for the answer. So no checkpoint is ever ahead
@@ -34,6 +34,9 @@ class FileLog(MetricLog):
     The rows that a resume cuts are compared with the steps as they are made again.
     """
 
+    _fork_safe = True
+    _format: ClassVar[type[RowFile]]
+
     def __init__(self, path: StrPath, **options: Any) -> None:
         super().__init__(**options)
         self.path = resolve(path)
@@ -41,7 +44,9 @@ class FileLog(MetricLog):
             raise IsADirectoryError(f"{type(self).__name__} takes a file, and {path} is a folder")
         self.name, self.outputs = self.path.name, (self.path,)
         self._rows, self._rows_known = 0, False
-        self._file: AsyncFileIO | None = None
+        self._reach = Reach()
+        self._file: RowFile | None = None
+        self._calls = LogCalls(may_lose=options.get("errors") == "warn")
         self._total_steps: int | None = None
         """The length of the run that made the latest step."""
         self._planned_steps: int | None = None
@@ -51,88 +56,43 @@ class FileLog(MetricLog):
 
     async def on_run_start(self, event: RunStart) -> None:
         await super().on_run_start(event)
-        earlier, self._planned_steps = EarlierRows(self.path, self._parse), event.total_steps
-        after = await aio.run(self._prepare, event.resumed and self._rows_known, earlier)
-        self._file, self._rows_known = await aio.open_to_append(self.path), True
+        file, earlier = self._format(self.path), EarlierRows(self.path)
+        self._planned_steps = event.total_steps
+        after = await aio.run(self._prepare, file, event.resumed and self._rows_known, earlier)
+        self._file, self._rows_known = file, True
         # A subclass's own `write` may change the values, as by rounding them.
         if event.resumed and self.write.__module__.startswith("sinks."):
-            self._redone = redone = RedoneSteps(event, earlier, self._column, self._drops_steps())
+            self._redone = redone = RedoneSteps(event, earlier, file.column, self._drops_steps())
             await redone.begin(self._open_window(), after)
             await self._report(redone)
 
-    def _prepare(self, continues: bool, earlier: EarlierRows) -> int:
+    def _prepare(self, file: RowFile, continues: bool, earlier: EarlierRows) -> int:
         """Cut the file back to the checkpoint if this run continues it, or else move it aside.
 
         Returns the step of the last `iter_end` row that is left, or 0.
         """
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        if not continues:
-            self._rows, self._total_steps = 0, None
-            if self.path.is_file() and self.path.stat().st_size:
-                set_aside(self.path)
         if not (continues and self.path.is_file()):
             earlier.discard()
-        start = self._read_header()
-        return self._rewind(start, earlier) if self.path.is_file() or self._rows else 0
-
-    def _read_header(self) -> int:
-        """Returns the offset of the first row."""
-        return 0
-
-    def _decode(self, line: bytes) -> Row:
-        """The cells of one whole line, by their columns. Raises `ValueError` if it is no row."""
-        raise NotImplementedError
-
-    def _column(self, name: str) -> str:
-        """The name under which the file holds a metric."""
-        return name
-
-    def _parse(self, line: bytes) -> LoggedRow | None:
-        try:
-            cells = self._decode(line) if line.endswith(b"\n") else {}
-            kind, step = cells["event"], int(cells["step"])
-        except (ValueError, LookupError, TypeError):
-            return None
-        values = {}
-        for name, cell in cells.items():
-            try:
-                if name not in ROW_KEYS:
-                    values[name] = float(cell)
-            except (ValueError, TypeError):  # A blank, or text that a subclass has added.
-                pass
-        return LoggedRow(str(kind), step, values)
-
-    def _rewind(self, end: int, earlier: EarlierRows) -> int:
-        """Remove the rows that were written after the checkpoint.
-
-        A single one is the last partial window, which will be written again. If there are more,
-        they are kept in `NAME.cut`.
-        """
-        self.path.touch()
-        with self.path.open("r+b") as file:
-            file.seek(end)
-            found, last_window = 0, b""
-            while found < self._rows and (line := file.readline()).endswith(b"\n"):
-                found, end = found + 1, end + len(line)
-                if b"iter_end" in line[:24]:
-                    last_window = line
-            after = row.step if (row := self._parse(last_window)) else 0
-            file.seek(end)
-            earlier.keep(file, {"after": after, "total_steps": self._total_steps})
-            file.seek(end)
-            if file.readline() and file.readline():
-                file.seek(end)
-                with self.path.with_name(f"{self.path.name}.cut").open("ab") as kept:
-                    shutil.copyfileobj(file, kept)
-                    kept.write(b"\n")
-            file.truncate(end)
+        if not continues:
+            self._rows, self._reach, self._total_steps = 0, Reach(), None
+            file.start()
+            return 0
+        reach = self._reach if self._rows and self._reach.kinds else None
+        found, self._reach, after = file.rewind(self._rows, reach, earlier, self._total_steps)
         if found < self._rows:
             logger.warning(
                 "%s has %d of the %d rows written before this checkpoint. It goes on from there.",
                 *(self.path, found, self._rows),
             )
-            self._rows = found
+        self._rows = found
         return after
+
+    async def write(self, rows: list[Row]) -> None:
+        self._file = self._file or self._format(self.path)
+        await self._calls.write(self._file.add, rows)
+        self._rows += len(rows)
+        for row in rows:
+            self._reach.add(row.get("event"), row.get("step"))
 
     async def on_iter_end(self, event: IterEnd) -> None:
         self._total_steps = self._planned_steps
@@ -174,19 +134,11 @@ class FileLog(MetricLog):
         if verdict["difference"]:  # Last, since a warning can be set to raise.
             announce(verdict["difference"], redone.start)
 
-    async def _append(self, lines: bytes, rows: int) -> None:
-        self._file = self._file or await aio.open_to_append(self.path)
-        await aio.append(self._file, lines)
-        self._rows += rows
-
-    async def _close_file(self) -> None:
-        file, self._file = self._file, None
-        if file:
-            await file.close()
-
     async def on_run_end(self, event: RunEnd) -> None:
         await super().on_run_end(event)
-        await self._close_file()
+        if self._file:  # An edit since the last row may have dropped some.
+            with contextlib.suppress(OSError):
+                await self._calls.write(self._file.add, [])
         redone, self._redone = self._redone, None
         if redone:
             await self._report(redone)
@@ -194,15 +146,15 @@ class FileLog(MetricLog):
                 await aio.run(redone.rows.discard)
 
     def on_closed(self, event: Closed) -> None:
-        self._file, self._rows_known = None, False  # After a failure, this closes the file.
+        self._file, self._rows_known = None, False
         self._redone = None
 
     def state_dict(self) -> dict[str, Any]:
         if self._file:
-            os.fsync(self._file.fileno())
+            self._calls.sync(self._file.sync)
         state = super().state_dict()
         if self._rows_known:
-            state["rows"] = self._rows
+            state["rows"], state["reach"] = self._rows, dataclasses.asdict(self._reach)
             if self._total_steps is not None:
                 state["total_steps"] = self._total_steps
         return state
@@ -210,4 +162,5 @@ class FileLog(MetricLog):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._rows, self._rows_known = state.get("rows", 0), "rows" in state
+        self._reach = Reach(**state.get("reach", {}))
         self._total_steps = state.get("total_steps")

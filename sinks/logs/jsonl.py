@@ -1,12 +1,51 @@
 """Rows as JSON Lines: writing them, and reading them back."""
 
+import contextlib
+import io
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
+from typing import IO
 
+from sinks.logs.earlier_rows import LoggedRow
 from sinks.logs.file_log import FileLog
-from sinks.logs.metric_log import Row
+from sinks.logs.metric_log import ROW_KEYS, Row
+from sinks.logs.row_file import Line, RowFile
 from sinks.support.files import StrPath, resolve
 from sinks.support.text import to_json
+
+
+class JsonlFile(RowFile):
+    """A file that an editor saved becomes strict JSON Lines again: UTF-8, LF, no blank lines."""
+
+    PLAIN = re.compile(rb'\{"event": "(\w+)", "step": (\d+),.*\}\n')
+
+    def _encode(self, rows: list[Row]) -> bytes:
+        # One encoder call is faster than one a row. Its list is then split between the rows: that
+        # text cannot occur inside a name, where the quotes would be escaped.
+        return to_json(rows)[1:-1].replace(b'}, {"event": ', b'}\n{"event": ') + b"\n"
+
+    def _parse(self, line: bytes | str) -> LoggedRow | None:
+        try:
+            cells = json.loads(line)
+            row = LoggedRow(str(cells["event"]), int(cells["step"]), {}, {})
+        except (ValueError, LookupError, TypeError):
+            return None
+        for name in cells.keys() - ROW_KEYS:
+            with contextlib.suppress(ValueError, TypeError):  # Text that a subclass has added.
+                row.values[name] = float(cells[name])
+        return row
+
+    def _filter(self, data: bytes, keeps: Callable[[Line], bool]) -> bytes:
+        lines = []
+        for text in filter(str.strip, _as_text(io.BytesIO(data))):
+            row = self._parse(text)  # A torn line is no JSON.
+            lines.append(Line(text.strip(), row, row is not None or text.endswith("\n")))
+        ended = [line.text for line in lines if line.ended]
+        if ended and not any(text[0] + text[-1] == "{}" for text in ended):
+            raise ValueError("none of its lines is a row")
+        text = "".join(f"{line.text}\n" for line in lines if keeps(line))
+        return text.encode(errors="replace")
 
 
 class JsonlLog(FileLog):
@@ -23,24 +62,28 @@ class JsonlLog(FileLog):
         >>> result = trainer.attach(log).fit(train_loader, epochs=2, evals=evals)
     """
 
-    async def write(self, rows: list[Row]) -> None:
-        # One encoder call is faster than one a row. Its list is then split between the rows: that
-        # text cannot occur inside a name, where the quotes would be escaped.
-        lines = to_json(rows)[1:-1].replace(b'}, {"event": ', b'}\n{"event": ')
-        await self._append(lines + b"\n", len(rows))
-
-    def _decode(self, line: bytes) -> Row:
-        return dict(json.loads(line))
+    _format = JsonlFile
 
 
 def read_rows(path: StrPath) -> Iterator[Row]:
     """The rows of a log, which may be live or end in a torn line. "nan" and "inf" stay text."""
-    with resolve(path).open("rb") as file:
+    with resolve(path).open("rb") as binary, _as_text(binary) as file:
         while lines := file.readlines(1 << 20):
-            if not lines[-1].endswith(b"\n"):
-                lines.pop()
+            if torn := not lines[-1].endswith("\n"):
+                try:
+                    json.loads(lines[-1])
+                except ValueError:
+                    lines.pop()
             try:
-                rows = json.loads(b"[%s]" % b",".join(line for line in lines if line.strip()))
+                rows = json.loads(f"[{','.join(filter(str.strip, lines))}]")
             except ValueError as error:
                 raise ValueError(f"{path} is damaged, or was not written by JsonlLog") from error
             yield from rows
+            if torn:  # A live run may add the rest of that line now.
+                return
+
+
+def _as_text(file: IO[bytes]) -> IO[str]:
+    encoding = json.detect_encoding(file.read(4))
+    file.seek(0)
+    return io.TextIOWrapper(file, encoding, errors="replace")

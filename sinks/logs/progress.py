@@ -1,7 +1,8 @@
 """What a person sees while a run goes on."""
 
+import contextlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from itertools import islice
 from time import monotonic
@@ -9,7 +10,7 @@ from time import monotonic
 from engine import Closed, EpochEnd, IterEnd, RunEnd, RunStart, ValBatch, ValEnd
 from sinks.control.monitor import Bests, Monitor
 from sinks.support import checks
-from sinks.support.console import describe_best, describe_waits, say, table_lines
+from sinks.support.console import describe_best, describe_waits, output_failed, say, table_lines
 from sinks.support.text import brief, printable
 
 with checks.keeping_random_state():
@@ -29,7 +30,8 @@ class Progress:
     """A bar, a table row for each epoch and validation, and a closing summary.
 
     Piped or in a notebook, it prints plain lines. It draws in the background and may skip frames.
-    The summary is printed on the training thread, once the run is over.
+    The summary is printed on the training thread, once the run is over. If the output is closed, it
+    warns once and the run goes on.
 
     Args:
         best: A `Monitor`, or several. The summary gives the best value of each.
@@ -39,6 +41,9 @@ class Progress:
         >>> progress = Progress(best=Monitor("val/acc", "max"))
         >>> result = trainer.attach(progress).fit(train_loader, epochs=2, evals=evals)
     """
+
+    _fork_safe = True
+    _expendable = True
 
     def __init__(self, *, best: Monitor | Iterable[Monitor] = ()) -> None:
         self._bests = Bests(best)
@@ -55,10 +60,11 @@ class Progress:
         if event.resumed:
             say(f"Resuming at step {event.step:,}, in epoch {event.epoch}.")
         # In a notebook rich would draw HTML, which is not safe from a background thread.
-        console = Console(file=sys.stdout, force_jupyter=False)
-        if console.is_interactive and sys.stdout.isatty():
-            self._live = Live(console=console, auto_refresh=False, transient=True)
-            self._live.start()
+        with self._drawing():
+            console = Console(file=sys.stdout, force_jupyter=False)
+            if console.is_interactive and sys.stdout.isatty():
+                self._live = Live(console=console, auto_refresh=False, transient=True)
+                self._live.start()
 
     async def on_iter_end(self, event: IterEnd) -> None:
         self._latest, self._validating = event, None
@@ -82,14 +88,15 @@ class Progress:
         rate = (step.step - self._start.step) / (now - self._began)
         parts = [f"epoch {step.epoch}", f"step {step.step:,}" + (f"/{total:,}" if total else "")]
         parts.append(f"{rate:,.0f} steps/s" if rate >= 10 else f"{rate:.2g} steps/s")
-        if total:
+        if total and rate > 0:
             parts.append(f"{timedelta(seconds=round(max(total - step.step, 0) / rate))} left")
         if batch := self._validating:
             parts.append(printable(f"{batch.split} batch {batch.batch}/{batch.batches or '?'}"))
         else:
             parts.append(brief(dict(islice(step.metrics.items(), SHOWN_METRICS))))
         if self._live:
-            self._live.update(_bar(step.step, total, "  ".join(parts)), refresh=True)
+            with self._drawing():
+                self._live.update(_bar(step.step, total, "  ".join(parts)), refresh=True)
         else:
             say("  ".join(parts))
 
@@ -105,12 +112,13 @@ class Progress:
         columns = self._columns if cells.keys() <= set(self._columns) else list(cells)
         header, row = table_lines([columns, [cells.get(c, "") for c in columns]], "right", 9)
         console = self._live.console
-        if cell_len(header) > console.width:
-            row = plain
-        elif columns != self._columns:
-            self._columns = columns
-            console.print(Text(header, "bold"))
-        console.print(Text(row), soft_wrap=True)
+        with self._drawing():
+            if cell_len(header) > console.width:
+                row = plain
+            elif columns != self._columns:
+                self._columns = columns
+                console.print(Text(header, "bold"))
+            console.print(Text(row), soft_wrap=True)
 
     def on_run_end(self, event: RunEnd) -> None:
         if not self._started:
@@ -133,10 +141,19 @@ class Progress:
         self._stop_drawing()
         self._started = False
 
+    @contextlib.contextmanager
+    def _drawing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            self._stop_drawing()
+            output_failed(error)
+
     def _stop_drawing(self) -> None:
-        if self._live:
-            self._live.stop()
-            self._live = None
+        live, self._live = self._live, None
+        if live:
+            with self._drawing():
+                live.stop()
 
 
 def _bar(done: int, total: int | None, words: str) -> Table | Text:

@@ -88,10 +88,11 @@ class RedoneSteps:
         """Each value of the row must be in one of `now`. The rates come first: they are a cause."""
         verified = False
         for name, value in now[0].items():
-            before = row.values.get(self._column(name))
+            before = row.values.get(column := self._column(name))
             if before is None or "time" in name.split("/"):
                 continue
-            if any(name in each and _same(before, each[name]) for each in now):
+            rounding = row.rounding.get(column, 0.0)
+            if any(name in each and _same(before, each[name], rounding) for each in now):
                 verified = verified or not is_rate(name)
                 continue
             if certain or is_rate(name):
@@ -123,5 +124,5 @@ def _copy(sums: Sums) -> Sums:
     return {name: list(pair) for name, pair in sums.items()}
 
 
-def _same(one: float, other: float) -> bool:
-    return one == other or (math.isnan(one) and math.isnan(other))
+def _same(one: float, other: float, rounding: float) -> bool:
+    return one == other or abs(one - other) <= rounding or (math.isnan(one) and math.isnan(other))

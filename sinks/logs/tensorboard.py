@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping
 from itertools import chain, repeat
 from typing import Any
 
-from engine import RunStart, pause
+from engine import Closed, RunStart, pause
 from sinks.logs.metric_log import ROW_KEYS, MetricLog, Row, is_rate
 from sinks.support import aio, checks
+from sinks.support.appending import AppendFile, LogCalls
 from sinks.support.files import StrPath, resolve
-from sinks.support.platform import fsync
 
 
 class TensorBoardLog(MetricLog):
@@ -30,6 +30,8 @@ class TensorBoardLog(MetricLog):
         >>> result = trainer.attach(log).fit(train_loader, epochs=2, evals=evals)
     """
 
+    _fork_safe = True
+
     def __init__(self, folder: StrPath, **options: Any) -> None:
         super().__init__(**options)
         self._proto = checks.optional("tensorboard.compat.proto.event_pb2", "tensorboard")
@@ -37,7 +39,8 @@ class TensorBoardLog(MetricLog):
         self._folder = resolve(folder)
         self.name, self.outputs = self._folder.name, (self._folder,)
         self._sizes: dict[str, int] = {}
-        self._current = ""
+        self._file: AppendFile | None = None
+        self._calls = LogCalls(may_lose=options.get("errors") == "warn")
 
     async def on_run_start(self, event: RunStart) -> None:
         await super().on_run_start(event)
@@ -45,13 +48,10 @@ class TensorBoardLog(MetricLog):
             self._sizes = {}
         await aio.run(self._rewind)
         # A new file with a start marker, which tells a running TensorBoard to forget later steps.
-        self._current = f"events.out.tfevents.{time.time():.6f}.trainbus"
-        self._sizes[self._current] = 0
+        self._file = None
         marker = self._proto.SessionLog(status=self._proto.SessionLog.START)
-        version = self._proto.Event(wall_time=time.time(), file_version="brain.Event:2")
         start = self._proto.Event(wall_time=time.time(), step=event.step + 1, session_log=marker)
-        await self._append([version, start])
-        await aio.fsync(self._folder)
+        await self._append([start])
 
     def _rewind(self) -> None:
         """Cut the event files back to the sizes that the checkpoint recorded."""
@@ -84,16 +84,30 @@ class TensorBoardLog(MetricLog):
             writer.write(event.SerializeToString())  # Its checksum is computed in pure Python.
             if number % 20 == 0:
                 await pause()
-        file = await aio.open_to_append(self._folder / self._current)
-        try:
-            await aio.append(file, records.getvalue())
-        finally:
-            await file.close()
-        self._sizes[self._current] += records.tell()
+        await self._calls.write(self._add, records.getvalue())
+
+    def _add(self, records: bytes) -> None:
+        """If somebody has moved, deleted or changed the event file, a new one takes over."""
+        if not (self._file and self._file.is_intact()):
+            file = AppendFile(self._folder / f"events.out.tfevents.{time.time():.6f}.trainbus")
+            file.adopt()
+            self._file = file
+        version = io.BytesIO()
+        if not self._file.size:
+            event = self._proto.Event(wall_time=time.time(), file_version="brain.Event:2")
+            self._framing.RecordWriter(version).write(event.SerializeToString())
+        self._file.append(version.getvalue() + records)
+        self._sizes[self._file.path.name] = self._file.size
+
+    def _sync(self) -> None:
+        if self._file and self._file.is_intact():
+            self._file.sync()
+
+    def on_closed(self, event: Closed) -> None:
+        self._file = None
 
     def state_dict(self) -> dict[str, Any]:
-        if self._sizes.get(self._current):
-            fsync(self._folder / self._current)
+        self._calls.sync(self._sync)
         return {**super().state_dict(), "sizes": self._sizes}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

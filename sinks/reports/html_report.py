@@ -20,15 +20,29 @@ from numpy.typing import NDArray
 
 from sinks.logs.metric_log import is_rate
 from sinks.reports.summary import Curve, Summary, summarise
-from sinks.support import checks
+from sinks.support import aio, checks
+from sinks.support.console import logger
 from sinks.support.files import StrPath, atomic_write
 from sinks.support.layout import PREDICTIONS, REPORT
+from sinks.support.text import printable
 
 MAX_CHARTS, MAX_POINTS = 24, 600
 SAMPLES, MOMENTS = 4, 6
+MAX_DRAWN = 1e100
+"""Larger values are drawn in a larger unit, since matplotlib overflows near the float limit."""
 
 
-def write_report(folder: StrPath) -> Path:
+def write_report(folder: StrPath) -> None:
+    """`render_report` for the end of a run, which a picture must not fail."""
+    try:
+        aio.retry(render_report, folder)
+    except Exception as error:
+        logger.warning(
+            "The report on %s was not written: %r. `trainbus report` tries again.", folder, error
+        )
+
+
+def render_report(folder: StrPath) -> Path:
     """Render `report.html` into a run folder, and return its path."""
     run = summarise(folder)
     attempts, total = run.record["attempts"], sum(run.waits.values()) or 1.0
@@ -78,16 +92,23 @@ def _chart(figures: ModuleType, title: str, curves: dict[str, Curve], run: Summa
     figure = figures.Figure(figsize=(4.4, 2.9))
     axes = figure.add_axes((0.17, 0.16, 0.8, 0.73))
     lines = []
+    sizes = np.abs(np.concatenate([values for _, values in curves.values()]))
+    largest, unit = sizes[np.isfinite(sizes)].max(initial=0), 1.0
+    if largest > MAX_DRAWN:
+        unit = 10.0 ** int(np.log10(largest))
+        title = f"{title} (× {unit:.0e})"
     for name, curve in curves.items():
-        steps, values = _thinned(curve)
+        steps, values = _thinned(curve, unit)
         lines += axes.plot(steps, values, marker="." if len(steps) < 40 else None, linewidth=1.3)
         if best := run.bests.get(name):
-            axes.plot(best["step"], best[name], "*", color="#c0392b", markersize=11)
-    axes.set_title(title, parse_math=False, fontsize=11)
+            axes.plot(best["step"], best[name] / unit, "*", color="#c0392b", markersize=11)
+    axes.set_title(printable(title), parse_math=False, fontsize=11)
     axes.set_xlabel("step")
     axes.grid(alpha=0.25)
     axes.locator_params(axis="x", nbins=5)
-    for text in axes.legend(lines, [f" {name}" for name in curves], fontsize=8).get_texts():
+    for text in axes.legend(
+        lines, [f" {printable(name)}" for name in curves], fontsize=8
+    ).get_texts():
         text.set_parse_math(False)
     image = io.BytesIO()
     with checks.optional("matplotlib", "report").rc_context({"svg.fonttype": "none"}):
@@ -95,9 +116,9 @@ def _chart(figures: ModuleType, title: str, curves: dict[str, Curve], run: Summa
     return base64.b64encode(image.getvalue()).decode()
 
 
-def _thinned(curve: Curve) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+def _thinned(curve: Curve, unit: float = 1.0) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
     """At most MAX_POINTS points, each the mean of a stretch of the curve."""
-    steps, values = np.array(curve[0]), np.array(curve[1])
+    steps, values = np.array(curve[0]), np.array(curve[1]) / unit
     starts = np.unique(np.linspace(0, len(steps), MAX_POINTS, endpoint=False).astype(int))
     ends = np.append(starts[1:], len(steps))
     with np.errstate(invalid="ignore", over="ignore"):

@@ -32,6 +32,8 @@ class Predictions:
         >>> result = trainer.fit(train_loader, epochs=1, evals={"val": Eval(val_loader, predict)})
     """
 
+    _fork_safe = True
+
     def __init__(self, template: StrPath) -> None:
         template = os.fspath(template)
         try:

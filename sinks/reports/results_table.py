@@ -10,11 +10,11 @@ from typing import Any
 
 from engine import RunEnd, RunStart
 from sinks.control.monitor import Bests, Monitor
-from sinks.reports import spreadsheet
+from sinks.support import aio, spreadsheet
 from sinks.support.console import say
 from sinks.support.files import StrPath, atomic_path, atomic_write, resolve
 from sinks.support.platform import file_lock, fsync
-from sinks.support.text import brief, printable
+from sinks.support.text import as_text, brief, plain, printable
 
 LOCK_SECONDS = 60.0
 
@@ -37,6 +37,8 @@ class ResultsTable(Bests):
         >>> result = trainer.attach(table).fit(train_loader, epochs=2, evals=evals)
     """
 
+    _fork_safe = True
+
     def __init__(
         self,
         path: StrPath,
@@ -50,10 +52,7 @@ class ResultsTable(Bests):
             raise ValueError("ResultsTable needs a monitor, like best=[Monitor('val/acc', 'max')]")
         if self._path.is_dir() or self._path.suffix in (".xlsx", ".xls", ".ods"):
             raise ValueError(f"ResultsTable takes the path of a CSV file; got {path}")
-        self._extra = {
-            str(name): value.tolist() if hasattr(value, "tolist") else value
-            for name, value in (extra or {}).items()
-        }
+        self._extra = {as_text(name): plain(value) for name, value in (extra or {}).items()}
         if taken := self._extra.keys() & {"epoch", "step", "time", "best_by"}:
             raise ValueError(f"The table fills in {sorted(taken)} itself. Rename that in extra.")
         self.name = self._path.name
@@ -67,10 +66,8 @@ class ResultsTable(Bests):
     def on_run_start(self, event: RunStart) -> None:
         super().on_run_start(event)
         self._writes = event.writes
-        if self._writes:
-            self._receipts.mkdir(
-                parents=True, exist_ok=True
-            )  # Fail now if the place is not writable.
+        if self._writes:  # Fail now if the place is not writable.
+            aio.retry(lambda: self._receipts.mkdir(parents=True, exist_ok=True))
 
     def on_run_end(self, event: RunEnd) -> None:
         if not (self._writes and event.final) or event.failed:
@@ -84,17 +81,21 @@ class ResultsTable(Bests):
             rows[key] = {**row, **self._extra, "time": now, "best_by": name}
         beside = self._path.with_name(f"{self._path.stem}.unmerged-{self._run[:8]}.csv")
         try:
-            with file_lock(self._receipts / "lock", LOCK_SECONDS):
-                self._add(rows)
+            aio.retry(self._add_in_turn, rows)
         except (spreadsheet.AmbiguousTable, OSError) as error:
-            atomic_write(beside, spreadsheet.extend(b"", list(rows.values())))
+            aio.retry(atomic_write, beside, spreadsheet.extend(b"", list(rows.values())))
             warnings.warn(
                 f"{self._path} is unchanged, since {error}. The new rows are in {beside.name}. "
                 "Mend the table and resume the finished run to add them.",
                 stacklevel=2,
             )
         else:
-            beside.unlink(missing_ok=True)
+            aio.retry(lambda: beside.unlink(missing_ok=True))
+
+    def _add_in_turn(self, rows: dict[str, dict[str, Any]]) -> None:
+        with file_lock(self._receipts / "lock", LOCK_SECONDS):
+            self._add(rows)
+            fsync(self._path.parent)
 
     def _add(self, rows: dict[str, dict[str, Any]]) -> None:
         """Commit the rows that are not in the table yet.
@@ -119,7 +120,6 @@ class ResultsTable(Bests):
         for key in new:
             atomic_write(self._receipts / key, draft.name.encode())
         draft.replace(self._path)
-        fsync(self._path.parent)
 
     def _was_added(self, key: str) -> bool:
         receipt = self._receipts / key

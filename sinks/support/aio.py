@@ -1,24 +1,89 @@
-"""File I/O for `async def` handlers. Every built-in writer does its I/O through this module.
+"""The writers' file I/O, and the one policy for I/O errors that may pass.
 
 Each call runs on the default executor of the writer's event loop, so a cancelled handler stops at
-its next call. A call that has begun runs to its end, even if the task that awaits it is cancelled.
+its next call or retry. A call that has begun runs to its end, even if its task is cancelled.
 """
 
+import asyncio
+import errno
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-import aiofiles
 import aiofiles.os
-from aiofiles.threadpool.binary import AsyncFileIO
 
 from sinks.support import files, platform
+from sinks.support.console import logger
+from sinks.support.text import printable
 
 T = TypeVar("T")
 
+RETRY_SECONDS = 20.0
+"""How long a call is repeated, from its first failure."""
+
+_PASSING = {
+    getattr(errno, name)
+    for names in (
+        ("ENOSPC", "EDQUOT", "EFBIG"),  # No room.
+        ("EIO", "EBUSY", "EAGAIN", "EINTR", "EMFILE", "ENFILE", "ENOMEM", "ENOBUFS"),
+        ("ESTALE", "ETIMEDOUT", "EREMOTEIO", "ECOMM", "ESHUTDOWN", "ENOTCONN"),  # A network mount.
+        ("ECONNRESET", "ECONNABORTED", "EHOSTDOWN", "EHOSTUNREACH", "ENETDOWN", "ENETUNREACH"),
+    )
+    for name in names
+    if hasattr(errno, name)
+}
+_GAVE_UP = "trainbus tried again until its time for retries was over."
+
+
+class _Retries:
+    """The waits between the tries of one call. They double, and draw no random number."""
+
+    def __init__(self) -> None:
+        self._deadline: float | None = None
+        self._wait = 0.025
+
+    def wait_after(self, error: OSError) -> float:
+        """The seconds until the next try. Raises `error` if there is to be none."""
+        if error.errno not in _PASSING or _GAVE_UP in getattr(error, "__notes__", ()):
+            raise error
+        now = time.monotonic()
+        if self._deadline is None:
+            self._deadline = now + RETRY_SECONDS
+            logger.warning("%s. Trying again for %g seconds.", printable(error), RETRY_SECONDS)
+        if now >= self._deadline:
+            error.add_note(_GAVE_UP)  # So that a retry around this one does not start over.
+            raise error
+        self._wait = min(2 * self._wait, 1.0)
+        return min(self._wait, self._deadline - now)
+
 
 async def run(function: Callable[..., T], *args: object) -> T:
-    """Call a function that blocks on I/O, such as a checkpoint's commit or an upload."""
+    """Call a function that blocks on I/O, and again after a passing error.
+
+    It must be safe to repeat. A failed `fsync` may have dropped the data, so a repeat must write
+    the data again, as `atomic_write` does.
+    """
+    retries = _Retries()
+    while True:
+        try:
+            return await once(function, *args)
+        except OSError as error:
+            await asyncio.sleep(retries.wait_after(error))
+
+
+def retry(function: Callable[..., T], *args: object) -> T:
+    """The blocking form of `run`, for the calling thread."""
+    retries = _Retries()
+    while True:
+        try:
+            return function(*args)
+        except OSError as error:
+            time.sleep(retries.wait_after(error))
+
+
+async def once(function: Callable[..., T], *args: object) -> T:
+    """`run` with no retry, for a call that cannot be repeated, such as a collective."""
     return await aiofiles.os.wrap(function)(*args)
 
 
@@ -28,13 +93,3 @@ async def atomic_write(path: Path, data: bytes) -> None:
 
 async def fsync(path: Path) -> None:
     await run(platform.fsync, path)
-
-
-async def open_to_append(path: Path) -> AsyncFileIO:
-    """The file has no buffer, so whatever has been appended survives a `kill -9`."""
-    return await aiofiles.open(path, "ab", buffering=0)
-
-
-async def append(file: AsyncFileIO, data: bytes) -> None:
-    while data:  # An unbuffered write may take only a part.
-        data = data[await file.write(data) :]

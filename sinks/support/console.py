@@ -1,7 +1,11 @@
 """Lines, tables and warnings for a person to read. Users' text is never taken for markup."""
 
+import atexit
+import contextlib
+import errno
 import io
 import logging
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Literal
@@ -15,12 +19,44 @@ with checks.keeping_random_state():
     from rich.text import Text
 
 logger = logging.getLogger("trainbus")
+_failed_output: object = None
 
 
 def say(line: str) -> None:
-    """Print a line whatever the terminal's encoding."""
+    """Print a line whatever the terminal's encoding. A failure is a warning."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    try:
+        print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except (OSError, ValueError) as error:  # A closed stream raises ValueError.
+        output_failed(error)
+
+
+def output_failed(error: Exception) -> None:
+    """Warn once that printing failed, and keep that from failing the process."""
+    global _failed_output
+    if _failed_output is sys.stdout:
+        return
+    _failed_output = sys.stdout
+    with contextlib.suppress(OSError, ValueError):
+        logger.warning("The output cannot be written, and trainbus goes on without: %r", error)
+    _drop_dead_streams(only_gone=True)
+    atexit.register(_drop_dead_streams, only_gone=False)
+
+
+def _drop_dead_streams(only_gone: bool) -> None:
+    """Send to the null device what cannot be flushed, or Python would exit with status 120.
+
+    A closed pipe or terminal is gone for good. A file on a full disk gets until the exit.
+    """
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError, ValueError):
+            try:
+                stream.flush()
+            except OSError as error:
+                gone = error.errno in (errno.EPIPE, errno.EIO)
+                if not only_gone or (gone and not os.path.isfile(stream.fileno())):
+                    with open(os.devnull, "wb") as null:
+                        os.dup2(null.fileno(), stream.fileno())
 
 
 def table_lines(

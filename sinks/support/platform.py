@@ -1,5 +1,8 @@
 """All that depends on the operating system: locks, durable syncs, and which signals exist."""
 
+import contextlib
+import errno
+import logging
 import os
 import signal
 from pathlib import Path
@@ -10,28 +13,86 @@ from filelock import FileLock, Timeout, lock_descriptor
 STOP_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, n)]
 """The signals that ask a run to stop, as far as this system has them."""
 
-_last_holder: WeakValueDictionary[Path, FileLock] = WeakValueDictionary()
+_UNSUPPORTED = {errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL}
+_NO_LOCKS = _UNSUPPORTED | {errno.ENOLCK}
+_NO_FOLDER_SYNC = _UNSUPPORTED | {errno.EBADF, errno.EACCES, errno.EPERM}
+
+_last_holder: WeakValueDictionary[Path, "Lock"] = WeakValueDictionary()
+_warned: dict[tuple[int, int | None, str], object] = {}
+
+
+def _warn_once(folder: Path, error: OSError, lack: str) -> None:
+    """Once for each file system. `setdefault` is atomic, so only one thread gets to warn."""
+    key, mine = (folder.stat().st_dev, error.errno, lack), object()
+    if _warned.setdefault(key, mine) is mine:
+        logging.getLogger("trainbus").warning("The file system of %s %s. (%s)", folder, lack, error)
 
 
 def fsync(path: Path) -> None:
     """Make a file's contents, or a folder's list of names, survive a power cut."""
     windows = os.name == "nt"  # It cannot open a folder, and syncs only a file open for writing.
-    if not (windows and path.is_dir()):
+    if windows and path.is_dir():
+        return
+    try:
         descriptor = os.open(path, os.O_RDWR if windows else os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    except OSError as error:
+        if error.errno not in _NO_FOLDER_SYNC or not path.is_dir():
+            error.filename = error.filename or str(path)
+            raise
+        _warn_once(path, error, "cannot sync folders, so a power cut may lose the newest files")
 
 
-def file_lock(path: Path, seconds: float) -> FileLock:
+class Lock:
     """An exclusive lock that ends with its process, however that dies.
 
     It excludes other processes and every other lock object of this process, and any thread may
     release it. filelock closes it in a forked child, so a loader worker that outlives a `kill -9`
     does not keep it. Taking it raises a `TimeoutError` after `seconds`.
+
+    Where the file system has no locks, it warns and excludes nobody. filelock's own fallback, a
+    marker file, would outlive a kill.
     """
-    return FileLock(path, timeout=seconds, thread_local=False)
+
+    def __init__(self, path: Path, seconds: float) -> None:
+        self._folder, self._unguarded = path.parent, False
+        self._lock = FileLock(path, timeout=seconds, thread_local=False, fallback_to_soft=False)
+
+    @property
+    def is_locked(self) -> bool:
+        return self._unguarded or self._lock.is_locked
+
+    def acquire(self) -> None:
+        try:
+            self._lock.acquire()
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            _warn_once(self._folder, error, "has no locks, so take care that one run writes there")
+            self._unguarded = True
+
+    def release(self) -> None:
+        self._unguarded = False
+        with contextlib.suppress(OSError):  # Closing its file has ended the lock anyway.
+            self._lock.release()
+
+    def __enter__(self) -> None:
+        self.acquire()
+
+    def __exit__(self, *error: object) -> None:
+        self.release()
+
+
+def file_lock(path: Path, seconds: float) -> Lock:
+    return Lock(path, seconds)
+
+
+def is_utf8(path: Path) -> bool:
+    """Whether libraries in C++ and Rust, which take a path as UTF-8 text, can open it."""
+    return os.fsencode(path) == str(path).encode(errors="replace")
 
 
 class RunLock:
@@ -73,4 +134,9 @@ class RunLock:
             return True
         except OSError:  # The folder is read-only, or another user's.
             with self._path.open("rb") as file:
-                return not lock_descriptor(file.fileno(), blocking=False)
+                try:
+                    return not lock_descriptor(file.fileno(), blocking=False)
+                except OSError as error:
+                    if error.errno not in _NO_LOCKS:
+                        raise
+                    return False

@@ -1,42 +1,64 @@
 """Users' values as text that stays text: in JSON, in a spreadsheet and on a terminal."""
 
+import contextlib
 import json
 import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+MAX_DEPTH = 100
 
-def _refuse(value: object) -> str:
-    raise TypeError(f"a {type(value).__name__} cannot be written as JSON. Convert it to text.")
+
+def as_text(value: object, convert: Callable[[object], str] = str) -> str:
+    """Text for any value, even one whose own `str` fails. A set's is the same in every process."""
+    try:
+        if isinstance(value, set | frozenset) and value:
+            return f"{{{', '.join(sorted(map(repr, value)))}}}"
+        return convert(value)
+    except Exception:
+        return f"<{type(value).__name__}>"
+
+
+def plain(value: Any) -> object:
+    """A tensor or a NumPy value as a number or a list, and a mapping as a dict. Others stay."""
+    with contextlib.suppress(Exception):  # Such as a class, or a tensor with no data.
+        return dict(value) if isinstance(value, Mapping) else value.tolist()
+    return value
 
 
 def to_json(
-    value: object, unknown: Callable[[object], str] = _refuse, indent: int | None = None
+    value: object, unknown: Callable[[object], str] = str, indent: int | None = None
 ) -> bytes:
-    """Strict JSON in UTF-8. Non-finite numbers become "nan", "inf" and "-inf".
+    """Strict JSON in UTF-8, for any value. Non-finite numbers become "nan", "inf" and "-inf".
 
-    Tensors and NumPy's values become numbers and lists. Any other object is given to `unknown`.
+    Tensors and NumPy's values become numbers and lists. `unknown` gives the text of other objects.
+    A value inside itself becomes "...".
     """
 
-    def plain(item: object) -> object:
-        if hasattr(item, "tolist"):
-            return item.tolist()
-        return dict(item) if isinstance(item, Mapping) else unknown(item)
+    def convert(item: object) -> object:
+        return as_text(item, unknown) if (simple := plain(item)) is item else simple
 
-    def strict(item: object) -> object:
+    def strict(item: object, around: tuple[int, ...] = ()) -> object:
         if isinstance(item, float):
             return item if math.isfinite(item) else repr(float(item))
+        if item is None or isinstance(item, str | int):
+            return item
+        if id(item) in around or len(around) > MAX_DEPTH:
+            return "..."
+        around = (*around, id(item))
         if isinstance(item, dict):
-            return {k if isinstance(k, str) else str(k): strict(v) for k, v in item.items()}
+            return {
+                k if isinstance(k, str) else as_text(k): strict(v, around) for k, v in item.items()
+            }
         if isinstance(item, list | tuple):
-            return [strict(element) for element in item]
-        return item if item is None or isinstance(item, str | int) else strict(plain(item))
+            return [strict(element, around) for element in item]
+        return strict(convert(item), around)
 
     options: dict[str, Any] = {"ensure_ascii": False, "allow_nan": False, "indent": indent}
     try:
-        text = json.dumps(value, default=plain, check_circular=False, **options)
-    except (ValueError, TypeError):  # Only a non-finite number or an odd key needs the slow walk.
+        text = json.dumps(value, default=convert, check_circular=False, **options)
+    except (ValueError, TypeError, RecursionError):  # A non-finite number, an odd key or a cycle.
         text = json.dumps(strict(value), **options)
     return text.encode(errors="backslashreplace")  # A lone surrogate becomes its JSON escape.
 

@@ -115,7 +115,8 @@ def test_no_checkpoint_is_committed_past_a_failed_log(tmp_path):
 
 
 @pytest.mark.parametrize("good_saves", [0, 1])
-def test_a_full_disk(good_saves, tmp_path):
+def test_a_full_disk(good_saves, tmp_path, monkeypatch):
+    monkeypatch.setattr("sinks.support.aio.RETRY_SECONDS", 0.1)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     run, saver = job(width=4000), Checkpoints(tmp_path, keep=1)
     run.trainer.attach(saver)

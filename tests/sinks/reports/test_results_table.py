@@ -14,7 +14,7 @@ from sinks import (
     Predictions,
     ResultsTable,
 )
-from sinks.reports import spreadsheet
+from sinks.support import spreadsheet
 from tests.support import StopAt, cases, python, scripted
 
 X = Monitor("val/x", "max")
