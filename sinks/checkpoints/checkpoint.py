@@ -1,6 +1,7 @@
 """Reading one checkpoint file, and making sure that it is whole."""
 
 import errno
+import functools
 import os
 import pickle
 import sys
@@ -141,9 +142,11 @@ def _whole(path: Path) -> dict[str, Any]:
 
 def _verified(path: Path) -> dict[str, Any]:
     _check_archive(path)
-    contents: dict[str, Any] = torch.load(
-        path, map_location="cpu", weights_only=True, mmap=is_utf8(path)
-    )
+    load = functools.partial(torch.load, path, map_location="cpu", weights_only=True)
+    try:
+        contents: dict[str, Any] = load(mmap=is_utf8(path))
+    except RuntimeError:  # Some file systems cannot map a file into memory.
+        contents = load()
     if contents["format"] <= Snapshot.FORMAT:
         shards.verify(path, contents)
     return contents

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from sinks.logs.earlier_rows import LoggedRow
 from sinks.logs.file_log import FileLog
-from sinks.logs.metric_log import ROW_KEYS, Row
+from sinks.logs.metric_log import ROW_KEYS, Row, is_rate
 from sinks.logs.row_file import Line, RowFile
 from sinks.support.spreadsheet import Sheet, find_columns
 from sinks.support.text import escape_formula, printable
@@ -91,7 +91,7 @@ class CsvFile(RowFile):
             return b""
         if len(find_columns(sheet.titles, ROW_KEYS)) < len(ROW_KEYS):
             raise ValueError(f"it lacks one of the columns {ROW_KEYS}")
-        ours = [title for title in sheet.titles if "/" in title]
+        ours = [title for title in sheet.titles if "/" in title or is_rate(title.lower())]
         sheet.find_mark(ours, self._sheet.mark if self._sheet else None)
         self._set_titles(sheet.titles, sheet)
         last = None if sheet.ended or not sheet.body else sheet.body[-1]

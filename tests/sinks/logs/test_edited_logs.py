@@ -45,9 +45,14 @@ async def write(log, first, last, **more):
 def steps_in(log, path):
     if isinstance(log, TensorBoardLog):
         reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-        return [each.step for each in reader.EventAccumulator(str(path)).Reload().Scalars("train/é")]
+        return [
+            each.step for each in reader.EventAccumulator(str(path)).Reload().Scalars("train/é")
+        ]
     with path.open() as file:
-        return [int(row["step"]) for row in (csv.DictReader(file) if isinstance(log, CsvLog) else map(json.loads, file))]
+        return [
+            int(row["step"])
+            for row in (csv.DictReader(file) if isinstance(log, CsvLog) else map(json.loads, file))
+        ]
 
 
 def german(text):
@@ -73,7 +78,13 @@ async def test_a_csv_log_is_extended_as_a_spreadsheet_saved_it(resumed, encoding
     await write(log, 6, 6)
     await write(log, 7, 7, new=0.5)
     lines = path.read_bytes().decode(encoding).split("\r\n")
-    assert lines[:5] == ["Mein Lauf;;;", "", "TRAIN/É;EPOCH;STEP;EVENT;new", "0,8415;1;1;iter_end;", ";;;;"]
+    assert lines[:5] == [
+        "Mein Lauf;;;",
+        "",
+        "TRAIN/É;EPOCH;STEP;EVENT;new",
+        "0,8415;1;1;iter_end;",
+        ";;;;",
+    ]
     assert [line.split(";")[2] for line in lines[5:-1]] == list("234567")
     assert lines[-2] == f"{math.sin(7)};1;7;iter_end;0.5".replace(".", ",")
 
@@ -133,7 +144,10 @@ async def test_a_file_that_cannot_be_continued_is_kept(kind, tmp_path, caplog):
 async def test_a_short_write_leaves_no_part_of_a_row(kind, tmp_path):
     log = await begin(kind, path := tmp_path / "log", errors="warn")
     await write(log, 1, 2)
-    file, limits = next(path.iterdir()) if path.is_dir() else path, resource.getrlimit(resource.RLIMIT_FSIZE)
+    file, limits = (
+        next(path.iterdir()) if path.is_dir() else path,
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
     before = file.read_bytes()
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) + 9, limits[1]))
     try:

@@ -80,16 +80,20 @@ def test_the_first_sync_of_each_file_fails_and_nothing_is_lost(tmp_path, monkeyp
 def test_an_io_error_is_never_damage(tmp_path, monkeypatch):
     run, saver = job(), Checkpoints(tmp_path)
     run.trainer.attach(saver).fit(run.data, epochs=2)
-    wrapped = zipfile.BadZipFile("not a zip file")
-    wrapped.__context__ = error(errno.ESTALE)
-    for errors in ([error()] * 2, [wrapped] * 2, [RuntimeError("file read failed")]):
+
+    def wrapped():
+        outer = zipfile.BadZipFile("not a zip file")
+        outer.__context__ = error(errno.ESTALE)
+        return outer
+
+    for errors in ([error(), error()], [wrapped(), wrapped()], [RuntimeError("file read failed")]):
         left = fail_at_first(monkeypatch, zipfile.ZipFile, "testzip", *errors)
         assert (saver.latest().epoch, left) == (2, [])
     latest = saver.latest()
     fail_at_first(monkeypatch, torch, "load", error())
     assert latest.load()["epoch"] == 2
     monkeypatch.setattr(aio, "RETRY_SECONDS", 0)
-    monkeypatch.setattr(zipfile.ZipFile, "testzip", Mock(side_effect=wrapped))
+    monkeypatch.setattr(zipfile.ZipFile, "testzip", Mock(side_effect=wrapped()))
     with pytest.raises(OSError, match="Stale"):
         saver.latest()
 
@@ -119,6 +123,7 @@ def test_any_folder_name_and_extreme_values(tmp_path, caplog):
     assert [cli.main([word, str(folder)]) for word in ("show", "export")] == [0, 0]
 
 
+@pytest.mark.filterwarnings("ignore:.*hold no weights")
 def test_a_report_that_fails_is_a_warning(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(html_report, "_charts", Mock(side_effect=ValueError("no ink")))
     assert Engine(float).attach(RunFolder(tmp_path)).fit([1], epochs=1).step == 1
