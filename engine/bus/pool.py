@@ -39,10 +39,6 @@ class WorkerPool:
             self.workers[subscriber].start()
         return self.workers[subscriber]
 
-    def raise_if_failed(self) -> None:
-        if self.errors:
-            raise self.errors[0]
-
     def wake(self) -> None:
         """Make every worker look at its queue now. Any thread may call this."""
         for worker in list(self.workers.values()):

@@ -213,7 +213,7 @@ class TrainLoop:
             return "a handler raised"
         workers = self.dispatcher.pool.workers
         savers = (workers.get(owner) for owner, _ in self.bus.snapshot.async_handlers)
-        if self.ranks.writes_shards and any(each and not each.is_alive() for each in savers):
+        if self.ranks.writes_shards and any(each and each.has_ended() for each in savers):
             return "a writer of shards has failed"  # The other ranks' writers would wait for it.
         return None
 

@@ -46,7 +46,7 @@ def distribute(
         raise TypeError(f"distribute takes an nn.Module; got {type(model).__name__}")
     if not isinstance(timeout, timedelta | None):
         raise TypeError(f"timeout must be a datetime.timedelta; got {timeout!r}")
-    if not (join(timeout) if timeout else join()):  # type: ignore[call-arg]
+    if not (join(timeout) if timeout else join()):
         return model
     on_gpu = not cpu and torch.cuda.is_available() and "nccl" in dist.get_backend()
     kind = mesh.device_type if mesh is not None else "cuda" if on_gpu else "cpu"

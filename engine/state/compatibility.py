@@ -74,6 +74,8 @@ def edits(
     for name, kept in saved["subscribers"].items():
         if name not in subscribers and not (isinstance(kept, dict) and not kept):
             yield f"{name} is no longer attached"
+    for name in saved.get("behind", ()):
+        yield f"{name} had failed or hung when this was saved, so its state is an earlier step's"
     for name in subscribers:
         if name not in saved["subscribers"]:
             yield f"{name} is new, and starts afresh"
