@@ -160,7 +160,7 @@ class RunFolder:
             return
         names = ("step", "epoch", "reason", "final", "failed", "metrics", "waits")
         try:
-            self._record.add({"end": {name: getattr(event, name) for name in names}})
+            aio.retry(self._record.add, {"end": {name: getattr(event, name) for name in names}})
         except OSError as error:
             logger.warning("The run's end is not in %s: %r", self.path / layout.RECORD, error)
         if self._report and not event.failed:
@@ -174,7 +174,10 @@ def _as_mapping(config: object) -> dict[str, Any]:
     if config is None or isinstance(config, Mapping):
         return dict(config or {})
     if dataclasses.is_dataclass(config) and not isinstance(config, type):
-        return dataclasses.asdict(config)
+        try:
+            return dataclasses.asdict(config)
+        except (TypeError, RecursionError):  # It holds something that cannot be copied, or itself.
+            return {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
     if not hasattr(config, "__dict__"):
         raise TypeError(f"config must be a mapping, a dataclass or a namespace; got {config!r:.60}")
     return dict(vars(config))

@@ -132,8 +132,8 @@ class Checkpoint:
 
     def load_lazily(self) -> dict[str, Any]:
         """As `load`, but a sharded tensor is read only when, and as far as, a resume needs it."""
-        contents = torch.load(self.path, map_location="cpu", weights_only=True)
-        return Snapshot.with_arrays(shards.assemble(self.path, contents, lazily=True))
+        read = functools.partial(_whole, lazily=True)
+        return Snapshot.with_arrays(aio.retry(_read, read, self.path))
 
 
 def ranking_of(checkpoint: Checkpoint) -> Places:
@@ -141,8 +141,9 @@ def ranking_of(checkpoint: Checkpoint) -> Places:
     return checkpoint._places
 
 
-def _whole(path: Path) -> dict[str, Any]:
-    return shards.assemble(path, torch.load(path, map_location="cpu", weights_only=True))
+def _whole(path: Path, lazily: bool = False) -> dict[str, Any]:
+    contents = torch.load(path, map_location="cpu", weights_only=True)
+    return shards.assemble(path, contents, lazily=lazily)
 
 
 def _verified(path: Path) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from sinks.mirror import local
 from sinks.mirror.local import STAGING, Note, versions
 from sinks.mirror.manifest import OUTSIDE, Manifest, newest_step, owner_of, resumable, step_of
 from sinks.mirror.remote import BLOCK, Remote
+from sinks.support import aio
 from sinks.support.console import logger
 from sinks.support.files import atomic_write, set_aside
 from sinks.support.layout import CHECKPOINTS
@@ -31,6 +32,10 @@ TRIES = 3
 
 def restore(remote: Remote, folder: Path) -> bool:
     """Returns whether the folder is still without a checkpoint, as the mirror has none either."""
+    return aio.retry(_restore, remote, folder)
+
+
+def _restore(remote: Remote, folder: Path) -> bool:
     with file_lock(folder / ".restore.lock", 24 * 3600):  # Every rank may ask at once.
         _install(folder)
         listing, paths = local.list_files([folder], folder)
@@ -43,10 +48,12 @@ def restore(remote: Remote, folder: Path) -> bool:
             return False
         try:
             for _ in range(TRIES):
-                manifest = remote.wait_for(lambda: Manifest.read(remote), PATIENCE_SECONDS)
+                manifest = remote.wait_for(
+                    lambda: aio.retry(Manifest.read, remote), PATIENCE_SECONDS
+                )
                 if not resumable(manifest.files):
                     return not homes
-                if _Download(remote, folder, manifest).stage():
+                if aio.retry(_stage, remote, folder, manifest):
                     break
             else:
                 raise OSError(f"The mirror {remote} keeps changing. Stop the run that writes it.")
@@ -61,6 +68,10 @@ def restore(remote: Remote, folder: Path) -> bool:
         if ranked:
             replace(Note.read(homes), checked=time.time()).write(homes)
         return False
+
+
+def _stage(remote: Remote, folder: Path, manifest: Manifest) -> bool:
+    return _Download(remote, folder, manifest).stage()
 
 
 class _Download:

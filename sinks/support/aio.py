@@ -45,7 +45,8 @@ class _Retries:
 
     def wait_after(self, error: OSError) -> float:
         """The seconds until the next try. Raises `error` if there is to be none."""
-        if error.errno not in _PASSING or _GAVE_UP in getattr(error, "__notes__", ()):
+        passing = error.errno in _PASSING or type(error) is ConnectionError
+        if not passing or _GAVE_UP in getattr(error, "__notes__", ()):
             raise error
         now = time.monotonic()
         if self._deadline is None:

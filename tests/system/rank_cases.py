@@ -40,6 +40,7 @@ from engine.runtime import collectives
 from engine.runtime.collectives import Collectives, join
 from engine.runtime.parallel import is_shard
 from sinks import Checkpoints, EarlyStopping, Monitor, RunFolder, WarmupCosine
+from sinks.support import aio
 from tests.support import At, Noisy, Rows, StopAt, assert_same, read_log, seed
 
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -375,6 +376,7 @@ def one_rank_raises(folder):
 
 
 def full_disk(folder):
+    aio.RETRY_SECONDS = 0.1
     if RANK == 0:
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
     fit(folder, False, epochs=10**6)
