@@ -34,9 +34,15 @@ class Stop:
 class Save:
     """Take a snapshot, once every subscriber has heard this step's events.
 
+    Args:
+        wait: What to do while the last snapshot is still being written. With True the loop waits
+            for it. With False it trains on, and the snapshot is of a later step.
+
     Example:
         >>> trainer.on(RunStart)(lambda event: Save())  # The untrained weights, as step 0.
     """
+
+    wait: bool = True
 
 
 @dataclass(frozen=True, init=False)

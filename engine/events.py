@@ -139,7 +139,10 @@ class ValEnd(Event):
 
 @dataclass(frozen=True)
 class EpochEnd(Event):
-    """Sent when the data runs out, with the epoch's training means and this step's validation."""
+    """Sent when the data runs out, with the epoch's training means and this step's validation.
+
+    A `def` handler that reads them may wait for the device.
+    """
 
     metrics: Mapping[str, float] = field(default_factory=Frozen)
 
@@ -164,6 +167,8 @@ class Snapshot(Event):
     shard_group: Any = None
     """With a sharded model, every rank gets the event, with `DTensor`s for its own shards. This
     is then a gloo process group that nothing else uses while the handler runs."""
+    waits: Mapping[str, float] = field(default_factory=Frozen)
+    """Where this attempt's time had gone when the snapshot was taken, as in `Result.waits`."""
 
     @staticmethod
     def with_arrays(contents: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ class CommandBuffer:
     def __init__(self) -> None:
         self.stop: Stop | None = None
         self.save = False
+        self.save_when_free = False
         self.scales: list[tuple[Subscriber, ScaleLR | None]] = []
         """None in place of a command says that the subscriber has been detached."""
 
@@ -21,7 +22,8 @@ class CommandBuffer:
         elif isinstance(answer, Stop):
             self.stop = merge_stops(self.stop, answer)
         elif isinstance(answer, Save):
-            self.save = True
+            self.save |= answer.wait
+            self.save_when_free = True
         else:
             commands = commands_in(answer, subscriber.label)
             for command in commands:

@@ -5,7 +5,7 @@ import contextlib
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from threading import get_ident
 
 from engine.bus import pool
@@ -14,7 +14,7 @@ from engine.bus.pool import WorkerPool
 from engine.bus.subscribers import LOOP_EVENTS, Answers, Route, Subscriber
 from engine.bus.workers import Deferred, Worker
 from engine.commands import Stop, commands_in, merge_stops
-from engine.events import Closed, Frozen, IterEnd, RunEnd, ValEnd, Waiting
+from engine.events import Closed, EpochEnd, Frozen, IterEnd, RunEnd, ValEnd, Waiting
 from engine.runtime.device import Device
 from engine.runtime.timers import Timers
 from engine.runtime.trees import size_in_bytes
@@ -23,6 +23,20 @@ BACKLOG_BYTES = 256_000_000
 """How much of records and users' events a writer may have queued, besides the one in hand."""
 LARGE_BYTES = 10_000
 """Events below this size are bounded by their number alone."""
+
+
+@dataclass
+class Later:
+    """Something to do in its turn among the events, once it is `ready`."""
+
+    action: Callable[[], None] = lambda: None
+    ready: bool = False
+
+
+def _is_ready(entry: object) -> bool:
+    if isinstance(entry, IterEnd | EpochEnd):
+        return getattr(entry.metrics, "ready", True)
+    return type(entry) is not Later or entry.ready
 
 
 class Dispatcher:
@@ -110,12 +124,20 @@ class Dispatcher:
         outbox = self._outbox
         while outbox and not self._holds:
             handlers, event, nbytes = outbox[0]
-            if type(event) is IterEnd and type(event.metrics) is not Frozen and not event.ready:
+            usual = type(event) is IterEnd and type(event.metrics) is Frozen
+            if not (usual or _is_ready(event)):
                 return
             outbox.popleft()
             self._queue(event, handlers, nbytes, wait=True)
 
+    def in_turn(self, later: Later) -> None:
+        """Act once the writers have been given all events so far, and before they get any more."""
+        self._outbox.append(((), later, 0))
+        self.release()
+
     def _queue(self, event: object, handlers: Route, nbytes: int, wait: bool) -> None:
+        if type(event) is Later:
+            return event.action()
         full: tuple[Worker, ...] = ()
         for subscriber, handler in handlers:
             worker = self.pool.workers.get(subscriber) or self.pool.worker(subscriber)
@@ -199,7 +221,7 @@ class Dispatcher:
         """Let the writers finish, unless Ctrl-C comes first. Errors are left in `pool.errors`."""
         while self._outbox:
             handlers, event, _ = self._outbox.popleft()
-            if type(event) is not IterEnd or event.ready:  # After a failure, some never will be.
+            if _is_ready(event):  # After a failure, some never will be.
                 self._queue(event, handlers, 0, wait=False)
         try:
             self.pool.drain()

@@ -75,6 +75,8 @@ class MetricBuffer:
         self._places: list[tuple[dict[str, Any], str]] = []
         self._arrive: Callable[[], list[float]] = list
         self._sent_at = monotonic()
+        self._callbacks: list[Callable[[], None]] = []
+        """What is to be done as soon as the steps in `_sent` have arrived."""
 
     def running(self) -> contextlib.AbstractContextManager[None]:
         """Entered while the loop runs."""
@@ -101,13 +103,40 @@ class MetricBuffer:
 
     def transfer_due(self) -> bool:
         return bool(self._held) and (
-            len(self._held) >= BATCH_STEPS or monotonic() - self._sent_at > BATCH_SECONDS
+            bool(self._callbacks)
+            or len(self._held) >= BATCH_STEPS
+            or monotonic() - self._sent_at > BATCH_SECONDS
         )
+
+    def when_arrived(self, callback: Callable[[], None]) -> None:
+        """Call back when all steps so far are in `epoch`, and no later one is. It makes no sync.
+
+        That is after the next step has been queued, so the device has work meanwhile.
+        """
+        if self._held:
+            self.start_transfer()
+        if self._sent:
+            self._callbacks.append(callback)
+        else:
+            callback()
+
+    def close_epoch(
+        self, keep: Callable[[dict[str, float]], dict[str, float]]
+    ) -> Mapping[str, float]:
+        """Start a new epoch's sums. Returns what `keep` makes of the old one's means."""
+        scores = PendingMetrics(self._fetch)
+
+        def close() -> None:
+            scores.receive(keep(self.epoch.means()))
+            self.epoch.sums.clear()
+
+        self.when_arrived(close)
+        return Frozen(scores) if scores.ready else scores
 
     def start_transfer(self, charge: bool = True) -> None:
         """Receive the last transfer and start the next."""
         mark = self._timers.mark()
-        self._receive()
+        self._receive(charge)
         self._sent, self._held, self._sent_at = self._held, [], monotonic()
         self._places = tensors_in(
             reading for _, readings, rates in self._sent for reading in (*readings, (rates, {}))
@@ -130,14 +159,20 @@ class MetricBuffer:
         require_thread(self._thread)
         self._flush(charge=False)  # The handler that asked pays for this one.
 
-    def _receive(self) -> None:
+    def _receive(self, charge: bool) -> None:
         sent, self._sent = self._sent, []
         if not sent:
             return
-        for (part, name), number in zip(self._places, self._arrive(), strict=True):
+        mark, numbers = self._timers.mark(), self._arrive()
+        if charge and self._always_late:  # The device is at work all the while, so this is no loss.
+            self._timers.charge("device", mark)
+        for (part, name), number in zip(self._places, numbers, strict=True):
             part[name] = number
         for event, readings, rates in sent:
             self._complete(event, readings, rates)
+        callbacks, self._callbacks = self._callbacks, []
+        for callback in callbacks:
+            callback()
 
     def _complete(self, event: Any, readings: Iterable[Reading], rates: dict[str, Any]) -> None:
         values, counts = merge(readings)

@@ -83,6 +83,11 @@ class SharedMetrics(MetricBuffer):
         self._timers.charge("metrics", mark)
         self.receive()
 
+    def when_arrived(self, callback: Callable[[], None]) -> None:
+        """The ranks meet here in any case, so this waits for the numbers."""
+        self.flush()
+        callback()
+
     def _fetch(self) -> None:
         require_thread(self._thread)
         if self._running:

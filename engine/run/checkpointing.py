@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 
 from engine import arrays, schema
+from engine.bus.dispatch import Later
 from engine.bus.signals import Bus
 from engine.bus.subscribers import is_async, writes_files
 from engine.data.feed import Feed
@@ -70,17 +71,37 @@ class Checkpointer:
             savable(self._own_state(), "the loader's state")
             self.snapshots.prepare()
 
+    def is_free(self) -> bool:
+        return self.snapshots.is_free()
+
     def save(self) -> None:
-        """Start a snapshot, which is completed and written in the background."""
-        if self.saves:
-            self.metrics.flush()  # The logs and the epoch's means in a checkpoint need every step.
-            mark = self.timers.mark()
-            head, modes = self._head(), self.state.modes
-            just_scored = self.position.validated_step == self.position.step and modes.last_scored
-            scored = just_scored or modes.scored_weights()
-            self.timers.charge("snapshot", mark)
-            self.snapshots.take(head, scored)
-            self.saved_step = self.position.step
+        """Start a snapshot, which is completed and written in the background.
+
+        The logs and the epoch's means in a checkpoint need every step's metrics. To wait for them
+        here would leave the device idle, so they are added when they arrive.
+        """
+        if not self.saves:
+            return
+        if self.snapshots.needs_all_metrics():
+            self.metrics.flush()
+        later, position = Later(), copy.copy(self.position)
+
+        def add_metrics() -> None:
+            position.epoch_means = self.position.epoch_means
+            head["metrics"], head["loop"]["position"] = (
+                position.scores(),
+                Copy().take(vars(position)),
+            )
+            head["loop"]["sums"], later.ready = Copy().take(self.metrics.epoch.sums), True
+
+        mark = self.timers.mark()
+        head, modes = self._head(), self.state.modes
+        just_scored = position.validated_step == position.step and modes.last_scored
+        scored = just_scored or modes.scored_weights()
+        self.timers.charge("snapshot", mark)
+        self.metrics.when_arrived(add_metrics)
+        self.snapshots.take(head, scored, later)
+        self.saved_step = position.step
 
     def capture(self) -> schema.Contents:
         """A whole checkpoint, copied at once. Only for a run whose writers are not running."""

@@ -160,11 +160,15 @@ class TrainLoop:
 
     def end_epoch(self) -> None:
         position = self.position
-        self.metrics.flush()
-        position.epoch_means = self.metrics.epoch.means()
-        self.metrics.epoch.sums.clear()
+        validation = position.validation if position.validated_step == position.step else {}
+
+        def keep(means: dict[str, float]) -> dict[str, float]:
+            position.epoch_means = means
+            return means | validation
+
+        scores = self.metrics.close_epoch(keep)
         position.in_epoch = position.data_ended = False
-        self.bus.epoch_end.send(EpochEnd(position.step, position.epoch, Frozen(position.scores())))
+        self.bus.epoch_end.send(EpochEnd(position.step, position.epoch, scores))
 
     def finish_boundary(self, pause: bool = True, save_on_stop: bool = True) -> Stop | None:
         """Carry out the commands given since the last boundary: rates, one snapshot, a stop.
@@ -174,6 +178,8 @@ class TrainLoop:
         position, commands = self.position, self.dispatcher.commands
         self.rates.apply(commands.scales)
         save, stop, can_save = commands.save, commands.stop, True
+        if commands.save_when_free:
+            save = save or self.checkpointer.is_free()
         if errors := self.dispatcher.pool.errors:
             stop = merge_stops(stop, stop_for(errors[0]))
         if self.ranks.is_distributed:
@@ -186,7 +192,7 @@ class TrainLoop:
         if stop is None and self.finished():
             stop = Stop("finished")
         if can_save and (save or (stop is not None and save_on_stop)):
-            commands.save = False
+            commands.save = commands.save_when_free = False
             self.checkpointer.save()  # This waits if the last checkpoint is still being written.
         return stop
 

@@ -51,7 +51,9 @@ class Copy:
     ) -> None:
         self._buffers, self._lazy = buffers, lazy and LAZY_CLONE_TESTED
         self._seen: dict[tuple[object, ...], Tensor] = {}
-        self._storages = [each.untyped_storage() for each in map(_local, fixed) if _is_plain(each)]
+        self._storages = [
+            each.untyped_storage() for each in map(local_part, fixed) if _is_plain(each)
+        ]
         """Kept alive, so that their ids stay their own."""
         self._fixed = set(map(id, self._storages))
         self.shared: list[Tensor] = []
@@ -60,7 +62,7 @@ class Copy:
         self._streamed: list[tuple[Tensor, Tensor]] = []
         self.shards: dict[int, Any] = {}
         """The layout of each copied DTensor, by the id of its local part."""
-        self.seconds_at_once = 0.0
+        self.seconds_at_once, self.nbytes = 0.0, 0
 
     def take(self, value: Any, path: str = "") -> Any:
         """The same structure, with copies that are complete once `complete` has returned."""
@@ -125,6 +127,7 @@ class Copy:
         copy = self._seen.get(key)
         if copy is None:
             self._storages.append(storage)
+            self.nbytes += tensor.nbytes
             copy = self._seen[key] = self._copy(tensor, storage)
         return copy
 
@@ -158,12 +161,12 @@ class Copy:
     def launch(self, untouched: Collection[int] = ()) -> Wait:
         """Queue the device's copies. Returns the wait that must precede the next update.
 
-        `untouched` holds the ids of tensors that nothing writes to before that update.
+        `untouched` holds the ids of the storages that nothing writes to before that update.
         """
         assert self._buffers is not None
         before_update, self._arrive = self._buffers.device.copy_out(
-            [pair for pair in self._streamed if id(pair[1]) not in untouched],
-            [pair for pair in self._streamed if id(pair[1]) in untouched],
+            [pair for pair in self._streamed if id(pair[1].untyped_storage()) not in untouched],
+            [pair for pair in self._streamed if id(pair[1].untyped_storage()) in untouched],
         )
         return before_update
 
@@ -190,7 +193,7 @@ def savable(value: object, path: str) -> Any:
     return _NoCopy().take(value, path)
 
 
-def _local(tensor: Any) -> Tensor:
+def local_part(tensor: Any) -> Tensor:
     local: Tensor = tensor.detach().to_local() if parallel.is_shard(tensor) else tensor
     return local
 

@@ -52,6 +52,7 @@ class State:
         self.modules = {k: v for k, v in self.parts.items() if isinstance(v, nn.Module)}
         self.optimizers = {k: v for k, v in self.parts.items() if hasattr(v, "param_groups")}
         self.values = {k: v for k, v in self.parts.items() if isinstance(v, Value)}
+        self._scalers = {k: v for k, v in self.parts.items() if type(v) is torch.amp.GradScaler}
         self.modes = Modes(self.modules, self.optimizers)
         self.settings = {k: optimizers.settings_of(each) for k, each in self.optimizers.items()}
         """Each optimizer's settings as it was built. A run may go on to change them."""
@@ -122,6 +123,25 @@ class State:
                     "load_state_dict."
                 )
         return {k: self._saved_modules.get(k, part).state_dict() for k, part in parts.items()}
+
+    def state_dict_without_sync(self) -> dict[str, Any]:
+        """The same, but a loss scaler's two numbers are left as tensors, for `settle_scalers`."""
+        scalers = {k: v for k, v in self._scalers.items() if v._scale is not None}
+        found = self.state_dict({*self.parts, schema.EXTRA_PARAMETERS} - scalers.keys())
+        for name, scaler in scalers.items():
+            found[name] = {
+                "scale": scaler._scale,
+                "growth_factor": scaler.get_growth_factor(),
+                "backoff_factor": scaler.get_backoff_factor(),
+                "growth_interval": scaler.get_growth_interval(),
+                "_growth_tracker": scaler._growth_tracker,
+            }
+        return {name: found[name] for name in self.parts}
+
+    def settle_scalers(self, on_host: dict[str, Any]) -> None:
+        for name in self._scalers:
+            entries = on_host[name].items()
+            on_host[name] = {k: v.item() if isinstance(v, Tensor) else v for k, v in entries}
 
     def trained_state(self, state: Mapping[str, Any]) -> dict[str, Tensor]:
         """The tensors that training produces, out of what `state_dict` returned, by path."""

@@ -1,8 +1,9 @@
-"""Takes snapshots, one at a time, and sees each through to the subscribers that write it.
+"""Takes snapshots, and sees each through to the subscribers that write it.
 
 The training thread freezes the state. The copier, a worker of its own, fills the host buffers
-during the next forward and backward pass, collects the states that belong to other workers, and
-completes the event. The buffers are the copier's and the writers' until all of `_busy` is done.
+during the next forward and backward pass. When the last steps' metrics have arrived, it collects
+the states that belong to other workers, and completes the event. A set of buffers is the copier's
+and the writers' until all in its `busy` is done.
 """
 
 import asyncio
@@ -10,12 +11,15 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
+from dataclasses import dataclass, field
+from time import time
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from engine.bus.dispatch import Later
 from engine.bus.pool import WorkerPool
 from engine.bus.signals import Bus
 from engine.bus.subscribers import Subscriber
@@ -26,15 +30,38 @@ from engine.runtime.collectives import Collectives
 from engine.runtime.device import Device, Wait
 from engine.runtime.parallel import is_shard, on_host
 from engine.runtime.timers import Timers
-from engine.runtime.trees import size_in_bytes, tensors_by_path
+from engine.runtime.trees import tensors_by_path
 from engine.state.buffers import Buffers
-from engine.state.copying import SMALL_BYTES, Copy, is_finite, savable
+from engine.state.copying import SMALL_BYTES, Copy, is_finite, local_part, savable
 from engine.state.registry import State
 from engine.state.subscriber_states import Collected, SubscriberStates
 
 
+@dataclass
+class BufferSet:
+    buffers: Buffers
+    busy: list[tuple[Callable[[], bool], str, Worker]] = field(default_factory=list)
+    """What must end before the buffers are free, its name in `waits`, and who is at it."""
+
+    def waits_for(self) -> list[str]:
+        return [cause for is_over, cause, _ in self.busy if not is_over()]
+
+
+@dataclass
+class Taken:
+    """One snapshot on its way."""
+
+    contents: dict[str, Any]
+    copy: Copy
+    subscribers: Collected
+    waits: Frozen[float]
+    time: float
+    copied: threading.Event = field(default_factory=threading.Event)
+    failure: BaseException | None = None
+
+
 class Snapshots:
-    """For the training thread, except for `_finish`."""
+    """For the training thread, except for `_copy` and `_finish`."""
 
     def __init__(
         self,
@@ -47,15 +74,17 @@ class Snapshots:
         *,
         overlap: bool,
         plain_step: bool,
+        spare_bytes: float = 0,
     ) -> None:
         self._state, self._bus, self._pool = state, bus, pool
         self._device, self._ranks, self._timers = device, ranks, timers
         self._overlap, self._plain_step = overlap, plain_step
-        self._buffers = Buffers(device)
+        self._sets = [BufferSet(Buffers(device))]
+        """The one in use comes last. There is a second once the disk has fallen behind."""
+        self._spare_bytes, self._bytes = spare_bytes, 0
+        self._unsent: Later | None = None
         self._copier = Subscriber(None, "snapshot", label="snapshot")
         self._subscribers = SubscriberStates(bus, pool, writers_run=not ranks.rank)
-        self._busy: list[tuple[Callable[[], bool], str, Worker]] = []
-        """What must end before the buffers are free, its name in `waits`, and who is at it."""
         self._hooks: list[RemovableHandle] = []
         self._pending: tuple[threading.Event, Wait, list[Tensor]] | None = None
         modules = state.modules.values()
@@ -70,69 +99,112 @@ class Snapshots:
 
         Call it once the optimizers have state.
         """
-        live = savable(self._state.state_dict(), "state")
+        live = savable(self._state.state_dict_without_sync(), "state")
         self._subscribers.check()
-        if self._device.where.type == "cpu" and not (
-            self._ranks.rank or self._sharded or self._busy
-        ):
-            tensors = tensors_by_path(live).values()
-            large = [t for t in tensors if t.layout is torch.strided and t.nbytes > SMALL_BYTES]
-            untied = {(id(t.untyped_storage()), t.storage_offset()): t for t in large}
-            self._start(self._buffers.reserve, [t for t in untied.values() if not t.is_quantized])
+        if (self._ranks.rank and not self._sharded) or self._sets[-1].busy:
+            return
+        untied = {}
+        for tensor in map(local_part, tensors_by_path(live).values()):
+            plain = tensor.layout is torch.strided and not tensor.is_quantized
+            if plain and (tensor.nbytes > SMALL_BYTES or self._device.streams(tensor)):
+                untied[id(tensor.untyped_storage()), tensor.storage_offset()] = tensor
+        self._on_copier(self._sets[-1].buffers.reserve, list(untied.values()))
 
-    def _start(self, work: Callable[..., None], *arguments: object) -> None:
+    def _on_copier(self, work: Callable[..., None], *arguments: object) -> None:
         copier = self._pool.worker(self._copier)
         done = copier.call_after_pending(lambda: work(*arguments))
-        self._busy.append((done.done, "snapshot:copying", copier))
+        self._sets[-1].busy.append((done.done, "snapshot:copying", copier))
         copier.wake()
 
-    def _wait_for_the_last(self) -> None:
-        busy, self._busy = self._busy, []
+    def is_free(self) -> bool:
+        """Whether no snapshot is on its way. Rank 0 is the last to be done with one."""
+        return not (self._ranks.rank or self._unsent or any(s.waits_for() for s in self._sets))
+
+    def needs_all_metrics(self) -> bool:
+        """Whether every step's metrics must have arrived before `take`."""
+        return self._unsent is not None or self._subscribers.need_all_events()
+
+    def _free_buffers(self) -> Buffers:
+        """If only the disk is behind, a second set of buffers spares the loop the wait."""
+        for is_over, cause, worker in self._sets[-1].busy:
+            if not cause.startswith("snapshot:writing"):
+                self._pool.wait(is_over, cause, [worker])
+        if self._sets[-1].waits_for() and self._bytes <= self._spare_bytes:
+            if len(self._sets) == 1:
+                self._sets.insert(0, BufferSet(Buffers(self._device)))
+            self._sets.reverse()
+        self._wait_for(self._sets[-1])
+        return self._sets[-1].buffers
+
+    def _wait_for(self, used: BufferSet) -> None:
+        busy, used.busy = used.busy, []
         for is_over, cause, worker in busy:
             self._pool.wait(is_over, cause, [worker])
         if any(worker.cancelled for *_, worker in busy):  # It may yet wake, and read the buffers.
-            self._buffers = Buffers(self._device)
+            used.buffers = Buffers(self._device)
 
-    def take(self, head: Mapping[str, Any], scored: Mapping[str, object]) -> None:
-        """Snapshot the state, with `head`, the loop's own part of a checkpoint, and `scored`."""
+    def take(self, head: Mapping[str, Any], scored: Mapping[str, object], later: Later) -> None:
+        """Snapshot the state, with `head`, the loop's own part of a checkpoint, and `scored`.
+
+        It is sent once `later` is ready, by when `head` must be complete.
+        """
         signal = self._bus.snapshot
         if (self._ranks.rank and not self._sharded) or signal.is_muted or not signal.receivers:
             return
-        self._wait_for_the_last()
+        buffers = self._free_buffers()
         writers = [self._pool.worker(owner) for owner, _ in signal.async_handlers]
         if all(worker.has_ended() for worker in writers) and not self._sharded:
             return
         self.before_update()
 
         mark = self._timers.mark()
-        self._buffers.recycle()
-        live = self._state.state_dict()
-        copy = Copy(self._buffers, self._overlap, self._fixed_in_size(live))
-        contents = {**head, "state": copy.take(live, "state")}
+        buffers.recycle()
+        live = self._state.state_dict_without_sync()
+        copy = Copy(buffers, self._overlap, self._fixed_in_size(live))
+        contents = {"state": copy.take(live, "state")}
         if scored:
             contents["scored"] = copy.take(scored, "scored")
         subscribers = self._subscribers.begin(copy)
+        if buffers.unpinned:  # The state has grown since `prepare`.
+            self._on_copier(buffers.pin)
+            self._wait_for(self._sets[-1])
+            if buffers.unpinned or self._pool.worker(self._copier).has_ended():
+                return
         if not self._hooks:
             self._hooks = [
                 optimizer.register_step_pre_hook(lambda *_: self.before_update())
                 for optimizer in self._state.optimizers.values()
                 if hasattr(optimizer, "_optimizer_step_pre_hooks")  # A wrapper may have none.
             ]
-        copied = threading.Event()
-        self._pending = copied, copy.launch(self._untouched(live)), copy.shared
-
-        event: Future[Snapshot] = Future()
-        event.set_running_or_notify_cancel()  # So that one cancelled worker cannot cancel it.
-        signal.send(Deferred(lambda: asyncio.wrap_future(event)))
-        for turn in subscribers.turns:
-            self._busy.append((turn.is_over, f"snapshot:waiting:{turn.owner.label}", turn.worker))
-        self._start(self._finish, copy, copied, contents, subscribers, writers, event)
-        for worker in writers:
-            done = worker.call_after_pending(functools.partial(setattr, worker, "saving_bytes", 0))
-            self._busy.append((done.done, f"snapshot:writing:{worker.label}", worker))
+        taken = Taken(contents, copy, subscribers, Frozen(self._timers.longest_first()), time())
+        self._pending = taken.copied, copy.launch(self._untouched(live)), copy.shared
+        self._bytes = copy.nbytes
+        self._on_copier(self._copy, taken)
         if copy.seconds_at_once:
             self._timers.add("snapshot:copied at once", copy.seconds_at_once)
+        later.action, self._unsent = functools.partial(self._send, taken, head), later
+        assert self._bus.dispatcher
+        self._bus.dispatcher.in_turn(later)
         self._timers.charge("snapshot", mark)
+
+    def _send(self, taken: Taken, head: Mapping[str, Any]) -> None:
+        signal, busy, self._unsent = self._bus.snapshot, self._sets[-1].busy, None
+        taken.contents = {**head, **taken.contents}
+        self._subscribers.take_turns(taken.subscribers)
+        for turn in taken.subscribers.turns:
+            busy.append((turn.is_over, f"snapshot:waiting:{turn.owner.label}", turn.worker))
+        event: Future[Snapshot] = Future()
+        event.set_running_or_notify_cancel()  # So that one cancelled worker cannot cancel it.
+        writers = [self._pool.worker(owner) for owner, _ in signal.async_handlers]
+        for worker in writers:
+            worker.call_after_pending(
+                functools.partial(setattr, worker, "saving_bytes", self._bytes)
+            )
+        signal.send(Deferred(lambda: asyncio.wrap_future(event)))
+        self._on_copier(self._finish, taken, event)
+        for worker in writers:
+            done = worker.call_after_pending(functools.partial(setattr, worker, "saving_bytes", 0))
+            busy.append((done.done, f"snapshot:writing:{worker.label}", worker))
 
     def _fixed_in_size(self, live: Mapping[str, Any]) -> Iterator[Tensor]:
         """The optimizers' state, and the parameters of every module, a weight average's too."""
@@ -146,14 +218,15 @@ class Snapshots:
             yield from tensors_by_path(live[name]).values()
 
     def _untouched(self, live: Mapping[str, Any]) -> set[int]:
-        """The device tensors that are known not to change before the next update.
+        """The storages on the device that are known not to change before the next update.
 
         A forward pass may write to weights and buffers, and a custom step to anything.
         """
         hooked = len(self._hooks) == len(self._state.optimizers)
         if not (hooked and self._overlap and self._plain_step and self._device.where.type != "cpu"):
             return set()
-        return {id(tensor) for tensor in tensors_by_path(live["optimizer"]).values() if tensor.ndim}
+        moments = tensors_by_path(live["optimizer"]).values()
+        return {id(local_part(tensor).untyped_storage()) for tensor in moments if tensor.ndim}
 
     def before_update(self) -> None:
         """Let the copy finish. On the CPU that only saves time: a write would copy its tensor."""
@@ -168,35 +241,35 @@ class Snapshots:
         for tensor in shared:
             tensor.data_ptr()  # This ends copy-on-write, after which even resizing is safe.
 
-    def _finish(
-        self,
-        copy: Copy,
-        copied: threading.Event,
-        contents: dict[str, Any],
-        subscribers: Collected,
-        writers: list[Worker],
-        event: Future[Snapshot],
-    ) -> None:
-        """On the copier's thread."""
+    def _copy(self, taken: Taken) -> None:
         try:
-            try:
-                copy.complete()
-            finally:
-                copied.set()
+            taken.copy.complete()
+        except BaseException as error:
+            taken.failure = error
+        finally:
+            taken.copied.set()
+
+    def _finish(self, taken: Taken, event: Future[Snapshot]) -> None:
+        contents, subscribers = taken.contents, taken.subscribers
+        try:
+            if taken.failure:
+                raise taken.failure
             self._pool.wake()
+            self._state.settle_scalers(contents["state"])
             not_finite = set(self._not_finite(contents["state"])) - self._never_finite
             ruined = min(not_finite, default=None)
             self._subscribers.finish(subscribers)
             contents["subscribers"] = subscribers.states
             if subscribers.behind:
                 contents["behind"] = subscribers.behind
-            for worker in writers:
-                worker.saving_bytes = size_in_bytes(contents["state"])
             if self._sharded:
                 ruined = next(filter(None, self._ranks.gather(ruined, self._group)), None)
-                contents = _with_shards(contents, copy.shards, self._group)
-            step, epoch, metrics = (contents[key] for key in ("step", "epoch", "metrics"))
-            event.set_result(Snapshot(step, epoch, Frozen(metrics), contents, ruined, self._group))
+                contents = _with_shards(contents, taken.copy.shards, self._group)
+            step, epoch, metrics = contents["step"], contents["epoch"], Frozen(contents["metrics"])
+            group, waits = self._group, taken.waits
+            event.set_result(
+                Snapshot(step, epoch, metrics, contents, ruined, group, waits, time=taken.time)
+            )
         except BaseException as error:
             event.set_exception(error)
 
@@ -207,7 +280,7 @@ class Snapshots:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        self._buffers, self._pending = Buffers(self._device), None
+        self._sets, self._pending, self._unsent = [BufferSet(Buffers(self._device))], None, None
 
 
 def _with_shards(contents: dict[str, Any], shards: dict[int, Any], group: Any) -> dict[str, Any]:

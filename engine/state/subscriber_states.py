@@ -79,23 +79,35 @@ class SubscriberStates:
             elif not self._decides(subscriber):
                 self._turn(subscriber, reads=True).worker.wake()
 
+    def _is_shared(self, subscriber: Subscriber) -> bool:
+        """Whether both its threads change its state."""
+        stateful = is_stateful(subscriber.target)
+        return stateful and self._writes(subscriber) and self._decides(subscriber)
+
+    def need_all_events(self) -> bool:
+        """Whether `begin` needs the writers to have been given every event so far."""
+        return any(map(self._is_shared, self._bus.subscribers))
+
     def begin(self, copy: Copy) -> Collected:
-        """On the training thread."""
+        """Take the states that the training thread changes."""
         found = Collected()
-        for subscriber in sorted(self._bus.subscribers, key=lambda known: known.label):
-            target, label = subscriber.target, subscriber.label
-            stateful = is_stateful(target)
-            if self._writes(subscriber):
-                if stateful and self._decides(subscriber):  # Both threads change its state.
-                    turn = self._turn(subscriber, reads=False)
-                    self._pool.wait(turn.is_over, f"queue:{label}", [turn.worker])
-                    found.behind += [] if turn.was_reached() else [label]
-                elif stateful or writes_files(target):
-                    found.turns.append(self._turn(subscriber, reads=stateful))
-                    continue
-            if stateful:
-                found.states[label] = copy.take(target.state_dict(), label)
+        for label, subscriber in stateful_subscribers(self._bus).items():
+            if self._is_shared(subscriber):
+                turn = self._turn(subscriber, reads=False)
+                self._pool.wait(turn.is_over, f"queue:{label}", [turn.worker])
+                found.behind += [] if turn.was_reached() else [label]
+            elif self._writes(subscriber):
+                continue
+            found.states[label] = copy.take(subscriber.target.state_dict(), label)
         return found
+
+    def take_turns(self, found: Collected) -> None:
+        """On the training thread, when the writers have been given just the snapshot's events."""
+        for subscriber in self._bus.subscribers:
+            stateful = is_stateful(subscriber.target)
+            waited_for = stateful or writes_files(subscriber.target)
+            if waited_for and self._writes(subscriber) and subscriber.label not in found.states:
+                found.turns.append(self._turn(subscriber, reads=stateful))
 
     def finish(self, found: Collected) -> None:
         """On the copier's thread."""
