@@ -219,7 +219,7 @@ def _reduced(output: Any, spec: Eval, padding: bool) -> dict[str, Any]:
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             value = torch.tensor(value)
         if isinstance(value, Tensor) and value.ndim:
-            value = Mean(value.mean(dtype=widest_float(value)), value.numel())
+            value = Mean(value.mean(dtype=widest_float(value.device)), value.numel())
         reduced[key] = value
     return reduced
 

@@ -1,11 +1,15 @@
 """All that depends on the device: batches up, numbers and snapshots down.
 
-`Device` copies in the plain, blocking way, which suits the CPU and anything that is not CUDA.
-`Cuda` never blocks the host, and orders its copies by stream waits.
+`Device` copies in the plain, blocking way, which suits the CPU and a device without streams (MPS).
+`Accelerator` never blocks the host, and orders its copies by stream waits. It uses only what the
+device modules of torch have in common, so it serves CUDA, XPU and the tests' simulated GPU alike.
 """
 
+import contextlib
+import functools
 import logging
-from collections import deque
+import threading
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -14,61 +18,114 @@ import torch
 from torch import Tensor
 
 from engine.runtime.batches import map_tensors
+from engine.runtime.moving import move_object, move_parts
 
 T = TypeVar("T")
 Wait = Callable[[], None]
 
+_SPARE_NUMBERS: defaultdict[torch.dtype, deque[Tensor]] = defaultdict(deque)
+"""Pinned buffers for `download`. They belong to the process, and not to a run that may end up as
+garbage: freeing pinned memory calls the driver, which aborts a loader's forked worker."""
+_READING = threading.Lock()
+
 
 def choose(wanted: str | torch.device) -> torch.device:
+    found = torch.accelerator.current_accelerator
     if wanted == "auto":
-        found = torch.accelerator.current_accelerator(check_available=True)
-        if found is None:
+        if (device := found(check_available=True)) is None:
             logging.getLogger("trainbus").warning('device="auto" found no GPU, so it uses the CPU.')
-        return found or torch.device("cpu")
+        return device or torch.device("cpu")
     try:
         device = torch.device(wanted)
     except (RuntimeError, TypeError):
         raise ValueError(f'device={wanted!r} is unknown. Try "auto", "cpu" or "cuda".') from None
-    if device.type == "cuda" and not torch.cuda.is_available():
+    if not getattr(_module(device), "is_available", lambda: True)():
         raise ValueError(f'device={wanted!r}, but torch sees no GPU. "auto" falls back to the CPU.')
     return device
 
 
 def open_device(where: torch.device) -> "Device":
-    return Cuda(where) if where.type == "cuda" else Device(where)
+    return Accelerator(where) if _has_streams(where) else Device(where)
+
+
+def using(where: torch.device) -> contextlib.AbstractContextManager[None]:
+    """Make this the calling thread's current device.
+
+    Each thread starts on device 0, and its first call there would cost that GPU hundreds of MB.
+    """
+    if _has_streams(where):
+        return torch.accelerator.device_index(where.index)
+    return contextlib.nullcontext()
+
+
+def _module(where: torch.device) -> Any:
+    try:
+        return torch.get_device_module(where.type)
+    except RuntimeError:
+        return None
+
+
+def _has_streams(where: torch.device) -> bool:
+    return where.type != "cpu" and hasattr(_module(where), "Stream")
 
 
 def detached_scalar(value: Tensor) -> Tensor:
     """A private 0-d copy on the same device. The step or a CUDA graph may reuse the original."""
-    return value.detach().reshape(()).to(widest_float(value), copy=True)
+    return value.detach().reshape(()).to(widest_float(value.device), copy=True)
 
 
-def widest_float(like: Tensor) -> torch.dtype:
-    return torch.float32 if like.device.type == "mps" else torch.float64
+@functools.cache
+def widest_float(where: torch.device) -> torch.dtype:
+    """float32 on MPS and on some XPUs, which have no float64."""
+    try:
+        torch.ones((), dtype=torch.float64, device=where).mul(2)
+    except (TypeError, RuntimeError):
+        return torch.float32
+    return torch.float64
 
 
 class Device:
-    """For the training thread, except for the functions that it returns."""
+    """For the training thread, except for `stage`, `host_buffer` and the waits that it returns."""
 
     def __init__(self, where: torch.device) -> None:
         self.where = where
         self._moves = True
 
     def upload(self, batch: Any) -> Any:
+        """The batch on the device."""
+        return self.stage(batch)() if self._moves else batch
+
+    def stage(self, batch: Any) -> Callable[[], Any]:
+        """Begin an upload, on any thread. The training thread calls the result to get the batch."""
+        return functools.partial(self._move, batch)
+
+    def _move(self, batch: Any) -> Any:
         if not self._moves:
             return batch
-        moved = map_tensors(batch, lambda tensor: tensor.to(self.where), self._move_object)
+        moved = map_tensors(batch, self._move_tensor, self._move_object)
         if self.where.type == "cpu" and moved is batch:
             self._moves = False  # Host data for a host model: later batches need no look.
         return moved
 
+    def _move_tensor(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._dtype_for(tensor)).to(self.where)
+
     def _move_object(self, value: Any) -> Any:
         """Move what is no container but has a `to` method, like a graph."""
-        return value.to(self.where) if self.where.type != "cpu" and hasattr(value, "to") else value
+        if self.where.type == "cpu" or not hasattr(value, "to"):
+            return value
+        return move_object(value, self.where, self.upload)
+
+    def _dtype_for(self, tensor: Tensor) -> torch.dtype:
+        dtype = tensor.dtype
+        if dtype in (torch.float64, torch.complex128):
+            real = widest_float(self.where)
+            return real.to_complex() if dtype.is_complex else real
+        return dtype
 
     def download(self, scalars: Sequence[Tensor]) -> Callable[[], list[float]]:
-        """Start one transfer of detached scalars. Call the result before starting another."""
-        return torch.stack([scalar.to(self.where) for scalar in scalars]).tolist
+        """Start one transfer of detached scalars. The result waits for it, and gives them."""
+        return torch.stack([self._move_tensor(scalar) for scalar in scalars]).tolist
 
     def copy_to_host(self, value: T) -> tuple[T, Wait | None]:
         """A copy of a nested value that shares no tensor, array or container with it.
@@ -109,85 +166,108 @@ class Device:
         return (lambda: None), (lambda: None)
 
 
-class Cuda(Device):
-    def __init__(self, where: torch.device, api: Any = torch.cuda) -> None:
+class Accelerator(Device):
+    def __init__(self, where: torch.device) -> None:
+        self._api = _module(where)
         if where.index is None:
-            where = torch.device(where.type, api.current_device())
+            where = torch.device(where.type, self._api.current_device())
         super().__init__(where)
-        self._api = api
         # Two streams, so that a batch never queues behind a snapshot.
-        self._up, self._down = api.Stream(where), api.Stream(where)
-        self._numbers = torch.empty(0)
+        self._up, self._down = self._api.Stream(where), self._api.Stream(where)
+        # With this, a thread sleeps in `synchronize` and does not spin. Only CUDA offers it.
+        self._event_options = {"blocking": True} if where.type == "cuda" else {}
 
-    def upload(self, batch: Any) -> Any:
+    def stage(self, batch: Any) -> Callable[[], Any]:
         """Copy on a side stream, which overlaps the kernels of the steps that are still queued.
 
-        Nothing is fetched ahead of its turn, so the random streams and a resume are unaffected.
+        An object's own `to` method is the user's code, so it is left to the training thread.
         """
-        compute = self._api.current_stream(self.where)
+        sent: list[Tensor] = []
+        left: list[object] = []
 
         def send(tensor: Tensor) -> Tensor:
-            if not tensor.is_cpu or tensor.layout != torch.strided:
-                return tensor.to(self.where)
-            with self._api.stream(self._up):
-                return self._send(tensor, compute)
+            dtype = self._dtype_for(tensor)
+            if dtype != tensor.dtype or not tensor.is_pinned():  # A pageable source would block.
+                tensor = torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)
+            sent.append(tensor.to(self.where, non_blocking=True))
+            return sent[-1]
 
-        moved = map_tensors(batch, send, self._move_object)
-        compute.wait_stream(self._up)
-        return moved
+        def begin(leaf: Any) -> Any:
+            if (moved := move_parts(leaf, send)) is not None:
+                return moved
+            if hasattr(leaf, "to"):
+                left.append(leaf)
+            return leaf
+
+        with torch.accelerator.device_index(self.where.index), self._api.stream(self._up):
+            staged = map_tensors(batch, begin, begin)
+            arrived = self._mark(self._up) if sent else None
+
+        def finish() -> Any:
+            if arrived is not None:
+                compute = self._api.current_stream(self.where)
+                compute.wait_event(arrived)
+                for tensor in sent:  # Or the next upload could get its memory while it is in use.
+                    tensor.record_stream(compute)
+            return self._move(staged) if left else staged
+
+        return finish
 
     def download(self, scalars: Sequence[Tensor]) -> Callable[[], list[float]]:
-        stacked = torch.stack([self._gather(scalar) for scalar in scalars])
-        if len(self._numbers) < len(stacked):
-            self._numbers = self.host_buffer(stacked.new_empty(2 * len(stacked)))
-        buffer = self._numbers[: len(stacked)]
-        self._receive(buffer, stacked)
-        arrived = self._mark(self._api.current_stream(self.where))
+        stacked = torch.stack([scalar.to(self.where, non_blocking=True) for scalar in scalars])
+        count, spare = len(stacked), _SPARE_NUMBERS[stacked.dtype]
+        buffer = spare.pop() if spare else None
+        if buffer is None or len(buffer) < count:
+            like = torch.empty(max(2 * count, 1024), dtype=stacked.dtype, device="meta")
+            buffer = self.host_buffer(like)
+        buffer[:count].copy_(stacked, non_blocking=True)
+        held, arrive = [buffer], self._waiter(self._mark(self._api.current_stream(self.where)))
+        numbers: list[float] = []
 
         def read() -> list[float]:
-            if not arrived.query():
-                arrived.synchronize()
-            return buffer.tolist()
+            arrive()
+            with _READING:
+                if held:
+                    numbers.extend(held[0][:count].tolist())
+                    spare.append(held.pop())
+            return numbers
 
         return read
-
-    def copy_out(
-        self, now: Sequence[tuple[Tensor, Tensor]], beside: Sequence[tuple[Tensor, Tensor]]
-    ) -> tuple[Wait, Wait]:
-        compute = self._api.current_stream(self.where)
-        with self._api.stream(compute):
-            for buffer, tensor in now:
-                self._receive(buffer, tensor)
-        self._down.wait_stream(compute)  # The update that made these values may still be queued.
-        with self._api.stream(self._down):
-            for buffer, tensor in beside:
-                self._receive(buffer, tensor)
-        arrived = self._mark(self._down)
-        return (lambda: compute.wait_event(arrived)), arrived.synchronize
-
-    def _mark(self, stream: Any) -> Any:
-        event = self._api.Event(blocking=True)
-        event.record(stream)
-        return event
-
-    # The five primitives below are all that needs a real GPU.
 
     def streams(self, tensor: Tensor) -> bool:
         return tensor.device == self.where
 
     def host_buffer(self, like: Tensor) -> Tensor:
-        return torch.empty_like(like, device="cpu", pin_memory=like.is_cuda)
+        with torch.accelerator.device_index(self.where.index):
+            return torch.empty_like(like, device="cpu", pin_memory=True)
 
-    def _gather(self, scalar: Tensor) -> Tensor:
-        return scalar.to(self.where, non_blocking=True)
+    def copy_out(
+        self, now: Sequence[tuple[Tensor, Tensor]], beside: Sequence[tuple[Tensor, Tensor]]
+    ) -> tuple[Wait, Wait]:
+        compute = self._api.current_stream(self.where)
+        for buffer, tensor in now:
+            buffer.copy_(tensor, non_blocking=True)
+        self._down.wait_stream(compute)  # The update that made these values may still be queued.
+        with self._api.stream(self._down):
+            for buffer, tensor in beside:
+                buffer.copy_(tensor, non_blocking=True)
+        arrived = self._mark(self._down)
+        return (lambda: compute.wait_event(arrived)), self._waiter(arrived)
 
-    def _send(self, tensor: Tensor, user: Any) -> Tensor:
-        # A pageable source would make the copy block.
-        if not tensor.is_pinned():
-            tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-        moved = tensor.to(self.where, non_blocking=True)
-        moved.record_stream(user)
-        return moved
+    def _mark(self, stream: Any) -> Any:
+        event = self._api.Event(**self._event_options)
+        event.record(stream)
+        return event
 
-    def _receive(self, buffer: Tensor, tensor: Tensor) -> None:
-        buffer.copy_(tensor, non_blocking=True)
+    def _waiter(self, event: Any) -> Wait:
+        """A wait for any thread, which lets go of the event once that has passed."""
+        index = self.where.index
+
+        def wait() -> None:
+            nonlocal event
+            if (pending := event) is not None:
+                with torch.accelerator.device_index(index):
+                    pending.synchronize()
+                event = None
+
+        return wait

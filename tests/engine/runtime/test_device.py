@@ -1,7 +1,6 @@
 """The accelerator path, on the CPU: no hidden sync, and the order of streams."""
 
 import collections
-import contextlib
 
 import pytest
 import torch
@@ -11,10 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from engine import Backprop, Engine, Every, IterEnd, Mean
 from engine.runtime import device
-from engine.state.buffers import Buffers
-from engine.state.copying import Copy
 from sinks import JsonlLog, Progress, StopOnNonFinite, WarmupCosine
-from tests.support import Rows, assert_same
+from tests.support import Rows
 
 READS = {
     "item",
@@ -116,117 +113,6 @@ def test_a_nan_on_the_device_stops_the_run_within_32_steps(bad):
     result = trainer.fit(range(1, 100), epochs=1)
     assert bad < result.step <= bad + 32
     assert result.reason.endswith(f"at step {bad}")
-
-
-class Stream:
-    """Runs what it is given only when something waits for it, as a busy GPU might."""
-
-    def __init__(self, where=None):
-        self.queue, self.done = [], 0
-
-    def run_to(self, end):
-        while self.done < end:
-            self.done += 1
-            self.queue[self.done - 1]()
-
-    def wait_event(self, event):
-        self.queue.append(event.synchronize)
-
-    def wait_stream(self, other):
-        event = Event()
-        event.record(other)
-        self.wait_event(event)
-
-
-class Event:
-    def __init__(self, blocking=False):
-        pass
-
-    def record(self, stream):
-        self.stream, self.end = stream, len(stream.queue)
-
-    def query(self):
-        return self.stream.done >= self.end
-
-    def synchronize(self):
-        self.stream.run_to(self.end)
-
-
-class Api:
-    Stream, Event = Stream, Event
-
-    def __init__(self):
-        self.compute = self.active = Stream()
-
-    def current_stream(self, where):
-        return self.compute
-
-    @contextlib.contextmanager
-    def stream(self, stream):
-        before, self.active = self.active, stream
-        yield
-        self.active = before
-
-
-class Simulated(device.Cuda):
-    def __init__(self):
-        super().__init__(torch.device("cpu", 0), Api())
-        self.compute = self._api.compute
-
-    def streams(self, tensor):
-        return True
-
-    def host_buffer(self, like):
-        return torch.full_like(like, -1)
-
-    def _send(self, tensor, user):
-        moved = self.host_buffer(tensor)
-        self._receive(moved, tensor)
-        return moved
-
-    def _receive(self, buffer, tensor):
-        self._api.active.queue.append(lambda: buffer.copy_(tensor))
-
-    def synchronize(self):
-        self.compute.run_to(len(self.compute.queue))
-
-
-def test_compute_waits_for_an_upload_on_the_side_stream():
-    gpu, seen = Simulated(), []
-    batch = gpu.upload({"x": torch.ones(1)})
-    gpu.compute.queue.append(lambda: seen.append(batch["x"].item()))
-    assert batch["x"] == -1
-    gpu.synchronize()
-    assert seen == [1]
-
-
-def test_a_download_is_read_only_after_it_has_arrived():
-    gpu = Simulated()
-    for number in (1.0, 2.0):
-        read = gpu.download([torch.tensor(number)])
-        assert gpu.compute.done < len(gpu.compute.queue)
-        assert read() == [number]
-
-
-@pytest.mark.parametrize("first", ["compute", "copies"])
-def test_a_snapshot_lies_between_two_updates_whichever_stream_runs_first(first):
-    gpu = Simulated()
-    state = {"weight": torch.zeros(2000), "moment": torch.zeros(2000)}
-
-    def later(name):
-        gpu.compute.queue.append(lambda: state[name].add_(1))
-
-    later("weight"), later("moment")  # The update before the snapshot, still queued.
-    snapshot = Copy(Buffers(gpu), lazy=True)
-    saved = snapshot.take(state)
-    before_update = snapshot.launch(untouched={id(state["moment"])})
-    later("weight")  # The next forward pass.
-    before_update()
-    later("weight"), later("moment")
-    if first == "compute":
-        gpu.synchronize()
-    snapshot.complete()
-    assert_same(saved, {"weight": torch.ones(2000), "moment": torch.ones(2000)})
 
 
 def test_a_compiled_step_is_not_recompiled_as_the_rate_moves(tmp_path):
