@@ -1,71 +1,225 @@
-"""The CUDA tests, then the GPU benchmarks. It needs no network, and at most eight minutes."""
+"""The CUDA tests, then a training job beside a bare loop and the peers, within ten minutes.
+
+Each round is one saving period and a little more. The device's own clock times the last period's
+worth of steps, which holds one save and leaves the start-up out. It needs no network.
+"""
 
 import argparse
 import dataclasses
+import functools
+import statistics
 import subprocess
 import sys
+import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
-from benchmarks import compare, loops, output, peers, workloads
-from benchmarks.trial import Scenario, play
+from benchmarks import loops, output, peers, workloads
+from benchmarks.trial import Row, Scenario, Task
+from engine import Backprop, Engine, Every, Snapshot
+from sinks import Checkpoints, JsonlLog, WarmupCosine
 
-parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-parser.add_argument("--cpu", action="store_true", help="try the whole path, small, without a GPU")
-parser.add_argument("--out", type=Path, default=Path("benchmark-results/gpu"))
-options = parser.parse_args()
-if not (options.cpu or torch.cuda.is_available()):
-    parser.error("torch sees no GPU. --cpu tries this command's path without one.")
+TARGET = 99.5
+"""The percentage of the bare loop's throughput that trainbus is to reach."""
+BUDGET_SECONDS = 600
+TAIL = 1 / 6
+"""How long a round goes on after its save, in periods, so that the write is timed too."""
+TESTS = Path(__file__).parent.parent / "tests/engine/runtime/test_cuda.py"
 
-tests = Path(__file__).parent.parent / "tests/test_cuda.py"
-marks = "not cuda" if options.cpu else "cuda"
-status = subprocess.run([sys.executable, "-m", "pytest", "-q", "-m", marks, tests]).returncode
-
-
-def small_cnn(batch: int) -> workloads.Workload:
-    layers = [
-        m for n in (3, 64, 64) for m in (nn.Conv2d(n, 64, 3, 2, 1), nn.BatchNorm2d(64), nn.ReLU())
-    ]
-    batches = [(torch.randn(batch, 3, 32, 32), torch.randint(10, (batch,))) for _ in range(8)]
-    return workloads.Workload(
-        nn.Sequential(*layers, nn.Flatten(), nn.Linear(1024, 10)), workloads.sgd, batches
-    )
+Sample = tuple[Tensor, Tensor]
+Contender = Callable[[Task], list[int] | None]
+"""It may return the steps at which it saved. Otherwise its folder is looked at."""
 
 
-# Each contender gets about 34 s on a large model, so that one timed save falls into its run.
-if options.cpu:
-    seconds, every = 0.4, 0.3
-    torch.set_num_threads(1)
-    models = {
-        "small CNN": lambda: small_cnn(4),
-        "ResNet-50": lambda: workloads.resnet50(4, 2, 64),
-        "GPT-2": lambda: workloads.language(100, 64, 2, 16, 2, 0),
+@dataclasses.dataclass
+class Samples(Dataset):
+    source: Tensor
+    prepare: Callable[[Tensor], Sample]
+    count: int = 0
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> Sample:
+        return self.prepare(self.source[index % len(self.source)])
+
+
+def shifted(tokens: Tensor) -> Sample:
+    return tokens[:-1], tokens[1:]
+
+
+def cropped(image: Tensor) -> Sample:
+    top, left = torch.randint(32, (2,)).tolist()
+    return image[:, top : top - 32, left : left - 32] / 255, image[0, 0, 0].long()
+
+
+@dataclasses.dataclass
+class Job:
+    work: workloads.Workload
+    samples: Samples
+    batch_size: int
+    workers: int
+
+
+def gpt2(small: bool) -> Job:
+    words, width, layers, length = (100, 64, 2, 16) if small else (50257, 768, 12, 1024)
+    model = workloads.Language(words, width, layers, length)
+    samples = Samples(torch.randint(words, (512, length + 1)), shifted)
+    return Job(workloads.Workload(model, workloads.fused_adamw, [()]), samples, 8, 2)
+
+
+def resnet50(small: bool) -> Job:
+    side, base, batch_size, workers = (96, 4, 2, 2) if small else (256, 64, 128, 8)
+    samples = Samples(torch.randint(256, (256, 3, side, side), dtype=torch.uint8), cropped)
+    return Job(workloads.resnet50(base, 1, 32), samples, batch_size, workers)
+
+
+def trainbus(task: Task, overlap_saves: bool) -> list[int]:
+    trainer = Engine(Backprop(task.model, task.optimizer, task.loss), overlap_saves=overlap_saves)
+    every = Every(steps=task.scenario.save_steps, seconds=task.scenario.save_seconds)
+    saved = []
+
+    @trainer.on(Snapshot)
+    async def note(event: Snapshot) -> None:
+        saved.append(event.step)
+
+    trainer.attach(
+        WarmupCosine(warmup_steps=task.warmup),
+        JsonlLog(task.log, every=Every(steps=1)),
+        Checkpoints(task.folder / "checkpoints", every=every, keep=1),
+    ).fit(task.batches, epochs=1)
+    return saved
+
+
+def now(device: torch.device) -> torch.Event | float:
+    """On a GPU, the time at which it gets to the work that is queued next."""
+    if device.type == "cpu":
+        return time.perf_counter()
+    event = torch.Event(device, enable_timing=True)
+    event.record()
+    return event
+
+
+def play(contender: Contender, job: Job, scenario: Scenario, first: int, steps: int) -> Row:
+    """The seconds from the start of step `first` to that of the last, and what was left undone."""
+    device, marks = next(job.work.model.parameters()).device, []
+
+    def loss(model: nn.Module, batch: Sample) -> Tensor:
+        if len(task.starts) in (first, steps):
+            marks.append(now(device))
+        inputs, targets = (each.to(device, non_blocking=True) for each in batch)
+        return F.cross_entropy(model(inputs), targets.flatten())
+
+    with tempfile.TemporaryDirectory() as folder:
+        task = Task(dataclasses.replace(job.work, loss=loss), scenario, steps, Path(folder))
+        task.batches = DataLoader(
+            dataclasses.replace(job.samples, count=steps * job.batch_size),
+            job.batch_size,
+            shuffle=True,
+            num_workers=job.workers,
+            pin_memory=device.type != "cpu",
+        )
+        saved, rows = contender(task), task.rows()
+        files = [each for each in task.folder.rglob("*") if each.is_file() and each != task.log]
+        written = sum(each.stat().st_size for each in files)
+    start, end = marks
+    if device.type != "cpu":
+        end.synchronize()
+    seconds = end - start if device.type == "cpu" else start.elapsed_time(end) / 1000
+    undone = None
+    if contender is not loops.bare:
+        in_time = saved is None or any(first <= step < steps for step in saved)
+        if rows != steps:
+            undone = f"{rows} rows of {steps}"
+        elif not in_time or written < sum(each.nbytes for each in task.model.parameters()):
+            undone = "no timed save"
+    return {"seconds": seconds, "undone": undone}
+
+
+def measure(job: Job, period: float, rounds: int, deadline: float) -> list[Row]:
+    """The peers play in the first round only. A round that would pass the deadline is left out."""
+    ours = {
+        "trainbus": functools.partial(trainbus, overlap_saves=True),
+        "trainbus, overlap_saves=False": functools.partial(trainbus, overlap_saves=False),
     }
-else:
-    seconds, every = 34, 30
-    torch.set_float32_matmul_precision("high")
-    models = {
-        "small CNN": lambda: small_cnn(256),
-        "ResNet-50": lambda: workloads.resnet50(64, 128, 224),
-        "GPT-2": lambda: workloads.language(50257, 768, 12, 1024, 8, 0),
+    installed = peers.installed()
+    others = {"by hand": loops.by_hand, **{k: installed[k] for k in ("Ignite", "Lightning")}}
+    contenders = {"bare loop": loops.bare, **ours, **others}
+    present = {name: each for name, each in contenders.items() if each}
+    for each in present.values():  # Imports, first calls, and the first save's allocations.
+        play(each, job, Scenario("warm-up", save_steps=3), 1, 5)
+    pace = play(loops.bare, job, Scenario("pace"), 10, 40)["seconds"] / 30
+    timed_steps = max(round(period / pace), 12)
+    first = round(timed_steps * TAIL)
+    # Not every peer can save by the clock, so they save at the step that the period ends on.
+    by_clock = Scenario("timed saves", save_seconds=period)
+    by_step = Scenario("timed saves", save_steps=timed_steps)
+    results, longest = {name: [] for name in contenders}, 0.0
+    for number in range(rounds):
+        names = list(present) if number == 0 else ["bare loop", *ours]
+        if number and time.monotonic() + longest * len(names) > deadline:
+            break
+        for name in names[number:] + names[:number]:
+            began, scenario = time.monotonic(), by_clock if name in ours else by_step
+            results[name].append(play(present[name], job, scenario, first, first + timed_steps))
+            longest = max(longest, time.monotonic() - began)
+            print(f"Round {number + 1}, {name}: {results[name][-1]['seconds']:.3f} s", flush=True)
+    samples = timed_steps * job.batch_size
+    return [summary(name, own, results["bare loop"], samples) for name, own in results.items()]
+
+
+def summary(name: str, own: list[Row], bare: list[Row], samples: int) -> Row:
+    if not own:
+        return {"contender": name, "same work": "missing"}
+    shares = [100 * b["seconds"] / a["seconds"] for a, b in zip(own, bare, strict=False)]
+    return {
+        "contender": name,
+        "samples/s": samples / statistics.median(each["seconds"] for each in own),
+        "% of bare": f"{statistics.median(shares):.2f}",
+        "each round": " ".join(f"{share:.2f}" for share in shares),
+        "same work": next((each["undone"] for each in own if each["undone"]), "yes"),
     }
-contenders = {"bare loop": loops.bare, "by hand": loops.by_hand, "trainbus": loops.trainbus}
-contenders["Lightning"] = peers.installed()["Lightning"]
-rows = []
-for name, build in models.items():
-    work = build()
-    if not options.cpu:
-        pinned = [tuple(each.pin_memory() for each in batch) for batch in work.batches]
-        work = dataclasses.replace(work, model=work.model.cuda(), batches=pinned)
-    pace = min(play(loops.bare, work, compare.PLAIN, 10).seconds for _ in range(2)) / 10
-    length = seconds / 6 if name == "small CNN" else seconds  # Its checkpoint is next to nothing.
-    scenario = Scenario(f"saves every {every} s", save_seconds=every)
-    # GPU kernels are not deterministic, so the weights are compared on the CPU only.
-    rows += compare.measure(
-        name, work, scenario, contenders, max(round(length / pace), 3), 1, options.cpu
+
+
+def main() -> int:
+    deadline, jobs = time.monotonic() + BUDGET_SECONDS, {"gpt2": gpt2, "resnet50": resnet50}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("--model", choices=jobs, default="gpt2")
+    parser.add_argument("--cpu", action="store_true", help="try the path, small, without a GPU")
+    parser.add_argument("--out", type=Path, default=Path("benchmark-results/gpu"))
+    options = parser.parse_args()
+    if not (options.cpu or torch.cuda.is_available()):
+        parser.error("torch sees no GPU. --cpu tries this command's path without one.")
+    marks = "not cuda" if options.cpu else "cuda"
+    failed = subprocess.run([sys.executable, "-m", "pytest", "-q", "-m", marks, TESTS]).returncode
+
+    job = jobs[options.model](options.cpu)
+    if options.cpu:
+        torch.set_num_threads(1)
+    else:
+        torch.set_float32_matmul_precision("high")
+        job.work.model.cuda()
+    period, rounds = (1, 2) if options.cpu else (30, 3)
+    rows = measure(job, period, rounds, deadline)
+    output.save({options.model: rows}, options.out)
+    print(output.table(rows))
+    if options.cpu:
+        print("This tried the path on the CPU, so there is no verdict.")
+        return failed
+    ours = next(row for row in rows if row["contender"] == "trainbus")
+    met = ours["same work"] == "yes" and float(ours["% of bare"]) >= TARGET
+    print(
+        f"Target {'met' if met else 'missed'}: {ours['% of bare']}% of a bare loop, against "
+        f"{TARGET}%. Same work: {ours['same work']}. The tests {'failed' if failed else 'passed'}."
     )
-    output.save({"gpu": rows}, options.out)
-print(output.table(rows))
-sys.exit(status)
+    return failed or not met
+
+
+if __name__ == "__main__":
+    sys.exit(main())

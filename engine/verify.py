@@ -51,7 +51,7 @@ def verify_resume(build: Callable[[], tuple[Any, ...]], *, steps: int = 6) -> No
     require_count("steps", steps)
     if steps < 2:
         raise ValueError("verify_resume needs steps=2 or more, to have somewhere to stop")
-    with rng.forked():
+    with rng.all_forked():
         unbroken = _run(build, steps)[1]
         saved = _run(build, steps, stop_at=steps // 2)[0]
         resumed = _run(build, steps, saved=through_a_file(saved))[1]

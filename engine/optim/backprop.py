@@ -177,8 +177,11 @@ class Backprop:
             loss = self._scaler.scale(loss)
         # In a GAN, this backward pass must not add to what the other half is accumulating.
         others = any(other._window.taken and other is not self for other in context.backprops)
+        graphed = not last and device.type != "cpu" and gradients.may_be_in_graphs()
+        fresh = [each for each in self._parameters() if each.grad is None] if graphed else ()
         with self._guard(loss, count):
             loss.backward(inputs=self._parameters() if others else None)
+        gradients.outlive_graphs(fresh)
 
     def _guard(self, loss: Tensor, count: Count) -> contextlib.AbstractContextManager[None]:
         """Keeps an empty batch out of the gradient, where its backward pass cannot be skipped."""

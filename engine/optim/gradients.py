@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -21,6 +22,18 @@ def clear(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             parameter.grad = None
+
+
+def outlive_graphs(parameters: Iterable[Tensor]) -> None:
+    """Copy the gradients out of any CUDA graph's memory, which its next replay overwrites."""
+    for parameter in parameters:
+        if parameter.grad is not None:
+            parameter.grad = parameter.grad.clone()
+
+
+def may_be_in_graphs() -> bool:
+    """torch imports this module when `torch.compile` first uses CUDA graphs."""
+    return "torch._inductor.cudagraph_trees" in sys.modules
 
 
 def rescale(parameters: Iterable[Tensor], factor: Tensor | float) -> None:
@@ -73,7 +86,7 @@ def zeroed_unless(counts: Tensor | bool, leaves: Iterable[Tensor]) -> Iterator[N
 
     A weight of 0 on the loss is not enough: the mean of nothing is NaN, and NaN times 0 is NaN.
     """
-    hook = functools.partial(_masked, ~torch.as_tensor(counts))
+    hook = functools.partial(_masked, ~counts if isinstance(counts, Tensor) else not counts)
     handles = [leaf.register_hook(hook) for leaf in leaves]
     try:
         yield
@@ -82,13 +95,17 @@ def zeroed_unless(counts: Tensor | bool, leaves: Iterable[Tensor]) -> Iterator[N
             handle.remove()
 
 
-def _masked(empty: Tensor, gradient: Tensor | None) -> Tensor | None:
+def _masked(empty: Tensor | bool, gradient: Tensor | None) -> Tensor | None:
     if gradient is None:
         return None
+    if isinstance(empty, Tensor):
+        mask = empty.to(gradient.device, non_blocking=True)
+    else:
+        mask = torch.full((), empty, device=gradient.device)
     if not gradient.is_sparse:
-        return gradient.masked_fill(empty.to(gradient.device, non_blocking=True), 0)
+        return gradient.masked_fill(mask, 0)
     gradient = gradient.clone()
-    gradient._values().masked_fill_(empty.to(gradient.device, non_blocking=True), 0)
+    gradient._values().masked_fill_(mask, 0)
     return gradient
 
 

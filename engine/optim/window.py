@@ -43,35 +43,45 @@ class Window:
             first = parallel.average(count, where, self._group) if self._averaged else count
             self._unit = _or_one(first) * self._length
             self._counted, self._surely_counts = first if self._length == 1 else count, False
+            self._arriving = None
         else:
+            self._receive()
             if not (self._averaged or self._surely_counts):
                 # The batches so far may have been empty. A unit of 1 would then overflow fp16.
                 unit = _or_one(count) * self._length
                 self._unit = unit * (self._counted == 0) + self._unit * (self._counted != 0)
             self._counted = self._counted + count
         self._surely_counts = self._surely_counts or is_zero(count) is False
+        if not self._averaged and isinstance(count, Tensor):
+            self._send_for(count)
         self.taken += 1
         return count / self._unit
 
     def close(self, where: torch.device) -> None:
-        """No more batches come. Call it before the last backward pass, if there is one.
-
-        A total that is on the device is sent for now. `is_empty` then waits only for the forward
-        pass, while the device has the backward pass to work on.
-        """
-        if self._averaged and self._length > 1:
-            self._counted = parallel.average(self._counted, where, self._group)
-        total, self._arriving = self._counted, None
-        if not self._surely_counts and isinstance(total, Tensor) and not total.is_cpu:
-            if self._device is None or self._device.where != total.device:
-                self._device = open_device(total.device)
-            self._arriving = self._device.download([total])
+        """No more batches come. Call it before the last backward pass, if there is one."""
+        if self._averaged:
+            if self._length > 1:
+                self._counted = parallel.average(self._counted, where, self._group)
+            self._send_for(self._counted)
 
     def is_empty(self) -> bool:
         """Whether no batch of the closed window counted for anything, on any rank."""
-        if self._surely_counts:
-            return False
-        return bool(self._arriving() == [0] if self._arriving else is_zero(self._counted))
+        self._receive()
+        return not self._surely_counts and is_zero(self._counted) is not False
+
+    def _send_for(self, count: Count) -> None:
+        """Start the download of a count that is on the device, ahead of its backward pass.
+
+        `_receive` then waits only for the forward pass, while the device has more to work on.
+        """
+        if not self._surely_counts and isinstance(count, Tensor) and not count.is_cpu:
+            if self._device is None or self._device.where != count.device:
+                self._device = open_device(count.device)
+            self._arriving = self._device.download([count])
+
+    def _receive(self) -> None:
+        if self._arriving:
+            self._surely_counts, self._arriving = self._arriving() != [0], None
 
     def correction(self) -> Count | None:
         """The factor that the closed window's gradients still need, if any."""

@@ -4,9 +4,11 @@ import os
 import warnings
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from engine.data.draws import is_endless
+from engine.errors import warn_inexact
 from engine.events import RunStart
 from engine.metrics.values import Mean, named
 from engine.run.config import FitConfig
@@ -41,6 +43,19 @@ def warn_of_plan(start: RunStart, fit: FitConfig, state: State, saves: bool, ran
         )
     for message in found:
         warnings.warn(message, stacklevel=3)
+
+
+def warn_of_rnn_dropout(state: State) -> None:
+    """On a resume. cuDNN draws an RNN's dropout from a state of its own, which cannot be saved."""
+    for name, module in state.modules.items() if torch.backends.cudnn.enabled else ():
+        for path, part in module.named_modules(prefix=name):
+            drops = isinstance(part, nn.RNNBase) and part.dropout and part.num_layers > 1
+            if drops and not all(each.is_cpu for each in part.parameters()):
+                warn_inexact(
+                    f"{path} has dropout between its layers, whose random state on a GPU cannot be "
+                    "saved. Stack RNNs of one layer each, with nn.Dropout between them."
+                )
+                return
 
 
 def warn_of_first_output(state: State, saves: bool, output: Any) -> None:

@@ -16,12 +16,11 @@ from engine.data.loader_state import LoaderState
 from engine.data.passes import END
 from engine.metrics.objects import compute
 from engine.metrics.values import Mean, Reading, merge, named, read, tensors_in
+from engine.run.records import Record, Records
 from engine.runtime import rng
 from engine.runtime.collectives import Collectives
-from engine.runtime.device import Device, widest_float
+from engine.runtime.device import Device, using, widest_float
 from engine.state.registry import State
-
-Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -118,7 +117,7 @@ class Evaluator:
             rng.set_states(shared, shared_states)
             rng.restore(streams, where)
 
-        with contextlib.ExitStack() as unless_finished:
+        with using(where), contextlib.ExitStack() as unless_finished:
             unless_finished.callback(undo)
             with self._state.modes.evaluating() as abandon:
                 try:
@@ -150,7 +149,7 @@ class Evaluator:
     ) -> tuple[dict[str, float], list[Record]] | None:
         spec = self._evals[name]
         readings: list[Reading] = []
-        batches: list[list[Record]] = []
+        own_records = Records(name, self._device)
         for metric in spec.metrics.values():
             metric.reset()
             if hasattr(metric, "to"):
@@ -163,8 +162,8 @@ class Evaluator:
             # A padding batch's output is read too, since reading a DTensor is a collective.
             padding = feed.is_padding
             if isinstance(output, list | tuple):
-                batch_records = [_record(name, each) for each in output]
-                batches += [] if padding else [batch_records]
+                if not padding:
+                    own_records.add(output)
             else:
                 readings.append(read(_reduced(output, spec, padding), feed.size, name, padding))
         if not feed.taken:
@@ -173,29 +172,30 @@ class Evaluator:
                 "earlier pass used up: pass a DataLoader or a list."
             )
 
-        by_rank = self._ranks.gather((self._to_host(readings), batches))
+        computed = {key: compute(each, self._ranks) for key, each in spec.metrics.items()}
+        scores = [read(dict(_flat(computed)), 1, name)]
+        self._to_host(readings + scores)  # The split's one sync, which the records arrive before.
+        by_rank = self._ranks.gather((merge(readings), own_records.on_host()))
         means, _ = merge(reading for reading, _ in by_rank)
         turns = range(max(len(batches) for _, batches in by_rank))
         records = [r for i in turns for _, own in by_rank if i < len(own) for r in own[i]]
-        scores = dict(
-            _flat({key: compute(each, self._ranks) for key, each in spec.metrics.items()})
-        )
         if spec.score:
             if not records:
                 raise ValueError(f"evals[{name!r}] has a score, so its step must return records")
             scored = spec.score(records)
             if not isinstance(scored, Mapping):
                 raise TypeError(f"evals[{name!r}]: score must return a mapping, like {{'bleu': x}}")
-            scores.update(_flat(scored))
-        return means | self._to_host([read(scores, 1, name)])[0], records
+            scores.append(read(dict(_flat(scored)), 1, name))
+            self._to_host(scores)
+        for each in scores:
+            means |= merge([each])[0]
+        return means, records
 
-    def _to_host(self, readings: list[Reading]) -> Reading:
-        """The one device sync of a split."""
+    def _to_host(self, readings: list[Reading]) -> None:
         if places := tensors_in(readings):
             numbers = self._device.download([part[name] for part, name in places])()
             for (part, name), number in zip(places, numbers, strict=True):
                 part[name] = number
-        return merge(readings)
 
 
 def _reduced(output: Any, spec: Eval, padding: bool) -> dict[str, Any]:
@@ -233,23 +233,3 @@ def _flat(scores: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str, An
             yield from _flat(value, f"{prefix}{key}/")
         else:
             yield f"{prefix}{key}", value
-
-
-def _record(split: str, record: Any) -> Record:
-    if not isinstance(record, Mapping):
-        raise TypeError(
-            f"The step of evals[{split!r}] returned a sequence of {type(record).__name__}. Return "
-            "a mapping of metrics, or a list with one dict for each sample."
-        )
-    return {key: _on_host(value) for key, value in record.items()}
-
-
-def _on_host(value: Any) -> Any:
-    """A record's value, apart from any batch or buffer that the step may reuse."""
-    if isinstance(value, str):
-        return value
-    if isinstance(value, Tensor):
-        return value.to("cpu", copy=True) if value.ndim else value.item()
-    if isinstance(value, np.ndarray | np.generic):
-        return value.copy() if value.ndim else value.item()
-    return value

@@ -15,10 +15,12 @@ from engine.events import Closed, Frozen, RunEnd, RunStart
 from engine.metrics.buffer import MetricBuffer
 from engine.optim.learning_rates import LearningRates
 from engine.run.checkpointing import Checkpointer
+from engine.run.diagnostics import warn_of_rnn_dropout
 from engine.run.loop import TrainLoop, stop_for
 from engine.runtime import platform
 from engine.runtime.channel import RankError
 from engine.runtime.collectives import Collectives
+from engine.runtime.device import using
 from engine.runtime.timers import Timers
 from engine.schema import Contents, Position
 from engine.state.snapshot import Snapshots
@@ -64,12 +66,14 @@ class Run:
     snapshots: Snapshots
 
     def execute(self, saved: Contents | None, saved_at: Path | None = None) -> Result:
-        with self.ranks.failing_together():
+        resumed, where = saved is not None, self.checkpointer.device
+        with using(where), self.ranks.failing_together():
             self.checkpointer.restore(saved)
-        resumed = saved is not None
+            if resumed:
+                warn_of_rnn_dropout(self.checkpointer.state)
         del saved  # It is as large as the state.
         errors, started = self.dispatcher.pool.errors, False
-        with self.bus.running(self.dispatcher), platform.deferring_dead_workers():
+        with using(where), self.bus.running(self.dispatcher), platform.deferring_dead_workers():
             try:
                 with self.metrics.running():
                     self._send_start(resumed, saved_at)

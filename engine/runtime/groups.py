@@ -24,13 +24,34 @@ def join(timeout: timedelta | None = None) -> bool:
         # torchrun keeps its store across restarts, with the dead workers' addresses still in it.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         store = dist.PrefixStore(f"trainbus/{attempt}", store)  # type: ignore[attr-defined]
-        if torch.cuda.is_available():
-            alone = torch.cuda.device_count() == 1  # A scheduler may show each task only its GPU.
-            torch.cuda.set_device(0 if alone else int(os.environ.get("LOCAL_RANK", "0")))
-        backend = "nccl" if torch.cuda.is_available() else "gloo"
+        _, backend = accelerator()
+        if backend != "gloo":
+            _take_own_device()
         dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=world)
         atexit.register(_leave)
     return joined()
+
+
+def accelerator() -> tuple[str, str]:
+    """The type of device that ranks train on here, and its backend, such as "cuda" and "nccl"."""
+    found = torch.accelerator.current_accelerator(check_available=True)
+    kind = "cpu" if found is None else found.type
+    backend = dist.Backend.default_device_backend_map.get(kind, "gloo")
+    return ("cpu" if backend == "gloo" else kind), backend
+
+
+def _take_own_device() -> None:
+    alone = torch.accelerator.device_count() == 1  # A scheduler may show each task only its GPU.
+    torch.accelerator.set_device_index(0 if alone else int(os.environ.get("LOCAL_RANK", "0")))
+
+
+def spread_over_devices() -> None:
+    """Give each rank its own device, if the user joined the group and left them all on device 0."""
+    indices = [0] * dist.get_world_size()
+    own = torch.accelerator.current_device_index()
+    dist.all_gather_object(indices, own, gloo_group("devices"))
+    if not any(indices):
+        _take_own_device()
 
 
 def joined() -> bool:

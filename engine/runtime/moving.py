@@ -28,7 +28,12 @@ def move_parts(leaf: object, send: Send) -> Tensor | PackedSequence | None:
     if leaf.layout is torch.sparse_coo:
         indices, values = send(leaf._indices()), send(leaf._values())
         return torch.sparse_coo_tensor(
-            indices, values, leaf.shape, is_coalesced=leaf.is_coalesced(), check_invariants=False
+            indices,
+            values,
+            leaf.shape,
+            device=values.device,
+            is_coalesced=leaf.is_coalesced(),
+            check_invariants=False,
         )
     if leaf.layout in (torch.sparse_csr, torch.sparse_bsr):
         starts, indices = leaf.crow_indices(), leaf.col_indices()

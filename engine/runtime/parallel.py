@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from engine.runtime.batches import map_tensors
 from engine.runtime.collectives import join
+from engine.runtime.groups import accelerator, spread_over_devices
 from engine.runtime.replicas import Replicated
 
 
@@ -48,10 +49,15 @@ def distribute(
         raise TypeError(f"timeout must be a datetime.timedelta; got {timeout!r}")
     if not (join(timeout) if timeout else join()):
         return model
-    on_gpu = not cpu and torch.cuda.is_available() and "nccl" in dist.get_backend()
-    kind = mesh.device_type if mesh is not None else "cuda" if on_gpu else "cpu"
+    kind, backend = accelerator()
+    if mesh is not None:
+        kind = mesh.device_type
+    elif cpu or backend not in dist.get_backend():
+        kind = "cpu"
+    elif kind != "cpu" and all(each.is_cpu for each in model.parameters()):
+        spread_over_devices()
     group = None
-    if kind == "cpu" and dist.get_backend() == "nccl":  # It cannot carry host tensors.
+    if kind == "cpu" and dist.get_backend() in ("nccl", "xccl"):  # They cannot carry host tensors.
         group = dist.new_group(backend="gloo", timeout=timeout)
     if mesh is not None and mesh.ndim == 1:
         group = mesh.get_group()

@@ -73,7 +73,22 @@ def forked(device: torch.device = _CPU, generators: Sequence[Generator] = ()) ->
         yield
     finally:
         set_states(generators, states)
+        if device.type != "cpu" and device.type in streams:
+            now = torch.get_device_module(device).get_rng_state(device)
+            if torch.equal(now, streams[device.type]):
+                del streams[device.type]  # Setting it would make cuDNN reseed an RNN's dropout.
         restore(streams, device)
+
+
+@contextlib.contextmanager
+def all_forked() -> Iterator[None]:
+    """`forked`, for the host and every device: all that `torch.manual_seed` touches."""
+    found = torch.accelerator.current_accelerator(check_available=True)
+    with forked(), contextlib.ExitStack() as stack:
+        if found is not None:
+            for index in range(torch.accelerator.device_count()):
+                stack.enter_context(forked(torch.device(found.type, index)))
+        yield
 
 
 def generators_in(source: object, depth: int = 4) -> list[Generator]:

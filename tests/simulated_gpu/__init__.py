@@ -25,7 +25,18 @@ from tests.simulated_gpu.log import LOG, seen
 from tests.simulated_gpu.memory import SIM, pinned_bytes
 from tests.simulated_gpu.streams import COMPUTE, HOST, Api, Event, Stream
 
-__all__ = "COMPUTE HOST LOG SIM Api Event Stream install pinned_bytes seen".split()  # noqa: SIM905
+__all__ = [
+    "COMPUTE",
+    "HOST",
+    "LOG",
+    "SIM",
+    "Api",
+    "Event",
+    "Stream",
+    "install",
+    "pinned_bytes",
+    "seen",
+]
 
 
 def install():

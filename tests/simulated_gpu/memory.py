@@ -107,7 +107,7 @@ def _record_stream(tensor, stream):
 
 
 def offer_pinning():
-    """A backend in Python cannot give torch a pinned allocator, so torch's functions are wrapped."""
+    """A backend in Python cannot give torch a pinned allocator, so this wraps its functions."""
     for name in ("empty", "empty_like", "empty_strided", "zeros", "zeros_like"):
         setattr(torch, name, _pinning(getattr(torch, name)))
     torch.Tensor.is_pinned, torch.Tensor.record_stream = is_pinned, _record_stream

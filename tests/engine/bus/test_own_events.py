@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from engine import Engine, Eval, Event, IterEnd, RunEnd, Stop
-from tests.engine.runtime.test_device import Simulated, remote
+from tests.engine.runtime.test_device import remote
 from tests.support import At, Gate, counter
 
 
@@ -48,14 +48,6 @@ def test_a_held_writer_gets_a_copy_of_all_that_the_step_reuses():
     got = [(e.value["tensor"].numpy()[0], e.value["array"][0], e.value["list"]) for e in heard]
     assert got == [(1, 1, [1]), (2, 2, [1, 2]), (3, 3, [1, 2, 3])]
     assert [each is event for each in at_once] == [True] * 3
-
-
-def test_copying_a_devices_tensor_does_not_wait_for_it():
-    gpu = Simulated()
-    copy, arrived = gpu.copy_to_host(Found([torch.ones(2)]))
-    assert (gpu.compute.done, copy.value[0].tolist()) == (0, [-1, -1])
-    arrived()
-    assert copy.value[0].tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("metric", [float, remote], ids=["on the host", "late"])

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.parametrize(
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_100_steps_without_a_sync(device, precision):
+def test_no_step_makes_a_blocking_call(device, precision):
     def forbid(mode):
         return lambda: device == "cuda" and torch.cuda.set_sync_debug_mode(mode)
 
@@ -33,14 +33,54 @@ def test_100_steps_without_a_sync(device, precision):
     assert [row["step"] for row in log.of("iter_end")] == list(range(1, 111))
 
 
+class Busy:
+    """Queues a long kernel, and says whether the host got here without waiting for it.
+
+    This sees every kind of wait, where `set_sync_debug_mode` misses `Event.synchronize`.
+    """
+
+    def __init__(self, device, cycles):
+        self.behind = torch.cuda.Event() if device == "cuda" else None
+        if self.behind:
+            torch.cuda._sleep(cycles)
+            self.behind.record()
+
+    def still(self):
+        return not (self.behind and self.behind.query())
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_neither_a_step_nor_a_save_waits_for_the_newest_work(device, precision, tmp_path):
+    run, busy, waited = job(device=device, size=240, precision=precision, fused=True), [], []
+    saved = []
+
+    @run.trainer.on(IterEnd)
+    def watch(event):
+        if busy and not busy.pop().still():
+            waited.append(event.step)
+        if 25 <= event.step < 55:  # The first steps and the first save allocate.
+            busy.append(Busy(device, 200_000_000))
+
+    @run.trainer.on(Snapshot)
+    async def note(event):
+        saved.append(event.step)
+
+    saver = Checkpoints(tmp_path, every=Every(steps=20))
+    run.trainer.attach(saver, Rows(every=Every(steps=1))).fit(run.data, epochs=1)
+    assert 40 in saved
+    assert not waited
+
+
 def test_a_snapshot_racing_a_long_kernel(device):
     run, found = job(device=device, width=4096, fused=True), {}
 
     @run.trainer.on(IterEnd)
     def save(event):
+        if event.step == 3:
+            found["raced"] = found["busy"].still()
         if event.step == 2:
-            if device == "cuda":
-                torch.cuda._sleep(500_000_000)
+            copy.deepcopy(state_of(run))  # The copy below then finds its memory in the cache.
+            found["busy"] = Busy(device, 4_000_000_000)
             for state in run.optimizer.state.values():
                 state["exp_avg"].mul_(2)  # Queued behind the long kernel, yet part of the snapshot.
             found["live"] = copy.deepcopy(state_of(run))
@@ -51,6 +91,7 @@ def test_a_snapshot_racing_a_long_kernel(device):
         found.setdefault("saved", copy.deepcopy(event.contents["state"]))
 
     run.trainer.fit(run.data, epochs=1)
+    assert found["raced"], "The long kernel ended before the next update was queued"
     assert_same(found["saved"], Copy().take(found["live"]))
 
 
@@ -89,7 +130,8 @@ def test_fp16_resumes_to_the_same_bits(device, tmp_path):
     assert_same(fit(tmp_path / "b", 1, None), fit(tmp_path / "a", 0, None))
 
 
-def test_compiled_models_give_each_steps_own_metrics(device):
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_compiled_models_give_each_steps_own_metrics(device, accumulate):
     losses = []
     for compiled in (False, True):
         run, log = job(device=device, size=24), Rows(every=Every(steps=1))
@@ -97,8 +139,7 @@ def test_compiled_models_give_each_steps_own_metrics(device):
         options = {"mode": "reduce-overhead"} if device == "cuda" else {"backend": "aot_eager"}
         loss = torch.compile(run.loss, **options) if compiled else run.loss
         data = list(run.data)
-        Engine(Backprop(run.model, run.optimizer, loss)).attach(log, WarmupCosine()).fit(
-            data, epochs=2
-        )
+        step = Backprop(run.model, run.optimizer, loss, accumulate=accumulate)
+        Engine(step).attach(log, WarmupCosine()).fit(data, epochs=2)
         losses.append([row["train/loss"] for row in log.of("iter_end")])
     assert losses[1] == pytest.approx(losses[0], rel=1e-2)
