@@ -87,8 +87,8 @@ def read(output: Any, size: int, split: str, discard: bool = False) -> Reading:
     if discard:
         read(output, size, split)
         return {}, {}
-    if type(output) is Tensor and output.is_cpu and not output.ndim and not output.is_complex():
-        output = float(output.item())
+    if type(output) is Tensor and output.is_cpu and not output.ndim:
+        output = number if type(number := output.item()) is float else output
     if type(output) is float:  # The usual case: a lone loss.
         name = "train/loss" if split == "train" else f"{split}/loss"
         return {name: output}, {name: size}

@@ -64,26 +64,25 @@ Slab = tuple[int, list[tuple[int, int]]]
 
 
 def plan_slabs(sizes: Sequence[int]) -> list[Slab]:
-    """Pack pieces into slabs whose sizes are powers of two, since torch rounds up to those."""
-    plans = (_first_fit(sizes, roomy=False), _first_fit(sizes, roomy=True))
-    return min(plans, key=lambda plan: sum(size for size, _ in plan))
+    """Pack pieces into slabs whose sizes are powers of two, since torch rounds up to those.
 
-
-def _first_fit(sizes: Sequence[int], roomy: bool) -> list[Slab]:
-    """Largest first. A new slab is the power of two below what is left, or above it if `roomy`."""
+    Each slab is the largest that the remaining pieces nearly fill, or else the fullest.
+    """
+    left, little = sorted(range(len(sizes)), key=lambda index: -sizes[index]), sum(sizes) / 50
     slabs: list[Slab] = []
-    filled: list[int] = []
-    left = sum(sizes)
-    for index in sorted(range(len(sizes)), key=lambda each: -sizes[each]):
-        size = sizes[index]
-        slab = next((n for n, used in enumerate(filled) if used + size <= slabs[n][0]), len(slabs))
-        if slab == len(slabs):
-            fits_well = roomy or _round_up(left) <= left + sum(sizes) // 32
-            slabs.append((max(_round_up(size), _round_up(left) // (1 if fits_well else 2)), []))
-            filled.append(0)
-        slabs[slab][1].append((index, filled[slab]))
-        filled[slab] += size
-        left -= size
+    while left:
+        size, tries = _round_up(sum(sizes[index] for index in left)), []
+        while size >= max(sizes[left[0]], 1):
+            places, used = [], 0
+            for index in left:
+                if used + sizes[index] <= size:
+                    places.append((index, used))
+                    used += sizes[index]
+            tries.append((1 if size - used <= little else used / size, (size, places)))
+            size //= 2
+        slabs.append(max(tries, key=lambda each: each[0])[1])
+        placed = {index for index, _ in slabs[-1][1]}
+        left = [index for index in left if index not in placed]
     return slabs
 
 

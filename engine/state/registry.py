@@ -87,7 +87,8 @@ class State:
 
     def _find_loose_parameters(self) -> None:
         """A group may be added at any time, and bring a parameter that nothing else holds."""
-        held = set(map(id, self.named_tensors().values()))
+        self._named = self.named_tensors()
+        held = set(map(id, self._named.values()))
         self._loose = [each for each in self._trained() if id(each) not in held]
         self.parts.pop(schema.EXTRA_PARAMETERS, None)
         if self._loose:
@@ -98,7 +99,7 @@ class State:
     ) -> dict[str, optimizers.Names]:
         """The names in each optimizer's groups, and in the groups that are to be `added` to it."""
         names = {id(p): f"{schema.EXTRA_PARAMETERS}.{i}" for i, p in enumerate(self._loose)}
-        names |= {id(each): name for name, each in reversed(self.named_tensors().items())}
+        names |= {id(each): name for name, each in reversed(self._named.items())}
         return {
             name: [
                 [names[id(each)] for each in group]

@@ -75,14 +75,14 @@ def test_a_hung_writer_with_state_of_its_own_is_named_and_passed_over(
     run, saver, seen = job(), Checkpoints(tmp_path, every=Every(steps=2)), []
     log = WithId(Gate(), every=Every(steps=1))
     release = At(5, lambda: (seen.append(saver.latest().load()), log.client.set()))
-    run.trainer.attach(saver, log, log.held_from(1), release).fit(run.data, epochs=1)
+    run.trainer.attach(saver, log, log.held_from(2), release).fit(run.data, epochs=1)
     assert seen[0]["subscribers"]["WithId"]["id"] == "abc"
     assert caplog.text.count("WithId has failed or hangs") == 1
 
 
 def test_a_tracker_that_may_lose_rows_never_holds_the_loop_for_good(impatient, caplog):
     log = Blocking(Gate(), every=Every(steps=1), errors="warn")
-    trainer = counter(queue_size=5).attach(log, log.held_from(1), At(50, log.client.set))
+    trainer = counter(queue_size=5).attach(log, log.held_from(2), At(50, log.client.set))
     assert trainer.fit(range(60), epochs=1).step == 60
     assert 5 < len(log.rows) < 50 and "Blocking is too far behind" in caplog.text
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from engine import Backprop, Engine, Every, IterEnd, Save, SinkError, Snapshot
+from engine import Backprop, Engine, Every, IterEnd, Save, SinkError, Snapshot, Stop
 from engine.state import copying
 from engine.state.snapshot import Snapshots
 from sinks import Checkpoints, Monitor
@@ -185,3 +185,19 @@ def test_views_of_one_buffer_are_told_apart_and_equal_ones_stay_tied():
     saved = copying.Copy().take(state)
     assert_same(saved, state)
     assert saved[0] is saved[4] and len(set(map(id, saved))) == 7
+
+
+def test_a_save_that_need_not_wait_is_taken_when_the_last_write_has_ended():
+    run, gate, written, saved = job(), Gate(), Gate(), []
+    run.trainer.on(IterEnd)(lambda e: Save(wait=e.step == 1) if e.step <= 3 else None)
+    run.trainer.attach(At(5, lambda: (gate.set(), written.wait(60))))
+    run.trainer.on(IterEnd)(lambda event: Stop("enough") if len(saved) == 2 else None)
+
+    @run.trainer.on(Snapshot)
+    async def write(event):
+        await gate.passed()
+        saved.append(event.step)
+        written.set()
+
+    result = run.trainer.fit(run.data, steps=10**9)
+    assert saved[0] == 1 and 5 <= saved[1] < result.step

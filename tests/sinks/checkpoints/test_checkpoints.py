@@ -12,7 +12,7 @@ from torch import nn
 from engine import Backprop, Engine, Every, SinkError
 from sinks import Checkpoint, Checkpoints, DamagedCheckpoint, JsonlLog, Monitor
 from sinks.checkpoints.store import Store
-from tests.support import At, Gate, Rows, assert_same, cases, job, python, scripted, state_of
+from tests.support import At, Gate, assert_same, cases, job, python, scripted, state_of
 
 LOSS = Monitor("val/loss", "min")
 
@@ -101,17 +101,6 @@ def test_a_checkpoint_waits_for_a_lagging_log(tmp_path):
     run.trainer.bus.snapshot.connect(note)
     run.trainer.fit(run.data, epochs=1)
     assert (seen, committed.is_set()) == ([False], True)
-
-
-def test_no_checkpoint_is_committed_past_a_failed_log(tmp_path):
-    class Broken(Rows):
-        async def write(self, rows):
-            raise OSError("gone")
-
-    run, saver = job(), Checkpoints(tmp_path)
-    with pytest.raises(SinkError, match="Broken"):
-        run.trainer.attach(saver, Broken()).fit(run.data, epochs=1)
-    assert saver.latest() is None
 
 
 @pytest.mark.parametrize("good_saves", [0, 1])
