@@ -128,7 +128,7 @@ class Dispatcher:
             if not (usual or _is_ready(event)):
                 return
             outbox.popleft()
-            self._queue(event, handlers, nbytes, wait=True)
+            self._queue(event, handlers, nbytes, True)
 
     def in_turn(self, later: Later) -> None:
         """Act once the writers have been given all events so far, and before they get any more."""

@@ -27,6 +27,8 @@ class LearningRates:
         self._factors: dict[str, dict[Subscriber, float]] = {}
         """For each scaled optimizer, the latest factor of each subscriber."""
         self._started = False
+        self._lone: dict[Subscriber, float] | None = None
+        """The factors, while one subscriber scales the only optimizer."""
         self._only = next(iter(optimizers.values())) if len(optimizers) == 1 else None
 
     def state_dict(self) -> dict[str, dict[str, float]]:
@@ -38,6 +40,7 @@ class LearningRates:
     def load_state_dict(
         self, state: Mapping[str, Mapping[str, float]], subscribers: Iterable[Subscriber]
     ) -> None:
+        self._lone = None
         attached = {subscriber.label: subscriber for subscriber in subscribers}
         self._factors = {
             name: {attached[label]: value for label, value in factors.items() if label in attached}
@@ -78,6 +81,8 @@ class LearningRates:
 
     def apply(self, scales: list[tuple[Subscriber, ScaleLR | None]]) -> None:
         """Carry out and empty the list of commands. None takes a subscriber's factors away."""
+        if self._lone and len(scales) == 1 and self._rescale_lone_group(*scales[0]):
+            return scales.clear()
         unscale = not self._started
         for subscriber, command in scales:
             if command is not None:
@@ -111,6 +116,21 @@ class LearningRates:
                         self._adopt(name, group)
                     group["lr"] = group["scaled_lr"] = group["base_lr"] * factor
         self._started = True
+        everyones = list(self._factors.values())
+        self._lone = everyones[0] if self._only and everyones and len(everyones[0]) == 1 else None
+
+    def _rescale_lone_group(self, subscriber: Subscriber, command: ScaleLR | None) -> bool:
+        """The usual step: the only schedule has a new factor for the only group. Else False."""
+        lone: Any = self._lone
+        groups = self._only.param_groups  # type: ignore[union-attr]
+        if command is None or command.optimizer or len(groups) > 1 or subscriber not in lone:
+            return False
+        group = groups[0]
+        if group["lr"] is not group.get("scaled_lr"):  # A tensor, or someone else has set it.
+            return False
+        lone[subscriber] = factor = command.factor
+        group["lr"] = group["scaled_lr"] = group["base_lr"] * factor
+        return True
 
     def _adopt(self, name: str, group: dict[str, Any]) -> None:
         """Take a base rate from a group that is new, or whose rate was set between two runs."""

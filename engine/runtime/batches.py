@@ -73,9 +73,9 @@ def size_of(batch: Any, sampled: int | None = None) -> int:
             return 1 if (rows := _own_size(batch)) is None else rows
         fields = (batch,)
     for field in fields:  # The usual batch: tensors, with a row for each sample.
-        if type(field) is not Tensor or not field.ndim:
+        if type(field) is not Tensor or not (shape := field.shape):
             break
-        length: int = field.size(0)
+        length: int = shape[0]
         if length == sampled:
             return length
         if rows is not None and rows != length:

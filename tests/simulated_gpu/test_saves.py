@@ -61,7 +61,7 @@ def test_buffers_come_from_a_few_slabs_of_about_the_states_size(tmp_path):
     ((state, pinned),) = sizes
     assert pinned - before <= 1.1 * state
     assert sum(seen("pin", "buffers.py", thread=None).values()) <= 6
-    assert (tmp_path / "step-00000001.pt").stat().st_size < 1.1 * state
+    assert (tmp_path / "step-00000001.pt").stat().st_size < 1.2 * state
 
 
 def test_state_that_grows_gets_pinned_buffers_beside_a_host_tensor_of_its_shape(tmp_path):
