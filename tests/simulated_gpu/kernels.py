@@ -63,6 +63,10 @@ def _kernel(op, *args, **kwargs):
     if op.is_view or name in ("is_set_to", "set_"):
         return op.redispatch(CPU_KEYS, *args, **kwargs)
     given = dict(zip((each.name for each in schema), args, strict=False)) | kwargs
+    if not torch._C._should_allow_numbers_as_tensors(name):  # The dispatcher has unwrapped them.
+        for each in schema:
+            if str(each.type) == "Tensor" and isinstance(given.get(each.name), int | float):
+                given[each.name] = torch.tensor(given[each.name], device="cpu")
     written = {each.name for each in schema if each.alias_info and each.alias_info.is_write}
     views, reads, writes = [], [], []
 
@@ -110,4 +114,6 @@ def register():
     fallbacks.fallback(_sparse_kernel, "SparsePrivateUse1")
     fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     aten.impl("_copy_from", _copy, "PrivateUse1")
+    # As on CUDA, `module.to` then moves each parameter in place.
+    aten.impl("_has_compatible_shallow_copy_type", lambda one, other: True, "PrivateUse1")
     _libraries.extend((fallbacks, aten))  # A library takes its kernels away when it is freed.

@@ -5,6 +5,7 @@ import sys
 import weakref
 
 import torch
+from torch.utils._device import _device_constructors
 
 from tests.simulated_gpu.log import note
 from tests.simulated_gpu.streams import HOST, LOCK, Api, Clock
@@ -108,6 +109,7 @@ def _record_stream(tensor, stream):
 
 def offer_pinning():
     """A backend in Python cannot give torch a pinned allocator, so this wraps its functions."""
+    _device_constructors()  # Caches the real ones, to which a default device applies.
     for name in ("empty", "empty_like", "empty_strided", "zeros", "zeros_like"):
         setattr(torch, name, _pinning(getattr(torch, name)))
     torch.Tensor.is_pinned, torch.Tensor.record_stream = is_pinned, _record_stream

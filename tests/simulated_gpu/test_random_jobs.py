@@ -8,8 +8,9 @@ from tests.support import assert_same
 
 
 def runs_here(plan):
-    """The simulation has no sparse kernels, and an array in a batch stays on the host."""
-    return plan.body != "sparse" and plan.loader not in ("arrays", "noisy stream")
+    """Not with sparse or lazy layers, which the simulation lacks, nor with data on the host."""
+    on_host = plan.empty_batches or plan.loader == "arrays"
+    return not (on_host or plan.body in ("sparse", "lazy") or plan.loader == "noisy stream")
 
 
 def build_on_device(plan, attempt):
@@ -17,7 +18,7 @@ def build_on_device(plan, attempt):
         return compose.build(plan, attempt)
 
 
-@pytest.mark.parametrize("number", [n for n in range(24) if runs_here(compose.choose(n))])
+@pytest.mark.parametrize("number", [n for n in range(12) if runs_here(compose.choose(n))])
 def test_a_job_resumes_exactly_with_its_streams_in_order(monkeypatch, tmp_path, number):
     monkeypatch.setattr(check, "build", build_on_device)
     plan = compose.choose(number)

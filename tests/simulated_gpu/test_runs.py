@@ -113,3 +113,9 @@ def test_no_pinned_memory_or_event_is_left_to_the_garbage_collector(dry_run):
         gc.enable()
     gc.collect()
     assert alive() == before
+
+
+def test_auto_moves_the_job_to_the_device():
+    run = job(engine={"device": "auto"})
+    run.trainer.fit(run.data, steps=1)
+    assert run.optimizer.state[run.model[0].weight]["exp_avg"].device == torch.device(SIM)
