@@ -74,7 +74,7 @@ class EpochOpening(LoaderParts):
 
 class EvalFeedState(LoaderParts):
     passes: NotRequired[int]
-    """This and the rest are there for a split that is not isolated."""
+    """This and the rest are there for a split that is not isolated. `source` also with prefetch."""
     source: NotRequired[Any]
     values: NotRequired[dict[str, int]]
 
@@ -84,6 +84,8 @@ class FeedState(LoaderParts):
     values: NotRequired[dict[str, int]]
     """Checksums, by path, of plain values in the loader. They are compared, and never restored."""
     evals: NotRequired[dict[str, EvalFeedState]]
+    prefetch: NotRequired[bool]
+    """True, where `prefetch=True` had an effect on any loader."""
     opening: NotRequired[EpochOpening]
     """This and all up to `look` belong to mid-epoch. The last two are there between epochs."""
     taken: NotRequired[int]

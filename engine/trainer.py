@@ -1,6 +1,7 @@
 """`Engine`, the class that users hold."""
 
 import contextlib
+import logging
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -8,10 +9,12 @@ from typing import Any, Self, TypeVar
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
 
 from engine.bus.dispatch import Dispatcher
 from engine.bus.signals import Bus
 from engine.cadence import Every
+from engine.data.prefetch import NO_PREFETCH, can_prefetch
 from engine.errors import require_count
 from engine.optim.backprop import Backprop
 from engine.protocols import Loadable
@@ -123,6 +126,7 @@ class Engine:
         eval_every: Every = Every(epochs=1),
         resume: Loadable | Mapping[str, Any] | None = None,
         dry_run: bool = False,
+        prefetch: bool = False,
     ) -> Result:
         """Train until `epochs` or `steps`, counted from the start of the run, or until a `Stop`.
 
@@ -136,8 +140,10 @@ class Engine:
             eval_every: How often to validate.
             resume: A `Checkpoint`, the contents of one, or None to start afresh.
             dry_run: Try a few batches, a save and a load, write no file, and put everything back.
+            prefetch: Start each loader's workers once, and let them load across the ends of epochs
+                and validations. Shuffles and seeds then come from the run's seed and the epoch.
         """
-        fit = FitConfig(data, epochs, steps, {} if evals is None else evals, eval_every)
+        fit = FitConfig(data, epochs, steps, {} if evals is None else evals, eval_every, prefetch)
         with self._using_the_model():
             if self.bus.dispatcher:
                 raise RuntimeError(
@@ -149,6 +155,8 @@ class Engine:
                 run = build_run(self._config, fit)
                 saves, ranks = run.checkpointer.saves, run.ranks.world
                 warn_of_plan(run.start, fit, self._config.state, saves, ranks)
+                if prefetch and not run.ranks.rank and isinstance(data, DataLoader) and not can_prefetch(data):
+                    logging.getLogger("trainbus").warning(NO_PREFETCH)
                 # In a list, so that this frame lets go of it: it is as large as the state.
                 saved = [None if resume is None else contents_of(resume)]
             return run.execute(saved.pop(), getattr(resume, "path", None))

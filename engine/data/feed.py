@@ -10,6 +10,7 @@ from engine.data.bookmark import Streams
 from engine.data.eval_feed import EvalFeed
 from engine.data.loader_state import LoaderState
 from engine.data.passes import END, Batches
+from engine.data.prefetch import Passes
 from engine.data.sources import StatefulSource
 from engine.errors import warn_inexact
 from engine.runtime import rng
@@ -54,6 +55,19 @@ class Feed(Batches):
         self._before_opening: tuple[int | None, Any] | None = None
         """The last epoch and the source's state, until the next epoch has opened."""
 
+    def prefetch(self, last_epoch: float) -> None:
+        """Load across the ends of passes, in each loader that allows it. Call it before any."""
+        self._prefetch(Passes(are_epochs=True, last=last_epoch))
+        for feed in self._evals.values():
+            feed.prefetch()
+
+    def _any_prefetches(self) -> bool:
+        return any(feed.prefetches for feed in (self, *self._evals.values()))
+
+    def _prepare_evals(self) -> None:
+        for feed in self._evals.values():
+            feed.prepare()
+
     @property
     def is_open(self) -> bool:
         """False in an epoch only if the run was saved because that epoch failed to open."""
@@ -67,6 +81,7 @@ class Feed(Batches):
         samplers.set_epoch(self._source.data, epoch)
         self._measure_again()
         self._source.open(epoch)
+        self._prepare_evals()
         self.taken, self._before_opening = 0, None
 
     def bookmark(self) -> None:
@@ -154,6 +169,8 @@ class Feed(Batches):
         )
         state["values"] = self.loader_state.unsaved_values()
         state["evals"] = {name: feed.state_dict() for name, feed in self._evals.items()}
+        if self._any_prefetches():
+            state["prefetch"] = True
         if mid_epoch and self._opening:
             state["opening"], state["taken"] = self._opening, self.taken
             state["length"], state["epoch_length"] = self._first_length, self.length
@@ -198,6 +215,11 @@ class Feed(Batches):
         causes += self.loader_state.check_values(state.get("values", {}))
         if reason := source.inexact_reason(mid_epoch=bool(self._opening)):
             causes.insert(0, reason)
+        if (saved := state.get("prefetch", False)) != self._any_prefetches():
+            why = f"the run had prefetch={saved}, which shuffles and seeds its loaders otherwise"
+            causes, symptoms = [f"{why}. Pass prefetch={saved} to go on as it did"], []
+        if self._opening:
+            self._prepare_evals()
         if all(unchanged.values()) and (problems := causes + symptoms):  # Else it has been said.
             warn_inexact(". Also, ".join(problems[:3]) + ".")
 

@@ -1,16 +1,18 @@
 """Passes over some data: each batch on the device, with its size. For the training thread.
 
-Nothing is loaded before the step that needs it, so loading and the step draw from the random
-streams in the same order as in a plain loop. A length only says where to look for the end.
+Only workers load a batch before the step that needs it, so loading and the step draw from the
+random streams in the same order as in a plain loop. A length only says where to look for the end.
 """
 
 from typing import Any
 
 from engine.data import samplers
+from engine.data.ahead import is_accelerator
+from engine.data.prefetch import Passes, PrefetchSource, can_prefetch
 from engine.data.draws import Draws
 from engine.data.lengths import has_true_length
 from engine.data.sampler_source import SamplerSource
-from engine.data.sources import DrawsSource, IterableSource, StatefulSource
+from engine.data.sources import DrawsSource, IterableSource, ListSource, StatefulSource
 from engine.protocols import is_stateful
 from engine.runtime import platform
 from engine.runtime.batches import size_of
@@ -24,7 +26,8 @@ class Batches:
     """Passes over some data, with the same number of batches on every rank."""
 
     def __init__(self, data: Any, device: Device, ranks: Collectives, limit: int | None) -> None:
-        self._source = _source_for(data, ranks.rank)
+        self._source = _source_for(data, device, ranks.rank)
+        self.prefetches = False
         self._device, self._ranks = device, ranks
         self._limit = limit
         """In a dry run, the number of batches after which a pass is cut short."""
@@ -37,6 +40,11 @@ class Batches:
         """The number of samples in the last batch."""
         self.is_padding = False
         """Whether the last batch was borrowed from another rank, and so counts for nothing."""
+
+    def _prefetch(self, passes: Passes) -> None:
+        if can_prefetch(data := self._source.data):
+            self._source = PrefetchSource(data, self._device, self._ranks.rank, passes)
+            self.prefetches = True
 
     def _measure(self) -> None:
         lengths = self._ranks.gather(_length(self._source.data))
@@ -63,7 +71,8 @@ class Batches:
         if batch is END:
             return END
         self.taken += 1
-        batch = self._device.upload(batch)
+        staged = self._source.staged
+        batch = staged() if staged and not self.is_padding else self._device.upload(batch)
         self.size = size_of(batch, None if self.is_padding else self._source.samples)
         return batch
 
@@ -87,12 +96,14 @@ class Batches:
         self._source.close()
 
 
-def _source_for(data: Any, rank: int) -> IterableSource:
+def _source_for(data: Any, device: Device, rank: int) -> IterableSource:
+    if type(data) in (list, tuple) and is_accelerator(device):
+        return ListSource(data, device)
     if is_stateful(data):
         return StatefulSource(data)
     if isinstance(data, Draws):
         return DrawsSource(data)
-    return SamplerSource(data, rank) if samplers.is_indexed(data) else IterableSource(data)
+    return SamplerSource(data, device, rank) if samplers.is_indexed(data) else IterableSource(data)
 
 
 def _length(data: Any) -> int | None:

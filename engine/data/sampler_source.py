@@ -1,6 +1,7 @@
 """Goes through an ordinary `DataLoader` by way of its sampler."""
 
 from collections.abc import Sized
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,15 @@ import torch
 
 from engine import schema
 from engine.data import samplers, unsaved
+from engine.data.ahead import Receiver, is_accelerator
 from engine.data.collating import Collated, Collator, held_by_workers
 from engine.data.loader_state import LoaderState
 from engine.data.rank_split import RankSampler
+from engine.data.samplers import ResumableSampler
 from engine.data.search import search
 from engine.data.sources import IterableSource
 from engine.runtime import rng
+from engine.runtime.device import Device
 
 
 class SamplerSource(IterableSource):
@@ -21,14 +25,19 @@ class SamplerSource(IterableSource):
 
     kind = schema.SAMPLER_SOURCE
 
-    def __init__(self, data: Any, rank: int) -> None:
-        self._order = samplers.ResumableSampler(samplers.order_of(data), data.num_workers > 0)
+    def __init__(
+        self, data: Any, device: Device, rank: int, order: ResumableSampler | None = None
+    ) -> None:
+        if order is None:
+            order = ResumableSampler(samplers.order_of(data), data.num_workers > 0)
+        self._order = order
         super().__init__(data)
-        self._rank = rank
+        self._device, self._rank = device, rank
+        self._receiver: Receiver | None = None
         self._seed: int | None = None
         self._sampler_first = not data.num_workers
         self._changed_in_workers: str | None = None
-        self._given_to_workers: dict[str, int] | None = None
+        self._given_to_workers: dict[str, object] | None = None
 
     def _private_copy(self) -> Any:
         loader = samplers.copy_loader(self.data, self._order, generator=torch.Generator())
@@ -40,33 +49,56 @@ class SamplerSource(IterableSource):
     def open(self, epoch: int, skip: int = 0) -> None:
         # As iter(loader) does: call iter(sampler), which may shuffle at once, and then draw a seed.
         order = self._order
+        self._stop_receiving()
         order.begin(skip)
         if self._sampler_first:
             order.start()
         if epoch == 1 or self._seed is None or not self.data.persistent_workers:
-            draw = torch.empty((), dtype=torch.int64, device="cpu")
-            self._seed = int(draw.random_(generator=self.data.generator))
+            self._draw_seed()
         if self.data.num_workers:
             order.seed = rng.mix(self._seed, epoch, self._rank)
             self._running.generator.manual_seed(order.seed)
-        if self.data.persistent_workers:
-            self._end_stale_workers()
+        if self.data.persistent_workers and self._workers_are_stale():
+            self.close()
+            self._running._iterator = None
         self._start()
+        in_order = getattr(self.data, "in_order", True)
+        if self.data.num_workers and in_order and is_accelerator(self._device):
+            self._receive_ahead()
         if skip:
             order.advance()
         self.last = order.skipped
 
-    def _end_stale_workers(self) -> None:
-        """Persistent workers would miss what `set_epoch` or a handler has done to the dataset."""
+    def _draw_seed(self) -> None:
+        draw = torch.empty((), dtype=torch.int64, device="cpu")
+        self._seed = int(draw.random_(generator=self.data.generator))
+
+    def _receive_ahead(self) -> None:
+        self._receiver = Receiver(self._iterator, self._device)
+        self._receiver.ask()
+
+    def _stop_receiving(self) -> None:
+        if self._receiver:
+            self._receiver.close()
+        self._receiver = self.staged = None
+
+    def _workers_are_stale(self) -> bool:
+        """Whether `set_epoch` or a handler has changed the dataset since this was last asked."""
         held = held_by_workers(self.data.dataset, self.data.collate_fn)
-        now = unsaved.checksums(search(held)) | LoaderState(held).checksums()
-        if self._given_to_workers not in (None, now):
-            self.close()
-            self._running._iterator = None
-        self._given_to_workers = now
+        found = search(held)
+        now: dict[str, object] = {
+            each.path: each.value if type(each.value) is FunctionType else type(each.value)
+            for each in found
+        }
+        now |= unsaved.checksums(found) | LoaderState(held).checksums()
+        before, self._given_to_workers = self._given_to_workers, now
+        return before not in (None, now)
 
     def next(self) -> Any:
         batch = next(self._iterator)
+        if self._receiver:
+            self.staged = self._receiver.staged
+            self._receiver.ask()
         indices = self.last = self._order.issued.popleft()
         if type(batch) is Collated:
             self._changed_in_workers = self._changed_in_workers or batch.changed
@@ -98,6 +130,10 @@ class SamplerSource(IterableSource):
         if not getattr(self.data, "in_order", True):
             return "the loader has in_order=False, so its batches come in no fixed order"
         return None
+
+    def close(self) -> None:
+        self._stop_receiving()
+        super().close()
 
     def state_dict(self) -> Any:
         return {

@@ -110,9 +110,12 @@ class ResumableSampler:
         self._rest: Iterator[tuple[int, Any]] | None = None
         self._ahead: list[tuple[int, Any]] = []
 
+    def indices(self) -> Iterable[Any]:
+        return self.inner  # type: ignore[no-any-return]
+
     def start(self) -> Iterator[tuple[int, Any]]:
         if self._rest is None:
-            self._rest = enumerate(self.inner)
+            self._rest = enumerate(self.indices())
         return self._rest
 
     def advance(self) -> Iterator[tuple[int, Any]]:
@@ -139,10 +142,10 @@ class ResumableSampler:
         while self._draw():
             number, indices = self._ahead.pop()
             self.issued.append(indices)
-            yield _Seeded(indices, self.seed, number) if self._workers else indices
+            yield Seeded(indices, self.seed, number) if self._workers else indices
 
 
-class _Seeded:
+class Seeded:
     """Indices that seed the worker which unpickles them, just before it loads their samples.
 
     A batch's augmentation then depends on its number alone: not on which worker loads it, nor on
@@ -150,10 +153,10 @@ class _Seeded:
     """
 
     def __init__(self, *arguments: Any) -> None:
-        self._arguments = arguments
+        self.arguments = arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _seed_worker, self._arguments
+        return _seed_worker, self.arguments
 
 
 def _seed_worker(indices: Any, seed: int, number: int) -> Any:

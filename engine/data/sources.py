@@ -7,11 +7,13 @@ from typing import Any
 
 from engine import schema
 from engine.data import samplers
+from engine.data.ahead import ListUploader, Staged, marks_of
 from engine.data.collating import Collated, Collator
 from engine.data.lengths import batch_sizes
 from engine.data.loader_state import read_back
 from engine.data.rank_split import RankIterable
 from engine.runtime import platform, rng
+from engine.runtime.device import Device
 
 
 class IterableSource:
@@ -30,6 +32,8 @@ class IterableSource:
         """The last batch taken, or its indices. A faithful replay finds it again."""
         self.samples: int | None = None
         """How many samples the loader put into that batch, if it can tell."""
+        self.staged: Staged | None = None
+        """That batch's upload, if it was begun ahead."""
 
     def _private_copy(self) -> Any:
         """A loader over an iterable dataset gets a `Collator`, which counts the samples."""
@@ -117,6 +121,33 @@ class IterableSource:
         if own and (shut_down := getattr(iterator, "_shutdown_workers", None)):
             shut_down()
         self._iterator = iter(())
+
+
+class ListSource(IterableSource):
+    """A list or tuple of batches, for an accelerator."""
+
+    def __init__(self, data: Any, device: Device) -> None:
+        super().__init__(data)
+        self._device, self._place = device, 0
+        self._uploader: ListUploader | None = None
+
+    def open(self, epoch: int, skip: int = 0) -> None:
+        self.close()
+        self._place = 0
+        super().open(epoch, skip)
+        if self.data and marks_of(self.data[0]):
+            self._uploader = ListUploader(self.data, self._device)
+
+    def next(self) -> Any:
+        batch = super().next()
+        self.staged = self._uploader.take(self._place) if self._uploader else None
+        self._place += 1
+        return batch
+
+    def close(self) -> None:
+        if self._uploader:
+            self._uploader.close()
+        self._uploader = None
 
 
 class DrawsSource(IterableSource):

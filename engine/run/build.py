@@ -51,6 +51,8 @@ def build_run(
     evaluator = Evaluator(fit.evals, state, device, ranks, small.eval_batches if small else None)
     limit = small.train_batches if small else None
     feed = Feed(fit.data, device, ranks, limit, state.parts.values(), evaluator.feeds)
+    if fit.prefetch:
+        feed.prefetch(1 if small else fit.epochs or math.inf)
     updater = Updater(config.step, state, feed, timers, saves, ranks.world)
     options = {"overlap": config.overlap_saves, "plain_step": isinstance(config.step, Backprop)}
     snapshots = Snapshots(state, bus, dispatcher.pool, device, ranks, timers, **options)

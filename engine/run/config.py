@@ -28,6 +28,7 @@ class FitConfig:
     steps: int | None
     evals: Mapping[str, Eval]
     eval_every: Every
+    prefetch: bool = False
 
     def __post_init__(self) -> None:
         require_iterable("The training data", self.data)
@@ -39,5 +40,10 @@ class FitConfig:
         if not isinstance(self.eval_every, Every):
             raise TypeError(
                 f"eval_every needs a unit, like Every(steps=100); got {self.eval_every!r}"
+            )
+        if not isinstance(self.prefetch, bool):
+            raise TypeError(
+                f"prefetch must be True or False; got {self.prefetch!r}. "
+                "How far workers load ahead is the DataLoader's prefetch_factor."
             )
         self.evals = check_evals(self.evals)

@@ -1,0 +1,173 @@
+"""Receives and uploads the next few batches on another thread.
+
+That thread runs no sampler and no dataset, so it draws no random number.
+"""
+
+import contextlib
+import functools
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from engine.data.collating import Collated
+from engine.runtime.batches import map_tensors
+from engine.runtime.device import Device
+
+T = TypeVar("T")
+Staged = Callable[[], Any]
+"""What `Device.stage` returns: the training thread calls it to get the batch on the device."""
+
+AHEAD = 2
+"""How many batches are made ready, besides the one in use."""
+
+
+def is_accelerator(device: Device) -> bool:
+    return device.where.type not in ("cpu", "meta")
+
+
+class _Thread:
+    """Unlike an executor's, it is a daemon: a worker that dies in mid-message blocks it forever."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
+        self._jobs, self.closed = queue.SimpleQueue(), False
+        self._thread = threading.Thread(target=self._work, name="trainbus-batches", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._jobs.put((future, job))
+        return future
+
+    def _work(self) -> None:
+        for future, job in iter(self._jobs.get, None):
+            try:
+                future.set_result(job())
+            except BaseException as error:
+                future.set_exception(error)
+
+    def close(self) -> None:
+        self.closed = True
+        self._jobs.put(None)
+        self._thread.join(timeout=5)
+
+
+def _stage(device: Device, batch: Any) -> Staged | None:
+    """After a failure the training thread uploads the batch, and raises at the batch's turn."""
+    with contextlib.suppress(Exception):
+        return device.stage(batch)
+    return None
+
+
+class Receiver:
+    """Stands in for the queue from which a `DataLoader`'s iterator takes its workers' results.
+
+    torch's pinning thread sits in the same place. The iterator stays on the training thread, and
+    with it the sampler, the timeout and the checks on workers.
+    """
+
+    def __init__(self, iterator: Any, device: Device) -> None:
+        self._iterator, self._device, self._thread = iterator, device, _Thread()
+        self._results, iterator._data_queue = iterator._data_queue, self
+        self._coming: deque[Future[tuple[Any, Staged | None]]] = deque()
+        self._early: dict[int, Any] = {}
+        self._due = 0
+        self.staged: Staged | None = None
+        """Of the result that `get` returned last."""
+
+    def ask(self) -> None:
+        """Have the next results received, if the workers owe any."""
+        while len(self._coming) < min(AHEAD, self._iterator._tasks_outstanding):
+            self._coming.append(self._thread.submit(self._receive))
+
+    def get(self, timeout: float) -> Any:
+        self.ask()
+        try:
+            self._coming[0].exception(timeout)
+        except TimeoutError:
+            raise queue.Empty from None
+        result, self.staged = self._coming.popleft().result()
+        return result
+
+    def _receive(self) -> tuple[Any, Staged | None]:
+        """The results go on in order, so that each `next` on the iterator takes exactly one."""
+        while self._due not in self._early:
+            if self._thread.closed:
+                raise queue.Empty
+            with contextlib.suppress(queue.Empty):
+                number, result = self._results.get(timeout=0.02)
+                self._early[number] = result
+        number, self._due = self._due, self._due + 1
+        result = self._early.pop(number)
+        uploads = type(result) is Collated and is_accelerator(self._device)
+        return (number, result), _stage(self._device, result.batch) if uploads else None
+
+    def close(self) -> None:
+        self._thread.close()
+        self._iterator._data_queue = self._results
+
+
+class ListUploader:
+    """Uploads a list's next batches. One that has changed by its turn is uploaded again."""
+
+    def __init__(self, batches: Sequence[Any], device: Device) -> None:
+        self._batches, self._device, self._thread = batches, device, _Thread()
+        self._coming: dict[int, tuple[list[Any], Future[Staged | None]]] = {}
+
+    def take(self, place: int) -> Staged | None:
+        """The batch at this place, if it is ready. Those after it are begun."""
+        before = self._coming.pop(place, None)
+        for later in range(place + 1, min(place + 1 + AHEAD, len(self._batches))):
+            if later not in self._coming and (marks := marks_of(batch := self._batches[later])):
+                job = functools.partial(_stage, self._device, batch)
+                self._coming[later] = marks, self._thread.submit(job)
+        if before is None or before[0] != marks_of(self._batches[place]):
+            return None
+        return before[1].result()
+
+    def close(self) -> None:
+        self._thread.close()
+
+
+class _Same:
+    """Compares by identity, and keeps its value alive so that no other takes its address."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
+
+
+def marks_of(batch: Any) -> list[Any] | None:
+    """What differs once a batch has changed. None if that cannot be told, or nothing is to move."""
+    tensors: list[Tensor] = []
+    others: list[object] = []
+
+    def note(found: list[Any], leaf: T) -> T:
+        found.append(leaf)
+        return leaf
+
+    try:
+        map_tensors(batch, functools.partial(note, tensors), functools.partial(note, others))
+    except ValueError:  # The upload says so, at the batch's turn.
+        return None
+    if not tensors or not all(map(_counts_writes, tensors)):
+        return None
+    if any(hasattr(each, "to") for each in others):
+        return None
+    return [*map(_Same, (batch, *tensors, *others)), *(each._version for each in tensors)]
+
+
+def _counts_writes(tensor: Tensor) -> bool:
+    """Memory that NumPy or another process shares can change without torch's knowing."""
+    plain = type(tensor) is Tensor and tensor.is_cpu and not tensor.requires_grad
+    if not plain or tensor.layout is not torch.strided or tensor.is_inference():
+        return False
+    return tensor.untyped_storage().resizable() and not tensor.is_shared()
