@@ -155,7 +155,12 @@ class Engine:
                 run = build_run(self._config, fit)
                 saves, ranks = run.checkpointer.saves, run.ranks.world
                 warn_of_plan(run.start, fit, self._config.state, saves, ranks)
-                if prefetch and not run.ranks.rank and isinstance(data, DataLoader) and not can_prefetch(data):
+                if (
+                    prefetch
+                    and not run.ranks.rank
+                    and isinstance(data, DataLoader)
+                    and not can_prefetch(data)
+                ):
                     logging.getLogger("trainbus").warning(NO_PREFETCH)
                 # In a list, so that this frame lets go of it: it is as large as the state.
                 saved = [None if resume is None else contents_of(resume)]

@@ -8,9 +8,9 @@ from typing import Any
 
 from engine.data import samplers
 from engine.data.ahead import is_accelerator
-from engine.data.prefetch import Passes, PrefetchSource, can_prefetch
 from engine.data.draws import Draws
 from engine.data.lengths import has_true_length
+from engine.data.prefetch import Passes, PrefetchSource, can_prefetch
 from engine.data.sampler_source import SamplerSource
 from engine.data.sources import DrawsSource, IterableSource, ListSource, StatefulSource
 from engine.protocols import is_stateful

@@ -5,15 +5,11 @@ If it gives other indices, or the dataset has changed, the workers start again. 
 depend on what was loaded early, and a checkpoint holds none of it.
 """
 
-import contextlib
 import math
-from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Self
-
-import torch
 
 from engine.data import samplers
 from engine.data.collating import held_by_workers
@@ -103,6 +99,7 @@ class PrefetchSource(SamplerSource):
         if not passes.are_epochs:  # Having a validation must not move training's streams.
             with rng.forked(generators=[data.generator] if data.generator else []):
                 self._draw_seed()
+            self._seed = rng.mix(self._seed or 0)  # Training is about to draw the same number.
 
     def prepare(self, number: int) -> None:
         """Start the workers on a pass that will open later."""

@@ -37,6 +37,7 @@ def fit(plan, folder, attempt=0, stop=None):
         signal.connect(scale)
     split = Eval(job.val_data, job.score, isolate=plan.validation == "isolated")
     run = {"epochs": EPOCHS, "evals": {"val": split} if plan.validation else {}}
+    run["prefetch"] = plan.prefetch
     if plan.dry_run:
         trainer.fit(job.data, **run, dry_run=True)
     if stop:
@@ -57,10 +58,11 @@ def check(number):
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         try:
-            loop = HandLoop(plan, build(plan))
-            loop.run()
             unbroken = fit(plan, f"{folder}/unbroken")
-            assert_same({"by hand": unbroken[:2]}, {"by hand": (end_of(loop.job), loop.steps)})
+            if not plan.prefetch:  # With it, the shuffles are not those of a plain loop.
+                loop = HandLoop(plan, build(plan))
+                loop.run()
+                assert_same({"by hand": unbroken[:2]}, {"by hand": (end_of(loop.job), loop.steps)})
             for attempt, stop in enumerate([*plan.stops, None]):
                 resumed = fit(plan, f"{folder}/resumed", attempt, stop)
             warned = any(each.category is ResumeWarning for each in said)

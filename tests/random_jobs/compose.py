@@ -192,6 +192,7 @@ class Plan:
     dry_run: bool
     stops: list
     """(event, n) for each attempt but the last, which stops at the nth such event that it sees."""
+    prefetch: bool
 
 
 def choose(number):
@@ -216,6 +217,7 @@ def choose(number):
             (pick(["iter_end", "iter_end", "epoch_start", "val_batch"]), pick([1, 2, 3, 4, 5]))
             for _ in range(pick([1, 2, 3]))
         ],
+        prefetch=pick([False] * 7 + [True]),
     )
     # What follows takes out the combinations that torch itself refuses.
     if plan.body == "sparse":
@@ -295,9 +297,17 @@ def build(plan, attempt=0):
         loss=loss,
         score=lambda batch: forward(batch).mean(),
         after_epoch=after_epoch,
-        data=LOADERS[plan.loader](),
-        val_data=DataLoader(Subset(Samples(noisy), range(8)), BATCH),
+        data=with_workers(LOADERS[plan.loader](), plan),
+        val_data=with_workers(DataLoader(Subset(Samples(noisy), range(8)), BATCH), plan),
     )
+
+
+def with_workers(data, plan):
+    """Only loaders with workers prefetch. Two of them have state that workers would change."""
+    indexed = isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)
+    if plan.prefetch and indexed and plan.loader not in ("transform", "subset"):
+        data.num_workers, data.prefetch_factor = 1, 2
+    return data
 
 
 def factor(steps_done):

@@ -14,12 +14,14 @@ from sinks import Checkpoints
 from tests.support import StopAt, assert_same, seed
 
 
-def fit(data, folder, stop=None):
+def fit(data, folder, stop=None, **options):
     seed(0)
     model, saver = distribute(nn.Linear(3, 1)), Checkpoints(folder)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     trainer = Engine(Backprop(model, optimizer, lambda x: model(x).square().mean(), accumulate=2))
-    result = trainer.attach(saver, StopAt(stop)).fit(split(data), epochs=2, resume=saver.latest())
+    result = trainer.attach(saver, StopAt(stop)).fit(
+        split(data), epochs=2, resume=saver.latest(), **options
+    )
     return result.step, model.state_dict()
 
 
@@ -61,10 +63,24 @@ def lengths(folder):
         )
 
 
+def prefetch(folder):
+    def run(name, stop=None):
+        rows = torch.arange(27.0).view(9, 3) / 27
+        loader = DataLoader(rows, shuffle=True, num_workers=1, collate_fn=jitter)
+        return fit(loader, folder / name, stop, prefetch=True)
+
+    def jitter(rows):
+        return torch.stack(rows) + torch.rand(())
+
+    for stop in (2, 3):
+        run("broken", stop)
+    assert_same(run("broken"), run("whole"))
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     warnings.simplefilter("error", ResumeWarning)
     join()
-    for case in (draws, lengths):
+    for case in (draws, lengths, prefetch):
         case(Path(sys.argv[1], case.__name__))
     print("passed", flush=True)

@@ -1,0 +1,204 @@
+import os
+import signal
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
+
+from engine import Engine, EpochEnd, Eval, ResumeWarning, Stop, ValBatch
+from engine.runtime import rng
+from sinks import Checkpoints
+from tests.support import At, Noisy, StopAt, assert_same, job, seed, state_of
+
+
+class Rows:
+    """A sample is its index, the process that loaded it, and the dataset's `level`."""
+
+    level = 0
+
+    def __init__(self, size=6):
+        self.size, self.change = size, lambda level: level
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return torch.tensor([index, os.getpid(), self.change(self.level)])
+
+
+class ByEpoch(Noisy):
+    def set_epoch(self, epoch):
+        self.x = Noisy().x + epoch
+
+
+class OwnGenerator(Noisy):
+    def __init__(self):
+        super().__init__()
+        self.source = np.random.default_rng(3)
+
+    def __getitem__(self, index):
+        return self.x[index] + self.source.random(), self.y[index]
+
+
+class Lazy:
+    """Draws each of more indices than are drawn at a time, and carries state over epochs."""
+
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return ((int(torch.randint(22, ())) + self.passes) % 22 for _ in range(80))
+
+    def state_dict(self):
+        return {"passes": self.passes}
+
+    def load_state_dict(self, state):
+        self.passes = state["passes"]
+
+
+def workers(dataset, size=4, **options):
+    return DataLoader(dataset, size, **{"num_workers": 1, **options})
+
+
+def seen_in(data, subscribers=(), **options):
+    seed(0)
+    seen = []
+    trainer = Engine(seen.append).attach(*subscribers)
+    trainer.fit(data, **{"epochs": 3, "prefetch": True, **options})
+    return torch.cat(seen).view(3, -1, 3)
+
+
+def fit(folder, loader, *subscribers, start=0, isolate=True, prefetch=True, dry=False, **step):
+    run, saver = job(start=start, data=loader(), **step), Checkpoints(folder)
+    val = Eval(workers(Noisy(7), 3, shuffle=True), run.loss, isolate=isolate)
+    options = {"epochs": 3, "evals": {"val": val}, "prefetch": prefetch}
+    if dry:
+        run.trainer.fit(run.data, dry_run=True, **options)
+    result = run.trainer.attach(saver, *subscribers).fit(run.data, resume=saver.latest(), **options)
+    return state_of(run), result.metrics
+
+
+def shuffled():
+    return workers(Noisy(), shuffle=True, num_workers=2)
+
+
+def test_workers_start_once_and_each_epoch_has_its_own_shuffle():
+    checked = []
+    evals = {"val": Eval(workers(Rows(2)), lambda batch: checked.append(batch))}
+    seen = seen_in(workers(Rows(12), shuffle=True), evals=evals)
+    assert len(seen[..., 1].unique()) == len(torch.cat(checked)[:, 1].unique()) == 1
+    assert len({tuple(order) for order in seen[..., 0].tolist()}) == 3
+    assert seen[..., 0].sort().values.tolist() == [list(range(12))] * 3
+
+
+def test_the_next_epoch_is_loaded_early_but_none_after_the_last():
+    loaded, waited = torch.multiprocessing.Queue(), []
+    loader = workers(range(4), 2, collate_fn=lambda rows: loaded.put(rows) or rows)
+    trainer = Engine(lambda batch: None)
+    trainer.on(EpochEnd)(
+        lambda event: waited.extend(loaded.get(timeout=20) for _ in range(4 * (event.epoch == 1)))
+    )
+    trainer.fit(loader, epochs=2, prefetch=True)
+    assert waited == [[0, 1], [2, 3]] * 2 and loaded.empty()
+
+
+def test_only_the_runs_seed_is_drawn_from_trainings_streams():
+    seen_in(workers(Rows(), shuffle=True), evals={"val": Eval(workers(Rows()), lambda _: None)})
+    after = rng.capture()
+    seed(0)
+    torch.empty((), dtype=torch.int64).random_()
+    assert_same(after, rng.capture())
+
+
+def test_a_sampler_is_told_each_epoch():
+    sampler = DistributedSampler(Rows(), 1, 0)
+    seen = seen_in(workers(Rows(), sampler=sampler))
+    assert sampler.epoch == 2 and len(seen[..., 1].unique()) == 1
+    assert_same(seen[..., 0], seen_in(DataLoader(Rows(), sampler=sampler), prefetch=False)[..., 0])
+
+
+@pytest.mark.parametrize("what", ["number", "function", "weights"])
+def test_what_a_handler_changes_between_epochs_counts_from_the_next(what):
+    rows, sampler = Rows(), WeightedRandomSampler([1.0, 0.0], 6)
+    changes = {
+        "number": lambda: setattr(rows, "level", 1),
+        "function": lambda: setattr(rows, "change", lambda level: 1),
+        "weights": lambda: setattr(sampler, "weights", sampler.weights.flip(0)),
+    }
+    seen = seen_in(workers(rows, 2, sampler=sampler), [At(3, lambda *_: changes[what]())])
+    assert seen[..., 0 if what == "weights" else 2].tolist() == [[0] * 6, [1] * 6, [1] * 6]
+
+
+@pytest.mark.parametrize(
+    ("loader", "stops", "options"),
+    [
+        (shuffled, (1, 5, 6, 12), {}),
+        (shuffled, (1, 2), {"accumulate": 4, "isolate": False, "dry": True}),
+        (lambda: workers(Noisy(), shuffle=True, generator=torch.Generator()), (5, 12), {}),
+        (lambda: workers(ByEpoch(), shuffle=True), (8,), {}),
+        (lambda: workers(OwnGenerator(), shuffle=True), (6,), {}),
+        (lambda: workers(Noisy(), 2, sampler=Lazy()), (31, 40, 75), {}),
+    ],
+)
+def test_a_resume_is_exact(tmp_path, loader, stops, options):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ResumeWarning)
+        for start, stop in enumerate([*stops, None]):
+            resumed = fit(tmp_path / "b", loader, StopAt(stop), start=start, **options)
+    assert_same(resumed, fit(tmp_path / "a", loader, **{**options, "dry": False}))
+
+
+def test_a_resume_loads_no_skipped_sample(tmp_path):
+    trace = tmp_path / "trace"
+    for stop in (15, None):
+        trace.write_text("")
+        fit(tmp_path / "run", lambda: workers(Noisy(trace=trace), shuffle=True), StopAt(stop))
+    assert len(trace.read_text().split()) == 22 - 3 * 4
+
+
+def test_interruptions_of_each_kind_resume_exactly(tmp_path):
+    fault = tmp_path / "fault"
+
+    class Faulty(Noisy):
+        def __getitem__(self, index):
+            if fault.exists() and fault.read_text() == "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if fault.exists():
+                raise OSError("a bad file")
+            return super().__getitem__(index)
+
+    class Abandon:
+        def on_val_batch(self, event: ValBatch):
+            return Stop("pause", final=False) if event.batch == 2 else None
+
+    def loader():
+        return workers(Faulty(), shuffle=True)
+
+    fit(tmp_path / "b", loader, Abandon())
+    for step, kind, error in ((7, "raise", OSError), (13, "die", RuntimeError)):
+        with pytest.raises(error, match=r"a bad file|DataLoader worker"):
+            fit(
+                tmp_path / "b",
+                loader,
+                At(step, lambda *_, kind=kind: fault.write_text(kind) and None),
+            )
+        fault.unlink()
+        assert Checkpoints(tmp_path / "b").latest().step >= step
+    assert_same(fit(tmp_path / "b", loader), fit(tmp_path / "a", loader))
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_a_resume_with_the_other_value_warns(tmp_path, first):
+    fit(tmp_path, shuffled, StopAt(2), prefetch=first)
+    with pytest.warns(ResumeWarning, match=f"the run had prefetch={first}"):
+        fit(tmp_path, shuffled, StopAt(3), prefetch=not first)
+
+
+def test_a_loader_without_workers_goes_the_ordinary_way_and_says_so(caplog):
+    loader = DataLoader(Rows(), shuffle=True)
+    assert_same(seen_in(loader), seen_in(loader, prefetch=False))
+    assert caplog.text.count("num_workers") == 1
+    with pytest.raises(TypeError, match="prefetch_factor"):
+        seen_in(loader, prefetch=2)
