@@ -98,8 +98,7 @@ class PrefetchSource(SamplerSource):
         """What the workers have been given of the next pass."""
         if not passes.are_epochs:  # Having a validation must not move training's streams.
             with rng.forked(generators=[data.generator] if data.generator else []):
-                self._draw_seed()
-            self._seed = rng.mix(self._seed or 0)  # Training is about to draw the same number.
+                self._seed = rng.mix(self._draw_seed())  # Training will draw the same number.
 
     def prepare(self, number: int) -> None:
         """Start the workers on a pass that will open later."""
@@ -110,8 +109,9 @@ class PrefetchSource(SamplerSource):
 
     def open(self, epoch: int, skip: int = 0) -> None:
         order = self._order
-        if self._seed is None:
-            self._draw_seed()
+        # A replay of the first epoch draws it again, since the shuffle may share its generator.
+        if self._seed is None or (epoch == 1 and self._passes.are_epochs):
+            self._seed = self._draw_seed()
         keep = not (self._workers_are_stale() or self._needs_new_workers() or order.issued)
         order.begin(skip)
         order.seed = self._seed_of(epoch)

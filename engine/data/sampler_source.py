@@ -54,7 +54,7 @@ class SamplerSource(IterableSource):
         if self._sampler_first:
             order.start()
         if epoch == 1 or self._seed is None or not self.data.persistent_workers:
-            self._draw_seed()
+            self._seed = self._draw_seed()
         if self.data.num_workers:
             order.seed = rng.mix(self._seed, epoch, self._rank)
             self._running.generator.manual_seed(order.seed)
@@ -69,9 +69,9 @@ class SamplerSource(IterableSource):
             order.advance()
         self.last = order.skipped
 
-    def _draw_seed(self) -> None:
+    def _draw_seed(self) -> int:
         draw = torch.empty((), dtype=torch.int64, device="cpu")
-        self._seed = int(draw.random_(generator=self.data.generator))
+        return int(draw.random_(generator=self.data.generator))
 
     def _receive_ahead(self) -> None:
         self._receiver = Receiver(self._iterator, self._device)
