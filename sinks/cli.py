@@ -10,7 +10,7 @@ from sinks.checkpoints.store import Store
 from sinks.reports.html_report import render_report
 from sinks.reports.summary import summarise
 from sinks.support import aio, checks
-from sinks.support.console import describe_best, describe_waits, say, table_lines
+from sinks.support.console import describe_best, say, table_lines
 from sinks.support.files import resolve
 from sinks.support.layout import CHECKPOINTS
 from sinks.support.text import brief, printable
@@ -26,7 +26,8 @@ def show(options: argparse.Namespace) -> None:
         "last logged": brief(run.latest),
         "best": ", ".join(describe_best(name, row) for name, row in run.bests.items()),
         "checkpoints": " ".join(path.name for path in run.checkpoints),
-        "time": describe_waits(run.waits),
+        "time": run.time if run.time.total else "",
+        "": run.time.remedy,
         "config": "  ".join(f"{k}={v}" for k, v in run.config.items()),
     }
     for name, value in lines.items():

@@ -1,5 +1,7 @@
 """The usual subscribers in one, around one folder."""
 
+import asyncio
+import contextlib
 import dataclasses
 import os
 import platform
@@ -7,11 +9,11 @@ import shlex
 import sys
 from collections.abc import Iterable, Mapping
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
-from engine import Closed, Every, RunEnd, RunStart
+from engine import Closed, Every, RunEnd, RunStart, Snapshot
 from sinks.checkpoints.checkpoint import Checkpoint
 from sinks.checkpoints.saver import Checkpoints
 from sinks.control.monitor import Monitor, monitors
@@ -23,9 +25,12 @@ from sinks.mirror.local import NOTE
 from sinks.reports.html_report import write_report
 from sinks.reports.predictions import Predictions
 from sinks.reports.record import RECORD_FORMAT, DamagedRecord, LiveRecord, read_record
-from sinks.support import aio, checks, layout
+from sinks.support import aio, checks, layout, timing
 from sinks.support.console import logger
 from sinks.support.files import StrPath, resolve, set_aside
+
+NOTE_SECONDS = 0.5, 30.0
+"""The least and the most time between two notes that an attempt is still alive."""
 
 
 class RunFolder:
@@ -45,6 +50,7 @@ class RunFolder:
         best_weights_only: Keep a best as a second, smaller file without the optimizers.
         progress: Whether to attach `Progress`.
         report: Whether to render `report.html` after the last step, on the training thread.
+        frozen: With "once", tensors that do not change go into a file that checkpoints share.
         mirror: A `Mirror` or its URL, to keep a remote copy of the folder.
 
     Example:
@@ -70,6 +76,7 @@ class RunFolder:
         progress: bool = True,
         report: bool = True,
         mirror: str | Mirror | None = None,
+        frozen: Literal["each", "once"] = "each",
     ) -> None:
         self.path = resolve(folder)
         if self.path.is_file():
@@ -82,6 +89,7 @@ class RunFolder:
         if self._mirror:
             self._mirror._folder = self.path
         self._record = record = LiveRecord(self.path)
+        self._stopwatch = timing.Stopwatch(RunStart(0, 0))  # Each attempt gets its own.
         self._checkpoints = Checkpoints(
             self.path / layout.CHECKPOINTS,
             every=None if save_every is None else checks.cadence("save_every", save_every),
@@ -89,16 +97,19 @@ class RunFolder:
             best=self._best,
             keep_best=keep_best,
             best_weights_only=best_weights_only,
+            frozen=frozen,
         )
         predictions = str(self.path / layout.PREDICTIONS).replace("{", "{{").replace("}", "}}")
         log = JsonlLog(self.path / layout.LOG, every=checks.cadence("log_every", log_every))
         log._on_verdict = lambda verdict: record.add({"verified": verdict})
+        display = Progress(best=self._best)
+        display._time_spent = lambda end: self._stopwatch.spent(end, record.earlier_attempts())
         parts = [
             self._checkpoints,
             log,
             Predictions(predictions + "/{split}-epoch{epoch}-step{step}.json"),
             StopOnSignal(),
-            Progress(best=self._best) if progress else None,
+            display if progress else None,
             self._mirror,
         ]
         self.subscribers = tuple(part for part in parts if part is not None)
@@ -127,7 +138,26 @@ class RunFolder:
         It is `async def` because those run only after every `def` handler has accepted the run.
         So `Checkpoints` has locked the folder by now, and a refused run changes nothing in it.
         """
+        self._stopwatch, self._saved = timing.Stopwatch(event), asyncio.Event()
         await aio.run(self._record.open, await aio.run(self._new_record, event))
+        self._noting = asyncio.create_task(self._note_time())
+
+    async def on_snapshot(self, event: Snapshot) -> None:
+        """It writes nothing itself, since the next save waits for it."""
+        if self._record.is_open:  # With a sharded model, the other ranks get here too.
+            self._stopwatch.note(event)
+            self._saved.set()
+
+    async def _note_time(self) -> None:
+        """A killed attempt cannot say how long it lived, so that is noted as it goes."""
+        least, most = NOTE_SECONDS
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(min(most, max(least, self._stopwatch.seconds / 100))):
+                    await self._saved.wait()
+            self._saved.clear()
+            with contextlib.suppress(OSError):  # The next note makes up for it.
+                await aio.once(self._record.note_time, self._stopwatch)
 
     def _new_record(self, event: RunStart) -> dict[str, Any]:
         attempts = []
@@ -151,6 +181,7 @@ class RunFolder:
             "command": shlex.join(sys.orig_argv),
             "versions": versions,
             "config": self._config,
+            "time": self._stopwatch.notes(),
         }
         best = [dataclasses.asdict(monitor) for monitor in self._best]
         return {"format": RECORD_FORMAT, "best": best, "attempts": [*attempts, attempt]}
@@ -159,8 +190,10 @@ class RunFolder:
         if not self._record.is_open:
             return
         names = ("step", "epoch", "reason", "final", "failed", "metrics", "waits")
+        self._stopwatch.stop()
+        end = {name: getattr(event, name) for name in names}
         try:
-            aio.retry(self._record.add, {"end": {name: getattr(event, name) for name in names}})
+            aio.retry(self._record.add, {"time": self._stopwatch.notes(), "end": end})
         except OSError as error:
             logger.warning("The run's end is not in %s: %r", self.path / layout.RECORD, error)
         if self._report and not event.failed:
@@ -168,6 +201,7 @@ class RunFolder:
 
     def on_closed(self, event: Closed) -> None:
         self._record.close()
+        timing.fit_has_ended()
 
 
 def _as_mapping(config: object) -> dict[str, Any]:

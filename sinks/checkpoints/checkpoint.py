@@ -1,28 +1,21 @@
 """Reading one checkpoint file, and making sure that it is whole."""
 
-import errno
 import functools
-import os
 import pickle
-import sys
-import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from engine import Snapshot
-from sinks.checkpoints import shards
+from sinks.checkpoints import archive, frozen, shards
 from sinks.checkpoints.loading import load_weights
 from sinks.checkpoints.ranking import Places
 from sinks.checkpoints.weights import named_weights
 from sinks.support import aio
 from sinks.support.files import StrPath, resolve
-from sinks.support.platform import is_utf8
-
-T = TypeVar("T")
 
 
 class DamagedCheckpoint(ValueError):
@@ -67,7 +60,7 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: StrPath) -> "Checkpoint":
-        """Verify every byte of a file. Raises `DamagedCheckpoint` if that fails.
+        """Verify every byte of a file and its shared files, or raise `DamagedCheckpoint`.
 
         An I/O error says nothing about the file. It is retried, and then raised as it is.
 
@@ -78,13 +71,13 @@ class Checkpoint:
         if aio.retry(path.is_dir):
             raise IsADirectoryError(f"{path} is a folder. Use RunFolder(folder).latest().")
         try:
-            contents = aio.retry(_read, _verified, path)
+            contents = aio.retry(archive.read, _verified, path)
             version = contents["format"]
             if version <= Snapshot.FORMAT:
                 step, epoch, metrics = (contents[key] for key in ("step", "epoch", "metrics"))
                 return cls(path, step, epoch, metrics, contents.get("best", {}))
-        except Exception as error:  # A damaged archive fails in all sorts of ways.
-            if isinstance(error, MemoryError) or _is_io_error(error):
+        except Exception as error:
+            if not archive.means_damage(error):
                 raise
             cause = f"{type(error).__name__}: {error}"
             if isinstance(error, pickle.UnpicklingError):
@@ -99,7 +92,7 @@ class Checkpoint:
 
     def load(self) -> dict[str, Any]:
         """The contents, on the CPU. `["state"]["model"]` is the plain model's state dict."""
-        return Snapshot.with_arrays(aio.retry(_read, _whole, self.path))
+        return Snapshot.with_arrays(aio.retry(archive.read, _whole, self.path))
 
     def load_into(self, model: torch.nn.Module, name: str | None = None) -> None:
         """Load the weights that validation scored: the optimizer's average, if there is one.
@@ -133,7 +126,7 @@ class Checkpoint:
     def load_lazily(self) -> dict[str, Any]:
         """As `load`, but a sharded tensor is read only when, and as far as, a resume needs it."""
         read = functools.partial(_whole, lazily=True)
-        return Snapshot.with_arrays(aio.retry(_read, read, self.path))
+        return Snapshot.with_arrays(aio.retry(archive.read, read, self.path))
 
 
 def ranking_of(checkpoint: Checkpoint) -> Places:
@@ -142,68 +135,14 @@ def ranking_of(checkpoint: Checkpoint) -> Places:
 
 
 def _whole(path: Path, lazily: bool = False) -> dict[str, Any]:
-    contents = torch.load(path, map_location="cpu", weights_only=True)
-    return shards.assemble(path, contents, lazily=lazily)
+    contents = frozen.unguarded(torch.load(path, map_location="cpu", weights_only=True))
+    return shards.assemble(path, frozen.assemble(path, contents), lazily=lazily)
 
 
 def _verified(path: Path) -> dict[str, Any]:
-    _check_archive(path)
-    load = functools.partial(torch.load, path, map_location="cpu", weights_only=True)
-    try:
-        contents: dict[str, Any] = load(mmap=is_utf8(path))
-    except RuntimeError:  # Some file systems cannot map a file into memory.
-        contents = load()
+    archive.check(path)
+    contents = archive.peek(path)
     if contents["format"] <= Snapshot.FORMAT:
-        shards.verify(path, contents)
+        shards.verify(path, frozen.unguarded(contents))
+        frozen.verify(path, contents)
     return contents
-
-
-def _read(reader: Callable[[Path], T], path: Path) -> T:
-    """Call `reader`, and raise an I/O error as such, however zipfile or torch has wrapped it.
-
-    Some they drop without a trace. So a failure stands only if it comes again after a plain read
-    of the whole file has worked.
-    """
-    outside, again = sys.exception(), False
-    while True:
-        try:
-            return reader(path)
-        except BaseException as error:  # torch's error for shards is no Exception.
-            if isinstance(error, KeyboardInterrupt | SystemExit):
-                raise
-            if cause := _io_error_in(error, outside):
-                raise cause from None
-            if again:
-                raise
-        again = True
-        with path.open("rb") as file:
-            while file.read(1 << 22):
-                pass
-
-
-def _io_error_in(error: BaseException | None, outside: BaseException | None) -> OSError | None:
-    """The I/O error that led to `error`. `outside` is what the caller was handling before."""
-    while error is not None and error is not outside:
-        if isinstance(error, OSError) and _is_io_error(error):
-            return error
-        if isinstance(error, RuntimeError):  # torch's C++ code gives only the system's words.
-            for code in (errno.EIO, errno.ESTALE, errno.ENOMEM, errno.EMFILE):
-                if os.strerror(code) in str(error):
-                    return OSError(code, str(error))
-        shards_errors = [each for each, _ in getattr(error, "failures", {}).values()]
-        error = next(iter(shards_errors), error.__cause__ or error.__context__)
-    return None
-
-
-def _is_io_error(error: BaseException) -> bool:
-    """A damaged archive can make zipfile seek to an impossible place, which gives EINVAL."""
-    return isinstance(error, OSError) and error.errno not in (None, errno.EINVAL, errno.EOVERFLOW)
-
-
-def _check_archive(path: Path) -> None:
-    """torch writes a CRC for each member of its zip archive, but never checks one."""
-    with zipfile.ZipFile(path) as archive:
-        # torch would take a member flagged as a folder for empty, and leave its tensor unset.
-        flagged = next((m.filename for m in archive.infolist() if m.external_attr), None)
-        if bad := flagged or archive.testzip():
-            raise ValueError(f"{bad} fails its checksum")

@@ -2,11 +2,12 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from engine import Closed, EpochEnd, Every, IterEnd, RunStart, Save, Snapshot, ValEnd
 from sinks.checkpoints import ranking
 from sinks.checkpoints.checkpoint import Checkpoint
+from sinks.checkpoints.sharing import Sharing
 from sinks.checkpoints.store import WEIGHTS, WHOLE, Store
 from sinks.checkpoints.weights import without_optimizers
 from sinks.control.monitor import Monitor, Watcher, monitors
@@ -28,6 +29,8 @@ class Checkpoints(Watcher):
         best: A `Monitor`, or several. The best checkpoints by each are kept too.
         keep_best: How many to keep for each monitor.
         best_weights_only: Keep a best as a second, smaller file without the optimizers.
+        frozen: With "once", tensors whose bytes do not change are written once, into a file that
+            the checkpoints share. With "each", every checkpoint holds them itself.
 
     Example:
         >>> from sinks import Checkpoints, Monitor
@@ -49,11 +52,15 @@ class Checkpoints(Watcher):
         best: Monitor | Iterable[Monitor] = (),
         keep_best: int = 1,
         best_weights_only: bool = False,
+        frozen: Literal["each", "once"] = "each",
     ) -> None:
         super().__init__(*monitors(best))
         if keep is not None:
             checks.number("keep", keep, 1, whole=True)
         checks.number("keep_best", keep_best, 1, whole=True)
+        if frozen not in ("each", "once"):
+            raise ValueError(f'frozen must be "each" or "once"; got {frozen!r}')
+        self._shares = frozen == "once"
         self._store = Store(resolve(folder))
         if self._store.folder.is_file():
             raise NotADirectoryError(f"Checkpoints takes a folder, and {folder} is a file")
@@ -85,6 +92,7 @@ class Checkpoints(Watcher):
     def on_run_start(self, event: RunStart) -> None:
         super().on_run_start(event)
         self._clock = self._every.start() if self._every else None
+        self._sharing = Sharing(self._store) if self._shares else None
         if event.writes:
             self._claim(event)
             endless = not (event.steps_per_epoch or event.total_epochs)
@@ -146,7 +154,9 @@ class Checkpoints(Watcher):
             value = event.metrics.get(monitor.name, monitor.worst)
             ranking.offer(self._written, monitor, event.step, value, self._keep_best)
         store, best = self._store, ranking.ranked_steps(self._written)
-        contents = {**event.contents, "best": self._written}
+        contents: Mapping[str, Any] = {**event.contents, "best": self._written}
+        if self._sharing and store.lock.held:
+            contents = await aio.once(self._sharing.share, contents)
         run = aio.run if event.shard_group is None else aio.once  # No rank can repeat it alone.
         if self._weights_only and event.step in best:
             await run(store.commit, WEIGHTS, without_optimizers(contents), event.shard_group)
@@ -160,9 +170,12 @@ class Checkpoints(Watcher):
                 self._prune_failed = True
 
     def _prune(self, best: set[int]) -> None:
-        newest = set(list(self._store.files(WHOLE))[: self._keep])
-        self._store.prune(WHOLE, newest | (best - self._store.files(WEIGHTS).keys()))
-        self._store.prune(WEIGHTS, best)
+        store, weights = self._store, self._store.files(WEIGHTS).keys()
+        if self._keep is not None:
+            store.prune(WHOLE, set(list(store.files(WHOLE))[: self._keep]) | (best - weights))
+        if weights - best:
+            store.prune(WEIGHTS, best)
+        store.prune_shared()
 
     def on_closed(self, event: Closed) -> None:
         self._store.lock.release()

@@ -4,12 +4,11 @@ The `.pt` file holds everything else, a reference in place of each sharded tenso
 each file in the folder. It is committed last, so it marks the whole checkpoint as complete.
 """
 
-import copy
 import secrets
 import shutil
 import time
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sinks.checkpoints import shard_reader
+from sinks.checkpoints import archive, shard_reader
 from sinks.checkpoints.shard_reader import ShardReader, StoredTensor
 from sinks.support.platform import fsync
 
@@ -41,7 +40,7 @@ def write(path: Path, contents: Mapping[str, Any], group: dist.ProcessGroup) -> 
         tensors[key] = value
         return {"sharded": key, "shape": list(value.shape), "dtype": value.dtype}
 
-    rest = _replace(dict(contents), refer)
+    rest = archive.replace(dict(contents), refer)
     if not tensors:
         return dict(contents)
     done = _written.setdefault(next(iter(tensors.values())), {})
@@ -137,24 +136,13 @@ def assemble(path: Path, contents: dict[str, Any], lazily: bool = False) -> dict
             )
         return tensors[key]
 
-    whole: dict[str, Any] = _replace(contents, fetch)
+    whole: dict[str, Any] = archive.replace(contents, fetch, _is_reference)
     del whole["shards"]
     return whole
 
 
 def _is_reference(value: Any) -> bool:
     return isinstance(value, dict) and value.keys() == {"sharded", "shape", "dtype"}
-
-
-def _replace(value: Any, change: Callable[[Any, str], Any], where: str = "") -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(_replace(each, change, f"{where}.{i}") for i, each in enumerate(value))
-    if not isinstance(value, dict) or _is_reference(value):
-        return change(value, where.lstrip("."))
-    new = copy.copy(value)
-    for key, each in value.items():
-        new[key] = _replace(each, change, f"{where}.{key}")
-    return new
 
 
 def _gather(value: Any, group: dist.ProcessGroup) -> list[Any]:

@@ -1,6 +1,6 @@
 """A folder of checkpoints: naming, committing, finding and deleting them."""
 
-import errno
+import os
 import re
 import shutil
 import warnings
@@ -8,13 +8,12 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.distributed import ProcessGroup
 
-from sinks.checkpoints import shards
+from sinks.checkpoints import archive, frozen, shards
 from sinks.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint, ranking_of
 from sinks.support import aio
-from sinks.support.files import PARTIAL, atomic_path, set_aside
+from sinks.support.files import PARTIAL, set_aside
 from sinks.support.platform import RunLock
 
 WHOLE, WEIGHTS = "step", "best"
@@ -22,7 +21,8 @@ WHOLE, WEIGHTS = "step", "best"
 _STEM = rf"({WHOLE}|{WEIGHTS})-(\d{{8,}})"
 _FILE = re.compile(rf"{_STEM}\.pt")
 _SHARDS = re.compile(rf"{_STEM}\.[0-9a-f]{{8}}\.shards")
-_UNFINISHED = re.compile(rf"\.{_STEM}\.pt{re.escape(PARTIAL)}")
+_UNFINISHED = re.compile(rf"\.({_STEM}\.pt|{frozen.NAME}){re.escape(PARTIAL)}")
+_SHARED = re.compile(frozen.NAME)
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -48,9 +48,12 @@ class Store:
         found = {int(m[2]): path for path, m in self._matching(_FILE) if m[1] == kind}
         return dict(sorted(found.items(), reverse=True))
 
+    def shared_files(self) -> list[Path]:
+        return sorted(path for path, _ in self._matching(_SHARED))
+
     def _matching(self, pattern: re.Pattern[str]) -> list[tuple[Path, re.Match[str]]]:
-        paths = self.folder.iterdir() if self.folder.exists() else ()
-        return [(path, match) for path in paths if (match := pattern.fullmatch(path.name))]
+        names = os.listdir(self.folder) if self.folder.exists() else ()
+        return [(self.folder / match[0], match) for match in map(pattern.fullmatch, names) if match]
 
     def latest(self) -> Checkpoint | None:
         """The newest checkpoint that is not damaged."""
@@ -117,17 +120,10 @@ class Store:
     def _write(self, path: Path, contents: Mapping[str, Any]) -> None:
         if not self.lock.held:
             return
-        torch.serialization.set_crc32_options(True)
-        with atomic_path(path) as partial:
-            partial.touch()  # Names the cause, if the folder cannot be written at all.
-            try:
-                torch.save(contents, partial)
-            except RuntimeError as error:  # torch's own words for this are of no help.
-                free = shutil.disk_usage(self.folder).free / 1e6
-                raise OSError(
-                    errno.EIO, f"Could not write {path}. Is the disk full? {free:,.0f} MB free."
-                ) from error
-        self._drop_shards(path, but=shards.folder_of(path, contents))
+        replaces = path.exists()
+        archive.write(path, frozen.guarded(contents))
+        if replaces or "shards" in contents:
+            self._drop_shards(path, but=shards.folder_of(path, contents))
 
     def prune(self, kind: str, keep: Collection[int]) -> None:
         for step, path in self.files(kind).items():
@@ -135,6 +131,15 @@ class Store:
                 # Before its shards, so a kill leaves no checkpoint without them.
                 path.unlink(missing_ok=True)
                 self._drop_shards(path)
+
+    def prune_shared(self) -> None:
+        """Delete the shared files that nothing here needs: no checkpoint, `.old` file or copy."""
+        unused = {path.name for path in self.shared_files()}
+        for path in sorted(self.folder.glob("*.pt*"), reverse=True) if unused else ():
+            if unused and path.is_file():
+                unused -= frozen.needed_by(path)
+        for name in unused:
+            (self.folder / name).unlink(missing_ok=True)
 
     def _drop_shards(self, path: Path, but: Path | None = None) -> None:
         for folder, match in self._matching(_SHARDS):

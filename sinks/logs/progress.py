@@ -2,15 +2,15 @@
 
 import contextlib
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from itertools import islice
 from time import monotonic
 
 from engine import Closed, EpochEnd, IterEnd, RunEnd, RunStart, ValBatch, ValEnd
 from sinks.control.monitor import Bests, Monitor
-from sinks.support import checks
-from sinks.support.console import describe_best, describe_waits, output_failed, say, table_lines
+from sinks.support import checks, timing
+from sinks.support.console import describe_best, output_failed, say, table_lines
 from sinks.support.text import brief, printable
 
 with checks.keeping_random_state():
@@ -50,9 +50,12 @@ class Progress:
         self.subscribers = (self._bests,) if self._bests.monitors else ()
         self._started = False
         self._live: Live | None = None
+        self._time_spent: Callable[[RunEnd], timing.TimeSpent] | None = None
+        """Set by a `RunFolder`, which knows the earlier attempts."""
 
     async def on_run_start(self, event: RunStart) -> None:
         self._start, self._began, self._drawn = event, monotonic(), monotonic()
+        self._stopwatch = timing.Stopwatch(event)
         self._latest: IterEnd | None = None
         self._validating: ValBatch | None = None
         self._columns: list[str] = []
@@ -135,11 +138,15 @@ class Progress:
         for name, row in self._bests.rows.items():
             say(f"  best {describe_best(name, row)}")
         if not idle:
-            say(f"  time: {describe_waits(event.waits)}")
+            spent = (self._time_spent or self._stopwatch.spent)(event)
+            say(f"  time: {spent}")
+            if spent.remedy:
+                say(f"  {spent.remedy}")
 
     def on_closed(self, event: Closed) -> None:
         self._stop_drawing()
         self._started = False
+        timing.fit_has_ended()
 
     @contextlib.contextmanager
     def _drawing(self) -> Iterator[None]:

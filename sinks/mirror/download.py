@@ -12,6 +12,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from sinks.checkpoints import frozen
 from sinks.checkpoints.checkpoint import DamagedCheckpoint
 from sinks.checkpoints.store import is_checkpoint
 from sinks.mirror import local
@@ -139,34 +140,58 @@ class _Download:
         return True
 
     def _fetch(self) -> set[str]:
-        """Returns the names that are not whole. The newest go first, before they are pruned."""
+        """Returns the names that are not whole.
+
+        The shared files go first, to verify the checkpoints. Then the newest, before it is pruned.
+        """
         groups: dict[str, list[str]] = {}
         for name in sorted(self._files, key=step_of, reverse=True):
-            groups.setdefault(owner_of(name) or name, []).append(name)
+            if not frozen.is_shared(name):
+                groups.setdefault(owner_of(name) or name, []).append(name)
         shutil.rmtree(self._staging, ignore_errors=True)
-        lost = set()
+        lost = {name for name in self._files if frozen.is_shared(name) and not self._share(name)}
         for head, names in groups.items():
             saved = is_checkpoint(Path(head))
             unchanged = all(self._local.get(name) == self._files[name] for name in names)
             if unchanged and (not saved or local.is_whole(self._path(head))):
                 continue
-            for name in names:
-                path, (size, changed) = self._path(name, self._staging), self._files[name]
-                try:
-                    self._remote.download(name, path)
-                except FileNotFoundError:
-                    path.unlink(missing_ok=True)
-                    lost.add(head)
-                    continue
-                fsync(path)
-                if path.stat().st_size == size and changed:  # So that it is not sent back.
-                    with contextlib.suppress(PermissionError):
-                        os.utime(path, ns=(changed, changed))
-                elif path.stat().st_size < size and not saved:
-                    logger.warning("%s is cut short in the mirror %s.", name, self._remote)
-            if saved and not local.is_whole(self._path(head, self._staging)):
+            arrived = all(map(self._download, names))
+            if not arrived or (saved and not local.is_whole(self._path(head, self._staging))):
                 lost.add(head)
         return lost
+
+    def _share(self, name: str) -> bool:
+        """Stage a shared file, from this folder if it can. Returns False if the mirror's is bad."""
+        own, staged = self._path(name), self._path(name, self._staging)
+        have_it = frozen.is_whole(own)
+        same = have_it and self._local.get(name) == self._files[name]
+        if not same and self._download(name) and frozen.is_whole(staged):
+            return True
+        if have_it:
+            staged.parent.mkdir(parents=True, exist_ok=True)
+            staged.unlink(missing_ok=True)
+            try:
+                staged.hardlink_to(own)
+            except OSError:  # Some file systems have no links.
+                shutil.copy2(own, staged)
+                fsync(staged)
+        return same
+
+    def _download(self, name: str) -> bool:
+        """Returns False if the mirror does not have the file."""
+        path, (size, changed) = self._path(name, self._staging), self._files[name]
+        try:
+            self._remote.download(name, path)
+        except FileNotFoundError:
+            path.unlink(missing_ok=True)
+            return False
+        fsync(path)
+        if path.stat().st_size == size and changed:  # So that it is not sent back.
+            with contextlib.suppress(PermissionError):
+                os.utime(path, ns=(changed, changed))
+        elif path.stat().st_size < size and not (owner_of(name) or frozen.is_shared(name)):
+            logger.warning("%s is cut short in the mirror %s.", name, self._remote)
+        return True
 
     def _write_plan(self, whole: list[str]) -> None:
         order = sorted(whole, key=lambda name: (step_of(name), is_checkpoint(Path(name))))
@@ -211,11 +236,12 @@ def _install(folder: Path) -> list[Path]:
 
 def _replace(path: Path, new: Path) -> None:
     """Of two files of which one continues the other, as logs do, the longer is kept."""
-    if path.exists():
+    if path.exists() and not path.samefile(new):
         # The rows that a log still had to compare belong to the file that loses.
         path.with_name(f".{path.name}.redo").unlink(missing_ok=True)
         if not _starts_with(new, path):
-            if not owner_of(str(path)) and _starts_with(path, new):
+            is_log = not (owner_of(str(path)) or frozen.is_shared(path))
+            if is_log and _starts_with(path, new):
                 return
             set_aside(path)
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from engine import RunStart
+from sinks.checkpoints import frozen
 from sinks.checkpoints.checkpoint import Checkpoint, ranking_of
 from sinks.checkpoints.ranking import ranked_steps
 from sinks.checkpoints.store import is_checkpoint
@@ -110,7 +111,7 @@ class Uploader:
         sizes = self._remote.sizes(skip=SET_ASIDE)
         note.damaged |= versions({n: v for n, v in found.files.items() if sizes.get(n, -1) < v[0]})
         unlisted = sizes.keys() - found.files.keys()
-        self._strays = set(filter(owner_of, unlisted)) if found.run == note.run else set()
+        self._strays = set(filter(_is_saved, unlisted)) if found.run == note.run else set()
         for name in unlisted:
             if name.startswith(".") and name.endswith(PARTIAL):
                 self._remote.remove(name)
@@ -135,7 +136,7 @@ class Uploader:
         self.claim()
         with contextlib.ExitStack() as stack:
             listing, paths, pinned = self._pin(stack)
-            self._looked_at, held = _checkpoints(listing), self._manifest.files
+            held = self._manifest.files
             sent, note = self._note.whole(self._manifest), self._note
             if note.lead_of(self._manifest, newest_step(listing)) > 0:
                 raise Withheld(f"is ahead of this run, at step {self.remote_step}.")
@@ -143,7 +144,7 @@ class Uploader:
             self._set_aside([name for name in held if name not in kept], newest_step(listing))
             note.known = (note.known & versions(held)) | versions(listing)
             note.write(self._homes)
-            logs = [name for name in listing if name not in kept and not owner_of(name)]
+            logs = [name for name in listing if name not in kept and not _is_saved(name)]
             # Logs go first, so that they always reach the listed checkpoints. After a rewind they
             # have become shorter, and for the same reason go last.
             rewinding = note.rewound != self._manifest.rewound
@@ -161,12 +162,17 @@ class Uploader:
     def _pin(
         self, stack: contextlib.ExitStack
     ) -> tuple[Listing, dict[str, Path], dict[str, BinaryIO]]:
-        """Open the newest checkpoint and its bests. An open file can be read after it is pruned."""
+        """Open the newest checkpoint, its bests, and the shared files that are still to be sent.
+
+        An open file can be read after it is pruned.
+        """
         sent = self._note.whole(self._manifest)
         while True:
-            before, paths = self._list()
-            unsent = [name for name in before if _is_head(name) and sent.get(name) != before[name]]
+            found, paths = self._list()
             try:
+                before = _with_shared_files(found, paths, sent)
+                unsent = [name for name in before if sent.get(name) != before[name]]
+                shared, unsent = [*filter(frozen.is_shared, unsent)], [*filter(_is_head, unsent)]
                 newest = {Path(name).parent: name for name in resumable(before)}.values()
                 steps = set(map(step_of, newest))
                 if any(step_of(name) not in steps for name in unsent):
@@ -174,15 +180,18 @@ class Uploader:
                         steps |= ranked_steps(ranking_of(Checkpoint.read(paths[name])))
                 names = _files_of([name for name in unsent if step_of(name) in steps], before)
                 pinned: dict[str, BinaryIO] = {
-                    name: stack.enter_context(paths[name].open("rb")) for name in names
+                    name: stack.enter_context(paths[name].open("rb")) for name in [*shared, *names]
                 }
             except FileNotFoundError:
-                if _checkpoints(self._list()[0]) == _checkpoints(before):
+                if _checkpoints(self._list()[0]) == _checkpoints(found):
                     raise
             else:
-                listing, paths = self._list()
-                if _checkpoints(listing) == _checkpoints(before):
-                    return listing, paths, pinned
+                listing, now = self._list()
+                if _checkpoints(listing) == _checkpoints(found):
+                    self._looked_at = _checkpoints(listing)
+                    logs = {name: at for name, at in listing.items() if not _is_saved(name)}
+                    saved = {name: at for name, at in before.items() if _is_saved(name)}
+                    return logs | saved, paths | now, pinned
             stack.close()
 
     def _set_aside(self, losers: Sequence[str], step: int) -> None:
@@ -215,7 +224,7 @@ class Uploader:
                 self._write_identity()
         retired = {name for name in self._strays if step_of(name) <= step}
         self._strays -= retired
-        for name in (retired | set(filter(owner_of, old.files))) - files.keys():
+        for name in (retired | set(filter(_is_saved, old.files))) - files.keys():
             self._remote.remove(name)
         note.damaged, note.first_at = set(), note.first_at if step < 0 else ""
         note.write(self._homes)
@@ -223,6 +232,32 @@ class Uploader:
 
 def _is_head(name: str) -> bool:
     return is_checkpoint(Path(name))
+
+
+def _is_saved(name: str) -> bool:
+    """Whether a file is part of one checkpoint, or of several."""
+    return bool(owner_of(name)) or frozen.is_shared(name)
+
+
+def _with_shared_files(listing: Listing, paths: dict[str, Path], sent: Listing) -> Listing:
+    """The listing with just the shared files that its checkpoints need.
+
+    One that is lost or damaged here must not cost the mirror its copy, which is listed instead. If
+    there is no such copy, the checkpoints that need it are left out.
+    """
+    users: dict[str, list[str]] = {}
+    for head in filter(_is_head, listing):
+        for file in frozen.needed_by(paths[head]):
+            users.setdefault(Path(head).with_name(file).as_posix(), []).append(head)
+    files = {name: stamp for name, stamp in listing.items() if not frozen.is_shared(name)}
+    for name, heads in users.items():
+        if name in listing and (listing[name] == sent.get(name) or frozen.is_whole(paths[name])):
+            files[name] = listing[name]
+        elif name in sent:
+            files[name] = sent[name]
+        else:
+            files = {each: stamp for each, stamp in files.items() if owner_of(each) not in heads}
+    return files
 
 
 def _checkpoints(listing: Listing) -> Listing:

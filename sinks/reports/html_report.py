@@ -45,7 +45,7 @@ def write_report(folder: StrPath) -> None:
 def render_report(folder: StrPath) -> Path:
     """Render `report.html` into a run folder, and return its path."""
     run = summarise(folder)
-    attempts, total = run.record["attempts"], sum(run.waits.values()) or 1.0
+    attempts, spent = run.record["attempts"], run.time
     setup = {"command": attempts[-1]["command"], **attempts[-1]["versions"]}
     setup["started"] = ", ".join(attempt["started"] for attempt in attempts[-5:])
     templates = jinja2.Environment(
@@ -55,9 +55,8 @@ def render_report(folder: StrPath) -> Path:
         run=run,
         bests=[(k, f"{row[k]:.5g}", row["epoch"], row["step"]) for k, row in run.bests.items()],
         samples=list(_samples(run.folder / PREDICTIONS)),
-        waits=[
-            (k, f"{s:.2f}", f"{s / total:.1%}") for k, s in run.waits.items() if s / total >= 0.001
-        ],
+        spent=spent,
+        losses=[(k, f"{s:.2f}", f"{s / spent.total:.1%}") for k, s in spent.causes(0.001).items()],
         sizes=list(_sizes(run.checkpoints)),
         setup=setup,
         **_charts(run),

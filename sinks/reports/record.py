@@ -9,6 +9,7 @@ from typing import Any
 from sinks.support.files import atomic_write
 from sinks.support.layout import RECORD
 from sinks.support.text import to_json
+from sinks.support.timing import Stopwatch
 
 RECORD_FORMAT = 1
 
@@ -49,6 +50,9 @@ class LiveRecord:
     def is_open(self) -> bool:
         return self._record is not None
 
+    def earlier_attempts(self) -> list[dict[str, Any]]:
+        return self._record["attempts"][:-1] if self._record else []
+
     def open(self, record: dict[str, Any]) -> None:
         """Write a record whose last attempt is the live one."""
         self._record = record
@@ -58,9 +62,19 @@ class LiveRecord:
         """Set keys of the live attempt."""
         with self._lock:
             self._added.update(fields)
-            if (record := self._record) is not None:
-                record["attempts"][-1].update(self._added)
-                atomic_write(self._path, to_json(record, unknown=str, indent=1) + b"\n")
+            self._write()
+
+    def note_time(self, stopwatch: Stopwatch) -> None:
+        """Bring the live attempt's `time` up to date. A call that comes after its end is void."""
+        with self._lock:
+            if self.is_open and "end" not in self._added:
+                self._added["time"] = stopwatch.notes()
+                self._write()
+
+    def _write(self) -> None:
+        if (record := self._record) is not None:
+            record["attempts"][-1].update(self._added)
+            atomic_write(self._path, to_json(record, unknown=str, indent=1) + b"\n")
 
     def close(self) -> None:
         self._record, self._added = None, {}

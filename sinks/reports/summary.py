@@ -15,6 +15,7 @@ from sinks.logs.verdict import describe
 from sinks.reports.record import read_record
 from sinks.support.files import StrPath, resolve
 from sinks.support.layout import CHECKPOINTS, LOG
+from sinks.support.timing import TimeSpent, time_spent
 
 Curve = tuple[list[int], list[float]]
 
@@ -56,13 +57,8 @@ class Summary:
         ]
 
     @property
-    def waits(self) -> dict[str, float]:
-        """Added up over all attempts that lived to report them, longest first."""
-        total: dict[str, float] = defaultdict(float)
-        for attempt in self.record["attempts"]:
-            for name, seconds in attempt.get("end", {}).get("waits", {}).items():
-                total[name] += seconds
-        return dict(sorted(total.items(), key=lambda item: -item[1]))
+    def time(self) -> TimeSpent:
+        return time_spent(self.record["attempts"], live=self.status == "live")
 
 
 def summarise(folder: StrPath) -> Summary:
@@ -88,5 +84,5 @@ def summarise(folder: StrPath) -> Summary:
             # A monitored metric that the row lacks counts as NaN, which is never a best.
             metrics = {m.name: float(row.get(m.name, math.nan)) for m in bests.monitors}
             bests.on_val_end((ValEnd if kind == "val_end" else EpochEnd)(step, epoch, metrics))
-    files = [*store.files(WHOLE).values(), *store.files(WEIGHTS).values()]
+    files = [*store.files(WHOLE).values(), *store.files(WEIGHTS).values(), *store.shared_files()]
     return Summary(folder, record, status, step, epoch, dict(curves), bests.rows, files)

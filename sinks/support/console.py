@@ -74,9 +74,3 @@ def table_lines(
 
 def describe_best(name: str, row: Mapping[str, float]) -> str:
     return f"{brief({name: row[name]})} at epoch {row['epoch']}, step {row['step']:,}"
-
-
-def describe_waits(waits: Mapping[str, float]) -> str:
-    total = sum(waits.values()) or 1.0
-    shown = [(name, seconds) for name, seconds in waits.items() if seconds / total >= 0.005]
-    return printable(", ".join(f"{name} {s:.2f} s ({s / total:.0%})" for name, s in shown))

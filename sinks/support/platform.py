@@ -5,6 +5,7 @@ import errno
 import logging
 import os
 import signal
+import time
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -17,6 +18,7 @@ _UNSUPPORTED = {errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL}
 _NO_LOCKS = _UNSUPPORTED | {errno.ENOLCK}
 _NO_FOLDER_SYNC = _UNSUPPORTED | {errno.EBADF, errno.EACCES, errno.EPERM}
 
+_IMPORTED = time.time()
 _last_holder: WeakValueDictionary[Path, "Lock"] = WeakValueDictionary()
 _warned: dict[tuple[int, int | None, str], object] = {}
 
@@ -88,6 +90,16 @@ class Lock:
 
 def file_lock(path: Path, seconds: float) -> Lock:
     return Lock(path, seconds)
+
+
+def process_start() -> float:
+    """When this process began, as `time.time()` counts. Outside Linux, when it imported `sinks`."""
+    try:
+        ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+        age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    except (OSError, AttributeError, ValueError, IndexError):
+        return _IMPORTED
+    return time.time() - age if age >= 0 else _IMPORTED
 
 
 def is_utf8(path: Path) -> bool:

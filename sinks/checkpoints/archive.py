@@ -1,0 +1,126 @@
+"""torch's zip files: writing one durably, checking it, and walking the values that it holds."""
+
+import copy
+import errno
+import functools
+import os
+import shutil
+import sys
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from sinks.support.files import atomic_path
+from sinks.support.platform import is_utf8
+
+T = TypeVar("T")
+IsLeaf = Callable[[object], bool]
+
+
+def write(path: Path, contents: Mapping[str, Any]) -> None:
+    torch.serialization.set_crc32_options(True)
+    with atomic_path(path) as partial:
+        partial.touch()  # Names the cause, if the folder cannot be written at all.
+        try:
+            torch.save(contents, partial)
+        except RuntimeError as error:  # torch's own words for this are of no help.
+            free = shutil.disk_usage(path.parent).free / 1e6
+            raise OSError(
+                errno.EIO, f"Could not write {path}. Is the disk full? {free:,.0f} MB free."
+            ) from error
+
+
+def peek(path: Path) -> dict[str, Any]:
+    """The contents, without reading the tensors where that can be avoided."""
+    load = functools.partial(torch.load, path, map_location="cpu", weights_only=True)
+    try:
+        contents: dict[str, Any] = load(mmap=is_utf8(path))
+    except RuntimeError:  # Some file systems cannot map a file into memory.
+        contents = load()
+    return contents
+
+
+def means_damage(error: Exception) -> bool:
+    """A damaged archive fails in all sorts of ways, so this rules out the other causes."""
+    return not (isinstance(error, MemoryError) or _is_io_error(error))
+
+
+def read(reader: Callable[[Path], T], path: Path) -> T:
+    """Call `reader`, and raise an I/O error as such, however zipfile or torch has wrapped it.
+
+    Some they drop without a trace. So a failure stands only if it comes again after a plain read
+    of the whole file has worked.
+    """
+    outside, again = sys.exception(), False
+    while True:
+        try:
+            return reader(path)
+        except BaseException as error:  # torch's error for shards is no Exception.
+            if isinstance(error, KeyboardInterrupt | SystemExit):
+                raise
+            if cause := _io_error_in(error, outside):
+                raise cause from None
+            if again:
+                raise
+        again = True
+        with path.open("rb") as file:
+            while file.read(1 << 22):
+                pass
+
+
+def _io_error_in(error: BaseException | None, outside: BaseException | None) -> OSError | None:
+    """The I/O error that led to `error`. `outside` is what the caller was handling before."""
+    while error is not None and error is not outside:
+        if isinstance(error, OSError) and _is_io_error(error):
+            return error
+        if isinstance(error, RuntimeError):  # torch's C++ code gives only the system's words.
+            for code in (errno.EIO, errno.ESTALE, errno.ENOMEM, errno.EMFILE):
+                if os.strerror(code) in str(error):
+                    return OSError(code, str(error))
+        shards_errors = [each for each, _ in getattr(error, "failures", {}).values()]
+        error = next(iter(shards_errors), error.__cause__ or error.__context__)
+    return None
+
+
+def _is_io_error(error: BaseException) -> bool:
+    """A damaged archive can make zipfile seek to an impossible place, which gives EINVAL."""
+    return isinstance(error, OSError) and error.errno not in (None, errno.EINVAL, errno.EOVERFLOW)
+
+
+def check(path: Path) -> None:
+    """torch writes a CRC for each member of its zip archive, but never checks one."""
+    with zipfile.ZipFile(path) as archive:
+        # torch would take a member flagged as a folder for empty, and leave its tensor unset.
+        flagged = next((m.filename for m in archive.infolist() if m.external_attr), None)
+        if bad := flagged or archive.testzip():
+            raise ValueError(f"{bad} fails its checksum")
+
+
+def leaves(value: Any, is_leaf: IsLeaf | None = None) -> Iterator[Any]:
+    """All that is inside lists, tuples and dicts. A dict that `is_leaf` is not looked into."""
+    if type(value) in (list, tuple) or (
+        isinstance(value, dict) and not (is_leaf and is_leaf(value))
+    ):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from leaves(each, is_leaf)
+    else:
+        yield value
+
+
+def replace(
+    value: Any, change: Callable[[Any, str], Any], is_leaf: IsLeaf | None = None, where: str = ""
+) -> Any:
+    """The same structure, with `change(leaf, its dotted path)` for each of its `leaves`."""
+    if type(value) in (list, tuple):
+        return type(value)(
+            replace(each, change, is_leaf, f"{where}.{i}") for i, each in enumerate(value)
+        )
+    if not isinstance(value, dict) or (is_leaf and is_leaf(value)):
+        return change(value, where.lstrip("."))
+    new = copy.copy(value)
+    for key, each in value.items():
+        new[key] = replace(each, change, is_leaf, f"{where}.{key}")
+    return new

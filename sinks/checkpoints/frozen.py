@@ -1,0 +1,138 @@
+"""Reading the shared files, which hold the tensors that several checkpoints have in common.
+
+A shared file maps keys to tensors. A key is a hash of the tensor, so a checkpoint is never given
+other values than its own, whichever file has come to bear the name.
+"""
+
+import functools
+import re
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor
+
+from sinks.checkpoints import archive
+
+NAME = r"frozen-[0-9a-f]{16}\.tensors"
+_GUARD = {"folder": "frozen", "crc32": {"(upgrade trainbus to read this checkpoint)": 0}}
+"""Release 0.1 knows no shared files. It refuses a checkpoint with these shards, and quotes them."""
+
+
+class Reference(TypedDict):
+    """Stands in a checkpoint in place of a tensor."""
+
+    frozen: str
+    """The shared file's name."""
+    key: str
+    tie: int
+    """Tied tensors have the same number. Others are separate, even if their bytes are equal."""
+
+
+def is_shared(path: str | Path) -> bool:
+    return re.fullmatch(NAME, Path(path).name) is not None
+
+
+def is_reference(value: object) -> bool:
+    return isinstance(value, dict) and value.keys() == Reference.__required_keys__
+
+
+def guarded(contents: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The contents as they are stored. `unguarded` is the reverse."""
+    if "frozen" not in contents:
+        return contents
+    own = {"shards": contents["shards"]} if "shards" in contents else {}
+    return {**contents, "frozen": own, "shards": _GUARD}
+
+
+def unguarded(stored: dict[str, Any]) -> dict[str, Any]:
+    if "frozen" not in stored:
+        return stored
+    own: dict[str, Any] = stored["frozen"]
+    return {key: value for key, value in stored.items() if key != "shards"} | own
+
+
+def keys_by_file(contents: Mapping[str, Any]) -> dict[str, set[str]]:
+    """The tensors that a checkpoint takes from each shared file."""
+    found: dict[str, set[str]] = {}
+    for each in _references(contents) if "frozen" in contents else ():
+        if not re.fullmatch(NAME, each["frozen"]):
+            raise ValueError(f"{each['frozen']!r} is no name of a shared file")
+        found.setdefault(each["frozen"], set()).add(each["key"])
+    return found
+
+
+def _references(contents: Mapping[str, Any]) -> Iterator[Reference]:
+    return filter(is_reference, archive.leaves(dict(contents), is_reference))
+
+
+def needed_by(path: Path) -> frozenset[str]:
+    """The names of a checkpoint's shared files. It is cheap enough to ask beside training."""
+    stat = path.stat()
+    return _names_in(path, stat.st_size, stat.st_mtime_ns)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _names_in(path: Path, size: int, changed: int) -> frozenset[str]:
+    """Searches the pickle's bytes, since unpickling would hold the interpreter."""
+
+    def search(path: Path) -> list[bytes]:
+        with zipfile.ZipFile(path) as members:
+            name = next(name for name in members.namelist() if name.endswith("/data.pkl"))
+            return re.findall(NAME.encode(), members.read(name))
+
+    try:
+        return frozenset(name.decode() for name in archive.read(search, path))
+    except Exception as error:
+        if not archive.means_damage(error):
+            raise
+        return frozenset()
+
+
+def is_whole(path: Path) -> bool:
+    """Whether a shared file is there and passes its checksums. An I/O error is raised."""
+    try:
+        archive.read(archive.check, path)
+    except Exception as error:
+        if not (archive.means_damage(error) or isinstance(error, FileNotFoundError)):
+            raise
+        return False
+    return True
+
+
+def verify(path: Path, contents: Mapping[str, Any]) -> None:
+    """An `OSError` means that the disk could not be read. Any other error means damage."""
+    for name, keys in keys_by_file(contents).items():
+        file = path.with_name(name)
+        if not file.is_file():
+            raise ValueError(f"its shared file {name} is missing, and belongs beside it")
+        if not is_whole(file):
+            raise ValueError(f"its shared file {name} fails its checksum")
+        if not keys <= archive.peek(file).keys():
+            raise ValueError(f"its shared file {name} lacks some of its tensors")
+
+
+def assemble(path: Path, contents: dict[str, Any]) -> dict[str, Any]:
+    """The contents with a tensor in place of each reference."""
+    if "frozen" not in contents:
+        return contents
+    stored: dict[str, Tensor] = {}
+    for name in keys_by_file(contents):
+        stored |= torch.load(path.with_name(name), map_location="cpu", weights_only=True)
+    ties: dict[int, Tensor] = {}
+    handed_out: set[str] = set()
+
+    def fetch(value: Any, where: str) -> Any:
+        if not is_reference(value):
+            return value
+        key, tie = value["key"], value["tie"]
+        if tie not in ties:
+            ties[tie] = stored[key].clone() if key in handed_out else stored[key]
+            handed_out.add(key)
+        return ties[tie]
+
+    whole: dict[str, Any] = archive.replace(contents, fetch, is_reference)
+    del whole["frozen"]
+    return whole

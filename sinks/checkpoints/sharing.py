@@ -1,0 +1,152 @@
+"""Which of a run's tensors go into shared files, and keeping those files whole.
+
+A tensor is taken from a shared file only if its bytes are the same. One that is in none moves into
+a new file once two saves in a row have found it unchanged. The first save has nothing to compare
+with, so it shares all that no optimizer is known to train. A wrong guess costs only room.
+"""
+
+import hashlib
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor
+
+from sinks.checkpoints import archive, frozen
+from sinks.checkpoints.store import WHOLE, Store
+from sinks.checkpoints.weights import without_optimizers
+from sinks.support.console import logger
+
+PARTS = ("state", "scored", "subscribers")
+SMALLEST_BYTES = 256
+NEW_FILE_SHARE = 0.002
+"""Unchanged tensors get a file when they come to this share of the state."""
+IN_USE_SHARE = 0.1
+"""A file is given up when less than this share of it is still of use."""
+RECHECK_SECONDS = 600.0
+"""A file that looks untouched is read through again after so long."""
+
+Tensors = dict[str, Tensor]
+"""By key."""
+
+
+class Sharing:
+    """For the writer of one attempt, which must hold the store's lock."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._files: dict[str, set[str]] | None = None
+        """The keys in each file that is in use. None until the folder has been looked at."""
+        self._checked: dict[str, tuple[object, float]] = {}
+        self._seen: dict[int, set[str]] = {}
+        """The keys at the last two steps that were saved."""
+
+    def share(self, contents: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The contents with references, once the files that they name are durable.
+
+        If that fails, the contents stay whole, and writing those shows whether the disk is gone.
+        """
+        parts = {name: contents[name] for name in PARTS if name in contents}
+        distinct = {id(each): each for each in archive.leaves(parts) if _can_share(each)}
+        keys = {identity: _key_of(tensor) for identity, tensor in distinct.items()}
+        tensors = {keys[identity]: tensor for identity, tensor in distinct.items()}
+        earlier = [step for step in self._seen if step < contents["step"]][-1:]
+        self._seen = {step: self._seen[step] for step in earlier} | {contents["step"]: {*tensors}}
+        try:
+            homes = self._in_old_files(tensors)
+            if earlier:
+                steady = self._seen[earlier[0]]
+            else:
+                steady = set() if homes else {keys[i] for i in _untrained(contents) & keys.keys()}
+            new = {key: tensors[key] for key in tensors if key in steady and key not in homes}
+            if _size(new.values()) > NEW_FILE_SHARE * _size(tensors.values()):
+                name = f"frozen-{hashlib.sha256(''.join(new).encode()).hexdigest()[:16]}.tensors"
+                self._write(name, new)
+                homes |= dict.fromkeys(new, name)
+        except OSError as error:
+            logger.warning("Step %d is saved without a shared file: %s", contents["step"], error)
+            return contents
+        self._files = {name: set() for name in homes.values()}
+        for key, name in homes.items():
+            self._files[name].add(key)
+        references = {
+            identity: frozen.Reference(frozen=homes[key], key=key, tie=number)
+            for number, (identity, key) in enumerate(keys.items())
+            if key in homes
+        }
+        if not references:
+            return contents
+        parts = archive.replace(parts, lambda value, _: references.get(id(value), value))
+        return {**contents, **parts, "frozen": {}}
+
+    def _in_old_files(self, tensors: Tensors) -> dict[str, str]:
+        """The file that has each key. One that is damaged is written again."""
+        if self._files is None:
+            self._files = self._files_of_newest_checkpoint()
+        homes: dict[str, str] = {}
+        for name, keys in self._files.items():
+            used = {key: tensor for key, tensor in tensors.items() if key in keys}
+            if used and not self._is_whole(name, keys):
+                path = self._store.folder / name
+                logger.warning("%s is missing or damaged, and is written again.", path)
+                self._write(name, used)
+            if used and _size(used.values()) >= IN_USE_SHARE * self._stamp(name)[0]:
+                homes |= dict.fromkeys(used, name)
+        return homes
+
+    def _files_of_newest_checkpoint(self) -> dict[str, set[str]]:
+        newest = next(iter(self._store.files(WHOLE).values()), None)
+        if newest is None or not frozen.needed_by(newest):
+            return {}
+        return frozen.keys_by_file(archive.read(archive.peek, newest))
+
+    def _stamp(self, name: str) -> tuple[int, ...]:
+        stat = (self._store.folder / name).stat()
+        return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
+
+    def _is_whole(self, name: str, keys: set[str]) -> bool:
+        path = self._store.folder / name
+        if not path.exists():
+            return False
+        stamp, (known, at) = self._stamp(name), self._checked.get(name, (None, 0.0))
+        if stamp != known or time.monotonic() - at > RECHECK_SECONDS:
+            if not (frozen.is_whole(path) and keys <= archive.read(archive.peek, path).keys()):
+                return False
+            self._checked[name] = stamp, time.monotonic()
+        return True
+
+    def _write(self, name: str, tensors: Tensors) -> None:
+        archive.write(self._store.folder / name, tensors)
+        self._checked[name] = self._stamp(name), time.monotonic()
+
+
+def _can_share(value: object) -> TypeGuard[Tensor]:
+    if type(value) is not Tensor or value.is_quantized or value.is_nested:
+        return False
+    return value.is_cpu and value.layout is torch.strided and value.nbytes >= SMALLEST_BYTES
+
+
+def _key_of(tensor: Tensor) -> str:
+    """hashlib lets go of the interpreter while it reads the bytes."""
+    digest = hashlib.sha256(repr((tensor.dtype, tensor.shape, tensor.stride())).encode())
+    flat = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
+    digest.update(flat.view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:32]
+
+
+def _size(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def _untrained(contents: Mapping[str, Any]) -> set[int]:
+    """The ids of all but the optimizers' state and the parameters that have such state."""
+    state, trained = contents["state"], set()
+    for optimizer, groups in contents["loop"].get("layout", {}).get("parameters", {}).items():
+        saved = state.get(optimizer, {})
+        for names, group in zip(groups, saved.get("param_groups", ()), strict=False):
+            pairs = zip(names, group["params"], strict=False)
+            trained |= {name for name, index in pairs if index in saved.get("state", ())}
+    weights = {f"{m}.{key}": each for m in contents["modules"] for key, each in state[m].items()}
+    rest = without_optimizers({**contents, "scored": {}})
+    return {id(each) for each in archive.leaves(rest)} - {id(weights.get(n)) for n in trained}

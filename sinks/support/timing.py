@@ -1,0 +1,165 @@
+"""Where a run's time went: what each attempt notes as it goes, and the sum over all attempts."""
+
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from engine import RunEnd, RunStart, Snapshot
+from sinks.support.platform import process_start
+from sinks.support.text import printable
+
+USEFUL = ("step", "evaluation", "device")
+"""The keys of `waits` that are no loss. In `device` the host waits for a GPU that is at work."""
+START_UP, REDONE, OTHER = "start-up", "redone steps", "other"
+MAX_SAVES = 16
+
+_SAVE_LESS = "Save less often, with Every(seconds=...)"
+_REMEDIES = {
+    "data": "Pass fit(..., prefetch=True), and give the loader more workers.",
+    START_UP: "Do less before fit, or run longer between restarts.",
+    REDONE: "Save more often, with Every(seconds=...).",
+    "snapshot": f"{_SAVE_LESS}.",
+    "snapshot:copied at once": "Replace each loaded parameter's .data with a clone.",
+    "snapshot:waiting": "Make that writer faster, or give it less to write.",
+    "snapshot:writing": f'{_SAVE_LESS}, which never waits. For frozen weights, pass frozen="once".',
+    "subscriber": "Move its slow work into an `async def` handler.",
+    "queue": "Give that writer less to write, or raise Engine(queue_size=...).",
+    "drain": "Give that writer a faster disk, or less to write.",
+    "fork": "Pass fit(..., prefetch=True), so that loader workers start only once.",
+    "metrics": "Read event.metrics in `async def` handlers only.",
+    "ranks": "Give every rank the same amount of work.",
+    OTHER: "This is the loop's own work. Larger batches make it count for less.",
+}
+
+_last_fit_ended = 0.0
+
+
+def fit_has_ended() -> None:
+    """The next fit's start-up counts from now."""
+    global _last_fit_ended
+    _last_fit_ended = time.time()
+
+
+class Stopwatch:
+    """One attempt's notes. Their seconds count from its `RunStart`."""
+
+    def __init__(self, start: RunStart) -> None:
+        self._step, self._began = start.step, start.time
+        self._start_up = max(0.0, start.time - max(process_start(), _last_fit_ended))
+        self._saves: list[list[float]] = []
+        self._waits: Mapping[str, float] = {}
+        self._ended: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return max(0.0, (self._ended or time.time()) - self._began)
+
+    def stop(self) -> None:
+        """Only the first call counts, so that all who report on the attempt agree."""
+        self._ended = self._ended or time.time()
+
+    def note(self, save: Snapshot) -> None:
+        self._waits = getattr(save, "waits", {})
+        saves = [each for each in self._saves if each[0] != save.step]
+        if len(saves) >= MAX_SAVES:  # A resume is likeliest from one of the last.
+            del saves[1:-4:2]
+        self._saves = [*saves, [save.step, save.time - self._began, _useful(self._waits)]]
+
+    def notes(self) -> dict[str, Any]:
+        """An attempt's `time` in `run.json`."""
+        own = {"start_up": self._start_up, "seconds": self.seconds}
+        return {**own, "saves": self._saves, "waits": dict(self._waits)}
+
+    def spent(self, end: RunEnd, earlier: Sequence[Mapping[str, Any]] = ()) -> "TimeSpent":
+        """The time of this attempt, and of the `earlier` ones in `run.json`."""
+        self.stop()
+        ending = {"step": end.step, "final": end.final, "waits": end.waits}
+        return time_spent([*earlier, {"step": self._step, "time": self.notes(), "end": ending}])
+
+
+@dataclass(frozen=True)
+class TimeSpent:
+    useful: float
+    """The seconds of the steps that were kept, and of validation."""
+    lost: dict[str, float]
+    """The rest by cause, longest first."""
+
+    @property
+    def total(self) -> float:
+        return self.useful + sum(self.lost.values())
+
+    @property
+    def headline(self) -> str:
+        share = self.useful / (self.total or 1.0)
+        return f"{share:.0%} of {self.total:,.1f} s went to kept steps and validation"
+
+    @property
+    def remedy(self) -> str:
+        """For the largest cause, unless that is too small to matter."""
+        cause = next(iter(self.causes(0.01)), "")
+        known = [key for key in _REMEDIES if f"{cause}:".startswith(f"{key}:")]
+        words = _REMEDIES[max(known, key=len)] if known else ""
+        return cause and printable(f"The largest loss is {cause}. {words}".strip())
+
+    def causes(self, least_share: float) -> dict[str, float]:
+        return {k: s for k, s in self.lost.items() if s >= least_share * self.total}
+
+    def __str__(self) -> str:
+        causes = [f"{k} {s:.2f} s ({s / self.total:.0%})" for k, s in self.causes(0.005).items()]
+        return printable(self.headline + ("; " if causes else "") + ", ".join(causes))
+
+
+def time_spent(attempts: Sequence[Mapping[str, Any]], live: bool = False) -> TimeSpent:
+    """The sum over the attempts of `run.json`. A `live` last one counts up to its latest save."""
+    seconds: dict[str, float] = defaultdict(float)
+    kept_until = None
+    for number, attempt in reversed(list(enumerate(attempts))):
+        end = attempt.get("end")
+        if number and end and end["final"] and not _useful(end["waits"]):
+            continue  # It only found that the run had ended.
+        own = _split(attempt, kept_until)
+        if live and kept_until is None:
+            own = {**own, REDONE: 0.0} if _useful(own) else {}
+        for cause, amount in own.items():
+            seconds[cause] += amount
+        kept_until = attempt["step"] if kept_until is None else min(kept_until, attempt["step"])
+    lost = sorted(seconds.items(), key=lambda item: -item[1])
+    return TimeSpent(_useful(seconds), {k: s for k, s in lost if k not in USEFUL and s > 0})
+
+
+def _split(attempt: Mapping[str, Any], kept_until: int | None) -> dict[str, float]:
+    """One attempt's seconds by cause. All that followed the step `kept_until` was redone.
+
+    Release 0.1 noted only the waits of an attempt that reached its end.
+    """
+    notes, end = attempt.get("time", {}), attempt.get("end")
+    points = [[attempt["step"], 0.0, 0.0], *notes.get("saves", ())]
+    waits, whole = notes.get("waits", {}), notes.get("seconds", 0.0)
+    if end:
+        whole = max(whole, sum(end["waits"].values()))
+        if kept_until is None or kept_until > points[-1][0] or kept_until >= end["step"]:
+            points = [point for point in points if point[0] < end["step"]]
+            points, waits = [*points, [end["step"], whole, _useful(end["waits"])]], end["waits"]
+    steps, elapsed, useful = zip(*points, strict=True)
+    until = steps[-1] if kept_until is None else kept_until
+    kept, work = (float(np.interp(until, steps, each, left=0.0)) for each in (elapsed, useful))
+    if until > steps[-1] and not end:  # It was killed before it could note its last save.
+        rate = (until - steps[0]) / (steps[-1] - steps[0]) if steps[-1] > steps[0] else 0.0
+        later = min(whole, kept * rate) if rate else whole
+        kept, work = later, work * later / (kept or 1.0)
+
+    # Between two saves only the sum of the losses is known. It is split as in the latest waits.
+    losses = {cause: each for cause, each in waits.items() if cause not in USEFUL}
+    losses[OTHER] = max(1e-9, elapsed[-1] - sum(waits.values()))
+    scale = max(0.0, kept - work) / sum(losses.values())
+    split = {cause: each * scale for cause, each in losses.items()}
+    split[START_UP] = split.get(START_UP, 0.0) + notes.get("start_up", 0.0)
+    return {**split, "step": work, REDONE: max(0.0, whole - kept)}
+
+
+def _useful(waits: Mapping[str, float]) -> float:
+    return sum(waits.get(cause, 0.0) for cause in USEFUL)
