@@ -2,7 +2,6 @@
 
 import copy
 import errno
-import functools
 import os
 import shutil
 import sys
@@ -33,14 +32,17 @@ def write(path: Path, contents: Mapping[str, Any]) -> None:
             ) from error
 
 
+def load(path: Path, mmap: bool = False) -> dict[str, Any]:
+    contents: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    return contents
+
+
 def peek(path: Path) -> dict[str, Any]:
     """The contents, without reading the tensors where that can be avoided."""
-    load = functools.partial(torch.load, path, map_location="cpu", weights_only=True)
     try:
-        contents: dict[str, Any] = load(mmap=is_utf8(path))
+        return load(path, mmap=is_utf8(path))
     except RuntimeError:  # Some file systems cannot map a file into memory.
-        contents = load()
-    return contents
+        return load(path)
 
 
 def means_damage(error: Exception) -> bool:

@@ -135,8 +135,8 @@ def ranking_of(checkpoint: Checkpoint) -> Places:
 
 
 def _whole(path: Path, lazily: bool = False) -> dict[str, Any]:
-    contents = frozen.unguarded(torch.load(path, map_location="cpu", weights_only=True))
-    return shards.assemble(path, frozen.assemble(path, contents), lazily=lazily)
+    contents = frozen.unguarded(archive.load(path))
+    return shards.assemble(path, frozen.assemble(path, contents, lazily), lazily=lazily)
 
 
 def _verified(path: Path) -> dict[str, Any]:

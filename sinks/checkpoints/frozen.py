@@ -11,10 +11,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypedDict
 
-import torch
 from torch import Tensor
 
 from sinks.checkpoints import archive
+from sinks.checkpoints.shard_reader import PieceReader, StoredTensor
 
 NAME = r"frozen-[0-9a-f]{16}\.tensors"
 _GUARD = {"folder": "frozen", "crc32": {"(upgrade trainbus to read this checkpoint)": 0}}
@@ -29,6 +29,15 @@ class Reference(TypedDict):
     key: str
     tie: int
     """Tied tensors have the same number. Others are separate, even if their bytes are equal."""
+
+
+class Pieces(TypedDict):
+    """Stands in place of a sharded tensor. Each rank has put its piece into a file of its own."""
+
+    pieces: list[tuple[list[int], Reference]]
+    """With the index of each piece's first element."""
+    shape: list[int]
+    tie: int
 
 
 def is_shared(path: str | Path) -> bool:
@@ -114,25 +123,44 @@ def verify(path: Path, contents: Mapping[str, Any]) -> None:
             raise ValueError(f"its shared file {name} lacks some of its tensors")
 
 
-def assemble(path: Path, contents: dict[str, Any]) -> dict[str, Any]:
-    """The contents with a tensor in place of each reference."""
+def assemble(path: Path, contents: dict[str, Any], lazily: bool = False) -> dict[str, Any]:
+    """The contents with their tensors. With `lazily`, a sharded one is read as it is used."""
     if "frozen" not in contents:
         return contents
     stored: dict[str, Tensor] = {}
-    for name in keys_by_file(contents):
-        stored |= torch.load(path.with_name(name), map_location="cpu", weights_only=True)
-    ties: dict[int, Tensor] = {}
+    # A failed read of a mapped file kills the process, so files are mapped only to spare each rank
+    # the others' shards.
+    maps = lazily and any(
+        _stands_in(each) and "pieces" in each for each in archive.leaves(contents, _stands_in)
+    )
+    for file in map(path.with_name, keys_by_file(contents)):
+        stored |= archive.peek(file) if maps else archive.load(file)
     handed_out: set[str] = set()
+    ties: dict[int, Tensor] = {}
+
+    def build(value: Any) -> Tensor:
+        if is_reference(value):
+            key = value["key"]
+            tensor = stored[key].clone() if maps or key in handed_out else stored[key]
+            handed_out.add(key)
+            return tensor
+        reader = PieceReader([(start, stored[each["key"]]) for start, each in value["pieces"]])
+        block = "", [0] * len(value["shape"]), value["shape"]
+        dtype = stored[value["pieces"][0][1]["key"]].dtype
+        return StoredTensor(reader, *block, dtype) if lazily else reader.read(*block)
 
     def fetch(value: Any, where: str) -> Any:
-        if not is_reference(value):
+        if not _stands_in(value):
             return value
-        key, tie = value["key"], value["tie"]
-        if tie not in ties:
-            ties[tie] = stored[key].clone() if key in handed_out else stored[key]
-            handed_out.add(key)
-        return ties[tie]
+        if value["tie"] not in ties:
+            ties[value["tie"]] = build(value)
+        return ties[value["tie"]]
 
-    whole: dict[str, Any] = archive.replace(contents, fetch, is_reference)
+    whole: dict[str, Any] = archive.replace(contents, fetch, _stands_in)
     del whole["frozen"]
     return whole
+
+
+def _stands_in(value: object) -> bool:
+    kinds = (Reference.__required_keys__, Pieces.__required_keys__)
+    return isinstance(value, dict) and value.keys() in kinds

@@ -24,7 +24,8 @@ class Checkpoints(Watcher):
 
     Args:
         folder: Where the files go. One run at a time may write to it.
-        every: How often to save. With None, only the other occasions remain.
+        every: How often to save. With None, only the other occasions remain. In seconds, it never
+            makes the loop wait for the disk.
         keep: How many of the newest checkpoints to keep. None keeps all.
         best: A `Monitor`, or several. The best checkpoints by each are kept too.
         keep_best: How many to keep for each monitor.
@@ -134,7 +135,9 @@ class Checkpoints(Watcher):
         aio.retry(store.clear_after, event.step)
 
     def on_iter_end(self, event: IterEnd) -> Save | None:
-        return Save() if self._clock and self._clock.at_step(event.step) else None
+        if not (self._clock and self._clock.at_step(event.step)):
+            return None
+        return Save(wait=not (self._every and self._every.seconds))
 
     def update(self, monitor: Monitor, value: float, event: ValEnd | EpochEnd) -> Save | None:
         placed = ranking.offer(self._decided, monitor, event.step, value, self._keep_best)
@@ -155,8 +158,8 @@ class Checkpoints(Watcher):
             ranking.offer(self._written, monitor, event.step, value, self._keep_best)
         store, best = self._store, ranking.ranked_steps(self._written)
         contents: Mapping[str, Any] = {**event.contents, "best": self._written}
-        if self._sharing and store.lock.held:
-            contents = await aio.once(self._sharing.share, contents)
+        if self._sharing and (store.lock.held or event.shard_group is not None):
+            contents = await aio.once(self._sharing.share, contents, event.shard_group)
         run = aio.run if event.shard_group is None else aio.once  # No rank can repeat it alone.
         if self._weights_only and event.step in best:
             await run(store.commit, WEIGHTS, without_optimizers(contents), event.shard_group)

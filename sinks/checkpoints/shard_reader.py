@@ -5,7 +5,7 @@ import pickle
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,6 +14,10 @@ from torch.utils._pytree import tree_map_only
 RETRY_SECONDS = 20.0
 LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 """The I/O errors that waiting will not mend."""
+
+
+class BlockReader(Protocol):
+    def read(self, key: str, start: Sequence[int], shape: Sequence[int]) -> Tensor: ...
 
 
 class ShardReader:
@@ -28,9 +32,7 @@ class ShardReader:
         entry = self._index.state_dict_metadata[key]
         block = torch.empty(tuple(shape), dtype=entry.properties.dtype, device="cpu")
         for chunk in entry.chunks:
-            sides = zip(start, shape, chunk.offsets, chunk.sizes, strict=True)
-            overlap = [(max(a, b), min(a + m, b + n)) for a, m, b, n in sides]
-            if all(first < end for first, end in overlap):
+            if (overlap := _overlap(start, shape, chunk.offsets, chunk.sizes)) is not None:
                 place = self._index.storage_data[MetadataIndex(key, chunk.offsets)]
                 with (self._folder / place.relative_path).open("rb") as file:
                     file.seek(place.offset)
@@ -40,8 +42,28 @@ class ShardReader:
         return block
 
 
+class PieceReader:
+    """One tensor, from pieces that are at hand: each with the index of its first element."""
+
+    def __init__(self, pieces: Sequence[tuple[Sequence[int], Tensor]]) -> None:
+        self._pieces = pieces
+
+    def read(self, key: str, start: Sequence[int], shape: Sequence[int]) -> Tensor:
+        block = self._pieces[0][1].new_empty(tuple(shape))
+        for offsets, piece in self._pieces:
+            if overlap := _overlap(start, shape, offsets, piece.shape):
+                block[_slices(overlap, start)] = piece[_slices(overlap, offsets)]
+        return block
+
+
 def _slices(spans: Sequence[tuple[int, int]], origin: Sequence[int]) -> tuple[slice, ...]:
     return tuple(slice(a - at, b - at) for (a, b), at in zip(spans, origin, strict=True))
+
+
+def _overlap(*starts_and_shapes: Sequence[int]) -> list[tuple[int, int]] | None:
+    """What two blocks have in common in each dimension, or None if they do not meet."""
+    spans = [(max(a, b), min(a + m, b + n)) for a, m, b, n in zip(*starts_and_shapes, strict=True)]
+    return spans if all(first < end for first, end in spans) else None
 
 
 class StoredTensor(Tensor):
@@ -53,7 +75,7 @@ class StoredTensor(Tensor):
     @staticmethod
     def __new__(
         cls: Any,
-        reader: ShardReader,
+        reader: BlockReader,
         key: str,
         start: Sequence[int],
         shape: Sequence[int],
@@ -64,7 +86,7 @@ class StoredTensor(Tensor):
         )
         return tensor
 
-    def __init__(self, reader: ShardReader, key: str, start: Sequence[int], *_: object) -> None:
+    def __init__(self, reader: BlockReader, key: str, start: Sequence[int], *_: object) -> None:
         self._reader, self._key, self._start = reader, key, start
 
     def narrow(self, dim: int, start: Any, length: Any) -> "StoredTensor":

@@ -56,7 +56,7 @@ def _write_together(
     deadline = None
     while True:
         # A fresh name, since writing into the folder of a committed checkpoint would not be atomic.
-        folder = path.with_name(_gather(f"{path.stem}.{secrets.token_hex(4)}.shards", group)[0])
+        folder = path.with_name(gather(f"{path.stem}.{secrets.token_hex(4)}.shards", group)[0])
         sums, errors = _write_once(folder, tensors, group)
         deadline = deadline or time.monotonic() + shard_reader.RETRY_SECONDS
         # torch reports a failed write as a RuntimeError.
@@ -64,7 +64,7 @@ def _write_together(
             isinstance(e, shard_reader.LASTING) or not isinstance(e, OSError | RuntimeError)
             for e in errors
         )
-        reports = _gather((sums, {f"{type(e).__name__}: {e}" for e in errors}, hopeless), group)
+        reports = gather((sums, {f"{type(e).__name__}: {e}" for e in errors}, hopeless), group)
         causes = sorted({cause for _, found, _ in reports for cause in found})
         if not causes:
             return {
@@ -145,7 +145,7 @@ def _is_reference(value: Any) -> bool:
     return isinstance(value, dict) and value.keys() == {"sharded", "shape", "dtype"}
 
 
-def _gather(value: Any, group: dist.ProcessGroup) -> list[Any]:
+def gather(value: Any, group: dist.ProcessGroup) -> list[Any]:
     values = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group=group)
     return values

@@ -12,8 +12,9 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from sinks.checkpoints import archive, frozen
+from sinks.checkpoints import archive, frozen, shards
 from sinks.checkpoints.store import WHOLE, Store
 from sinks.checkpoints.weights import without_optimizers
 from sinks.support.console import logger
@@ -32,7 +33,7 @@ Tensors = dict[str, Tensor]
 
 
 class Sharing:
-    """For the writer of one attempt, which must hold the store's lock."""
+    """For the writer of one attempt. With a sharded model, each rank has one for its shards."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -42,43 +43,71 @@ class Sharing:
         self._seen: dict[int, set[str]] = {}
         """The keys at the last two steps that were saved."""
 
-    def share(self, contents: Mapping[str, Any]) -> Mapping[str, Any]:
+    def share(self, contents: Mapping[str, Any], group: ProcessGroup | None) -> Mapping[str, Any]:
         """The contents with references, once the files that they name are durable.
 
-        If that fails, the contents stay whole, and writing those shows whether the disk is gone.
+        With a `group` it is a collective. If a file cannot be written, its tensors stay in the
+        contents, and writing those shows whether the disk is gone.
         """
         parts = {name: contents[name] for name in PARTS if name in contents}
-        distinct = {id(each): each for each in archive.leaves(parts) if _can_share(each)}
-        keys = {identity: _key_of(tensor) for identity, tensor in distinct.items()}
-        tensors = {keys[identity]: tensor for identity, tensor in distinct.items()}
-        earlier = [step for step in self._seen if step < contents["step"]][-1:]
-        self._seen = {step: self._seen[step] for step in earlier} | {contents["step"]: {*tensors}}
+        found = {id(each): each for each in archive.leaves(parts) if isinstance(each, Tensor)}
+        own = {i: each for i, each in found.items() if self._store.lock.held and _can_share(each)}
+        keys = {identity: _key_of(tensor) for identity, tensor in own.items()}
+        sharded = {i: each for i, each in found.items() if _is_large_shard(each)}
+        if group is not None:
+            pieces = {identity: _own_piece(each) for identity, each in sharded.items()}
+            everyones = shards.gather([_key_of(piece) for piece in pieces.values()], group)
+            for (identity, piece), *sums in zip(pieces.items(), *everyones, strict=True):
+                if piece.numel():  # Its key changes with any rank's piece, so the ranks agree.
+                    own[identity], keys[identity] = piece, _hash(f"{group.rank()} {sums}")
+
+        tensors = {keys[identity]: tensor for identity, tensor in own.items()}
         try:
-            homes = self._in_old_files(tensors)
-            if earlier:
-                steady = self._seen[earlier[0]]
-            else:
-                steady = set() if homes else {keys[i] for i in _untrained(contents) & keys.keys()}
-            new = {key: tensors[key] for key in tensors if key in steady and key not in homes}
-            if _size(new.values()) > NEW_FILE_SHARE * _size(tensors.values()):
-                name = f"frozen-{hashlib.sha256(''.join(new).encode()).hexdigest()[:16]}.tensors"
-                self._write(name, new)
-                homes |= dict.fromkeys(new, name)
+            homes = self._place(contents, tensors, keys)
         except OSError as error:
             logger.warning("Step %d is saved without a shared file: %s", contents["step"], error)
-            return contents
-        self._files = {name: set() for name in homes.values()}
-        for key, name in homes.items():
-            self._files[name].add(key)
+            homes = {}
+        ties = {identity: number for number, identity in enumerate(found)}
         references = {
-            identity: frozen.Reference(frozen=homes[key], key=key, tie=number)
-            for number, (identity, key) in enumerate(keys.items())
+            identity: frozen.Reference(frozen=homes[key], key=key, tie=ties[identity])
+            for identity, key in keys.items()
             if key in homes
         }
-        if not references:
+        stand_ins: dict[int, object] = {i: r for i, r in references.items() if i not in sharded}
+        if group is not None:
+            mine = [[(_start(t), references.get(i))] * (i in own) for i, t in sharded.items()]
+            for identity, *by_rank in zip(sharded, *shards.gather(mine, group), strict=True):
+                placed, shape = [p for each in by_rank for p in each], list(found[identity].shape)
+                if all(reference for _, reference in placed):
+                    stand_ins[identity] = frozen.Pieces(
+                        pieces=placed, shape=shape, tie=ties[identity]
+                    )
+        if homes:
+            self._files = {}
+            for identity in stand_ins.keys() & keys.keys():
+                self._files.setdefault(homes[keys[identity]], set()).add(keys[identity])
+        if not stand_ins:
             return contents
-        parts = archive.replace(parts, lambda value, _: references.get(id(value), value))
+        parts = archive.replace(parts, lambda value, _: stand_ins.get(id(value), value))
         return {**contents, **parts, "frozen": {}}
+
+    def _place(
+        self, contents: Mapping[str, Any], tensors: Tensors, keys: Mapping[int, str]
+    ) -> dict[str, str]:
+        """The file of each key that is to be shared. `keys` are by the ids in `contents`."""
+        earlier = [step for step in self._seen if step < contents["step"]][-1:]
+        self._seen = {step: self._seen[step] for step in earlier} | {contents["step"]: {*tensors}}
+        homes = self._in_old_files(tensors)
+        if earlier:
+            steady = self._seen[earlier[0]]
+        else:
+            steady = set() if homes else {keys[i] for i in _untrained(contents) & keys.keys()}
+        new = {key: tensors[key] for key in tensors if key in steady and key not in homes}
+        if _size(new.values()) > NEW_FILE_SHARE * _size(tensors.values()):
+            name = f"frozen-{_hash(''.join(new))[:16]}.tensors"
+            self._write(name, new)
+            homes |= dict.fromkeys(new, name)
+        return homes
 
     def _in_old_files(self, tensors: Tensors) -> dict[str, str]:
         """The file that has each key. One that is damaged is written again."""
@@ -93,6 +122,7 @@ class Sharing:
                 self._write(name, used)
             if used and _size(used.values()) >= IN_USE_SHARE * self._stamp(name)[0]:
                 homes |= dict.fromkeys(used, name)
+        self._files = {name: keys for name, keys in self._files.items() if name in homes.values()}
         return homes
 
     def _files_of_newest_checkpoint(self) -> dict[str, set[str]]:
@@ -127,11 +157,32 @@ def _can_share(value: object) -> TypeGuard[Tensor]:
     return value.is_cpu and value.layout is torch.strided and value.nbytes >= SMALLEST_BYTES
 
 
+def _is_large_shard(tensor: Any) -> bool:
+    return type(tensor).__name__ == "DTensor" and tensor.numel() >= SMALLEST_BYTES
+
+
+def _own_piece(shard: Any) -> Tensor:
+    """This rank's piece. It is empty on all replicas but the first."""
+    places = zip(shard.placements, shard.device_mesh.get_coordinate(), strict=True)
+    is_spare = any(placement.is_replicate() and index for placement, index in places)
+    piece: Tensor = shard.to_local()
+    return piece.new_empty(0) if is_spare else piece
+
+
+def _start(shard: Any) -> list[int]:
+    return list(shard.__create_chunk_list__()[0].offsets)
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
 def _key_of(tensor: Tensor) -> str:
     """hashlib lets go of the interpreter while it reads the bytes."""
     digest = hashlib.sha256(repr((tensor.dtype, tensor.shape, tensor.stride())).encode())
     flat = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
-    digest.update(flat.view(torch.uint8).numpy().data)
+    if flat.numel():
+        digest.update(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data)
     return digest.hexdigest()[:32]
 
 

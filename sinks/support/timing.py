@@ -63,7 +63,7 @@ class Stopwatch:
         self._ended = self._ended or time.time()
 
     def note(self, save: Snapshot) -> None:
-        self._waits = getattr(save, "waits", {})
+        self._waits = save.waits
         saves = [each for each in self._saves if each[0] != save.step]
         if len(saves) >= MAX_SAVES:  # A resume is likeliest from one of the last.
             del saves[1:-4:2]

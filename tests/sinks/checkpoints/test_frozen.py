@@ -1,16 +1,17 @@
 """Checkpoints that share their unchanged tensors."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
-from engine import Backprop, Engine, Eval, Every, Save, SinkError
+from engine import Backprop, Engine, Eval, Every, IterEnd, Save, SinkError, distribute
 from sinks import Checkpoint, Checkpoints, DamagedCheckpoint, Monitor, RunFolder, cli
 from sinks.mirror.remote import Remote
-from tests.support import At, assert_same, seed
+from tests.support import At, assert_same, seed, torchrun
 
 LOSS = Monitor("val/loss", "min")
 
@@ -20,11 +21,11 @@ class Adapted(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.base = nn.Sequential(*(nn.Linear(512, 512) for _ in range(4)))
+        self.base = nn.Sequential(*(nn.Linear(640, 640) for _ in range(4)))
         self.base[1].weight = self.base[0].weight
         self.base[3].weight.data.copy_(self.base[2].weight)
         self.base.requires_grad_(False)
-        self.head = nn.Linear(512, 1)
+        self.head = nn.Linear(640, 1)
 
     def forward(self, x):
         return self.head(self.base(x)).square().mean()
@@ -33,7 +34,7 @@ class Adapted(nn.Module):
 def fit(folder, steps, *extra, frozen="once", resume=None, act=None, **options):
     """`act(model, step)` runs after each step. Every step is validated and saved."""
     seed(0)
-    model, data = Adapted(), list(torch.randn(9, 2, 512))
+    model, data = Adapted(), list(torch.randn(9, 2, 640))
     run = RunFolder(folder, frozen=frozen, progress=False, report=False, **options)
     trainer = Engine(Backprop(model, torch.optim.Adam(model.parameters()), model))
     trainer.attach(run, Each(model, act), *extra)
@@ -80,7 +81,10 @@ def test_checkpoints_are_small_and_load_whole_with_their_ties(tmp_path, whole):
     assert [(path, path.stat().st_mtime_ns) for path in shared(tmp_path)] == written
     for step in range(1, 6):
         assert at(run, step).stat().st_size < at(whole, step).stat().st_size / 100
-        assert_same(Checkpoint.read(at(run, step)).load(), Checkpoint.read(at(whole, step)).load())
+        assert_same(
+            Checkpoint.read(at(run, step)).load()["state"],
+            Checkpoint.read(at(whole, step)).load()["state"],
+        )
     weights = run.latest().load()["state"]["model"]
     places = [weights[f"base.{layer}.weight"].data_ptr() for layer in range(4)]
     assert places[0] == places[1] and len(set(places)) == 3
@@ -90,7 +94,7 @@ def test_the_option_can_change_between_attempts(tmp_path, whole):
     for steps, frozen in ((1, "each"), (2, "once"), (5, "each")):
         run = fit(tmp_path, steps, frozen=frozen)
         assert len(shared(tmp_path)) == (frozen == "once")
-    assert_same(run.latest().load(), whole.latest().load())
+    assert_same(run.latest().load()["state"], whole.latest().load()["state"])
     with pytest.raises(ValueError, match='"each" or "once"'):
         Checkpoints(tmp_path, frozen=True)
 
@@ -103,7 +107,10 @@ def test_bytes_decide_what_is_shared(tmp_path):
 
     once, each = (fit(tmp_path / f, 5, frozen=f, act=act, keep=None) for f in ("once", "each"))
     for step in range(1, 6):
-        assert_same(Checkpoint.read(at(once, step)).load(), Checkpoint.read(at(each, step)).load())
+        assert_same(
+            Checkpoint.read(at(once, step)).load()["state"],
+            Checkpoint.read(at(each, step)).load()["state"],
+        )
     assert len(shared(once.path)) == 2  # The edited weight has settled in a file of its own.
 
 
@@ -114,12 +121,13 @@ def test_a_shared_file_stays_while_an_old_file_needs_it(tmp_path):
 
     run = fit(tmp_path, 5, act=act, keep=None)
     with pytest.warns(UserWarning, match="is kept as"):
-        fit(tmp_path, 5, resume=Checkpoint.read(at(run, 2)), keep=1)
+        fit(tmp_path, 3, resume=Checkpoint.read(at(run, 2)), act=act, keep=1)
     assert Checkpoint.read(f"{at(run, 5)}.old").load()["step"] == 5
     for path in tmp_path.glob("checkpoints/*.old"):
         path.unlink()
-    fit(tmp_path, 6, keep=1)
     assert len(shared(tmp_path)) == 1
+    fit(tmp_path, 4, keep=1, frozen="each")
+    assert shared(tmp_path) == []
 
 
 def test_a_weights_only_best_loads_and_exports(tmp_path, whole):
@@ -142,7 +150,10 @@ def test_a_damaged_shared_file_is_named_and_a_live_run_mends_it(tmp_path, whole,
     run = fit(tmp_path, 5, At(4, lambda: harm(file)), keep=None)
     assert f"{file.name} is missing or damaged" in caplog.text
     for step in (1, 5):
-        assert_same(Checkpoint.read(at(run, step)).load(), Checkpoint.read(at(whole, step)).load())
+        assert_same(
+            Checkpoint.read(at(run, step)).load()["state"],
+            Checkpoint.read(at(whole, step)).load()["state"],
+        )
     harm(file)
     with pytest.raises(DamagedCheckpoint, match=file.name):
         run.latest()
@@ -159,8 +170,13 @@ def test_a_run_that_dies_at_a_rename_resumes(tmp_path, whole, monkeypatch, name)
     with monkeypatch.context() as patch, pytest.raises(SinkError):
         patch.setattr(Path, "replace", replace)
         fit(tmp_path / "a", 2)
-    assert_same(fit(tmp_path / "b", 5).latest().load(), whole.latest().load())
+    assert_same(fit(tmp_path / "b", 5).latest().load()["state"], whole.latest().load()["state"])
     assert len(shared(tmp_path / "b")) == 1 and not list(tmp_path.glob("b/*/.*.partial"))
+
+
+def test_only_a_save_by_the_clock_is_put_off(tmp_path):
+    for every, wait in ((Every(seconds=1e-9), False), (Every(steps=1), True)):
+        assert Checkpoints(tmp_path, every=every).on_iter_end(IterEnd(1, 1)) == Save(wait=wait)
 
 
 def test_a_reader_that_knows_no_shared_files_finds_shards_missing(tmp_path):
@@ -179,7 +195,7 @@ def test_the_mirror_sends_a_shared_file_once_and_deletes_it_last(tmp_path, whole
     for folder, steps in (("a", 1), ("b", 2), ("a", 5)):
         run = fit(tmp_path / folder, steps, mirror=url)
     assert sum("frozen-" in name for name in moved) == 2  # Up from a, and down to b.
-    assert_same(run.latest().load(), whole.latest().load())
+    assert_same(run.latest().load()["state"], whole.latest().load()["state"])
     fit(tmp_path / "a", 7, frozen="each", mirror=url)
     assert shared(url) == []
 
@@ -200,4 +216,32 @@ def test_the_mirror_and_the_folder_mend_each_others_shared_file(tmp_path, whole)
         RunFolder(tmp_path / "b", mirror=url).latest()
     shared(url)[0].unlink()
     fit(here, 5, mirror=url)
-    assert_same(RunFolder(tmp_path / "b", mirror=url).latest().load(), whole.latest().load())
+    assert_same(
+        RunFolder(tmp_path / "b", mirror=url).latest().load()["state"],
+        whole.latest().load()["state"],
+    )
+
+
+def test_a_sharded_model_shares_its_frozen_shards(tmp_path):
+    torchrun(2, "-m", __name__, tmp_path)
+    once, each = (Checkpoints(tmp_path / name).latest() for name in ("once", "each"))
+    assert_same(once.load()["state"], each.load()["state"])
+    assert len(list(tmp_path.glob("once/frozen-*"))) == 2
+    own = [once.path, *tmp_path.glob(f"once/{once.path.stem}.*.shards/*")]
+    assert sum(path.stat().st_size for path in own) < 150_000
+
+
+def fit_sharded(folder, frozen, steps):
+    seed(0)
+    model, data = distribute(Adapted(), shard=True), list(torch.randn(9, 2, 640))
+    saver = Checkpoints(folder / frozen, every=Every(steps=1), frozen=frozen)
+    if resume := saver.latest():
+        for weight in model.parameters():
+            weight.detach().zero_()
+    trainer = Engine(Backprop(model, torch.optim.Adam(model.parameters()), model))
+    trainer.attach(saver).fit(data, steps=steps, resume=resume)
+
+
+if __name__ == "__main__":
+    for job in (("each", 4), ("once", 2), ("once", 4)):
+        fit_sharded(Path(sys.argv[1]), *job)

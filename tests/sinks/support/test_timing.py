@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from engine import Engine, Every, Snapshot
+from engine import Engine, Every
 from sinks import Progress, RunFolder, cli
 from sinks.reports.summary import summarise
 from sinks.support.timing import TimeSpent, time_spent
@@ -85,7 +85,7 @@ def test_a_killed_attempt_is_in_the_closing_line_the_command_and_the_report(tmp_
     fit("a", At(4, copy_as_a_kill_leaves_it))
     killed = summarise(tmp_path / "b").time
     assert killed.lost["redone steps"] > 0.4
-    assert (killed.useful > 0) == ("waits" in Snapshot.__dataclass_fields__)
+    assert killed.useful > 0
     capsys.readouterr()
     fit("b")
     redone = f"redone steps {killed.lost['redone steps']:.2f} s"
