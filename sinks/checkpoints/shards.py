@@ -4,12 +4,11 @@ The `.pt` file holds everything else, a reference in place of each sharded tenso
 each file in the folder. It is committed last, so it marks the whole checkpoint as complete.
 """
 
-import copy
 import secrets
 import shutil
 import time
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sinks.checkpoints import shard_reader
+from sinks.checkpoints import archive, shard_reader
 from sinks.checkpoints.shard_reader import ShardReader, StoredTensor
 from sinks.support.platform import fsync
 
@@ -41,7 +40,7 @@ def write(path: Path, contents: Mapping[str, Any], group: dist.ProcessGroup) -> 
         tensors[key] = value
         return {"sharded": key, "shape": list(value.shape), "dtype": value.dtype}
 
-    rest = _replace(dict(contents), refer)
+    rest = archive.replace(dict(contents), refer)
     if not tensors:
         return dict(contents)
     done = _written.setdefault(next(iter(tensors.values())), {})
@@ -57,7 +56,7 @@ def _write_together(
     deadline = None
     while True:
         # A fresh name, since writing into the folder of a committed checkpoint would not be atomic.
-        folder = path.with_name(_gather(f"{path.stem}.{secrets.token_hex(4)}.shards", group)[0])
+        folder = path.with_name(gather(f"{path.stem}.{secrets.token_hex(4)}.shards", group)[0])
         sums, errors = _write_once(folder, tensors, group)
         deadline = deadline or time.monotonic() + shard_reader.RETRY_SECONDS
         # torch reports a failed write as a RuntimeError.
@@ -65,7 +64,7 @@ def _write_together(
             isinstance(e, shard_reader.LASTING) or not isinstance(e, OSError | RuntimeError)
             for e in errors
         )
-        reports = _gather((sums, {f"{type(e).__name__}: {e}" for e in errors}, hopeless), group)
+        reports = gather((sums, {f"{type(e).__name__}: {e}" for e in errors}, hopeless), group)
         causes = sorted({cause for _, found, _ in reports for cause in found})
         if not causes:
             return {
@@ -137,7 +136,7 @@ def assemble(path: Path, contents: dict[str, Any], lazily: bool = False) -> dict
             )
         return tensors[key]
 
-    whole: dict[str, Any] = _replace(contents, fetch)
+    whole: dict[str, Any] = archive.replace(contents, fetch, _is_reference)
     del whole["shards"]
     return whole
 
@@ -146,18 +145,7 @@ def _is_reference(value: Any) -> bool:
     return isinstance(value, dict) and value.keys() == {"sharded", "shape", "dtype"}
 
 
-def _replace(value: Any, change: Callable[[Any, str], Any], where: str = "") -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(_replace(each, change, f"{where}.{i}") for i, each in enumerate(value))
-    if not isinstance(value, dict) or _is_reference(value):
-        return change(value, where.lstrip("."))
-    new = copy.copy(value)
-    for key, each in value.items():
-        new[key] = _replace(each, change, f"{where}.{key}")
-    return new
-
-
-def _gather(value: Any, group: dist.ProcessGroup) -> list[Any]:
+def gather(value: Any, group: dist.ProcessGroup) -> list[Any]:
     values = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group=group)
     return values
