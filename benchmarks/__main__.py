@@ -6,11 +6,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import around, compare, growth, output, saving, whole_job
+from benchmarks import around, compare, growth, instructions, output, saving, whole_job
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument(
-    "parts", nargs="*", help="overhead, peers, job, tracker, saving, growth, around; default: all"
+    "parts",
+    nargs="*",
+    help="overhead, instructions, peers, job, tracker, saving, growth, around; default: all",
 )
 parser.add_argument("--quick", action="store_true", help="a minute's smoke test: do not quote it")
 parser.add_argument("--workload", action="append", help="mlp, cnn, transformer or module:function")
@@ -25,6 +27,7 @@ parts = {
     ),
     "job": whole_job.run,
     "tracker": compare.tracker,
+    "instructions": instructions.run,
     "saving": saving.run,
     "growth": growth.run,
     "around": around.run,

@@ -15,7 +15,7 @@ from engine.bus.dispatch import Dispatcher
 from engine.bus.signals import Bus
 from engine.cadence import Every
 from engine.data.prefetch import NO_PREFETCH, can_prefetch
-from engine.errors import require_count
+from engine.errors import require_count, require_positive
 from engine.optim.backprop import Backprop
 from engine.protocols import Loadable
 from engine.run.build import build_run
@@ -43,6 +43,8 @@ class Engine:
             `state` move there too. "auto" takes a GPU if there is one.
         queue_size: How many events a writer may fall behind before the loop waits for it.
         overlap_saves: With False, a snapshot is copied before the next step starts.
+        spare_mb: A state below this size gets a second set of host buffers when the disk falls
+            behind, so that the loop need not wait for the last write. 0 turns that off.
 
     Example:
         >>> trainer = Engine(Backprop(model, optimizer, loss))
@@ -57,6 +59,7 @@ class Engine:
         device: str | torch.device | None = None,
         queue_size: int = 10_000,
         overlap_saves: bool = True,
+        spare_mb: float = 500,
     ) -> None:
         if not callable(step):
             raise TypeError(
@@ -64,6 +67,8 @@ class Engine:
                 f"got {step!r:.80}"
             )
         require_count("queue_size", queue_size)
+        if spare_mb != 0:
+            require_positive("spare_mb", spare_mb)
         self.bus = Bus()
         parts = State(step, state, None if device is None else choose(device))
         for name, part in parts.parts.items():
@@ -73,7 +78,7 @@ class Engine:
                     "For that, attach TorchScheduler(scheduler, every).",
                     stacklevel=2,
                 )
-        self._config = EngineConfig(step, parts, self.bus, queue_size, overlap_saves)
+        self._config = EngineConfig(step, parts, self.bus, queue_size, overlap_saves, spare_mb)
         # Held by whichever thread is using the model. That thread may take it again, so that a
         # `def` handler can call `evaluate`.
         self._in_use = threading.RLock()

@@ -85,7 +85,7 @@ def assert_same(one, other):
     assert difference is None, difference
 
 
-def scripted(history):
+def scripted(history, **options):
     """An engine of one step an epoch, and evals that report `history`, one dict a step."""
     model = nn.Linear(1, 1)
     model.register_buffer("steps", torch.tensor(0))
@@ -101,7 +101,7 @@ def scripted(history):
 
     splits = dict.fromkeys(name.partition("/")[0] for row in history for name in row)
     evals = {s: Eval([0], lambda _, s=s: scores(s)) for s in splits if s != "train"}
-    return Engine(step, state={"model": model, "optimizer": optimizer}), evals
+    return Engine(step, state={"model": model, "optimizer": optimizer}, **options), evals
 
 
 class StopAt:

@@ -54,8 +54,17 @@ def build_run(
     if fit.prefetch:
         feed.prefetch(1 if small else fit.epochs or math.inf)
     updater = Updater(config.step, state, feed, timers, saves, ranks.world)
-    options = {"overlap": config.overlap_saves, "plain_step": isinstance(config.step, Backprop)}
-    snapshots = Snapshots(state, bus, dispatcher.pool, device, ranks, timers, **options)
+    snapshots = Snapshots(
+        state,
+        bus,
+        dispatcher.pool,
+        device,
+        ranks,
+        timers,
+        overlap=config.overlap_saves,
+        plain_step=isinstance(config.step, Backprop),
+        spare_bytes=config.spare_mb * 1e6,
+    )
     checkpointer = Checkpointer(
         state, bus, position, feed, metrics, rates, snapshots, ranks, timers, device.where, saves
     )

@@ -19,6 +19,7 @@ class EngineConfig:
     bus: Bus
     queue_size: int
     overlap_saves: bool
+    spare_mb: float
 
 
 @dataclass

@@ -74,7 +74,7 @@ class Snapshots:
         *,
         overlap: bool,
         plain_step: bool,
-        spare_bytes: float = 0,
+        spare_bytes: float,
     ) -> None:
         self._state, self._bus, self._pool = state, bus, pool
         self._device, self._ranks, self._timers = device, ranks, timers
@@ -129,7 +129,7 @@ class Snapshots:
         for is_over, cause, worker in self._sets[-1].busy:
             if not cause.startswith("snapshot:writing"):
                 self._pool.wait(is_over, cause, [worker])
-        if self._sets[-1].waits_for() and self._bytes <= self._spare_bytes:
+        if self._sets[-1].waits_for() and self._bytes < self._spare_bytes and not self._sharded:
             if len(self._sets) == 1:
                 self._sets.insert(0, BufferSet(Buffers(self._device)))
             self._sets.reverse()

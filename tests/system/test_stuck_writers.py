@@ -49,7 +49,8 @@ class Blocking(Rows):
 
 def test_checkpoints_go_on_beside_a_held_tracker_and_hold_its_window(tmp_path):
     def fit(folder, stop, held):
-        run, saver = job(), Checkpoints(tmp_path / folder, every=Every(steps=1))
+        run = job(engine={"spare_mb": 0})
+        saver = Checkpoints(tmp_path / folder, every=Every(steps=1))
         log, saved = Blocking(Gate(), every=Every(steps=4)), []
         release = At(9, lambda: (saved.append(saver.latest().step), log.client.set()))
         if held:
@@ -72,7 +73,8 @@ def test_a_hung_writer_with_state_of_its_own_is_named_and_passed_over(
             return super().state_dict() | {"id": "abc"}
 
     monkeypatch.setattr(subscriber_states, "HUNG_SECONDS", 0.05)
-    run, saver, seen = job(), Checkpoints(tmp_path, every=Every(steps=2)), []
+    run, seen = job(engine={"spare_mb": 0}), []
+    saver = Checkpoints(tmp_path, every=Every(steps=2))
     log = WithId(Gate(), every=Every(steps=1))
     release = At(5, lambda: (seen.append(saver.latest().load()), log.client.set()))
     run.trainer.attach(saver, log, log.held_from(2), release).fit(run.data, epochs=1)
@@ -148,7 +150,7 @@ def test_a_stalled_save_is_named_and_a_stop_gives_up_on_it(tmp_path, impatient, 
     run.trainer.attach(Checkpoints(tmp_path, every=Every(steps=1)))
     run.trainer.on(Waiting)(lambda event: heard.append(event) or Stop("stalled", final=False))
     result = run.trainer.fit(run.data, epochs=9)
-    assert (result.reason, heard[0].writers) == ("stalled", ("Checkpoints",)) and result.step <= 3
+    assert (result.reason, heard[0].writers) == ("stalled", ("Checkpoints",)) and result.step <= 4
     assert heard[0].saving_bytes > 20_000 and result.waits["snapshot:writing:Checkpoints"] > 0
 
 

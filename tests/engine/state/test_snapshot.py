@@ -76,14 +76,17 @@ def test_saving_stays_overlapped_after_a_resume(tmp_path):
         assert "snapshot:copied at once" not in result.waits
 
 
-def test_a_stalled_disk_holds_one_snapshot_and_drops_no_best(tmp_path, monkeypatch):
-    trainer, evals = scripted([{"val/x": step} for step in range(20)])
+@pytest.mark.parametrize(("spare_mb", "sets"), [(0, 1), (500, 2)])
+def test_a_stalled_disk_holds_few_snapshots_and_drops_no_best(
+    spare_mb, sets, tmp_path, monkeypatch
+):
+    trainer, evals = scripted([{"val/x": step} for step in range(20)], spare_mb=spare_mb)
     commit, trained, leads, saved = Store.commit, [], [], []
     moved_on = threading.Condition()
 
     def stalled(store, kind, contents, group):
         with moved_on:  # Hold each write until the loop has reached its next save.
-            assert moved_on.wait_for(lambda: len(trained) >= min(contents["step"] + 1, 20), 60)
+            assert moved_on.wait_for(lambda: len(trained) >= min(contents["step"] + sets, 20), 60)
         commit(store, kind, contents, group)
         leads.append(len(trained) - contents["step"])
         saved.append(contents["step"])
@@ -97,12 +100,12 @@ def test_a_stalled_disk_holds_one_snapshot_and_drops_no_best(tmp_path, monkeypat
     monkeypatch.setattr(Store, "commit", stalled)
     trainer.attach(Checkpoints(tmp_path, every=None, best=Monitor("val/x", "max")))
     result = trainer.fit([0], epochs=20, evals=evals)
-    assert (saved, max(leads)) == (list(range(1, 21)), 1)
+    assert (saved, max(leads)) == (list(range(1, 21)), sets)
     assert result.waits["snapshot:writing:Checkpoints"] > 0
 
 
 def test_buffers_are_reused():
-    run, places = job(), set()
+    run, places = job(engine={"spare_mb": 0}), set()
     run.trainer.on(IterEnd)(lambda event: Save())
 
     @run.trainer.on(Snapshot)
