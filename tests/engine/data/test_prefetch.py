@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 import warnings
@@ -9,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampl
 
 from engine import Engine, EpochEnd, Eval, ResumeWarning, Stop, ValBatch
 from engine.runtime import rng
-from sinks import Checkpoints
+from sinks import Checkpoints, StopOnSignal
 from tests.support import At, Noisy, StopAt, assert_same, job, seed, state_of
 
 
@@ -202,3 +203,18 @@ def test_a_loader_without_workers_goes_the_ordinary_way_and_says_so(caplog):
     assert caplog.text.count("num_workers") == 1
     with pytest.raises(TypeError, match="prefetch_factor"):
         seen_in(loader, prefetch=2)
+
+
+def test_a_signal_that_reaches_the_workers_too_stops_the_run_in_good_order(tmp_path):
+    def signal_all(*_):
+        workers = set(multiprocessing.active_children()) - others
+        assert len(workers) == 3
+        for pid in (*(each.pid for each in workers), os.getpid()):
+            os.kill(pid, signal.SIGUSR1)
+
+    others = set(multiprocessing.active_children())
+    with pytest.raises(SystemExit):
+        fit(tmp_path / "b", shuffled, StopOnSignal(), At(5, signal_all))
+    assert Checkpoints(tmp_path / "b").latest().step == 5
+    assert set(multiprocessing.active_children()) <= others
+    assert_same(fit(tmp_path / "b", shuffled), fit(tmp_path / "a", shuffled))
