@@ -214,7 +214,7 @@ def test_a_signal_that_reaches_the_workers_too_stops_the_run_in_good_order(tmp_p
 
     others = set(multiprocessing.active_children())
     with pytest.raises(SystemExit):
-        fit(tmp_path / "b", shuffled, StopOnSignal(), At(5, signal_all))
+        fit(tmp_path / "b", shuffled, At(5, signal_all), StopOnSignal())
     assert Checkpoints(tmp_path / "b").latest().step == 5
     assert set(multiprocessing.active_children()) <= others
     assert_same(fit(tmp_path / "b", shuffled), fit(tmp_path / "a", shuffled))
