@@ -6,7 +6,7 @@ first.
 
 from engine.bus.workers import pause
 from engine.cadence import Every
-from engine.commands import Save, ScaleLR, Stop
+from engine.commands import Log, Save, ScaleLR, Stop
 from engine.data.draws import Draws
 from engine.data.rank_split import split
 from engine.errors import Abort, ResumeWarning, SinkError
@@ -16,6 +16,7 @@ from engine.events import (
     EpochStart,
     Event,
     IterEnd,
+    Logged,
     RunEnd,
     RunStart,
     Snapshot,
@@ -23,10 +24,11 @@ from engine.events import (
     ValEnd,
     Waiting,
 )
+from engine.media import Image
 from engine.metrics.values import Mean
 from engine.optim.backprop import Backprop
 from engine.run.evaluation import Eval
-from engine.run.lifecycle import Result
+from engine.run.result import Result
 from engine.runtime.parallel import distribute
 from engine.trainer import Engine
 from engine.verify import verify_resume
@@ -42,7 +44,10 @@ __all__ = [
     "Eval",
     "Event",
     "Every",
+    "Image",
     "IterEnd",
+    "Log",
+    "Logged",
     "Mean",
     "Result",
     "ResumeWarning",

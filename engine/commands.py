@@ -1,10 +1,16 @@
 """What a `def` handler can ask of the loop."""
 
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass
+from numbers import Real
+from typing import Any
 
+import numpy as np
+from torch import Tensor
 from torch.optim import Optimizer
+
+from engine.media import Image
 
 
 @dataclass(frozen=True)
@@ -61,13 +67,41 @@ class ScaleLR:
     optimizer: Optimizer | str | None
 
     def __init__(self, factor: float, optimizer: Optimizer | str | None = None) -> None:
-        if not 0.0 <= factor < math.inf:
+        if factor is None or not 0.0 <= factor < math.inf:
             raise ValueError(f"ScaleLR needs a finite factor, 0 or more; got {factor!r}")
         own = self.__dict__  # As for IterEnd: a schedule makes one for every step.
         own["factor"], own["optimizer"] = float(factor), optimizer
 
 
-Command = Stop | Save | ScaleLR
+@dataclass(frozen=True)
+class Log:
+    """Add to this step's record. Tensors may be on the device: logging them makes no sync.
+
+    Args:
+        values: By name. A number joins this event's log rows. Text, an `Image` and a table go to
+            the trackers and the report. A table is a list of dicts or of rows, or a matrix.
+
+    Example:
+        >>> trainer.on(EpochEnd)(lambda event: Log({"bias/largest": model[0].bias.max()}))
+    """
+
+    values: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.values, Mapping):
+            raise TypeError(f"Log takes a dict, like Log({{'name': 1.0}}); got {self.values!r:.60}")
+        for name, value in self.values.items():
+            if not isinstance(name, str) or name in ("", "event", "step", "epoch"):
+                raise ValueError(f"{name!r} cannot name a logged value. Use other text.")
+            kinds = (Real, str, Image, Tensor, np.ndarray, np.generic, list, tuple)
+            if not isinstance(value, kinds) or getattr(value, "ndim", 0) > 2:
+                raise TypeError(
+                    f"Cannot log {name!r}, a {type(value).__name__}. Log a number, text, a table "
+                    "of up to two dimensions, or Image(pixels)."
+                )
+
+
+Command = Stop | Save | ScaleLR | Log
 
 
 def merge_stops(*stops: Stop | None) -> Stop | None:
@@ -84,6 +118,6 @@ def commands_in(answer: object, who: str) -> list[Command]:
     if answer is not None:
         raise TypeError(
             f"{who} returned {answer!r}. A `def` handler returns Stop(...), Save(), "
-            "ScaleLR(...), a list of those, or None."
+            "ScaleLR(...), Log(...), a list of those, or None."
         )
     return []

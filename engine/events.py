@@ -7,6 +7,7 @@ from time import time as now
 from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
 from engine import arrays, schema
+from engine.media import Image
 
 V = TypeVar("V")
 
@@ -73,6 +74,8 @@ class RunStart(Event):
     """False in a dry run, and on every rank but the first. A handler then touches no file."""
     device: str = "cpu"
     """The type of the device that trains, such as "cuda"."""
+    config: Mapping[str, Any] = field(default_factory=Frozen, repr=False)
+    """The settings that subscribers offer as `run_config`, as `RunFolder` does."""
 
 
 @dataclass(frozen=True)
@@ -128,13 +131,15 @@ class ValBatch(Event):
 
 @dataclass(frozen=True)
 class ValEnd(Event):
-    """Sent once all splits have been evaluated."""
+    """Sent once the splits that are due have been evaluated."""
 
     metrics: Mapping[str, float] = field(default_factory=Frozen)
-    records: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=Frozen)
+    records: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=Frozen, repr=False)
     """The records of each split whose step returns any, in data order."""
     ends_epoch: bool = False
     """Whether `EpochEnd` comes next."""
+    splits: tuple[str, ...] = ()
+    """The splits that were due. Empty stands for all."""
 
 
 @dataclass(frozen=True)
@@ -145,6 +150,22 @@ class EpochEnd(Event):
     """
 
     metrics: Mapping[str, float] = field(default_factory=Frozen)
+
+
+@dataclass(frozen=True)
+class Logged(Event):
+    """What handlers have added with `Log`, on the host. Only `async def` handlers can take it.
+
+    It comes just before the event during which it was logged.
+    """
+
+    during: str = "iter_end"
+    """That event: "val_end", "epoch_end", or "iter_end" for any other."""
+    numbers: Mapping[str, float] = field(default_factory=Frozen)
+    text: Mapping[str, str] = field(default_factory=Frozen)
+    images: Mapping[str, Image] = field(default_factory=Frozen)
+    tables: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=Frozen)
+    """Each as rows of cells by column. A matrix's columns are "0", "1" and so on."""
 
 
 @dataclass(frozen=True)
@@ -160,7 +181,7 @@ class Snapshot(Event):
 
     metrics: Mapping[str, float] = field(default_factory=Frozen)
     """This step's validation and epoch means, where there are any."""
-    contents: Mapping[str, Any] = field(default_factory=Frozen)
+    contents: Mapping[str, Any] = field(default_factory=Frozen, repr=False)
     """What `fit(resume=...)` takes, and `torch.load(weights_only=True)` accepts."""
     ruined: str | None = None
     """The name of a tensor that has become NaN or infinite, if any has."""
@@ -203,6 +224,8 @@ class RunEnd(Event):
     waits: Mapping[str, float] = field(default_factory=Frozen)
     saved: bool = False
     """True if a snapshot was taken at this step, or the run was resumed from one."""
+    ruined: str | None = None
+    """The name of a trained weight that is NaN, if any is."""
 
 
 @dataclass(frozen=True)

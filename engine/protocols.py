@@ -33,6 +33,12 @@ class WritesFiles(Protocol):
     outputs: tuple[Path, ...]
 
 
+class Monitoring(Protocol):
+    """It knows the best value of some metrics, and the step of each, for `Result.best`."""
+
+    def best_scores(self) -> Mapping[str, tuple[float, int]]: ...
+
+
 class Bundle(Protocol):
     """It brings more subscribers, which are attached and detached with it."""
 

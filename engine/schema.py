@@ -49,6 +49,11 @@ class Position:
     validation: dict[str, float] = field(default_factory=dict)
     epoch_means: dict[str, float] = field(default_factory=dict)
     final_reason: str | None = None
+    due_splits: list[str] | None = None
+    validated_splits: list[str] | None = None
+    """Those of `validation`. In both lists, None stands for every split."""
+    earlier_validation: dict[str, float] = field(default_factory=dict)
+    """The latest metrics of the other splits."""
 
     def scores(self) -> dict[str, float]:
         """The epoch means and validation that belong to this very step."""

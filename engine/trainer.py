@@ -18,12 +18,14 @@ from engine.data.prefetch import NO_PREFETCH, can_prefetch
 from engine.errors import require_count, require_positive
 from engine.optim.backprop import Backprop
 from engine.protocols import Loadable
+from engine.run import predicting
 from engine.run.build import build_run
 from engine.run.config import EngineConfig, FitConfig
 from engine.run.diagnostics import warn_of_plan
 from engine.run.dry_run import run_dry
-from engine.run.evaluation import Eval, Evaluator, check_evals
-from engine.run.lifecycle import Result, raise_first
+from engine.run.evaluation import Eval, Evaluator, Scores, check_evals
+from engine.run.lifecycle import raise_first
+from engine.run.result import Result
 from engine.runtime.collectives import Collectives
 from engine.runtime.device import choose, open_device
 from engine.runtime.timers import Timers
@@ -38,6 +40,7 @@ class Engine:
 
     Args:
         step: Returns a scalar, a `Mean`, a mapping of those, or None. Usually a `Backprop`.
+            An engine without one can still `evaluate` and `predict`.
         state: Names everything that a checkpoint holds. A `Backprop` brings its own.
         device: Where batches move. By default, where the model is. If one is given, the modules in
             `state` move there too. "auto" takes a GPU if there is one.
@@ -53,7 +56,7 @@ class Engine:
 
     def __init__(
         self,
-        step: Callable[[Any], Any],
+        step: Callable[[Any], Any] | None = None,
         *,
         state: Mapping[str, Any] | None = None,
         device: str | torch.device | None = None,
@@ -61,7 +64,7 @@ class Engine:
         overlap_saves: bool = True,
         spare_mb: float = 500,
     ) -> None:
-        if not callable(step):
+        if not (step is None or callable(step)):
             raise TypeError(
                 "Engine takes a function of one batch, such as Backprop(model, optimizer, loss); "
                 f"got {step!r:.80}"
@@ -78,7 +81,9 @@ class Engine:
                     "For that, attach TorchScheduler(scheduler, every).",
                     stacklevel=2,
                 )
-        self._config = EngineConfig(step, parts, self.bus, queue_size, overlap_saves, spare_mb)
+        self._config = EngineConfig(
+            _no_step if step is None else step, parts, self.bus, queue_size, overlap_saves, spare_mb
+        )
         # Held by whichever thread is using the model. That thread may take it again, so that a
         # `def` handler can call `evaluate`.
         self._in_use = threading.RLock()
@@ -132,6 +137,8 @@ class Engine:
         resume: Loadable | Mapping[str, Any] | None = None,
         dry_run: bool = False,
         prefetch: bool = False,
+        eval_first: bool = False,
+        whole_epochs: bool = False,
     ) -> Result:
         """Train until `epochs` or `steps`, counted from the start of the run, or until a `Stop`.
 
@@ -147,16 +154,26 @@ class Engine:
             dry_run: Try a few batches, a save and a load, write no file, and put everything back.
             prefetch: Start each loader's workers once, and let them load across the ends of epochs
                 and validations. Shuffles and seeds then come from the run's seed and the epoch.
+            eval_first: Also validate every split before the first step.
+            whole_epochs: Put off until the epoch's end any stop that is not final, such as a
+                signal's, and any timed save. It is for data that cannot be replayed.
         """
-        fit = FitConfig(data, epochs, steps, {} if evals is None else evals, eval_every, prefetch)
+        if self._config.step is _no_step:
+            _no_step(None)
+        options = eval_every, prefetch, eval_first, whole_epochs
+        fit = FitConfig(data, epochs, steps, {} if evals is None else evals, *options)
         with self._using_the_model():
             if self.bus.dispatcher:
                 raise RuntimeError(
                     "This engine is running already. Build another for a second run."
                 )
             if dry_run:
-                return run_dry(self._config, fit)
+                with self._config.state.modes.between_runs():
+                    return run_dry(self._config, fit)
             with Collectives().failing_together():
+                # In a list, so that this frame lets go of it: it is as large as the state.
+                saved = [None if resume is None else contents_of(resume)]
+                self._config.state.take_names_from(saved[0]["state"].keys() if saved[0] else ())
                 run = build_run(self._config, fit)
                 saves, ranks = run.checkpointer.saves, run.ranks.world
                 warn_of_plan(run.start, fit, self._config.state, saves, ranks)
@@ -167,14 +184,14 @@ class Engine:
                     and not can_prefetch(data)
                 ):
                     logging.getLogger("trainbus").warning(NO_PREFETCH)
-                # In a list, so that this frame lets go of it: it is as large as the state.
-                saved = [None if resume is None else contents_of(resume)]
-            return run.execute(saved.pop(), getattr(resume, "path", None))
+            with self._config.state.modes.training():
+                return run.execute(saved.pop(), getattr(resume, "path", None))
 
-    def evaluate(self, evals: Mapping[str, Eval]) -> dict[str, float]:
+    def evaluate(self, evals: Mapping[str, Eval]) -> Scores:
         """The metrics of one pass over each split. It sends none of the loop's events.
 
-        During `fit`, only the training thread may call it.
+        The result is a dict. Its `records` has each split's records, and its `media` any matrix,
+        text or image among the scores. During `fit`, only the training thread may call it.
         """
         config, ranks = self._config, Collectives()
         with self._using_the_model(), contextlib.ExitStack() as stack:
@@ -185,13 +202,32 @@ class Engine:
                 stack.callback(dispatcher.drain)
                 stack.enter_context(self.bus.running(dispatcher))
                 stack.enter_context(ranks.failing_together())
+                stack.enter_context(config.state.modes.between_runs())
             evaluator = Evaluator(check_evals(evals), config.state, device, ranks)
             for feed in evaluator.feeds.values():
                 stack.callback(feed.close)
             found = evaluator.run()
             ranks.barrier()  # A score may have failed on one rank alone.
         assert found is not None
-        return found[0]
+        return found
+
+    def predict(self, data: Iterable[Any], step: Callable[[Any], Any]) -> list[Any]:
+        """One record for each sample, in data order and on the host. It runs as a validation does.
+
+        Args:
+            data: The batches. On several ranks, pass `split(data)`: every rank gets all records.
+            step: `step(batch)` returns a list with one item for each sample, a tensor with one row
+                for each, or a dict of such.
+
+        Example:
+            >>> guesses = trainer.predict(val_loader, lambda batch: model(batch[0]).argmax(1))
+        """
+        found = self.evaluate({"predict": predicting.as_split(data, step)})
+        return predicting.unwrapped(found.records.get("predict", ()))
+
+    def __repr__(self) -> str:
+        attached = [each.label for each in self.bus.subscribers if not each.parent]
+        return f"Engine(state={list(self._config.state.parts)}, subscribers={attached})"
 
     @contextlib.contextmanager
     def _using_the_model(self) -> Iterator[None]:
@@ -204,3 +240,7 @@ class Engine:
             yield
         finally:
             self._in_use.release()
+
+
+def _no_step(batch: object) -> None:
+    raise TypeError("This engine has no step to train with. Build it as Engine(step, ...).")

@@ -121,7 +121,10 @@ class Captioner(nn.Module):
     def generate(self, images: Tensor) -> list[str]:
         seen, said = self.look(images), torch.full((len(images), 1), START, device=images.device)
         while said.shape[1] <= MAX_WORDS and not (said == END).any(1).all():
-            said = torch.cat([said, self(seen, said)[:, -1:].argmax(2)], 1)
+            logits = self(seen, said)[:, -1:]
+            # Rare words all become <unk>, which is then the likeliest word. Say a real one instead.
+            logits[..., [PAD, START, UNKNOWN] + [END] * (said.shape[1] == 1)] = -torch.inf
+            said = torch.cat([said, logits.argmax(2)], 1)
         rows = [[*row, END] for row in said[:, 1:].tolist()]
         return [" ".join(self.words[n] for n in row[: row.index(END)]) for row in rows]
 

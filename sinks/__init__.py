@@ -9,18 +9,21 @@ from sinks.support import shadowing  # noqa: F401  (first, since it explains why
 from sinks.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint
 from sinks.checkpoints.saver import Checkpoints
 from sinks.control.monitor import Monitor
-from sinks.control.schedules import Plateau, TorchScheduler, WarmupCosine
+from sinks.control.schedules import Plateau, Schedule, TorchScheduler, WarmupCosine
 from sinks.control.stopping import EarlyStopping, StopOnNonFinite, StopOnSignal, TimeLimit
 from sinks.logs.csv_log import CsvLog
 from sinks.logs.jsonl import JsonlLog
 from sinks.logs.metric_log import MetricLog
 from sinks.logs.progress import Progress
 from sinks.logs.tensorboard import TensorBoardLog
+from sinks.logs.throughput import Throughput
 from sinks.mirror import Mirror
 from sinks.replaying import replay
 from sinks.reports.predictions import Predictions
 from sinks.reports.results_table import ResultsTable
 from sinks.run_folder import RunFolder
+from sinks.trackers.mlflow_log import MlflowLog
+from sinks.trackers.wandb_log import WandbLog
 
 __all__ = [
     "Checkpoint",
@@ -31,17 +34,21 @@ __all__ = [
     "JsonlLog",
     "MetricLog",
     "Mirror",
+    "MlflowLog",
     "Monitor",
     "Plateau",
     "Predictions",
     "Progress",
     "ResultsTable",
     "RunFolder",
+    "Schedule",
     "StopOnNonFinite",
     "StopOnSignal",
     "TensorBoardLog",
+    "Throughput",
     "TimeLimit",
     "TorchScheduler",
+    "WandbLog",
     "WarmupCosine",
     "replay",
 ]

@@ -25,6 +25,7 @@ def show(options: argparse.Namespace) -> None:
         "logged to": f"step {run.step:,}, epoch {run.epoch}",
         "last logged": brief(run.latest),
         "best": ", ".join(describe_best(name, row) for name, row in run.bests.items()),
+        "scores": brief(run.scores),
         "checkpoints": " ".join(path.name for path in run.checkpoints),
         "time": run.time if run.time.total else "",
         "": run.time.remedy,
@@ -45,6 +46,7 @@ def compare(options: argparse.Namespace) -> None:
         column |= {"step": f"{run.step:,}", "epoch": str(run.epoch)}
         column |= {f"best {name}": f"{row[name]:.4g}" for name, row in run.bests.items()}
         column |= {f"last {name}": f"{value:.4g}" for name, value in run.latest.items()}
+        column |= {name: f"{value:.4g}" for name, value in run.scores.items()}
         for key, value in run.config.items():
             if any(other.config.get(key) != value for other in runs):
                 column[f"config {key}"] = str(value)

@@ -10,6 +10,7 @@ from engine import (
     EpochStart,
     Event,
     IterEnd,
+    Log,
     RunStart,
     Save,
     ScaleLR,
@@ -17,11 +18,11 @@ from engine import (
     ValEnd,
 )
 from sinks.logs.jsonl import read_rows
-from sinks.logs.metric_log import ROW_KEYS, Row, is_rate
+from sinks.logs.windows import ROW_KEYS, Row, is_rate
 from sinks.support import aio, layout
 from sinks.support.files import StrPath, resolve
 
-Command = Stop | Save | ScaleLR
+Command = Stop | Save | ScaleLR | Log
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,10 @@ def _event(row: Row, ends_epoch: bool) -> IterEnd | ValEnd | EpochEnd:
     where = row["step"], row["epoch"], numbers
     if row["event"] == "iter_end":
         return IterEnd(*where, dict.fromkeys(numbers, 1), rates)
-    return ValEnd(*where, ends_epoch=ends_epoch) if row["event"] == "val_end" else EpochEnd(*where)
+    if row["event"] != "val_end":
+        return EpochEnd(*where)
+    splits = tuple(dict.fromkeys(name.partition("/")[0] for name in numbers))
+    return ValEnd(*where, ends_epoch=ends_epoch, splits=splits)
 
 
 def _skip_writer(handler: object) -> Callable[[object], None]:

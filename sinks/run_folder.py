@@ -23,8 +23,9 @@ from sinks.logs.progress import Progress
 from sinks.mirror import Mirror
 from sinks.mirror.local import NOTE
 from sinks.reports.html_report import write_report
+from sinks.reports.media import MediaFiles
 from sinks.reports.predictions import Predictions
-from sinks.reports.record import RECORD_FORMAT, DamagedRecord, LiveRecord, read_record
+from sinks.reports.record import RECORD_FORMAT, DamagedRecord, LiveRecord, add_scores, read_record
 from sinks.support import aio, checks, layout, timing
 from sinks.support.console import logger
 from sinks.support.files import StrPath, resolve, set_aside
@@ -108,6 +109,7 @@ class RunFolder:
             self._checkpoints,
             log,
             Predictions(predictions + "/{split}-epoch{epoch}-step{step}.json"),
+            MediaFiles(self.path / layout.MEDIA),
             StopOnSignal(),
             display if progress else None,
             self._mirror,
@@ -127,6 +129,27 @@ class RunFolder:
         """
         self._restore()
         return self._checkpoints.best(name)
+
+    def add_scores(self, scores: Mapping[str, float]) -> None:
+        """Record scores from after training in `run.json`, for `show`, `compare` and the report.
+
+        Args:
+            scores: Metrics by name, such as `trainer.evaluate({"test": ...})` returns.
+        """
+        if self._record.is_open:
+            raise RuntimeError("add_scores is for after fit. During a run, return Log(scores).")
+        if not int(os.environ.get("RANK", 0)):
+            aio.retry(add_scores, self.path, {name: float(value) for name, value in scores.items()})
+            if self._report:
+                write_report(self.path)
+
+    @property
+    def run_config(self) -> Mapping[str, Any]:
+        """The config, which the engine passes on to trackers in `RunStart`."""
+        return self._config
+
+    def __repr__(self) -> str:
+        return f"RunFolder({str(self.path)!r})"
 
     def _restore(self) -> None:
         if self._mirror:
@@ -189,7 +212,7 @@ class RunFolder:
     def on_run_end(self, event: RunEnd) -> None:
         if not self._record.is_open:
             return
-        names = ("step", "epoch", "reason", "final", "failed", "metrics", "waits")
+        names = ("step", "epoch", "reason", "final", "failed", "metrics", "waits", "ruined")
         self._stopwatch.stop()
         end = {name: getattr(event, name) for name in names}
         try:

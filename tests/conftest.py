@@ -1,3 +1,5 @@
+import os
+import signal
 import threading
 
 import pytest
@@ -7,6 +9,10 @@ from hypothesis import settings
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
+os.environ.update(
+    MLFLOW_DISABLE_TELEMETRY="true", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false"
+)
 
 
 def pytest_runtest_setup(item):

@@ -1,7 +1,7 @@
 """The commands given since the last boundary."""
 
 from engine.bus.subscribers import Subscriber
-from engine.commands import Command, Save, ScaleLR, Stop, commands_in, merge_stops
+from engine.commands import Command, Log, Save, ScaleLR, Stop, commands_in, merge_stops
 
 
 class CommandBuffer:
@@ -10,6 +10,8 @@ class CommandBuffer:
     def __init__(self) -> None:
         self.stop: Stop | None = None
         self.save = False
+        self.logged: dict[str, object] = {}
+        """This is emptied after each event, and not at the boundary."""
         self.save_when_free = False
         self.scales: list[tuple[Subscriber, ScaleLR | None]] = []
         """None in place of a command says that the subscriber has been detached."""
@@ -21,6 +23,8 @@ class CommandBuffer:
                 self.scales.append((subscriber, answer))
         elif isinstance(answer, Stop):
             self.stop = merge_stops(self.stop, answer)
+        elif isinstance(answer, Log):
+            self.logged.update(answer.values)
         elif isinstance(answer, Save):
             self.save |= answer.wait
             self.save_when_free = True

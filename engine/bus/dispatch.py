@@ -7,9 +7,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from threading import get_ident
+from typing import cast
 
 from engine.bus import pool
 from engine.bus.command_buffer import CommandBuffer
+from engine.bus.logged import logged_event
 from engine.bus.pool import WorkerPool
 from engine.bus.subscribers import LOOP_EVENTS, Answers, Route, Subscriber
 from engine.bus.workers import Deferred, Worker
@@ -59,6 +61,7 @@ class Dispatcher:
         self._holds = 0
         self._still_to_close: Route = ()
         self.send_waiting: Callable[[Waiting], Answers] = lambda event: []
+        self.send_logged: Callable[[Deferred], Answers] = lambda event: []
         self._latest: object = None
         self._dropping: set[Worker] = set()
 
@@ -72,11 +75,15 @@ class Dispatcher:
     def deliver(self, event: object, sync_handlers: Route, async_handlers: Route) -> Answers:
         if get_ident() != self._thread:
             self.require_training_thread("send events")
-        kind = type(event)
+        kind, place = type(event), len(self._outbox)
         if kind is IterEnd:
             self._latest = event
             if async_handlers and self.writes:
                 self._outbox.append((async_handlers, event, 0))
+        elif type(event) is Deferred and event.place is not None:  # What handlers have logged.
+            if async_handlers and self.writes:
+                self._outbox.insert(event.place, (async_handlers, event, event.nbytes))
+            return []
         elif kind is Deferred:  # A snapshot. If it is sharded, the writers of every rank get it.
             self._queue(event, async_handlers, 0, wait=False)
             return []
@@ -105,8 +112,25 @@ class Dispatcher:
                 raise
             finally:
                 self._holds -= 1
+        if self.commands.logged:
+            self._log(event, place)
         self.release()
         return answers
+
+    def _log(self, event: object, place: int) -> None:
+        """Put what was logged during an event ahead of it, so that it can join its rows."""
+        values, self.commands.logged = self.commands.logged, {}
+        if not self.writes:
+            return
+        source = event if type(event) in LOOP_EVENTS else self._latest
+        step, epoch = (getattr(source, name, 0) for name in ("step", "epoch"))
+        kinds: dict[type, str] = {ValEnd: "val_end", EpochEnd: "epoch_end"}
+        during, on_host = kinds.get(type(event), "iter_end"), self._copy(values)
+
+        async def complete() -> object:
+            return logged_event(step, epoch, during, cast(dict[str, object], await on_host.event()))
+
+        self.send_logged(Deferred(complete, place, size_in_bytes(values)))
 
     def _copy(self, event: object) -> Deferred:
         """A user's event as it is now: the step may reuse its tensors and lists."""

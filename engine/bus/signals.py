@@ -118,6 +118,7 @@ class Bus:
         self.val_batch = self.signal(events.ValBatch)
         self.val_end = self.signal(events.ValEnd)
         self.epoch_end = self.signal(events.EpochEnd)
+        self.logged = self.signal(events.Logged)
         self.snapshot = self.signal(events.Snapshot)
         self.waiting = self.signal(events.Waiting)
         self.run_end = self.signal(events.RunEnd)
@@ -137,6 +138,7 @@ class Bus:
     @contextlib.contextmanager
     def running(self, dispatcher: Dispatcher) -> Iterator[None]:
         self.dispatcher, dispatcher.send_waiting = dispatcher, self.waiting.send
+        dispatcher.send_logged = self.logged.send
         try:
             yield
         finally:

@@ -175,6 +175,8 @@ def check_handler(handler: Handler, kind: type, label: str) -> None:
         raise TypeError(f"{label} must not yield: an `async def` handler returns nothing")
     if kind is events.Snapshot and not is_async(handler):
         raise TypeError(f"{label} must be `async def`: snapshots are completed in the background")
+    if kind is events.Logged and not is_async(handler):
+        raise TypeError(f"{label} must be `async def`: logged values reach the host later")
     if kind is events.Closed and is_async(handler):
         raise TypeError(f"{label} must be a plain `def`: the background has ended by then")
     if kind is events.Waiting and is_async(handler):

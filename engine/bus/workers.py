@@ -37,6 +37,9 @@ class Deferred:
     """An event whose tensors are still being copied. The worker waits for it, not the loop."""
 
     event: Callable[[], Awaitable[object]]
+    place: int | None = None
+    """Where in the outbox it is to go, if it is to overtake an event."""
+    nbytes: int = 0
 
 
 @dataclass

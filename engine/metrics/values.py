@@ -6,9 +6,11 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.runtime.device import detached_scalar
+from engine.runtime.device import detached_scalar, widest_float
 
 MAX_METRICS = 10_000
 
@@ -97,11 +99,32 @@ def read(output: Any, size: int, split: str, discard: bool = False) -> Reading:
         if not isinstance(key, str):
             raise TypeError(f"A metric's name must be text; got the key {key!r}")
         name = f"{split}/{key}"
+        if isinstance(value, Tensor | np.ndarray) and _is_per_sample(value, size):
+            value = mean_of(value)
         if isinstance(value, Mean):
             values[name], counts[name] = scalar(key, value.value), scalar(key, value.count)
         else:
             values[name], counts[name] = scalar(key, value), size
     return (DeviceValues(values) if tensors_in([(values, counts)]) else values), counts
+
+
+def _is_per_sample(value: Tensor | NDArray[Any], size: int) -> bool:
+    is_real = not value.is_complex() if isinstance(value, Tensor) else value.dtype.kind in "biuf"
+    return (
+        is_real and value.ndim > 0 and len(value) != 1 and (value.ndim == 1 or len(value) == size)
+    )
+
+
+def mean_of(samples: Tensor | NDArray[Any]) -> Mean:
+    tensor = samples.detach() if isinstance(samples, Tensor) else torch.tensor(samples)
+    return Mean(tensor.mean(dtype=widest_float(tensor.device)), tensor.numel())
+
+
+def joined(own: Reading, more: Reading) -> Reading:
+    """Both readings' metrics. Where they share a name, it is `own`'s."""
+    values, counts = {**own[0], **more[0], **own[0]}, {**more[1], **own[1]}
+    on_device = type(own[0]) is DeviceValues or type(more[0]) is DeviceValues
+    return (DeviceValues(values) if on_device else values), counts
 
 
 class Sums:

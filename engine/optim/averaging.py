@@ -15,8 +15,8 @@ from engine.runtime.replicas import WRAPPERS, Replicated, average_gradients
 class Averaging:
     """For the training thread. All ranks must make the same calls."""
 
-    def __init__(self, parts: Sequence[nn.Module], optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
+    def __init__(self, parts: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+        self._optimizers = optimizers
         self.group = parallel.group_of(parts[0])
         self._wrappers = [each for each in parts if isinstance(each, DistributedDataParallel)]
         self._held = {id(p) for each in (*self._wrappers, *WRAPPERS) for p in _held_by(each)}
@@ -40,7 +40,7 @@ class Averaging:
         known, held = set(map(id, self._outside)), self._held
         self._outside = [
             each
-            for group in self._optimizer.param_groups
+            for group in [group for each in self._optimizers for group in each.param_groups]
             for each in group["params"]
             if id(each) not in held and not parallel.is_shard(each) and not is_lazy(each)
         ]
@@ -59,7 +59,7 @@ class Averaging:
         """After a window's last backward pass, average whatever that pass has left local."""
         for wrapper in self._wrappers:
             if after_no_sync or (isinstance(wrapper, Replicated) and not wrapper.synced):
-                groups = self._optimizer.param_groups
+                groups = [group for each in self._optimizers for group in each.param_groups]
                 ours = self._held & {id(each) for group in groups for each in group["params"]}
                 left = [each for each in wrapper._module_parameters if id(each) in ours]
                 average_gradients(_trainable(left), wrapper.process_group)

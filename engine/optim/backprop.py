@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -13,7 +13,9 @@ from torch.optim import Optimizer
 from engine.errors import require_count, require_positive
 from engine.metrics.values import Mean, named
 from engine.optim import gradients
+from engine.optim.average import WeightAverage
 from engine.optim.averaging import Averaging
+from engine.optim.update import Update
 from engine.optim.window import Count, Window, is_zero
 from engine.runtime import parallel
 from engine.runtime.batches import size_of
@@ -36,6 +38,8 @@ class StepContext:
     """Whether the update is due with this batch, however few came before."""
     is_padding: bool = False
     """Whether the batch is borrowed from another rank, and so counts for nothing."""
+    reports: list[tuple["Backprop", dict[str, Mean]]] = field(default_factory=list)
+    """What the updates have to report. It joins the step's metrics, whatever the step returns."""
 
 
 STEP_CONTEXT: ContextVar[StepContext | None] = ContextVar("step_context", default=None)
@@ -47,16 +51,21 @@ class Backprop:
 
     Micro-batches and ranks are weighted by their counts, so the gradient is that of the joined
     batch. If they all count for nothing, there is no update. It runs on the training thread, and
-    never leaves the device idle, except under fp16 with an optimizer that is not fused.
+    never leaves the device idle, except with fp16 or `skip_nonfinite` if an optimizer is not fused.
 
     Args:
         model: The module that is trained, saved, and put in eval mode for validation.
-        optimizer: Built from the model's parameters, after any call to `distribute`.
+        optimizer: Built from the model's parameters, after any call to `distribute`. Several, in a
+            list, share one backward pass and one clip.
         loss: `loss(batch)` returns a scalar tensor, a `Mean`, or a mapping with one under "loss".
         accumulate: The number of batches in one update.
-        clip_norm: The largest norm of all gradients together.
+        clip_norm: The largest norm of all gradients together. The norm before clipping is
+            reported as `train/grad_norm`.
         clip_value: The largest size of any one element. It is applied before `clip_norm`.
         precision: With "bf16" or "fp16", `loss` runs under autocast. "fp16" also scales the loss.
+        skip_nonfinite: Leave out an update whose gradient is not finite, and count it in
+            `train/skipped`.
+        ema: The decay of a moving average of the weights, such as 0.999. Validation scores it.
 
     Example:
         >>> step = Backprop(model, optimizer, loss, accumulate=2, clip_norm=1.0)
@@ -66,34 +75,47 @@ class Backprop:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         loss: Callable[[Any], Any],
         *,
         accumulate: int = 1,
         clip_norm: float | None = None,
         clip_value: float | None = None,
         precision: Literal["fp32", "bf16", "fp16"] = "fp32",
+        skip_nonfinite: bool = False,
+        ema: float | None = None,
     ) -> None:
-        _check_parts(model, optimizer, loss)
+        optimizers: list[Any] = (
+            list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+        )
+        _check_parts(model, optimizers, loss)
+        if ema is not None and (isinstance(ema, bool) or not 0 <= ema < 1):
+            raise ValueError(f"ema is a decay from 0 to below 1, such as 0.999; got {ema!r}")
         require_count("accumulate", accumulate)
         for name, limit in (("clip_norm", clip_norm), ("clip_value", clip_value)):
             if limit is not None:
                 require_positive(name, limit)
         if precision not in _AUTOCAST:
             raise ValueError(f"precision must be one of {list(_AUTOCAST)}; got {precision!r}")
-        self.model, self.optimizer, self.accumulate = model, optimizer, accumulate
-        self._loss, self._clip_norm, self._clip_value = loss, clip_norm, clip_value
+        self.model, self.accumulate, self._loss = model, accumulate, loss
+        self.optimizer: Optimizer = optimizers[0]
+        self.optimizers: tuple[Optimizer, ...] = tuple(optimizers)
         self._autocast = _AUTOCAST[precision]
         self._scaler: torch.amp.GradScaler | None = None
         self._parallel = parallel.parallel_modules(model)
         self._plain = accumulate == 1 and not self._parallel and self._autocast is None
         self._context: StepContext | None = None
-        self._averaging = Averaging(self._parallel, optimizer) if self._parallel else None
+        self._averaging = Averaging(self._parallel, optimizers) if self._parallel else None
         group = self._averaging.group if self._averaging else None
         self._window = Window(accumulate, bool(self._parallel), group)
-        self._places: dict[int, int] = {}
-        self.clips_in_model_order = True
-        """False in a run that was begun by a release which summed the norms group by group."""
+        average = None if ema is None else WeightAverage(model, ema)
+        options = clip_norm, clip_value, skip_nonfinite, average, bool(self._parallel)
+        self._apply = Update(model, optimizers, *options)
+        self._bare = self._apply.is_a_bare_step
+
+    def __repr__(self) -> str:
+        optimizers = ", ".join(type(each).__name__ for each in self.optimizers)
+        return f"Backprop({type(self.model).__name__}, {optimizers})"
 
     @property
     def _device(self) -> torch.device:
@@ -102,6 +124,9 @@ class Backprop:
     def parts_to_save(self) -> dict[str, Any]:
         """What a checkpoint must hold. The engine asks once the model is on its device."""
         parts: dict[str, Any] = {"model": self.model, "optimizer": self.optimizer}
+        parts |= {f"optimizer_{n}": each for n, each in enumerate(self.optimizers[1:], 2)}
+        if self._apply.average:
+            parts["ema"] = self._apply.average
         if self._autocast is torch.float16:
             if self._scaler is None or self._scaled_on != self._device.type:
                 self._scaled_on: str = self._device.type
@@ -115,30 +140,42 @@ class Backprop:
         if context is not self._context:
             self._check_registered(context)
         if not self._window.taken:
-            gradients.clear(self.optimizer)
+            for optimizer in self.optimizers:
+                gradients.clear(optimizer)
+            if self._apply.skip_nonfinite:
+                self._apply.note_statistics()
         size = context.size if context is not None and batch is context.batch else size_of(batch)
         if not self._plain:
             return self._micro_batch(batch, size, context)
         output = self._loss(batch)
-        if type(output) is Tensor and not output.ndim and size:  # The usual case.
-            output.backward()
-            self._step()
-        else:
+        if type(output) is not Tensor or output.ndim or not size:
             self._backward(output, size, context or StepContext(), last=True)
             self._update()
+        elif self._bare:  # The usual case.
+            output.backward()
+            self.optimizer.step()
+        else:
+            output.backward()
+            self._report(self._apply(None))
         return output
 
     def _check_registered(self, context: StepContext | None) -> None:
         """On the first call in a run, make sure that the engine knows enough of this step."""
         if context is not None and self not in context.backprops:
-            unsaved = context.saved is not None and self.optimizer not in context.saved
-            if unsaved or self.accumulate > 1 or self._autocast is torch.float16:
+            saved = context.saved
+            unsaved = saved is not None and any(each not in saved for each in self.optimizers)
+            if (
+                unsaved
+                or self._apply.average
+                or self.accumulate > 1
+                or self._autocast is torch.float16
+            ):
                 raise ValueError(
                     "A Backprop is called inside a custom step, and the engine has to know of it "
                     "to count its updates and save it: Engine(step, state={'main': backprop})."
                 )
         self._context, self._window.taken = context, 0
-        self._places.clear()
+        self._apply.places.clear()
         if self._averaging:
             self._averaging.forget()
 
@@ -204,43 +241,26 @@ class Backprop:
         return self._update()
 
     def _update(self) -> dict[str, Any]:
-        window, scaler = self._window, self._scaler
+        """Returns what is reported through the step's output, as `skipped` is under fp16."""
+        window = self._window
         window.taken = 0
         if window.is_empty():
             return {}
         if (correction := window.correction()) is not None:
             gradients.rescale(self._parameters(), correction)
-        if scaler is None or all(each.grad is None for each in self._parameters()):
-            self._step()
-            return {}
-        if self._clip_norm or self._clip_value:
-            scaler.unscale_(self.optimizer)
-            self._clip()
-        one = torch.ones((), device=self._device)
-        before = scaler.scale(one)  # The scale as a tensor: get_scale() would sync.
-        scaler.step(self.optimizer)
-        scaler.update()
-        return {"skipped": Mean(scaler.scale(one) < before, 1)}
+        report = self._apply(self._scaler)
+        returned = (
+            {"skipped": report.pop("skipped")} if self._scaler and "skipped" in report else {}
+        )
+        self._report(report)
+        return returned
 
-    def _step(self) -> None:
-        if self._clip_norm or self._clip_value:
-            self._clip()
-        self.optimizer.step()
-
-    def _clip(self) -> None:
-        """A sum of floats depends on its order, and a plain loop clips `model.parameters()`."""
-        parameters, places = self._parameters(), self._places
-        if self.clips_in_model_order:
-            if not places.keys() >= set(map(id, parameters)):
-                places.clear()
-                for each in (*self.model.parameters(), *parameters):
-                    places.setdefault(id(each), len(places))
-            parameters.sort(key=lambda each: places[id(each)])
-        gradients.clip(parameters, self._clip_value, self._clip_norm, bool(self._parallel))
+    def _report(self, report: dict[str, Mean]) -> None:
+        if report and self._context is not None:
+            self._context.reports.append((self, report))
 
     def _parameters(self) -> list[Tensor]:
-        groups = self.optimizer.param_groups
-        return [each for group in groups for each in group["params"] if each.requires_grad]
+        return self._apply.parameters()
 
 
 def _loss_in(output: Any) -> tuple[Tensor, Tensor | float | None]:
@@ -263,11 +283,13 @@ def _loss_in(output: Any) -> tuple[Tensor, Tensor | float | None]:
     return loss, count
 
 
-def _check_parts(model: object, optimizer: object, loss: object) -> None:
-    if not isinstance(model, nn.Module) or not hasattr(optimizer, "param_groups"):
+def _check_parts(model: object, optimizers: Sequence[Any], loss: object) -> None:
+    known = bool(optimizers) and all(hasattr(each, "param_groups") for each in optimizers)
+    if not isinstance(model, nn.Module) or not known:
+        given = " and ".join(type(each).__name__ for each in optimizers) or "an empty list"
         raise TypeError(
             "Backprop takes (model, optimizer, loss); got "
-            f"({type(model).__name__}, {type(optimizer).__name__}, {type(loss).__name__})"
+            f"({type(model).__name__}, {given}, {type(loss).__name__})"
         )
     home = getattr(loss, "__module__", None)
     if not callable(loss) or home in ("torch.nn.modules.loss", "torch.nn.functional"):
@@ -275,9 +297,12 @@ def _check_parts(model: object, optimizer: object, loss: object) -> None:
             "Backprop's loss is a function of the batch, like "
             f"`lambda batch: criterion(model(batch[0]), batch[1])`; got {type(loss).__name__}"
         )
-    if isinstance(optimizer, torch.optim.LBFGS):
+    if any(isinstance(each, torch.optim.LBFGS) for each in optimizers):
         raise TypeError("LBFGS needs a closure. Write a step that calls optimizer.step(closure).")
-    trained = {id(each) for group in optimizer.param_groups for each in group["params"]}
+    held = [{id(p) for group in each.param_groups for p in group["params"]} for each in optimizers]
+    trained = set[int]().union(*held)
+    if len(trained) < sum(map(len, held)):
+        raise ValueError("A parameter is in two of the optimizers. Give each to one of them.")
     if not any(id(each) in trained for each in model.parameters()):
         raise ValueError(
             "The optimizer holds none of the model's parameters. Build it from "

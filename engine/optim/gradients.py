@@ -44,28 +44,44 @@ def rescale(parameters: Iterable[Tensor], factor: Tensor | float) -> None:
                 (gradient.to_local() if parallel.is_shard(gradient) else gradient).mul_(factor)
 
 
+def _by_kind(parameters: Sequence[Tensor], sharded: bool) -> list[list[Tensor]]:
+    """The holders of dense gradients. DTensors come apart, as torch cannot mix them with others."""
+    holders = [_dense_holder(each) for each in parameters if each.grad is not None]
+    shards = list(filter(parallel.is_shard, holders)) if sharded else []
+    plain = [each for each in holders if not parallel.is_shard(each)] if shards else holders
+    return [kind for kind in (shards, plain) if kind]
+
+
+def _whole(norm: Any) -> Tensor:
+    whole: Tensor = norm.full_tensor() if parallel.is_shard(norm) else norm
+    return whole
+
+
+def total_norm(parameters: Sequence[Tensor], sharded: bool) -> Tensor | None:
+    """The norm of all gradients together, the same on every rank. None if there is no gradient."""
+    norms = [
+        _whole(nn.utils.get_total_norm([each.grad for each in kind if each.grad is not None]))
+        for kind in _by_kind(parameters, sharded)
+    ]
+    return functools.reduce(torch.hypot, norms) if norms else None
+
+
 def clip(
-    parameters: Sequence[Tensor], value: float | None, norm: float | None, sharded: bool = False
-) -> None:
+    parameters: Sequence[Tensor], value: float | None, norm: float | None, sharded: bool
+) -> Tensor | None:
     """Clip by value and then by norm, to the bits of torch's own two functions.
 
-    With `sharded`, some of the parameters may be DTensors and others not.
+    Returns the norm that was clipped. With `sharded`, some of the parameters may be DTensors.
     """
-    holders = [_dense_holder(each) for each in parameters if each.grad is not None]
-    kinds = [holders] if holders else []
-    if sharded and (plain := [each for each in holders if not parallel.is_shard(each)]):
-        shards = list(filter(parallel.is_shard, holders))
-        kinds = [shards, plain] if shards else kinds  # torch cannot take the two together.
+    kinds = _by_kind(parameters, sharded)
     for kind in kinds if value else ():
         nn.utils.clip_grad_value_(kind, value or 0)
     if norm and len(kinds) == 1:
-        nn.utils.clip_grad_norm_(holders, norm)
-    elif norm and kinds:
-        norms: list[Any] = [
-            nn.utils.get_total_norm([p.grad for p in kind if p.grad is not None]) for kind in kinds
-        ]
-        total = torch.hypot(norms[0].full_tensor(), norms[1])
-        rescale(holders, (norm / (total + 1e-6)).clamp(max=1))
+        return _whole(nn.utils.clip_grad_norm_(kinds[0], norm))
+    if norm and (total := total_norm(parameters, sharded)) is not None:
+        rescale([*kinds[0], *kinds[1]], (norm / (total + 1e-6)).clamp(max=1))
+        return total
+    return None
 
 
 def _dense_holder(parameter: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from engine.runtime.timers import Timers
 class Wishes:
     save: bool = False
     stop: Stop | None = None
-    validate: bool = False
+    validate: frozenset[str] = frozenset()
     failure: str | None = None
     """What went wrong first, on any rank."""
     unsavable: bool = False
@@ -40,7 +40,7 @@ def agree(
     return Wishes(
         save=any(each.save for each in everyone),
         stop=merge_stops(*(each.stop for each in everyone)),
-        validate=any(each.validate for each in everyone),
+        validate=frozenset[str]().union(*(each.validate for each in everyone)),
         failure=next((each.failure for each in everyone if each.failure), None),
         unsavable=any(each.unsavable for each in everyone),
     )

@@ -1,12 +1,14 @@
 """Wires the parts of one run together. Each part is given only what it works with."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from engine.bus.dispatch import Dispatcher
 from engine.bus.subscribers import outputs_of
+from engine.cadence import Every
 from engine.data.feed import Feed
-from engine.events import RunStart
+from engine.events import Frozen, RunStart
 from engine.metrics.buffer import MetricBuffer
 from engine.metrics.shared import SharedMetrics
 from engine.optim.backprop import Backprop
@@ -17,6 +19,7 @@ from engine.run.evaluation import Evaluator
 from engine.run.lifecycle import Run
 from engine.run.loop import TrainLoop
 from engine.run.updater import Updater
+from engine.run.validation_plan import ValidationPlan
 from engine.runtime.collectives import Collectives
 from engine.runtime.device import open_device
 from engine.runtime.timers import Timers
@@ -68,11 +71,13 @@ def build_run(
     checkpointer = Checkpointer(
         state, bus, position, feed, metrics, rates, snapshots, ranks, timers, device.where, saves
     )
+    cadences = dict.fromkeys(fit.evals, Every(epochs=1)) if small else fit.cadences
     loop = TrainLoop(
         position=position,
         last_step=fit.steps or math.inf,
         last_epoch=1 if small else fit.epochs or math.inf,
-        eval_every=fit.eval_every if fit.evals else None,
+        whole_epochs=fit.whole_epochs,
+        plan=ValidationPlan(cadences, fit.eval_first, ranks),
         bus=bus,
         dispatcher=dispatcher,
         feed=feed,
@@ -106,6 +111,8 @@ def _start_event(
     per_epoch = math.ceil(length / config.state.accumulate) if length else None
     by_epochs = fit.epochs * per_epoch if fit.epochs and per_epoch else None
     outputs = {path for known in config.bus.subscribers for path in outputs_of(known.target)}
+    by_label = sorted(config.bus.subscribers, key=lambda known: known.label)
+    offered = [getattr(known.target, "run_config", None) for known in by_label]
     return RunStart(
         step=0,
         epoch=0,
@@ -116,4 +123,7 @@ def _start_event(
         outputs=tuple(sorted(outputs)),
         writes=writes,
         device=device,
+        config=Frozen(
+            item for each in offered if isinstance(each, Mapping) for item in each.items()
+        ),
     )

@@ -150,7 +150,7 @@ class Checkpointer:
     def _entries_unlike_rank_0s(self) -> dict[str, Any]:
         """Replicas share their models and optimizers, but each may have a simulator or a carry."""
         state = self.state
-        rest = state.parts.keys() - state.modules.keys() - state.optimizers.keys()
+        rest = state.parts.keys() - {*state.modules, *state.optimizers, *state.averages}
         if not rest:
             return {}
         entries = savable(state.state_dict(rest), "state")
@@ -182,7 +182,7 @@ class Checkpointer:
             self._load(saved)
             self.saved_step = saved["step"]
         for backprop in self.state.backprops:
-            backprop.clips_in_model_order = not self._clips_by_group
+            backprop._apply.in_model_order = not self._clips_by_group
 
     def _for_this_rank(self, saved: schema.Contents) -> schema.Contents:
         saved = cast(schema.Contents, arrays.decode(saved))
@@ -265,7 +265,9 @@ class Checkpointer:
             if not any(map(is_async, self.bus.handlers_of(each))) and not writes_files(each.target)
         }
         before = {label: Copy().take(each.state_dict(), label) for label, each in deciders.items()}
+        mark = self.timers.mark()
         self.feed.load_state_dict(place, self._unchanged)
+        self.timers.charge("start-up", mark)
         intact = saved["state"].keys() - self._not_as_saved.keys()
         replayed = self.position.in_epoch
         moved = first_differences(self.state.state_dict(intact if replayed else ()), saved["state"])

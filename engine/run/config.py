@@ -30,6 +30,8 @@ class FitConfig:
     evals: Mapping[str, Eval]
     eval_every: Every
     prefetch: bool = False
+    eval_first: bool = False
+    whole_epochs: bool = False
 
     def __post_init__(self) -> None:
         require_iterable("The training data", self.data)
@@ -48,3 +50,9 @@ class FitConfig:
                 "How far workers load ahead is the DataLoader's prefetch_factor."
             )
         self.evals = check_evals(self.evals)
+        if self.eval_first and not self.evals:
+            raise ValueError("eval_first=True needs splits to validate on. Pass evals={...}.")
+
+    @property
+    def cadences(self) -> dict[str, Every]:
+        return {name: split.every or self.eval_every for name, split in self.evals.items()}

@@ -12,25 +12,31 @@ from engine.errors import warn_inexact
 from engine.events import RunStart
 from engine.metrics.values import Mean, named
 from engine.run.config import FitConfig
+from engine.runtime.collectives import Collectives
+from engine.state.copying import local_part
 from engine.state.registry import State
 
 NAME_THEM = "Engine(step, state={'model': model, 'optimizer': optimizer})"
 
 
 def warn_of_plan(start: RunStart, fit: FitConfig, state: State, saves: bool, ranks: int) -> None:
-    found, every = [], fit.eval_every
+    found, cadences = [], fit.cadences.values()
     if is_endless(fit.data) and fit.epochs:
         found.append(
             f"Draws without a count is one endless epoch, so epochs={fit.epochs} never ends the "
             "run. Pass Draws(fn, count=...), or use steps=... alone."
         )
-    first = every.steps or (every.epochs or 0) * (start.steps_per_epoch or 0)
-    if start.splits and start.total_steps and first > start.total_steps:
+    firsts = [
+        every.steps or (every.epochs or 0) * (start.steps_per_epoch or 0) for every in cadences
+    ]
+    if start.total_steps and (first := max(firsts, default=0)) > start.total_steps:
         found.append(
             f"The run ends at step {start.total_steps}, before its first validation at step "
             f"{first}. Pass a shorter eval_every, like Every(steps={start.total_steps})."
         )
-    if start.splits and every.epochs and not (start.steps_per_epoch or start.total_epochs):
+    if any(every.epochs for every in cadences) and not (
+        start.steps_per_epoch or start.total_epochs
+    ):
         found.append(
             "Validation is by epoch, and this data has no length. If it never ends, pass "
             "eval_every=Every(steps=...)."
@@ -84,3 +90,15 @@ def _left_a_gradient(loss: Tensor) -> bool:
         seen |= new
         nodes += new
     return False
+
+
+def first_nan(state: State, ranks: Collectives) -> str | None:
+    """The name of a trained weight that is NaN on any rank. It makes one sync for each device."""
+    trained = {k: local_part(v) for k, v in state.named_tensors().items() if v.requires_grad}
+    real = {k: v.detach() for k, v in trained.items() if not (nn.parameter.is_lazy(v) or v.is_meta)}
+    found = []
+    for device in {each.device for each in real.values()}:
+        names = [name for name, each in real.items() if each.device == device]
+        flags = torch.stack([real[name].isnan().any() for name in names]).tolist()
+        found += [name for name, flag in zip(names, flags, strict=True) if flag]
+    return min(filter(None, ranks.gather(min(found, default=None))), default=None)

@@ -6,11 +6,10 @@ from dataclasses import replace
 
 import torch
 
-from engine.cadence import Every
 from engine.run.build import Miniature, build_run
 from engine.run.config import EngineConfig, FitConfig
 from engine.run.diagnostics import NAME_THEM
-from engine.run.lifecycle import Result
+from engine.run.result import Result
 from engine.schema import Contents
 from engine.state.modules import staying_lazy
 
@@ -25,7 +24,7 @@ def run_dry(config: EngineConfig, fit: FitConfig) -> Result:
     if not state.optimizers:
         raise ValueError(f"A dry run can undo only what the engine knows of. Use {NAME_THEM}.")
     small = Miniature(DRY_STEPS * state.accumulate, DRY_EVAL_BATCHES)
-    run = build_run(config, replace(fit, eval_every=Every(epochs=1)), writes=False, small=small)
+    run = build_run(config, fit, writes=False, small=small)
     before = run.checkpointer.capture()
     parameters = [p for module in state.modules.values() for p in module.parameters()]
     kept = [(parameter, parameter.requires_grad, parameter.grad) for parameter in parameters]

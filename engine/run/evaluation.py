@@ -1,7 +1,7 @@
 """One pass over the validation splits. For the training thread."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,18 +9,36 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from engine.cadence import Every
 from engine.data.draws import is_endless
 from engine.data.eval_feed import EvalFeed
 from engine.data.feed import require_iterable
 from engine.data.loader_state import LoaderState
 from engine.data.passes import END
+from engine.media import Image
 from engine.metrics.objects import compute
-from engine.metrics.values import Mean, Reading, merge, named, read, tensors_in
+from engine.metrics.values import Reading, mean_of, merge, named, read, tensors_in
 from engine.run.records import Record, Records
 from engine.runtime import rng
 from engine.runtime.collectives import Collectives
-from engine.runtime.device import Device, using, widest_float
+from engine.runtime.device import Device, using
 from engine.state.registry import State
+
+MAX_MATRIX_METRICS = 256
+"""A matrix of scores is logged as a table. Up to this size, each of its cells is a metric too."""
+
+
+class Scores(dict[str, float]):
+    """The metrics of some splits, by name.
+
+    `records` has the records of each split that returned any. `media` has the scores that are no
+    numbers, by name: a matrix, text or an `Image`.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.records: dict[str, tuple[Record, ...]] = {}
+        self.media: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -30,12 +48,13 @@ class Eval:
     Args:
         data: The batches, as a `DataLoader`, a list or another iterable.
         step: `step(batch)` returns a mapping of per-sample tensors, scalars and `Mean`s, or a list
-            of records with one dict for each sample.
+            of records with one dict for each sample. A mapping may hold that list under "records".
         score: `score(records)` returns metrics of the whole split, such as BLEU.
         metrics: Objects with `update`, `compute` and `reset`, as torchmetrics' have. What the step
             returns under the same key is the tuple of arguments for `update`.
         isolate: With True, the random streams are afterwards as they were before. With False,
             validation draws from them as it does in a hand-written loop.
+        every: How often to validate this split. By default, `fit`'s `eval_every`.
 
     Example:
         >>> def accuracy(batch):
@@ -48,8 +67,14 @@ class Eval:
     score: Callable[[list[Record]], Mapping[str, Any]] | None = None
     metrics: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
     isolate: bool = field(default=True, kw_only=True)
+    every: Every | None = field(default=None, kw_only=True)
+
+    def __repr__(self) -> str:
+        return f"Eval({type(self.data).__name__}, {getattr(self.step, '__name__', 'step')})"
 
     def __post_init__(self) -> None:
+        if not isinstance(self.every, Every | None):
+            raise TypeError(f"every needs a unit, like Every(steps=100); got {self.every!r}")
         if not callable(self.step):
             raise TypeError(f"Eval takes (data, step); the step is a {type(self.step).__name__}")
         require_iterable("Eval's data", self.data)
@@ -98,14 +123,14 @@ class Evaluator:
         self,
         should_continue: Callable[[str, int, int | None], bool] = lambda *_: True,
         training: LoaderState | None = None,
-    ) -> tuple[dict[str, float], dict[str, tuple[Record, ...]]] | None:
-        """All splits' metrics and records, or None if `should_continue` said no.
+        splits: Collection[str] | None = None,
+    ) -> Scores | None:
+        """The scores of `splits` or of all, or None if `should_continue` said no.
 
         A validation that is abandoned or raises will be done again, so it leaves the streams and
         the loaders as it found them. `training` is the state of the training loader.
         """
-        metrics: dict[str, float] = {}
-        records: dict[str, tuple[Record, ...]] = {}
+        scores = Scores()
         where = self._device.where
         streams, before = rng.capture(where), [feed.state_dict() for feed in self.feeds.values()]
         shared = training.generators() if training else []
@@ -121,20 +146,16 @@ class Evaluator:
             unless_finished.callback(undo)
             with self._state.modes.evaluating() as abandon:
                 try:
-                    for name, feed in self.feeds.items():
+                    for name in self.feeds if splits is None else splits:
                         with self._isolated(name, shared):
-                            found = self._split(name, feed, should_continue)
-                        if found is None:
-                            abandon()
-                            return None
-                        metrics.update(found[0])
-                        if found[1]:
-                            records[name] = tuple(found[1])
+                            if not self._split(name, scores, should_continue):
+                                abandon()
+                                return None
                 except BaseException:
                     abandon()
                     raise
             unless_finished.pop_all()
-        return metrics, records
+        return scores
 
     def _isolated(
         self, name: str, shared: list[rng.Generator]
@@ -145,9 +166,10 @@ class Evaluator:
         return rng.forked(self._device.where, [*shared, *own])
 
     def _split(
-        self, name: str, feed: EvalFeed, should_continue: Callable[[str, int, int | None], bool]
-    ) -> tuple[dict[str, float], list[Record]] | None:
-        spec = self._evals[name]
+        self, name: str, found: Scores, should_continue: Callable[[str, int, int | None], bool]
+    ) -> bool:
+        """Add one split's scores to `found`. False if the pass is abandoned."""
+        spec, feed = self._evals[name], self.feeds[name]
         readings: list[Reading] = []
         own_records = Records(name, self._device)
         for metric in spec.metrics.values():
@@ -157,15 +179,14 @@ class Evaluator:
         feed.open()
         while (batch := feed.next()) is not END:
             if not should_continue(name, feed.taken, feed.length):
-                return None
+                return False
             output = spec.step(batch)
             # A padding batch's output is read too, since reading a DTensor is a collective.
             padding = feed.is_padding
-            if isinstance(output, list | tuple):
-                if not padding:
-                    own_records.add(output)
-            else:
-                readings.append(read(_reduced(output, spec, padding), feed.size, name, padding))
+            output, listed = _without_records(output, spec)
+            if listed is not None and not padding:
+                own_records.add(listed)
+            readings.append(read(_reduced(output, spec, padding), feed.size, name, padding))
         if not feed.taken:
             raise ValueError(
                 f"evals[{name!r}] gave no batch. Its data is empty, or is a generator that an "
@@ -173,7 +194,7 @@ class Evaluator:
             )
 
         computed = {key: compute(each, self._ranks) for key, each in spec.metrics.items()}
-        scores = [read(dict(_flat(computed)), 1, name)]
+        scores = [read(dict(_flat(computed, found.media, name)), 1, name)]
         self._to_host(readings + scores)  # The split's one sync, which the records arrive before.
         by_rank = self._ranks.gather((merge(readings), own_records.on_host()))
         means, _ = merge(reading for reading, _ in by_rank)
@@ -185,17 +206,29 @@ class Evaluator:
             scored = spec.score(records)
             if not isinstance(scored, Mapping):
                 raise TypeError(f"evals[{name!r}]: score must return a mapping, like {{'bleu': x}}")
-            scores.append(read(dict(_flat(scored)), 1, name))
+            scores.append(read(dict(_flat(scored, found.media, name)), 1, name))
             self._to_host(scores)
         for each in scores:
             means |= merge([each])[0]
-        return means, records
+        found.update(means)
+        if records:
+            found.records[name] = tuple(records)
+        return True
 
     def _to_host(self, readings: list[Reading]) -> None:
         if places := tensors_in(readings):
             numbers = self._device.download([part[name] for part, name in places])()
             for (part, name), number in zip(places, numbers, strict=True):
                 part[name] = number
+
+
+def _without_records(output: Any, spec: Eval) -> tuple[Any, Iterable[object] | None]:
+    if isinstance(output, list | tuple):
+        return None, output
+    listed = output.get("records") if isinstance(output, Mapping) else None
+    if isinstance(listed, list | tuple) and "records" not in spec.metrics:
+        return {key: value for key, value in output.items() if key != "records"}, listed
+    return output, None
 
 
 def _reduced(output: Any, spec: Eval, padding: bool) -> dict[str, Any]:
@@ -219,17 +252,27 @@ def _reduced(output: Any, spec: Eval, padding: bool) -> dict[str, Any]:
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             value = torch.tensor(value)
         if isinstance(value, Tensor) and value.ndim:
-            value = Mean(value.mean(dtype=widest_float(value.device)), value.numel())
+            value = mean_of(value)
         reduced[key] = value
     return reduced
 
 
-def _flat(scores: Mapping[str, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:
-    """Nested mappings and vectors, such as a score for each class, as `name/part` scalars."""
+def _flat(
+    scores: Mapping[str, Any], media: dict[str, Any], split: str, prefix: str = ""
+) -> Iterable[tuple[str, Any]]:
+    """Nested mappings and vectors, such as a score for each class, as `name/part` scalars.
+
+    What is no number, nor a small tensor of them, is put into `media`.
+    """
     for key, value in scores.items():
-        if isinstance(value, Tensor) and value.numel() > 1:
+        is_matrix = isinstance(value, Tensor | np.ndarray) and value.ndim == 2
+        if is_matrix or isinstance(value, str | Image | list):
+            media[f"{split}/{prefix}{key}"] = value
+            if not is_matrix or value.shape[0] * value.shape[1] > MAX_MATRIX_METRICS:
+                continue
+        if isinstance(value, Tensor | np.ndarray) and np.prod(value.shape) > 1:
             value = dict(enumerate(value))
         if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}/")
+            yield from _flat(value, media, split, f"{prefix}{key}/")
         else:
             yield f"{prefix}{key}", value

@@ -15,8 +15,9 @@ from engine.events import Closed, Frozen, RunEnd, RunStart
 from engine.metrics.buffer import MetricBuffer
 from engine.optim.learning_rates import LearningRates
 from engine.run.checkpointing import Checkpointer
-from engine.run.diagnostics import warn_of_rnn_dropout
+from engine.run.diagnostics import first_nan, warn_of_rnn_dropout
 from engine.run.loop import TrainLoop, stop_for
+from engine.run.result import Result, bests_of
 from engine.runtime import platform
 from engine.runtime.channel import RankError
 from engine.runtime.collectives import Collectives
@@ -24,28 +25,6 @@ from engine.runtime.device import using
 from engine.runtime.timers import Timers
 from engine.schema import Contents, Position
 from engine.state.snapshot import Snapshots
-
-
-@dataclass(frozen=True)
-class Result:
-    """How a run ended.
-
-    Args:
-        step: The number of updates, counted from the start of the run.
-        epoch: The epoch in which it ended.
-        reason: "finished" at a limit, or else the reason of the `Stop`.
-        metrics: The latest training means and the latest validation.
-        waits: The seconds that the training thread spent on each thing, longest first.
-
-    Example:
-        >>> print(trainer.fit(train_loader, epochs=1).metrics["train/loss"])
-    """
-
-    step: int
-    epoch: int
-    reason: str
-    metrics: dict[str, float]
-    waits: dict[str, float]
 
 
 @dataclass
@@ -72,7 +51,7 @@ class Run:
             if resumed:
                 warn_of_rnn_dropout(self.checkpointer.state)
         del saved  # It is as large as the state.
-        errors, started = self.dispatcher.pool.errors, False
+        errors, started, ruined = self.dispatcher.pool.errors, False, None
         with using(where), self.bus.running(self.dispatcher), platform.deferring_dead_workers():
             try:
                 with self.metrics.running():
@@ -81,11 +60,13 @@ class Run:
                     self.dispatcher.release()
                     stop = self.loop.run()
                     self.metrics.flush()
+                    if ruined := first_nan(self.checkpointer.state, self.ranks):
+                        stop = _diverged(stop, ruined)
             except BaseException as error:
                 self._end_early(self.ranks.explain(error))
             if failed := bool(errors):
                 stop = stop_for(errors[0])
-            result = self._send_end(stop, started, failed)
+            result = self._send_end(stop, started, failed, ruined)
         failures = (
             e for e in errors if failed or not isinstance(e, SystemExit | KeyboardInterrupt)
         )
@@ -146,7 +127,7 @@ class Run:
             with contextlib.suppress(Exception):  # The device itself may be what failed.
                 self.metrics.flush()
 
-    def _send_end(self, stop: Stop, started: bool, failed: bool) -> Result:
+    def _send_end(self, stop: Stop, started: bool, failed: bool, ruined: str | None) -> Result:
         step, epoch, metrics = self.position.step, self.position.epoch, self.latest_metrics()
         try:
             for feed in self.feeds:
@@ -156,14 +137,30 @@ class Run:
         if started:
             waits = Frozen(self.timers.longest_first())
             end = RunEnd(step, epoch, stop.reason, stop.final, failed, Frozen(metrics), waits)
-            self.bus.run_end.send(replace(end, saved=self.checkpointer.saved_step == step))
+            self.bus.run_end.send(
+                replace(end, saved=self.checkpointer.saved_step == step, ruined=ruined)
+            )
         self.bus.closed.send(Closed(step, epoch))
         self.dispatcher.drain()  # Those two signals may be muted, or their handlers may emit.
         self.snapshots.close()
-        return Result(step, epoch, stop.reason, metrics, self.timers.longest_first())
+        return Result(
+            step,
+            epoch,
+            stop.reason,
+            metrics,
+            self.timers.longest_first(),
+            bests_of(self.bus.subscribers),
+        )
 
     def latest_metrics(self) -> dict[str, float]:
-        return (self.metrics.epoch.means() or self.position.epoch_means) | self.position.validation
+        position = self.position
+        means = self.metrics.epoch.means() or position.epoch_means
+        return means | position.earlier_validation | position.validation
+
+
+def _diverged(stop: Stop, ruined: str) -> Stop:
+    """Any other stop has a reason of its own, which its subscriber may look for."""
+    return Stop(f"diverged: {ruined} is NaN") if stop.reason == "finished" else stop
 
 
 def raise_first(errors: list[BaseException]) -> None:

@@ -10,7 +10,6 @@ from typing import Literal
 
 from engine.bus.dispatch import Dispatcher
 from engine.bus.signals import Bus
-from engine.cadence import Clock, Every
 from engine.commands import Stop, commands_in, merge_stops
 from engine.data.feed import Feed
 from engine.events import EpochEnd, EpochStart, Frozen, IterEnd, ValBatch, ValEnd
@@ -20,6 +19,7 @@ from engine.run.agreement import Wishes, agree
 from engine.run.checkpointing import Checkpointer
 from engine.run.evaluation import Evaluator
 from engine.run.updater import Updater
+from engine.run.validation_plan import ValidationPlan
 from engine.runtime.channel import RankError
 from engine.runtime.collectives import Collectives
 from engine.runtime.timers import Timers
@@ -31,7 +31,8 @@ class TrainLoop:
     position: Position
     last_step: float
     last_epoch: float
-    eval_every: Every | None
+    whole_epochs: bool
+    plan: ValidationPlan
     bus: Bus
     dispatcher: Dispatcher
     feed: Feed
@@ -46,8 +47,6 @@ class TrainLoop:
         init=False, default=None
     )
     """What an error would interrupt. None where it would leave events or commands half done."""
-    _overdue: bool = field(init=False, default=False)
-    """Whether this rank's clock has called for a validation that the others have yet to hear of."""
     _handler_failed: bool = field(init=False, default=False)
 
     def run(self) -> Stop:
@@ -58,13 +57,15 @@ class TrainLoop:
         if self.finished():
             return Stop(commands.stop.reason if commands.stop else "finished")
         self.checkpointer.restore_data_and_rng()
-        self._clock = self.eval_every.start() if self.eval_every else None
+        self.plan.start(position)
         self._first_step = position.step + 1
 
         stop = self.finish_boundary(save_on_stop=False)  # The commands given at RunStart.
         while stop is None:
             pause = True  # Whether the ranks wait for each other at this boundary in any case.
-            if not position.in_epoch:
+            if position.validation_due and not position.in_epoch:
+                self.validate()  # Before the first step.
+            elif not position.in_epoch:
                 self.start_epoch()
             else:
                 # A resumed run may first have to complete the boundary at which it was stopped.
@@ -101,8 +102,8 @@ class TrainLoop:
         if readings:
             position.step += 1
             self._announce_step(self.metrics.record(position.step, position.epoch, readings, rates))
-        if self._clock:
-            position.validation_due = self._is_time_to_validate(self._clock, bool(readings))
+        if self.plan.splits:
+            self.plan.after_step(position, bool(readings), self._at_an_end())
         if self.updater.failure:
             self.doing = "updating"
             raise self.updater.failure
@@ -120,34 +121,24 @@ class TrainLoop:
                 self.dispatcher.pool.errors.insert(0, error)
             self._handler_failed = True
 
-    def _is_time_to_validate(self, clock: Clock, stepped: bool) -> bool:
-        position = self.position
-        due = stepped and clock.at_step(position.step)
-        due = due or (position.data_ended and clock.at_epoch(position.epoch))
-        if self.ranks.is_distributed and self.eval_every and self.eval_every.seconds:
-            self._overdue |= due  # Each rank has a clock of its own, so this goes to the vote.
-            due = self._at_an_end() and self.ranks.any_rank(self._overdue)[0]
-        return due and position.validated_step != position.step
-
     def _at_an_end(self) -> bool:
         return self.position.data_ended or self.position.step >= self.last_step
 
     def validate(self) -> None:
-        """Evaluate every split and send `ValEnd`. If interrupted, the validation stays due."""
+        """Evaluate the splits that are due and send `ValEnd`. If interrupted, they stay due."""
         position = self.position
         self.metrics.flush()
-        if self.ranks.is_distributed and self.eval_every:
-            self._clock, self._overdue = self.eval_every.start(), False
+        splits = self.plan.due(position)
         mark, self.doing = self.timers.mark(), "validating"
-        found = self.evaluator.run(self._announce_val_batch, self.feed.loader_state)
+        found = self.evaluator.run(self._announce_val_batch, self.feed.loader_state, splits)
         self.doing = None
         self.timers.charge("evaluation", mark)
         if found is not None:
-            position.validation, records = found
-            position.validation_due, position.validated_step = False, position.step
-            scores = Frozen(position.validation), Frozen(records)
+            self.plan.note_done(position, dict(found))
+            self.dispatcher.commands.logged.update(found.media)
+            scores = Frozen(found), Frozen(found.records)
             self.bus.val_end.send(
-                ValEnd(position.step, position.epoch, *scores, position.data_ended)
+                ValEnd(position.step, position.epoch, *scores, position.data_ended, splits)
             )
 
     def _announce_val_batch(self, split: str, batch: int, batches: int | None) -> bool:
@@ -155,7 +146,9 @@ class TrainLoop:
         event = ValBatch(self.position.step, self.position.epoch, split, batch, batches)
         commands = commands_in([answer for _, answer in self.bus.val_batch.send(event)], "")
         stop = merge_stops(*(command for command in commands if isinstance(command, Stop)))
-        abandon = bool(self.dispatcher.pool.errors) or (stop is not None and not stop.final)
+        abandon = bool(self.dispatcher.pool.errors) or (
+            stop is not None and not self._can_wait(stop) and not stop.final
+        )
         return not self.ranks.any_rank(abandon)[0]
 
     def end_epoch(self) -> None:
@@ -178,7 +171,9 @@ class TrainLoop:
         position, commands = self.position, self.dispatcher.commands
         self.rates.apply(commands.scales)
         save, stop, can_save = commands.save, commands.stop, True
-        if commands.save_when_free:
+        if stop is not None and self._can_wait(stop):
+            stop = None
+        if commands.save_when_free and not (self.whole_epochs and position.in_epoch):
             save = save or self.checkpointer.is_free()
         if errors := self.dispatcher.pool.errors:
             stop = merge_stops(stop, stop_for(errors[0]))
@@ -196,9 +191,13 @@ class TrainLoop:
             self.checkpointer.save()  # This waits if the last checkpoint is still being written.
         return stop
 
+    def _can_wait(self, stop: Stop) -> bool:
+        """Whether a stop is put off until the epoch's end."""
+        return self.whole_epochs and self.position.in_epoch and not stop.final
+
     def _agree(self, save: bool, stop: Stop | None, pause: bool) -> Wishes:
         position, errors = self.position, self.dispatcher.pool.errors
-        own = Wishes(save, stop, self._overdue)
+        own = Wishes(save, stop, self.plan.overdue)
         if errors:
             own.stop = merge_stops(stop, stop_for(errors[0]))
             own.failure, own.unsavable = self.ranks.record(errors[0]), bool(self._unsavable())
@@ -208,10 +207,7 @@ class TrainLoop:
         if agreed.failure and not own.failure:
             errors.append(RankError(agreed.failure))
         if agreed.validate:
-            self._overdue = False
-            position.validation_due |= (
-                position.in_epoch and position.validated_step != position.step
-            )
+            self.plan.make_due(position, agreed.validate)
         return agreed
 
     def _unsavable(self) -> str | None:

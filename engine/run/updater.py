@@ -5,7 +5,7 @@ from typing import Any
 
 from engine.data.feed import Feed
 from engine.data.passes import END
-from engine.metrics.values import Reading, read
+from engine.metrics.values import Reading, joined, read
 from engine.optim.backprop import STEP_CONTEXT, Backprop, StepContext
 from engine.run.diagnostics import warn_of_first_output
 from engine.runtime.timers import Timers
@@ -80,7 +80,21 @@ class Updater:
             raise ValueError(f"The training data gave no batch in epoch {epoch}. {hint}")
         if readings and accumulate > 1:
             readings += [read(step.finish_window(), 1, "train") for step in context.backprops]
+        if context.reports:
+            readings[-1] = joined(readings[-1], self._reported())
         return readings, ended
+
+    def _reported(self) -> Reading:
+        """With several `Backprop`s, each one's metrics begin with its name, like `d_grad_norm`."""
+        reports, prefixes = self._context.reports, self._state.prefixes
+        several = len(prefixes) > 1
+        metrics = {
+            (prefixes.get(backprop, "") if several else "") + name: value
+            for backprop, report in reports
+            for name, value in report.items()
+        }
+        reports.clear()
+        return read(metrics, 1, "train")
 
     def _exhausted(self, batches: int) -> bool:
         """Ask the data for more. If that fails after the update, the step must still be told of."""

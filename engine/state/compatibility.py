@@ -29,6 +29,11 @@ def contents_of(resume: Loadable | Mapping[str, Any]) -> Contents:
             f"This checkpoint has format {contents['format']}, and this trainbus reads up to "
             f"{FORMAT}. Upgrade trainbus."
         )
+    if "frozen" in contents:
+        raise ValueError(
+            "This checkpoint shares its frozen tensors with others, in a file beside it. "
+            "Pass resume=sinks.Checkpoint.read(path)."
+        )
     if "loop" not in contents:
         raise ValueError(
             "This checkpoint holds weights only, so a run cannot resume from it. "

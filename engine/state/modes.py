@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from engine.optim.average import WeightAverage
 from engine.runtime import parallel
 from engine.state.modules import plain_key, submodules, unwrapped
 
@@ -22,11 +23,19 @@ InEval = Mapping[str, Collection[str]]
 
 
 class Modes:
-    def __init__(self, modules: Mapping[str, nn.Module], optimizers: Mapping[str, Any]) -> None:
-        self._modules, self._optimizers = modules, optimizers
+    def __init__(
+        self,
+        modules: Mapping[str, nn.Module],
+        optimizers: Mapping[str, Any],
+        averages: Collection[WeightAverage],
+    ) -> None:
+        self._modules, self._optimizers, self._averages = modules, optimizers, averages
         self._two_mode = [each for each in optimizers.values() if _has_modes(each)]
         self.last_scored: dict[str, dict[str, Tensor]] = {}
         """What `scored_weights` was in the latest validation."""
+        self._left_as: dict[object, list[tuple[int, int]]] = {}
+        """For each average and two-mode optimizer, `_versions` when the engine last let go."""
+        self._stale: list[object] = []
 
     def in_eval(self) -> dict[str, list[str]]:
         return {
@@ -111,7 +120,8 @@ class Modes:
         def abandon() -> None:
             if_abandoned.callback(undo)
 
-        with if_abandoned, self.kept(), self._averaged():
+        # The averages go in first and come out last, since a switch of modes may merge weights.
+        with if_abandoned, self._averages_in_the_models(), self.kept(), self._averaged():
             self.last_scored = self._averaged_weights()
             with torch.no_grad(), parallel.evaluating(wrapped):
                 for module in modules:
@@ -119,16 +129,56 @@ class Modes:
                 yield abandon
 
     @contextlib.contextmanager
+    def training(self) -> Iterator[None]:
+        """Around `fit`, after which each average belongs to the weights in the model."""
+        try:
+            yield
+        finally:
+            self._left_as = self._versions()
+
+    @contextlib.contextmanager
+    def between_runs(self) -> Iterator[None]:
+        """Weights that were changed since `fit`, as by `load_into`, are scored as they are."""
+        now = self._versions()
+        self._stale = [each for each in now if self._left_as.get(each, now[each]) != now[each]]
+        try:
+            yield
+        finally:
+            for each, versions in self._versions().items():
+                if each not in self._stale:
+                    self._left_as[each] = versions
+            self._stale = []
+
+    def _versions(self) -> dict[object, list[tuple[int, int]]]:
+        """torch counts the changes that are made to a tensor in place."""
+        covered: dict[object, list[Tensor]] = {
+            **{each: [weight for weight, _ in each.pairs()] for each in self._averages},
+            **{each: _parameters_of([each]) for each in self._two_mode},
+        }
+        return {each: [(id(p), p._version) for p in own] for each, own in covered.items()}
+
+    @contextlib.contextmanager
+    def _averages_in_the_models(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for average in self._averages:
+                if average not in self._stale:
+                    stack.enter_context(average.in_the_model())
+            yield
+
+    @contextlib.contextmanager
     def _averaged(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for optimizer in filter(_is_training, self._two_mode):
-                optimizer.eval()
-                stack.callback(optimizer.train)
+                if optimizer not in self._stale:
+                    optimizer.eval()
+                    stack.callback(optimizer.train)
             yield
 
     def _averaged_weights(self) -> dict[str, dict[str, Tensor]]:
         moved = set(map(id, _parameters_of(self._two_mode)))
-        copies: dict[int, Tensor] = {}
+        pairs = [pair for average in self._averages for pair in average.pairs()]
+        copies = {id(parameter): average.to(parameter.dtype) for parameter, average in pairs}
+        moved |= copies.keys()
         found: dict[str, dict[str, Tensor]] = {}
         for name, module in self._modules.items() if moved else ():
             for key, each in module.named_parameters(remove_duplicate=False):
@@ -139,7 +189,7 @@ class Modes:
         return found
 
     def scored_weights(self) -> dict[str, dict[str, Tensor]]:
-        """Copies of the weights that a validation would see in place of training's."""
+        """The weights that a validation would see in place of training's."""
         undo = _backup(self._two_mode)
         try:
             with self._averaged():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from engine import schema
+from engine.optim.average import WeightAverage
 from engine.optim.backprop import Backprop
 from engine.protocols import is_stateful
 from engine.runtime.trees import tensors_by_path
@@ -32,6 +33,8 @@ class State:
         if isinstance(step, Backprop):
             steps = {"": step, **{key: each for key, each in steps.items() if each is not step}}
         self.backprops = list(steps.values())
+        self.prefixes = {backprop: prefix for prefix, backprop in steps.items()}
+        """What comes before the names of each one's parts."""
         self.parts = {
             name: _as_part(name, each)
             for name, each in given.items()
@@ -53,7 +56,8 @@ class State:
         self.optimizers = {k: v for k, v in self.parts.items() if hasattr(v, "param_groups")}
         self.values = {k: v for k, v in self.parts.items() if isinstance(v, Value)}
         self._scalers = {k: v for k, v in self.parts.items() if type(v) is torch.amp.GradScaler}
-        self.modes = Modes(self.modules, self.optimizers)
+        self.averages = {k: v for k, v in self.parts.items() if isinstance(v, WeightAverage)}
+        self.modes = Modes(self.modules, self.optimizers, list(self.averages.values()))
         self.settings = {k: optimizers.settings_of(each) for k, each in self.optimizers.items()}
         """Each optimizer's settings as it was built. A run may go on to change them."""
         self._device = device
@@ -61,6 +65,26 @@ class State:
         if device is not None:
             self._move(device)
         self._saved_modules = {name: SavedModule(each) for name, each in self.modules.items()}
+
+    def take_names_from(self, saved: Collection[str]) -> None:
+        """Call a lone `Backprop`'s parts what a checkpoint calls them.
+
+        Wrapping it in a step of one's own, or unwrapping it, changes their names and nothing else.
+        """
+        if len(self.backprops) != 1:
+            return
+        (backprop,), unknown = self.backprops, [name for name in saved if name not in self.parts]
+        old = self.prefixes[backprop]
+        new = [name.removesuffix("model") for name in unknown if f"_{name}".endswith("_model")]
+        if old + "model" in saved or len(new) != 1:
+            return
+        names = {old + name: new[0] + name for name in backprop.parts_to_save()}
+        tables: list[dict[str, Any]] = [self.parts, self.modules, self.optimizers, self.averages]
+        for table in (*tables, self.settings, self._scalers, self._saved_modules):
+            renamed = {names.get(name, name): part for name, part in table.items()}
+            table.clear()
+            table.update(renamed)
+        self.prefixes[backprop] = new[0]
 
     def _move(self, device: torch.device) -> None:
         lone = [each.value for each in self.values.values() if isinstance(each.value, Tensor)]
@@ -147,7 +171,12 @@ class State:
     def trained_state(self, state: Mapping[str, Any]) -> dict[str, Tensor]:
         """The tensors that training produces, out of what `state_dict` returned, by path."""
         found: dict[str, Tensor] = {}
-        for name in state.keys() & {*self.modules, *self.optimizers, schema.EXTRA_PARAMETERS}:
+        for name in state.keys() & {
+            *self.modules,
+            *self.optimizers,
+            *self.averages,
+            schema.EXTRA_PARAMETERS,
+        }:
             found |= tensors_by_path(state[name], name)
         for name, value in self.values.items():
             if any(each.requires_grad and each.is_leaf for each in value.built_tensors()):
@@ -210,6 +239,8 @@ class State:
                 optimizers.load(part, saved[name], keep_dtypes=same_dtypes)
             elif name in self.values:
                 part.load_state_dict(saved[name], layout["replaced"].get(name, {}), self.device())
+            elif name in self.averages:
+                part.load_state_dict(saved[name])
             else:
                 part.load_state_dict(optimizers.owned(saved[name]))
 

@@ -214,7 +214,7 @@ class Snapshots:
             for part in [holder] if is_module else getattr(holder, "__dict__", {}).values():
                 if isinstance(part, torch.nn.Module):
                     yield from part.parameters()
-        for name in self._state.optimizers:
+        for name in (*self._state.optimizers, *self._state.averages):
             yield from tensors_by_path(live[name]).values()
 
     def _untouched(self, live: Mapping[str, Any]) -> set[int]:
@@ -225,7 +225,7 @@ class Snapshots:
         hooked = len(self._hooks) == len(self._state.optimizers)
         if not (hooked and self._overlap and self._plain_step and self._device.where.type != "cpu"):
             return set()
-        moments = tensors_by_path(live["optimizer"]).values()
+        moments = tensors_by_path([live[name] for name in self._state.optimizers]).values()
         return {id(local_part(tensor).untyped_storage()) for tensor in moments if tensor.ndim}
 
     def before_update(self) -> None:

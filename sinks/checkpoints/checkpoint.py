@@ -55,7 +55,7 @@ class Checkpoint:
     path: Path
     step: int
     epoch: int
-    metrics: Mapping[str, float]
+    metrics: Mapping[str, float] = field(repr=False)
     _places: Places = field(repr=False, compare=False)
 
     @classmethod

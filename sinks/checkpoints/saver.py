@@ -87,6 +87,13 @@ class Checkpoints(Watcher):
         """
         return aio.retry(self._store.best, name.name if isinstance(name, Monitor) else name)
 
+    def best_scores(self) -> dict[str, tuple[float, int]]:
+        """Each monitor's best value, and its step."""
+        return {name: places[0][::-1] for name, places in self._decided.items() if places}
+
+    def __repr__(self) -> str:
+        return f"Checkpoints({str(self._store.folder)!r})"
+
     def reset(self) -> None:
         self._decided = {}
 

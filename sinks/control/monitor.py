@@ -72,9 +72,12 @@ class Monitor:
     def read(self, event: ValEnd | EpochEnd) -> float | None:
         """The metric's value in `event`, or None if the metric is not read at this kind of event.
 
-        A `train/...` metric is read at `EpochEnd`, and any other at `ValEnd`.
+        A `train/...` metric is read at `EpochEnd`, and any other at each `ValEnd` of its split.
         """
         if isinstance(event, EpochEnd) != self.name.startswith("train/"):
+            return None
+        due = getattr(event, "splits", ())
+        if due and self.name.partition("/")[0] not in due:
             return None
         if self.name not in event.metrics:
             nearest = difflib.get_close_matches(self.name, event.metrics, n=1, cutoff=0)
@@ -154,6 +157,9 @@ class Bests(Watcher):
         for name, row in self.rows.items():
             if row["step"] == event.step:  # Add the training means, which follow the validation.
                 self.rows[name] = {"epoch": event.epoch, "step": event.step, **event.metrics}
+
+    def best_scores(self) -> dict[str, tuple[float, int]]:
+        return {name: (row[name], int(row["step"])) for name, row in self.rows.items()}
 
     def state_dict(self) -> dict[str, Any]:
         return {"rows": self.rows}

@@ -1,7 +1,7 @@
 """Learning-rate schedules. All of these decide on the training thread."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.optim import Optimizer
@@ -84,6 +84,33 @@ class WarmupCosine:
         return ScaleLR(factor, self._optimizer)
 
 
+class Schedule:
+    """Scales the learning rate by any function of the step.
+
+    Args:
+        fn: `fn(steps_done)` gives this subscriber's factor on the base rate for the next step.
+        optimizer: The optimizer to scale, or its name in the engine's state. By default, all of
+            them.
+
+    Example:
+        >>> from sinks import Schedule
+        >>> schedule = Schedule(lambda done: min((done + 1) / 4, (done + 1) ** -0.5))
+        >>> result = trainer.attach(schedule).fit(train_loader, epochs=2)
+    """
+
+    def __init__(
+        self, fn: Callable[[int], float], optimizer: Optimizer | str | None = None
+    ) -> None:
+        if not callable(fn):
+            raise TypeError(f"Schedule takes a function of the steps done; got {fn!r:.60}")
+        self._fn, self._optimizer = fn, optimizer
+
+    def on_iter_end(self, event: IterEnd | RunStart) -> ScaleLR:
+        return ScaleLR(self._fn(event.step), self._optimizer)
+
+    on_run_start = on_iter_end
+
+
 class Plateau(Watcher):
     """Lowers the learning rate each time a metric has stopped improving.
 
@@ -92,6 +119,8 @@ class Plateau(Watcher):
         factor: What the rate is multiplied by each time.
         patience: How many values in a row must bring no improvement. It counts as `EarlyStopping`
             does, so torch's `patience=n` is `n + 1` here.
+        min_lr_ratio: The floor under this subscriber's factor on the base rate.
+        cooldown: How many values after each cut do not count against the patience.
         optimizer: The optimizer to scale, or its name in the engine's state. By default, all of
             them.
 
@@ -107,36 +136,50 @@ class Plateau(Watcher):
         *,
         factor: float,
         patience: int,
+        min_lr_ratio: float = 0.0,
+        cooldown: int = 0,
         optimizer: Optimizer | str | None = None,
     ) -> None:
         super().__init__(one_monitor(monitor))
         checks.number("factor", factor, 0, 1)
         checks.number("patience", patience, whole=True)
-        self.name = monitor.name
+        checks.number("min_lr_ratio", min_lr_ratio, 0, 1)
+        checks.number("cooldown", cooldown, whole=True)
+        self.name, self._floor, self._cooldown = monitor.name, min_lr_ratio, cooldown
         self._factor, self._patience, self._optimizer = factor, patience, optimizer
         self.reset()
 
     def reset(self) -> None:
         self._best, self._waited, self._scale = self.monitors[0].worst, 0, 1.0
+        self._best_step: int | None = None
+        self._cooling = 0
 
     def on_run_start(self, event: RunStart) -> ScaleLR:
         super().on_run_start(event)
         return ScaleLR(self._scale, self._optimizer)
 
     def update(self, monitor: Monitor, value: float, event: ValEnd | EpochEnd) -> ScaleLR:
+        cooling, self._cooling = self._cooling, max(self._cooling - 1, 0)
         if monitor.better(value, self._best):
-            self._best, self._waited = value, 0
-        else:
+            self._best, self._best_step, self._waited = value, event.step, 0
+        elif not cooling:
             self._waited += 1
             if self._waited >= self._patience:
-                self._scale, self._waited = self._scale * self._factor, 0
+                self._scale = max(self._scale * self._factor, self._floor)
+                self._waited, self._cooling = 0, self._cooldown
         return ScaleLR(self._scale, self._optimizer)
 
+    def best_scores(self) -> dict[str, tuple[float, int]]:
+        """The best value and its step, once there is one."""
+        return {} if self._best_step is None else {self.name: (self._best, self._best_step)}
+
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self._best, "waited": self._waited, "scale": self._scale}
+        state = {"best": self._best, "waited": self._waited, "scale": self._scale}
+        return state | {"best_step": self._best_step, "cooling": self._cooling}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._best, self._waited, self._scale = state["best"], state["waited"], state["scale"]
+        self._best_step, self._cooling = state.get("best_step"), state.get("cooling", 0)
 
 
 class TorchScheduler:

@@ -39,6 +39,8 @@ class EarlyStopping(Watcher):
         patience: How many checks in a row may bring no improvement before it stops.
         check_finite: Stop at once on a NaN or an infinity.
         interval: Check only every `interval`-th value.
+        min_steps: Before this step, a lack of improvement does not stop the run.
+        min_epochs: The same in epochs.
 
     Example:
         >>> from sinks import EarlyStopping, Monitor
@@ -47,17 +49,27 @@ class EarlyStopping(Watcher):
     """
 
     def __init__(
-        self, monitor: Monitor, *, patience: int = 3, check_finite: bool = True, interval: int = 1
+        self,
+        monitor: Monitor,
+        *,
+        patience: int = 3,
+        check_finite: bool = True,
+        interval: int = 1,
+        min_steps: int = 0,
+        min_epochs: int = 0,
     ) -> None:
         super().__init__(one_monitor(monitor))
         checks.number("patience", patience, whole=True)
         checks.number("interval", interval, 1, whole=True)
-        self.name = monitor.name
+        checks.number("min_steps", min_steps, whole=True)
+        checks.number("min_epochs", min_epochs, whole=True)
+        self.name, self._min_steps, self._min_epochs = monitor.name, min_steps, min_epochs
         self._patience, self._check_finite, self._interval = patience, check_finite, interval
         self.reset()
 
     def reset(self) -> None:
         self.best, self._waited, self._seen = self.monitors[0].worst, 0, 0
+        self._best_step: int | None = None
 
     def update(self, monitor: Monitor, value: float, event: ValEnd | EpochEnd) -> Stop | None:
         self._seen += 1
@@ -66,19 +78,31 @@ class EarlyStopping(Watcher):
         if self._check_finite and not math.isfinite(value):
             return Stop(f"early stop: {monitor.name} is {value}")
         if monitor.better(value, self.best):
-            self.best, self._waited = value, 0
+            self.best, self._best_step, self._waited = value, event.step, 0
             return None
         self._waited += 1
-        if self._waited < self._patience:
+        epochs_done = event.epoch - (isinstance(event, ValEnd) and not event.ends_epoch)
+        too_soon = event.step < self._min_steps or max(epochs_done, 0) < self._min_epochs
+        if self._waited < self._patience or too_soon:
             return None
         stalled = f"no gain on {monitor.name} {self.best:.4g} in {self._waited} checks"
         return Stop(f"early stop: {stalled}")
 
+    def best_scores(self) -> dict[str, tuple[float, int]]:
+        """The best value and its step, once there is one."""
+        return {} if self._best_step is None else {self.name: (self.best, self._best_step)}
+
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "waited": self._waited, "seen": self._seen}
+        return {
+            "best": self.best,
+            "waited": self._waited,
+            "seen": self._seen,
+            "best_step": self._best_step,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.best, self._waited, self._seen = state["best"], state["waited"], state["seen"]
+        self._best_step = state.get("best_step")
 
 
 class StopOnNonFinite:

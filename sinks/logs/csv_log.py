@@ -10,8 +10,8 @@ from typing import BinaryIO
 
 from sinks.logs.earlier_rows import LoggedRow
 from sinks.logs.file_log import FileLog
-from sinks.logs.metric_log import ROW_KEYS, Row, is_rate
 from sinks.logs.row_file import Line, RowFile
+from sinks.logs.windows import ROW_KEYS, Row, is_rate
 from sinks.support.spreadsheet import Sheet, find_columns
 from sinks.support.text import escape_formula, printable
 

@@ -8,10 +8,11 @@ from typing import Any, ClassVar
 
 from engine import Closed, EpochEnd, IterEnd, RunEnd, RunStart, ValEnd
 from sinks.logs.earlier_rows import EarlierRows
-from sinks.logs.metric_log import MetricLog, Row
+from sinks.logs.metric_log import MetricLog
 from sinks.logs.redone import RedoneSteps
 from sinks.logs.row_file import Reach, RowFile
 from sinks.logs.verdict import Verdict, announce
+from sinks.logs.windows import Row
 from sinks.support import aio
 from sinks.support.appending import LogCalls
 from sinks.support.console import logger

@@ -9,8 +9,8 @@ from typing import IO
 
 from sinks.logs.earlier_rows import LoggedRow
 from sinks.logs.file_log import FileLog
-from sinks.logs.metric_log import ROW_KEYS, Row
 from sinks.logs.row_file import Line, RowFile
+from sinks.logs.windows import ROW_KEYS, Row
 from sinks.support.files import StrPath, resolve
 from sinks.support.text import to_json
 

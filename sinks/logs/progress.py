@@ -23,13 +23,13 @@ with checks.keeping_random_state():
 
 FRAME_SECONDS = 0.2
 PLAIN_LINE_SECONDS = 10.0
-SHOWN_METRICS = 6
+SHOWN_METRICS, ROW_METRICS = 6, 12
 
 
 class Progress:
     """A bar, a table row for each epoch and validation, and a closing summary.
 
-    Piped or in a notebook, it prints plain lines. It draws in the background and may skip frames.
+    Piped, it prints plain lines. It draws in the background and may skip frames.
     The summary is printed on the training thread, once the run is over. If the output is closed, it
     warns once and the run goes on.
 
@@ -50,6 +50,7 @@ class Progress:
         self.subscribers = (self._bests,) if self._bests.monitors else ()
         self._started = False
         self._live: Live | None = None
+        self._in_notebook, self._bar_width = False, 0
         self._time_spent: Callable[[RunEnd], timing.TimeSpent] | None = None
         """Set by a `RunFolder`, which knows the earlier attempts."""
 
@@ -63,6 +64,7 @@ class Progress:
         if event.resumed:
             say(f"Resuming at step {event.step:,}, in epoch {event.epoch}.")
         # In a notebook rich would draw HTML, which is not safe from a background thread.
+        self._in_notebook = type(sys.stdout).__module__.startswith("ipykernel")
         with self._drawing():
             console = Console(file=sys.stdout, force_jupyter=False)
             if console.is_interactive and sys.stdout.isatty():
@@ -84,7 +86,7 @@ class Progress:
 
     async def flush(self) -> None:
         step, now = self._latest, monotonic()
-        interval = FRAME_SECONDS if self._live else PLAIN_LINE_SECONDS
+        interval = FRAME_SECONDS if self._live or self._in_notebook else PLAIN_LINE_SECONDS
         if step is None or now - self._drawn < interval:
             return
         self._drawn, total = now, self._start.total_steps
@@ -100,18 +102,36 @@ class Progress:
         if self._live:
             with self._drawing():
                 self._live.update(_bar(step.step, total, "  ".join(parts)), refresh=True)
+        elif self._in_notebook:
+            filled = 20 * step.step // total if total else 0
+            self._overwrite("  ".join(["━" * filled + "·" * (20 - filled)] * bool(total) + parts))
         else:
             say("  ".join(parts))
 
+    def _overwrite(self, line: str) -> None:
+        """A notebook draws a line again after a carriage return, as a terminal does."""
+        if line or self._bar_width:
+            with self._drawing():
+                print(f"\r{line:<{self._bar_width}}", end="" if line else "\r", flush=True)
+            self._bar_width = len(line)
+
     def _row(self, event: ValEnd | EpochEnd) -> None:
         self._validating = None
-        plain = f"epoch {event.epoch}  step {event.step:,}  {brief(event.metrics)}"
+        # The parts of a score, such as one for each class, come last.
+        names = sorted(event.metrics, key=lambda name: name.count("/"))[:ROW_METRICS]
+        metrics, more = (
+            {name: event.metrics[name] for name in names},
+            len(event.metrics) - len(names),
+        )
+        plain = f"epoch {event.epoch}  step {event.step:,}  {brief(metrics)}"
+        plain += f"  and {more:,} more" * bool(more)
         if not self._live:
+            self._overwrite("")
             self._drawn = monotonic()
             say(plain)
             return
         cells = {"epoch": str(event.epoch), "step": f"{event.step:,}"}
-        cells |= {name: f"{value:.4g}" for name, value in event.metrics.items()}
+        cells |= {name: f"{value:.4g}" for name, value in metrics.items()}
         columns = self._columns if cells.keys() <= set(self._columns) else list(cells)
         header, row = table_lines([columns, [cells.get(c, "") for c in columns]], "right", 9)
         console = self._live.console
@@ -127,6 +147,7 @@ class Progress:
         if not self._started:
             return
         self._stop_drawing()
+        self._overwrite("")
         where = f"step {event.step:,}, epoch {event.epoch}"
         idle = event.final and self._start.resumed and event.step == self._start.step
         if idle:
@@ -135,6 +156,8 @@ class Progress:
         else:
             took = timedelta(seconds=round(monotonic() - self._began))
             say(f"Ended at {where}, after {took}: {printable(event.reason)}")
+        if event.ruined and event.ruined not in event.reason:
+            say(f"  The run has diverged: {printable(event.ruined)} is NaN.")
         for name, row in self._bests.rows.items():
             say(f"  best {describe_best(name, row)}")
         if not idle:

@@ -7,8 +7,8 @@ import torch
 
 from engine import EpochEnd, IterEnd, RunStart, ValEnd
 from sinks.logs.earlier_rows import EarlierRows, LoggedRow
-from sinks.logs.metric_log import Sums, add_step, is_rate, means_of
 from sinks.logs.verdict import Cause, Verdict
+from sinks.logs.windows import Sums, add_step, is_rate, means_of
 
 
 class RedoneSteps:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO, ClassVar, NamedTuple
 
 from sinks.logs.earlier_rows import EarlierRows, LoggedRow
-from sinks.logs.metric_log import Row
+from sinks.logs.windows import Row
 from sinks.support.appending import AppendFile
 from sinks.support.console import logger
 from sinks.support.files import atomic_path, set_aside

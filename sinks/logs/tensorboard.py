@@ -1,5 +1,6 @@
-"""Rows as TensorBoard scalars."""
+"""Rows as TensorBoard scalars, and what is logged besides numbers."""
 
+import html
 import io
 import os
 import time
@@ -7,15 +8,16 @@ from collections.abc import Iterable, Mapping
 from itertools import chain, repeat
 from typing import Any
 
-from engine import Closed, RunStart, pause
-from sinks.logs.metric_log import ROW_KEYS, MetricLog, Row, is_rate
-from sinks.support import aio, checks
+from engine import Closed, Logged, RunStart, pause
+from sinks.logs.metric_log import MetricLog
+from sinks.logs.windows import Row, Scalars
+from sinks.support import aio, checks, pictures
 from sinks.support.appending import AppendFile, LogCalls
 from sinks.support.files import StrPath, resolve
 
 
 class TensorBoardLog(MetricLog):
-    """Writes the log's rows as TensorBoard scalars. It needs the `tensorboard` extra.
+    """Writes the log's rows and media for TensorBoard. It needs the `tensorboard` extra.
 
     An epoch's training means are tagged `epoch/train/...`. It frames the records itself, because
     TensorBoard's writer has a thread that cannot be paused and files that cannot be cut back.
@@ -48,7 +50,7 @@ class TensorBoardLog(MetricLog):
             self._sizes = {}
         await aio.run(self._rewind)
         # A new file with a start marker, which tells a running TensorBoard to forget later steps.
-        self._file = None
+        self._file, self._scalars = None, Scalars({})
         marker = self._proto.SessionLog(status=self._proto.SessionLog.START)
         start = self._proto.Event(wall_time=time.time(), step=event.step + 1, session_log=marker)
         await self._append([start])
@@ -67,15 +69,32 @@ class TensorBoardLog(MetricLog):
 
     def _event(self, row: Row, wall_time: float) -> Any:
         event = self._proto.Event(wall_time=wall_time, step=row["step"])
-        for name, value in row.items():
-            if row["event"] == "epoch_end":
-                tag = f"epoch/{name}" if name.startswith("train/") else None
-            else:
-                repeated = is_rate(name) and row["event"] == "val_end"
-                tag = None if name in ROW_KEYS or repeated else name
-            if tag:
-                event.summary.value.add(tag=tag, simple_value=value)
+        for tag, value in self._scalars.new_in(row).items():
+            event.summary.value.add(tag=tag, simple_value=value)
         return event
+
+    async def _write_media(self, event: Logged) -> None:
+        await self.flush()  # TensorBoard wants its steps in order.
+        images, texts = dict(event.images), {k: _verbatim(v) for k, v in event.text.items()}
+        for name, table in event.tables.items():
+            if heat := pictures.heat_map(table):
+                images[name] = heat
+            else:
+                texts[name] = _html_table(table)
+        record = self._proto.Event(wall_time=event.time, step=event.step)
+        for name, image in images.items():
+            value, (height, width, channels) = (
+                record.summary.value.add(tag=name),
+                image.to_array().shape,
+            )
+            value.image.height, value.image.width, value.image.colorspace = height, width, channels
+            value.image.encoded_image_string = pictures.png(image)
+        for name, text in texts.items():
+            value = record.summary.value.add(tag=name)
+            value.metadata.plugin_data.plugin_name, value.tensor.dtype = "text", "DT_STRING"
+            value.tensor.string_val.append(text.encode(errors="backslashreplace"))
+        with self._outliving_errors(rows=1):
+            await self._append([record])
 
     async def _append(self, events: Iterable[Any]) -> None:
         records = io.BytesIO()
@@ -113,3 +132,17 @@ class TensorBoardLog(MetricLog):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._sizes = state["sizes"]
+
+
+def _verbatim(text: str) -> str:
+    """TensorBoard reads text as Markdown."""
+    return f"<pre>{html.escape(text)}</pre>"
+
+
+def _html_table(table: pictures.Table) -> str:
+    rows = [
+        ("th", pictures.columns_of(table)),
+        *(("td", row) for row in pictures.first_rows(table)),
+    ]
+    lines = ("".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) for tag, row in rows)
+    return "<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"

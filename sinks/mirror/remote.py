@@ -11,8 +11,7 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-from sinks.mirror import jitter
-from sinks.support import checks
+from sinks.support import checks, jitter
 from sinks.support.console import logger
 from sinks.support.files import PARTIAL
 

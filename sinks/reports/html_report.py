@@ -18,12 +18,13 @@ import jinja2
 import numpy as np
 from numpy.typing import NDArray
 
-from sinks.logs.metric_log import is_rate
+from sinks.logs.windows import is_rate
+from sinks.reports.media import read_media
 from sinks.reports.summary import Curve, Summary, summarise
 from sinks.support import aio, checks
 from sinks.support.console import logger
 from sinks.support.files import StrPath, atomic_write
-from sinks.support.layout import PREDICTIONS, REPORT
+from sinks.support.layout import MEDIA, PREDICTIONS, REPORT
 from sinks.support.text import printable
 
 MAX_CHARTS, MAX_POINTS = 24, 600
@@ -55,6 +56,9 @@ def render_report(folder: StrPath) -> Path:
         run=run,
         bests=[(k, f"{row[k]:.5g}", row["epoch"], row["step"]) for k, row in run.bests.items()],
         samples=list(_samples(run.folder / PREDICTIONS)),
+        media=read_media(run.folder / MEDIA, MOMENTS),
+        base64=lambda data: base64.b64encode(data).decode(),
+        scores=[(name, f"{value:.5g}") for name, value in run.scores.items()],
         spent=spent,
         losses=[(k, f"{s:.2f}", f"{s / spent.total:.1%}") for k, s in spent.causes(0.001).items()],
         sizes=list(_sizes(run.checkpoints)),
@@ -80,7 +84,7 @@ def _charts(run: Summary) -> dict[str, object]:
         return {"missing": error}
     groups: dict[str, dict[str, Curve]] = defaultdict(dict)
     for name, curve in run.curves.items():
-        groups["learning rate" if is_rate(name) else name.partition("/")[2]][name] = curve
+        groups["learning rate" if is_rate(name) else name.partition("/")[2] or name][name] = curve
     titles = sorted(groups, key=lambda title: title == "learning rate")
     charts = [(title, _chart(figures, title, groups[title], run)) for title in titles[:MAX_CHARTS]]
     return {"charts": charts, "undrawn": len(titles) - len(charts)}

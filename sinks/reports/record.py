@@ -34,6 +34,12 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record
 
 
+def add_scores(folder: Path, scores: Mapping[str, float]) -> None:
+    record = read_record(folder)
+    record["scores"] = {**record.get("scores", {}), **scores}
+    atomic_write(folder / RECORD, to_json(record, indent=1) + b"\n")
+
+
 class LiveRecord:
     """Writes `run.json` during an attempt. Any thread may call it.
 

@@ -10,8 +10,8 @@ from engine import EpochEnd, ValEnd
 from sinks.checkpoints.store import WEIGHTS, WHOLE, Store
 from sinks.control.monitor import Bests, Monitor
 from sinks.logs.jsonl import read_rows
-from sinks.logs.metric_log import is_rate
 from sinks.logs.verdict import describe
+from sinks.logs.windows import is_rate
 from sinks.reports.record import read_record
 from sinks.support.files import StrPath, resolve
 from sinks.support.layout import CHECKPOINTS, LOG
@@ -44,6 +44,11 @@ class Summary:
         return dict(self.record["attempts"][-1]["config"])
 
     @property
+    def scores(self) -> dict[str, float]:
+        """What `RunFolder.add_scores` has recorded since the last `fit` began."""
+        return {name: float(value) for name, value in self.record.get("scores", {}).items()}
+
+    @property
     def latest(self) -> dict[str, float]:
         return {name: values[-1] for name, (_, values) in self.curves.items()}
 
@@ -67,6 +72,7 @@ def summarise(folder: StrPath) -> Summary:
     end = record["attempts"][-1].get("end")
     if end:
         status = "failed" if end["failed"] else "finished" if end["final"] else "stopped"
+        status = "diverged" if end.get("ruined") and not end["failed"] else status
     else:
         status = "live" if store.lock.is_taken() else "crashed"
 

@@ -1,4 +1,4 @@
 """The names of the files in a run folder."""
 
 RECORD, LOG, REPORT = "run.json", "log.jsonl", "report.html"
-CHECKPOINTS, PREDICTIONS = "checkpoints", "predictions"
+CHECKPOINTS, PREDICTIONS, MEDIA = "checkpoints", "predictions", "media"

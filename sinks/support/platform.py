@@ -5,6 +5,7 @@ import errno
 import logging
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -152,3 +153,13 @@ class RunLock:
                     if error.errno not in _NO_LOCKS:
                         raise
                     return False
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has had in memory, or 0 where the system does not say."""
+    try:
+        import resource
+    except ImportError:
+        return 0
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

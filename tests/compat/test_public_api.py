@@ -12,6 +12,8 @@ RELEASED = json.loads((ROOT / "tests/fixtures/format-1/signatures.json").read_te
 
 def breaks(old, new):
     """What is wrong with the parameters `new`, for a caller who knows `old`."""
+    required = {name for name, _, default in old if default is None}
+    new = [[name, kind, None if name in required else default] for name, kind, default in new]
     by_position = [row for row in old if row[1].startswith("POSITIONAL")]
     found = [f"{row[0]} has changed or gone" for row in old if row not in new]
     if new[: len(by_position)] != by_position:

@@ -23,10 +23,11 @@ def test_every_event_can_be_pickled_copied_and_made_a_dict(step):
     trainer, heard, before = Engine(step), [], time.time()
 
     async def note_later(event):
-        heard.append(dataclasses.replace(event, contents={}))
+        heard.append(dataclasses.replace(event, contents={}) if type(event) is Snapshot else event)
 
     for kind in KINDS:
-        trainer.on(kind)(note_later if kind is Snapshot else heard.append)
+        trainer.on(kind)(note_later if kind in (Snapshot, engine.Logged) else heard.append)
+    trainer.on(IterEnd)(lambda event: engine.Log({"one": 1}))
     result = trainer.fit([1, 2], epochs=1, evals={"val": Eval([1], lambda _: [{"id": 1}])})
     assert {type(event) for event in heard} == set(KINDS) - {
         engine.Waiting

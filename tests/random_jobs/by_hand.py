@@ -25,6 +25,7 @@ class HandLoop:
         self.plan, self.job, self.optimizer = plan, job, job.optimizer
         self.scaler = torch.amp.GradScaler("cpu", enabled=plan.precision == "fp16")
         self.steps = self.taken = self.counted = 0
+        self.average = {}
         self.base_rate = float(self.optimizer.param_groups[0]["lr"])
 
     def run(self):
@@ -33,6 +34,8 @@ class HandLoop:
             job.model.train()
         if plan.optimizer == "schedule-free":
             self.optimizer.train()
+        if plan.eval_first:
+            self.validate()
         for epoch in range(1, EPOCHS + 1):
             if plan.loader == "growing":
                 job.data.dataset.set_epoch(epoch - 1)
@@ -43,8 +46,7 @@ class HandLoop:
             if self.taken:
                 self.update()
             if plan.validation:
-                with own_streams() if plan.validation == "isolated" else contextlib.nullcontext():
-                    self.validate()
+                self.validate()
             job.after_epoch(epoch)
 
     def micro_batch(self, batch):
@@ -70,11 +72,21 @@ class HandLoop:
             for each in parameters if self.counted < plan.accumulate else ():
                 share = torch.tensor(plan.accumulate / self.counted)
                 each.grad.mul_(share if plan.empty_batches else plan.accumulate / self.counted)
+            guarded = plan.skip_nonfinite or plan.precision == "fp16"
+            sound = not guarded or all(p.grad.to_dense().isfinite().all() for p in parameters)
+            weights = dict(enumerate(job.model.parameters())) if plan.ema else {}
+            for place, each in weights.items():
+                if each.grad is not None:
+                    wide = torch.promote_types(each.dtype, torch.float32)
+                    self.average.setdefault(place, each.detach().to(wide, copy=True))
             if plan.clip:
                 self.scaler.unscale_(self.optimizer)
                 self.clip(parameters)
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
+            if sound or plan.precision == "fp16":
+                self.scaler.step(self.optimizer)
+                self.scaler.update()
+            for place, average in self.average.items() if sound else ():
+                average.lerp_(weights[place].detach().to(average.dtype), 1 - plan.ema)
         self.steps, self.taken, self.counted = self.steps + 1, 0, 0
         if job.scheduler:
             job.scheduler.step()
@@ -89,8 +101,12 @@ class HandLoop:
         norm = nn.utils.get_total_norm(values)
         nn.utils.clip_grads_with_norm_(parameters, self.plan.clip["clip_norm"], norm)
 
-    @torch.no_grad()
     def validate(self):
+        with own_streams() if self.plan.validation == "isolated" else contextlib.nullcontext():
+            self.score()
+
+    @torch.no_grad()
+    def score(self):
         model, averages = self.job.model, self.plan.optimizer == "schedule-free"
         body_trains = model[0].training
         if averages:

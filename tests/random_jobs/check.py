@@ -27,7 +27,9 @@ def end_of(job):
 def fit(plan, folder, attempt=0, stop=None):
     job, saver = build(plan, attempt), Checkpoints(folder, every=None)
     options = {"accumulate": plan.accumulate, "precision": plan.precision, **plan.clip}
-    trainer = Engine(Backprop(job.model, job.optimizer, job.loss, **options), state=job.state)
+    options |= {"ema": plan.ema, "skip_nonfinite": plan.skip_nonfinite}
+    optimizer = list(job.optimizer.inner) if plan.as_a_list else job.optimizer
+    trainer = Engine(Backprop(job.model, optimizer, job.loss, **options), state=job.state)
     trainer.attach(saver).on(EpochEnd)(lambda event: job.after_epoch(event.epoch))
     if job.scheduler:
         trainer.attach(TorchScheduler(job.scheduler, Every(steps=1)))
@@ -37,7 +39,7 @@ def fit(plan, folder, attempt=0, stop=None):
         signal.connect(scale)
     split = Eval(job.val_data, job.score, isolate=plan.validation == "isolated")
     run = {"epochs": EPOCHS, "evals": {"val": split} if plan.validation else {}}
-    run["prefetch"] = plan.prefetch
+    run |= {"prefetch": plan.prefetch, "eval_first": plan.eval_first}
     if plan.dry_run:
         trainer.fit(job.data, **run, dry_run=True)
     if stop:
@@ -45,7 +47,7 @@ def fit(plan, folder, attempt=0, stop=None):
         signal = getattr(trainer.bus, stop[0])
         signal.connect(lambda event: Stop("pause", final=False) if next(seen) == stop[1] else None)
     result = trainer.fit(job.data, **run, resume=saver.latest())
-    return end_of(job), result.step, result.metrics
+    return end_of(job), result.step, saver.latest().load()["state"].get("ema", {}), result.metrics
 
 
 def scale(event):
@@ -62,7 +64,8 @@ def check(number):
             if not plan.prefetch:  # With it, the shuffles are not those of a plain loop.
                 loop = HandLoop(plan, build(plan))
                 loop.run()
-                assert_same({"by hand": unbroken[:2]}, {"by hand": (end_of(loop.job), loop.steps)})
+                by_hand = end_of(loop.job), loop.steps, loop.average
+                assert_same({"by hand": unbroken[:3]}, {"by hand": by_hand})
             for attempt, stop in enumerate([*plan.stops, None]):
                 resumed = fit(plan, f"{folder}/resumed", attempt, stop)
             warned = any(each.category is ResumeWarning for each in said)

@@ -193,6 +193,10 @@ class Plan:
     stops: list
     """(event, n) for each attempt but the last, which stops at the nth such event that it sees."""
     prefetch: bool
+    ema: float | None
+    skip_nonfinite: bool
+    eval_first: bool
+    as_a_list: bool
 
 
 def choose(number):
@@ -218,6 +222,10 @@ def choose(number):
             for _ in range(pick([1, 2, 3]))
         ],
         prefetch=pick([False] * 7 + [True]),
+        ema=pick([None, 0.75]),
+        skip_nonfinite=pick([False, False, True]),
+        eval_first=pick([False, False, True]),
+        as_a_list=pick([False, True]),
     )
     # What follows takes out the combinations that torch itself refuses.
     if plan.body == "sparse":
@@ -231,6 +239,10 @@ def choose(number):
         plan.schedule = "factor"
     if plan.optimizer == "schedule-free":
         plan.tensor_rate = False
+    if plan.body == "merging" or plan.optimizer == "schedule-free":
+        plan.ema = None  # Their switch of modes rounds, and the hand loop scores no average.
+    plan.eval_first &= plan.validation is not None and plan.body != "lazy"
+    plan.as_a_list &= plan.optimizer == "several"
     return plan
 
 
@@ -283,6 +295,8 @@ def build(plan, attempt=0):
             state["total"] += float(batch[0, 0])
             state["history"].append(float(np.sin(state["total"][0])))
             errors = errors * (2 + np.mean(state["history"]))
+        if plan.skip_nonfinite and batch[0, 3] * 100 % 1 > 0.8:
+            errors = errors * torch.inf
         if not plan.empty_batches:
             return errors.mean()
         valid = torch.full((BATCH,), bool(batch[0, 2] * 100 % 1 > 0.3))

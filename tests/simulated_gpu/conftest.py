@@ -5,6 +5,7 @@ them in the process at hand, as for a debugger, set SIMULATED_GPU=1 and name onl
 """
 
 import functools
+import gc
 import os
 import subprocess
 import sys
@@ -24,6 +25,8 @@ if HAS_DEVICE:
 
 @pytest.fixture(autouse=True)
 def empty_log():
+    if HAS_DEVICE:
+        gc.collect()  # Freeing an earlier test's tensors may add to the log.
     LOG.clear()
 
 

@@ -276,6 +276,34 @@ def empty_batches(folder):
         torch.testing.assert_close(whole(next(model.parameters())), before - 1)
 
 
+def everyday(folder):
+    """Two optimizers and an average, with one rank's gradient poisoned, across a resume."""
+
+    def train(name, shard, stop):
+        seed(0)
+        model, saver = distribute(nn.Linear(4, 6), shard=shard), Checkpoints(folder / name)
+        both = [torch.optim.Adam([each], 0.1) for each in model.parameters()]
+        options = {"clip_norm": 1, "skip_nonfinite": True, "ema": 0.5}
+        trainer = Engine(Backprop(model, both, lambda x: model(x).square().mean(), **options))
+        data = [
+            torch.full((2, 4), torch.nan if (n, RANK) == (1, 1) else n + RANK)
+            for n in (0.0, 1.0, 2.0, 3.0)
+        ]
+        evals = {"val": Eval([torch.ones(1, 4)], lambda x: model(x).sum(), every=Every(steps=1))}
+        trainer.attach(saver, StopAt(stop))
+        result = trainer.fit(data, epochs=1, evals=evals, resume=saver.latest())
+        rows = split(list(torch.arange(5.0).split(1)))
+        assert trainer.predict(rows, lambda x: x * 2) == [0, 2, 4, 6, 8]
+        contents = saver.latest().load()
+        return contents["state"], contents["scored"], result.metrics
+
+    for shard in (False, True):
+        train(f"b{shard}", shard, 3)
+        resumed = train(f"b{shard}", shard, None)
+        assert_same(resumed, train(f"a{shard}", shard, None))
+        assert resumed[2]["train/skipped"] == 0.25
+
+
 def own_state(folder):
     for steps in (2, 4):
         state, saver = {"carry": torch.zeros(()), "same": [0]}, Checkpoints(folder)

@@ -35,7 +35,7 @@ def test_captioning_reads_r2gens_layout(tmp_path):
     (tmp_path / "images").mkdir()
     Image.fromarray(np.eye(50, dtype=np.uint8) * 255).save(tmp_path / "images/a.png")
     studies = [
-        {"id": f"CXR{n}", "image_path": ["a.png"] * n, "report": "The lungs are clear."}
+        {"id": f"CXR{n}", "image_path": ["a.png"] * n, "report": f"Rare{n} rarer{n} lungs."}
         for n in (1, 2, 3)
     ]
     (tmp_path / "annotation.json").write_text(
@@ -46,8 +46,9 @@ def test_captioning_reads_r2gens_layout(tmp_path):
         (tmp_path / "runs/captioning/predictions/test-epoch1-step1.json").read_text()
     )
     assert [(r["id"], r["reference"]) for r in records] == [
-        (s["id"], "the lungs are clear .") for s in studies
+        (f"CXR{n}", f"rare{n} rarer{n} lungs .") for n in (1, 2, 3)
     ]
+    assert all(r["text"] and "<" not in r["text"] for r in records)
 
 
 def test_the_gan_resumes_exactly(tmp_path):
@@ -58,7 +59,9 @@ def test_the_gan_resumes_exactly(tmp_path):
         assert_same(whole[part], resumed[part])
 
 
-def test_the_fine_tuned_model_loads_in_plain_transformers(tmp_path):
+@pytest.fixture
+def transformers(tmp_path):
+    """The library, with a tiny GPT-2 in the folder `tiny`."""
     transformers, name = pytest.importorskip("transformers"), "distilbert/distilgpt2"
     try:
         transformers.AutoTokenizer.from_pretrained(name).save_pretrained(tmp_path / "tiny")
@@ -66,6 +69,34 @@ def test_the_fine_tuned_model_loads_in_plain_transformers(tmp_path):
     except OSError:
         pytest.skip("the Hugging Face hub cannot be reached")
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "tiny")
+    return transformers
+
+
+def test_the_lora_adapter_loads_in_plain_peft(transformers, tmp_path):
+    peft = pytest.importorskip("peft")
+    python(EXAMPLES / "lora.py", "--model=tiny", "--steps=6", cwd=tmp_path)
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tiny")
+    model = peft.PeftModel.from_pretrained(base, tmp_path / "runs/lora/adapter")
+    best = RunFolder(tmp_path / "runs/lora").best()
+    assert best.step > 0
+    assert_same(model.state_dict(), best.load()["state"]["model"])
+
+
+def test_the_sweep_prunes_and_finds_a_good_model(tmp_path):
+    pytest.importorskip("optuna")
+    said = python(EXAMPLES / "sweep.py", "--trials=8", cwd=tmp_path).stdout
+    assert float(re.search(r"accuracy ([\d.]+)%", said)[1]) > 95
+    assert int(re.search(r"(\d) of 8 trials were pruned", said)[1]) > 0
+
+
+def test_the_small_gpt_learns_and_reports_its_samples(tmp_path):
+    pytest.importorskip("transformers")
+    said = python(EXAMPLES / "gpt.py", "--steps=60", cwd=tmp_path).stdout
+    assert float(re.search(r"([\d.]+) bits a byte", said)[1]) < 7
+    assert (tmp_path / "runs/gpt/report.html").read_text().count("<pre>The ") == 4
+
+
+def test_the_fine_tuned_model_loads_in_plain_transformers(transformers, tmp_path):
     options = ["--model=tiny", "--steps=4", "--eval-steps=2", "--held-out=4"]
     python(EXAMPLES / "finetune_lm.py", *options, cwd=tmp_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "runs/lm/best")

@@ -22,6 +22,7 @@ COMMON = [
     "emitting",
     "resuming",
     "empty_batches",
+    "everyday",
     "own_state",
     "slack",
     "failures",

@@ -71,7 +71,7 @@ def test_no_step_reads_the_device(monkeypatch, tmp_path):
     with Reads(Remote) as reads:
         trainer.fit([torch.ones(2, 4)] * 128, epochs=1)
     assert not reads.count
-    assert collections.Counter(transfers) == {16 * 2 * 3: 4, 1: 64}  # Metrics, and each count.
+    assert collections.Counter(transfers) == {16 * (2 * 3 + 1): 4, 1: 64}  # And each count.
 
 
 @pytest.mark.parametrize(("fused", "syncs"), [(True, 0), (False, 5)])

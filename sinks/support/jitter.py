@@ -2,7 +2,7 @@
 
 Clients draw their delays from the global generator, on threads of their own, so saving and
 restoring its state would race with the step. Instead, each reference to it in the client's packages
-is replaced by a switch. In a call that the mirror makes, the switch draws from a private generator.
+is replaced by a switch. In a call that trainbus makes, the switch draws from a private generator.
 Anywhere else it does what it did before. The `random` module itself is left as it is.
 """
 
@@ -16,24 +16,24 @@ from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 _NO_CLIENTS = sys.stdlib_module_names | {"torch", "numpy", "engine", "sinks", "trainbus"}
 _GLOBAL = vars(random)["_inst"]
 _PRIVATE = random.Random()
-_in_mirror = ContextVar("in_mirror", default=False)  # It follows a call onto fsspec's event loop.
+_in_our_call = ContextVar("in_our_call", default=False)  # It follows a call onto an event loop.
 _packages: set[str] = set()
 _modules: set[str] = set()
 
 
 @contextlib.contextmanager
 def private_draws() -> Iterator[None]:
-    token = _in_mirror.set(True)
+    token = _in_our_call.set(True)
     try:
         yield
     finally:
-        _in_mirror.reset(token)
+        _in_our_call.reset(token)
 
 
 class _ModuleSwitch(ModuleType):
     def __getattr__(self, name: str) -> object:
         found = getattr(random, name)
-        return getattr(_PRIVATE, name) if _in_mirror.get() and _is_draw(found) else found
+        return getattr(_PRIVATE, name) if _in_our_call.get() and _is_draw(found) else found
 
 
 _SWITCH = _ModuleSwitch("random")

@@ -1,0 +1,57 @@
+"""What `fit` returns."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from engine.bus.subscribers import Subscriber
+
+
+class Best(NamedTuple):
+    value: float
+    step: int
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a run ended.
+
+    Args:
+        step: The number of updates, counted from the start of the run.
+        epoch: The epoch in which it ended.
+        reason: "finished" at a limit, or else the reason of the `Stop`. If a trained weight is NaN,
+            it begins with "diverged".
+        metrics: The latest training means and the latest validation.
+        waits: The seconds that the training thread spent on each thing, longest first.
+        best: For each metric that a subscriber monitors, its best `value` and the `step` of that.
+
+    Example:
+        >>> print(trainer.fit(train_loader, epochs=1).metrics["train/loss"])
+    """
+
+    step: int
+    epoch: int
+    reason: str
+    metrics: dict[str, float]
+    waits: dict[str, float]
+    best: dict[str, Best] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"best": {}, **state})  # An older pickle has none.
+
+    def __repr__(self) -> str:
+        parts = [f"step={self.step}", f"epoch={self.epoch}", f"reason={self.reason!r}"]
+        parts += [f"{name}={value:.4g}" for name, value in list(self.metrics.items())[:8]]
+        parts += ["..."] * (len(self.metrics) > 8)
+        parts += [f"best {k}={v.value:.4g} at step {v.step}" for k, v in self.best.items()]
+        return f"Result({', '.join(parts)})"
+
+
+def bests_of(subscribers: Iterable[Subscriber]) -> dict[str, Best]:
+    """Where two watch one metric, that of the first label counts, so attach order has no say."""
+    found: dict[str, Best] = {}
+    for subscriber in sorted(subscribers, key=lambda each: each.label):
+        if callable(scores := getattr(subscriber.target, "best_scores", None)):
+            for name, (value, step) in scores().items():
+                found.setdefault(name, Best(value, step))
+    return found

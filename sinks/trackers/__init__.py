@@ -1,0 +1,1 @@
+"""Experiment trackers: one run there for one run here, whatever happens to the process."""

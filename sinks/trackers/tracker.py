@@ -1,0 +1,85 @@
+"""What `MlflowLog` and `WandbLog` share: the run's identity, and sending each value once."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from engine import Logged, RunEnd, RunStart
+from sinks.logs.metric_log import MetricLog
+from sinks.logs.windows import Row, Scalars
+from sinks.support import jitter
+from sinks.support.text import to_json
+
+T = TypeVar("T")
+Points = list[tuple[int, dict[str, float]]]
+"""Steps in order, each with its values by name."""
+
+
+class Tracker(MetricLog):
+    """A subclass talks to its client, on this subscriber's thread.
+
+    A checkpoint does not wait for a tracker, so a kill can leave it behind the checkpoint or ahead.
+    The checkpoint therefore holds the latest rows, which a resume sends again. Whatever the tracker
+    says that it has already is then left out.
+    """
+
+    _resends = True
+
+    def __init__(self, client: type, config: Mapping[str, Any] | None, **options: Any) -> None:
+        if not isinstance(config, Mapping | None):
+            raise TypeError(f"config must be a dict, such as vars(args); got {config!r:.60}")
+        super().__init__(**{"errors": "warn", **options})
+        self._client_class, self._config = client, dict(config or {})
+        self._scalars: Scalars | None = None
+        """None until the tracker's run is open."""
+
+    def _open(self, key: str, config: dict[str, Any]) -> dict[str, int]:
+        """Find or make the run with this key. Returns the last step that it has of each name."""
+        raise NotImplementedError
+
+    def _send(self, points: Points) -> None:
+        raise NotImplementedError
+
+    def _send_media(self, event: Logged) -> None:
+        raise NotImplementedError
+
+    def _close(self, event: RunEnd) -> None:
+        raise NotImplementedError
+
+    def _call(self, call: Callable[..., T], *arguments: object) -> T:
+        """Clients draw run names and retry delays from `random`, which belongs to training."""
+        jitter.install_switches(self._client_class)
+        with jitter.private_draws():
+            return call(*arguments)
+
+    def _opened(self) -> Scalars:
+        """If the tracker cannot be reached, each later write tries again."""
+        if self._scalars is None:
+            key = hashlib.sha256(repr(self._began()).encode()).hexdigest()[:16]
+            config = json.loads(to_json({**self._start.config, **self._config}))
+            self._scalars = Scalars(self._call(self._open, key, config))
+        return self._scalars
+
+    async def on_run_start(self, event: RunStart) -> None:
+        await super().on_run_start(event)
+        self._start, self._scalars = event, None
+        with self._outliving_errors(rows=0):
+            self._opened()
+
+    async def write(self, rows: list[Row]) -> None:
+        scalars = self._opened()
+        if points := [(row["step"], new) for row in rows if (new := scalars.new_in(row))]:
+            self._call(self._send, points)
+
+    async def _write_media(self, event: Logged) -> None:
+        await self.flush()  # So that the steps reach the tracker in order.
+        with self._outliving_errors(rows=1):
+            self._opened()
+            self._call(self._send_media, event)
+
+    async def on_run_end(self, event: RunEnd) -> None:
+        await super().on_run_end(event)
+        if self._scalars:
+            with self._outliving_errors(rows=0):
+                self._call(self._close, event)
