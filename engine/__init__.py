@@ -6,11 +6,12 @@ first.
 
 from engine.bus.workers import pause
 from engine.cadence import Every
-from engine.commands import Log, Save, ScaleLR, Stop
+from engine.commands import Change, Log, Rollback, Save, ScaleLR, Stop
 from engine.data.draws import Draws
 from engine.data.rank_split import split
 from engine.errors import Abort, ResumeWarning, SinkError
 from engine.events import (
+    Changed,
     Closed,
     EpochEnd,
     EpochStart,
@@ -36,6 +37,8 @@ from engine.verify import verify_resume
 __all__ = [
     "Abort",
     "Backprop",
+    "Change",
+    "Changed",
     "Closed",
     "Draws",
     "Engine",
@@ -51,6 +54,7 @@ __all__ = [
     "Mean",
     "Result",
     "ResumeWarning",
+    "Rollback",
     "RunEnd",
     "RunStart",
     "Save",

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Generator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
+from engine.errors import require_count
 from engine.media import Image
 
 
@@ -20,6 +21,7 @@ class Stop:
     Args:
         reason: Shown at the end, and kept in `Result.reason`.
         final: Whether the stop still holds after a resume.
+        save: With False there is no last snapshot, as when the weights have gone bad.
 
     Example:
         >>> trainer.on(IterEnd)(lambda event: Stop("enough") if event.step == 2 else None)
@@ -28,6 +30,7 @@ class Stop:
 
     reason: str
     final: bool = True
+    save: bool = field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.reason, str):
@@ -101,12 +104,73 @@ class Log:
                 )
 
 
-Command = Stop | Save | ScaleLR | Log
+@dataclass(frozen=True)
+class Rollback:
+    """Go back to the newest checkpoint before step `first`, and pass over some steps' batches.
+
+    The run then goes on as if it had never had those batches, so step `first` gets the batch after
+    them. Subscribers get their saved state back, and hear `RunStart` again.
+
+    Args:
+        first: The first step whose batches are passed over.
+        last: The last such step.
+        reason: Printed, and kept in the journal.
+
+    Example:
+        >>> from sinks import Checkpoints
+        >>> once = {9: Rollback(8, 9)}
+        >>> trainer.on(IterEnd)(lambda event: once.pop(event.step, None))
+        >>> assert trainer.attach(Checkpoints("saves")).fit(train_loader, epochs=2).step == 10
+    """
+
+    first: int
+    last: int
+    reason: str = field(default="", compare=False)
+
+    def __post_init__(self) -> None:
+        require_count("Rollback's first step", self.first)
+        require_count("Rollback's last step", self.last)
+        if self.last < self.first:
+            raise ValueError(f"Rollback takes (first, last); got ({self.first}, {self.last})")
+
+
+@dataclass(frozen=True)
+class Change:
+    """Add an entry to the run's journal. One rank may give it alone, and it holds for all.
+
+    Args:
+        kind: With "lr", every rate is from now on `details["factor"]` times what the script makes
+            it, and a resume does that again at the same step. Any other kind is only a note.
+        text: Printed, and shown by `trainbus show` and the report.
+        details: Numbers and text to keep with it.
+
+    Example:
+        >>> halve = Change("lr", "the rate is halved", {"factor": 0.5})
+        >>> trainer.on(IterEnd)(lambda event: halve if event.step == 3 else None)
+    """
+
+    kind: str
+    text: str
+    details: Mapping[str, float | str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.kind in ("rollback", "settings", "reopen", "refused"):
+            raise ValueError(f"The kind {self.kind!r} is the engine's own. Choose another.")
+        if not all(type(each) in (int, float, str) for each in self.details.values()):
+            raise TypeError(f"A Change's details are numbers and text; got {self.details!r:.60}")
+        factor = self.details.get("factor")
+        if self.kind == "lr" and not (isinstance(factor, int | float) and 0 <= factor < math.inf):
+            raise ValueError(f"The factor must be a finite number, 0 or more; got {factor!r}")
+
+
+Command = Stop | Save | ScaleLR | Log | Rollback | Change
 
 
 def merge_stops(*stops: Stop | None) -> Stop | None:
     """The stop that counts. Final ones come first, then the alphabet: attach order has no say."""
-    return min(filter(None, stops), key=lambda stop: (not stop.final, stop.reason), default=None)
+    given = [stop for stop in stops if stop]
+    first = min(given, key=lambda stop: (not stop.final, stop.reason), default=None)
+    return replace(first, save=False) if first and not all(s.save for s in given) else first
 
 
 def commands_in(answer: object, who: str) -> list[Command]:
@@ -118,6 +182,6 @@ def commands_in(answer: object, who: str) -> list[Command]:
     if answer is not None:
         raise TypeError(
             f"{who} returned {answer!r}. A `def` handler returns Stop(...), Save(), "
-            "ScaleLR(...), Log(...), a list of those, or None."
+            "ScaleLR(...), Log(...), Rollback(...), a list of those, or None."
         )
     return []

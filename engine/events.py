@@ -54,8 +54,24 @@ class Event:
 
 
 @dataclass(frozen=True)
+class Changed(Event):
+    """An entry of the run's journal. It is sent once it is on disk, to `async def` handlers only.
+
+    A change at step N is first felt by step N + 1.
+    """
+
+    kind: str = ""
+    """"rollback", "settings", "reopen", or the kind of a `Change`, such as "lr" or "fork". One that
+    could not be carried out is sent as "refused", and is no entry."""
+    text: str = ""
+    details: Mapping[str, Any] = field(default_factory=Frozen)
+    number: int = 0
+    """Its place in the journal, from 1."""
+
+
+@dataclass(frozen=True)
 class RunStart(Event):
-    """Sent before the first step, after any saved state has been loaded.
+    """Sent before the first step, after any saved state has been loaded, and after a roll-back.
 
     The `def` handlers all run first. If one raises, no `async def` handler hears of the run.
     """
@@ -76,6 +92,16 @@ class RunStart(Event):
     """The type of the device that trains, such as "cuda"."""
     config: Mapping[str, Any] = field(default_factory=Frozen, repr=False)
     """The settings that subscribers offer as `run_config`, as `RunFolder` does."""
+    rolled_back: bool = False
+    """True if this `fit` has started already, and has gone back to a checkpoint."""
+    rollback_reach: int = 0
+    """The largest `rollback_reach` among the subscribers."""
+    journal: tuple[Changed, ...] = field(default=(), repr=False)
+    """All that has been done to the run, in order."""
+    pending: tuple[Changed, ...] = field(default=(), repr=False)
+    """The entries that the restored state does not hold yet. Each is carried out at its step."""
+    unapplied: tuple[schema.Edit, ...] = field(default=(), repr=False)
+    """The settings that the script has edited, and that keep their saved values."""
 
 
 @dataclass(frozen=True)

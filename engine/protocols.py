@@ -3,9 +3,12 @@
 A subscriber has `on_...` methods, one for each event that it wants. The rest is optional.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeGuard
+
+from engine.commands import Change
+from engine.events import Changed
 
 
 class Stateful(Protocol):
@@ -59,6 +62,32 @@ class LoadableLazily(Loadable, Protocol):
     """
 
     def load_lazily(self) -> Mapping[str, Any]: ...
+
+
+class Guard(Protocol):
+    """It may roll back over up to so many of the latest steps, so a checkpoint is kept for that.
+
+    Its `def on_iter_end` is called when that step's metrics have reached the host, and before any
+    writer gets them. So it never waits for the device, and what it rolls back is never written.
+    """
+
+    rollback_reach: int
+
+
+class KeepsCheckpoints(Protocol):
+    """A `Rollback` asks it for the checkpoint to go back to."""
+
+    def checkpoint_before(self, step: int) -> Loadable | None: ...
+
+
+class KeepsJournal(Protocol):
+    """It stores the journal, which outlives the steps that a kill loses."""
+
+    def read_journal(self, step: int, source: Path | None) -> Sequence[Changed | Change]:
+        """The entries for a resume from `source`, at `step`. A `Change` becomes a new entry."""
+
+    def write_journal(self, entries: Sequence[Changed]) -> None:
+        """Called on its own thread with all the entries. It returns when they are durable."""
 
 
 def is_stateful(target: object) -> TypeGuard[Stateful]:

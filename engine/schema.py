@@ -54,6 +54,8 @@ class Position:
     """Those of `validation`. In both lists, None stands for every split."""
     earlier_validation: dict[str, float] = field(default_factory=dict)
     """The latest metrics of the other splits."""
+    dropped: int = 0
+    """For how many steps the batches have been passed over since the last step, by a roll-back."""
 
     def scores(self) -> dict[str, float]:
         """The epoch means and validation that belong to this very step."""
@@ -133,6 +135,18 @@ class Layout(TypedDict):
     """For each plain value, the places where the run has put a new object, with its device."""
 
 
+class Edit(TypedDict):
+    """A setting that the script gives differently from the one that saved. Values are reprs."""
+
+    owner: str
+    """An optimizer's name in `state`, or the name of what holds a scheduler."""
+    group: int | None
+    """None for a scheduler."""
+    key: str
+    before: str
+    now: str
+
+
 class Loop(TypedDict):
     position: dict[str, Any]
     sums: dict[str, list[float]]
@@ -140,6 +154,9 @@ class Loop(TypedDict):
     tuning: ParamChangesState
     setup: dict[str, Any]
     settings: dict[str, list[dict[str, str]]]
+    """Each group's settings as the script gave them. Release 0.1 left out "lr", the base rate."""
+    journal: NotRequired[list[dict[str, Any]]]
+    """The fields of each `Changed` that has been carried out."""
     ranks: list[RankState]
     layout: NotRequired[Layout]
     built_in_eval: NotRequired[dict[str, list[str]]]

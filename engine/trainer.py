@@ -21,7 +21,7 @@ from engine.protocols import Loadable
 from engine.run import predicting
 from engine.run.build import build_run
 from engine.run.config import EngineConfig, FitConfig
-from engine.run.diagnostics import warn_of_plan
+from engine.run.diagnostics import check_guards, warn_of_plan
 from engine.run.dry_run import run_dry
 from engine.run.evaluation import Eval, Evaluator, Scores, check_evals
 from engine.run.lifecycle import raise_first
@@ -139,6 +139,8 @@ class Engine:
         prefetch: bool = False,
         eval_first: bool = False,
         whole_epochs: bool = False,
+        reopen: bool = False,
+        apply_changes: bool = False,
     ) -> Result:
         """Train until `epochs` or `steps`, counted from the start of the run, or until a `Stop`.
 
@@ -157,16 +159,21 @@ class Engine:
             eval_first: Also validate every split before the first step.
             whole_epochs: Put off until the epoch's end any stop that is not final, such as a
                 signal's, and any timed save. It is for data that cannot be replayed.
+            reopen: Go on although the resumed run had come to a final stop, such as an early one.
+            apply_changes: Use the rates and the optimizer and scheduler settings that the script
+                has edited since the checkpoint, and start new entries of `state` afresh.
         """
         if self._config.step is _no_step:
             _no_step(None)
-        options = eval_every, prefetch, eval_first, whole_epochs
+        options = eval_every, prefetch, eval_first, whole_epochs, reopen, apply_changes
         fit = FitConfig(data, epochs, steps, {} if evals is None else evals, *options)
-        with self._using_the_model():
+        check_guards(self.bus.subscribers, data)
+        with self._using_the_model(), contextlib.ExitStack() as stack:
             if self.bus.dispatcher:
                 raise RuntimeError(
                     "This engine is running already. Build another for a second run."
                 )
+            stack.enter_context(self._config.state.in_a_run())
             if dry_run:
                 with self._config.state.modes.between_runs():
                     return run_dry(self._config, fit)

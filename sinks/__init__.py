@@ -10,6 +10,7 @@ from sinks.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint
 from sinks.checkpoints.saver import Checkpoints
 from sinks.control.monitor import Monitor
 from sinks.control.schedules import Plateau, Schedule, TorchScheduler, WarmupCosine
+from sinks.control.spikes import RollBackOnSpike
 from sinks.control.stopping import EarlyStopping, StopOnNonFinite, StopOnSignal, TimeLimit
 from sinks.logs.csv_log import CsvLog
 from sinks.logs.jsonl import JsonlLog
@@ -40,6 +41,7 @@ __all__ = [
     "Predictions",
     "Progress",
     "ResultsTable",
+    "RollBackOnSpike",
     "RunFolder",
     "Schedule",
     "StopOnNonFinite",

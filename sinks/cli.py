@@ -1,63 +1,78 @@
-"""The `trainbus` command: look at run folders, finished, live or crashed."""
+"""The `trainbus` command: look at run folders, finished, live or crashed, and steer live ones."""
 
 import argparse
+import os
 import sys
 from collections.abc import Callable, Sequence
 
 from sinks.checkpoints.checkpoint import Checkpoint, ranking_of
 from sinks.checkpoints.export import export_weights
 from sinks.checkpoints.store import Store
-from sinks.reports.html_report import render_report
+from sinks.live import inbox
+from sinks.live import watch as watching
+from sinks.reports import comparison
+from sinks.reports.html_report import render_comparison, render_report
+from sinks.reports.overview import overview
 from sinks.reports.summary import summarise
 from sinks.support import aio, checks
-from sinks.support.console import describe_best, say, table_lines
-from sinks.support.files import resolve
-from sinks.support.layout import CHECKPOINTS
+from sinks.support.console import say, table_lines
+from sinks.support.files import atomic_write, resolve
+from sinks.support.layout import CHECKPOINTS, COMPARISON, RECORD
 from sinks.support.text import brief, printable
+
+SIDE_BY_SIDE = 4
+"""Up to so many runs get a column each, and more get a row each."""
 
 
 def show(options: argparse.Namespace) -> None:
     run = aio.retry(summarise, options.run)
-    reason = run.ending.get("reason", run.status)
-    lines = {
-        "run": run.folder,
-        "status": run.status if reason == run.status else f"{run.status} ({reason})",
-        "logged to": f"step {run.step:,}, epoch {run.epoch}",
-        "last logged": brief(run.latest),
-        "best": ", ".join(describe_best(name, row) for name, row in run.bests.items()),
-        "scores": brief(run.scores),
-        "checkpoints": " ".join(path.name for path in run.checkpoints),
-        "time": run.time if run.time.total else "",
-        "": run.time.remedy,
-        "config": "  ".join(f"{k}={v}" for k, v in run.config.items()),
-    }
-    for name, value in lines.items():
-        if value:
-            say(f"{name:<12} {printable(value)}")
-    for step, words in run.resumes:
-        say(f"{'resumed':<12} from step {step:,}: {words}")
+    for title, text in overview(run, run.speed):
+        say(f"{title:<12} {text}")
+
+
+def watch(options: argparse.Namespace) -> None:
+    watching.watch(resolve(options.run))
 
 
 def compare(options: argparse.Namespace) -> None:
-    runs = [aio.retry(summarise, folder) for folder in options.runs]
-    columns = []
-    for folder, run in zip(options.runs, runs, strict=True):
-        column = {"": folder, "status": run.status}
-        column |= {"step": f"{run.step:,}", "epoch": str(run.epoch)}
-        column |= {f"best {name}": f"{row[name]:.4g}" for name, row in run.bests.items()}
-        column |= {f"last {name}": f"{value:.4g}" for name, value in run.latest.items()}
-        column |= {name: f"{value:.4g}" for name, value in run.scores.items()}
-        for key, value in run.config.items():
-            if any(other.config.get(key) != value for other in runs):
-                column[f"config {key}"] = str(value)
-        columns.append(column)
-    names = dict.fromkeys(name for column in columns for name in column)
-    for line in table_lines([[name, *(c.get(name, "-") for c in columns)] for name in names]):
+    table = comparison.Comparison()
+    for name, run in comparison.read_runs(options.runs):
+        table.add(name, run)
+    rows = table.rows(options.sort, options.reverse)
+    if not rows:
+        raise ValueError("None of these runs can be read.")
+    if options.csv:
+        aio.retry(atomic_write, resolve(options.csv), comparison.as_csv(rows))
+    cells = comparison.as_text(rows)
+    if len(rows) <= SIDE_BY_SIDE:
+        cells[0][0] = ""
+        cells = [list(each) for each in zip(*cells, strict=True)]
+    for line in table_lines(cells):
         say(line)
 
 
 def report(options: argparse.Namespace) -> None:
-    say(printable(aio.retry(render_report, options.run)))
+    folders, output = list(map(resolve, options.runs)), options.output and resolve(options.output)
+    if output and output.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"The output's name must end in .html; got {output.name}")
+    if len(folders) == 1 and (folders[0] / RECORD).exists():
+        return say(printable(aio.retry(render_report, folders[0], output)))
+    output = output or resolve(os.path.commonpath(folders)) / COMPARISON
+    say(printable(render_comparison(comparison.read_runs(options.runs), output)))
+
+
+def save(options: argparse.Namespace) -> None:
+    say(f"Saved step {inbox.send(resolve(options.run), 'save')}.")
+
+
+def stop(options: argparse.Namespace) -> None:
+    step = inbox.send(resolve(options.run), "stop")
+    say(f"Stopped and saved at step {step}. Run the script again to go on.")
+
+
+def lr(options: argparse.Namespace) -> None:
+    step = inbox.send(resolve(options.run), "lr", options.factor)
+    say(f"After step {step}, every rate is {options.factor:g} times the script's.")
 
 
 def export(options: argparse.Namespace) -> None:
@@ -96,10 +111,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     command = add(show, "print a run's status, metrics and checkpoints")
     command.add_argument("run", help="a run folder")
-    command = add(compare, "print several runs side by side")
-    command.add_argument("runs", nargs="+", help="run folders")
-    command = add(report, "render report.html into a run's folder")
+    command = add(watch, "follow a live run, with its curves")
     command.add_argument("run", help="a run folder")
+    command = add(compare, "print several runs as a table")
+    command.add_argument("runs", nargs="+", help="run folders, or folders that hold them")
+    command.add_argument("--sort", metavar="METRIC", help="best first if monitored, else rising")
+    command.add_argument("--reverse", action="store_true", help="sort the other way")
+    command.add_argument("--csv", metavar="FILE", help="also write the table to this file")
+    command = add(report, "render one page about a run, or about several")
+    command.add_argument("runs", nargs="+", help="run folders, or folders that hold them")
+    command.add_argument("-o", "--output", help="default: report.html, or comparison.html")
+    add(save, "make a live run save").add_argument("run", help="a run folder")
+    add(stop, "make a live run save and stop").add_argument("run", help="a run folder")
+    command = add(lr, "scale the learning rates of a live run")
+    command.add_argument("run", help="a run folder")
+    command.add_argument("factor", type=float, help="replaces the last factor, so 1 undoes it")
     command = add(export, "write the best weights as safetensors")
     command.add_argument("run", help="a run folder, or a checkpoint")
     command.add_argument("-o", "--output", help="default: model.safetensors in the folder")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from engine import (
+    Change,
     Closed,
     Engine,
     EpochEnd,
@@ -11,6 +12,7 @@ from engine import (
     Event,
     IterEnd,
     Log,
+    Rollback,
     RunStart,
     Save,
     ScaleLR,
@@ -22,7 +24,7 @@ from sinks.logs.windows import ROW_KEYS, Row, is_rate
 from sinks.support import aio, layout
 from sinks.support.files import StrPath, resolve
 
-Command = Stop | Save | ScaleLR | Log
+Command = Stop | Save | ScaleLR | Log | Rollback | Change
 
 
 @dataclass(frozen=True)

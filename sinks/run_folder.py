@@ -9,15 +9,18 @@ import shlex
 import sys
 from collections.abc import Iterable, Mapping
 from datetime import datetime
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
-from engine import Closed, Every, RunEnd, RunStart, Snapshot
+from engine import Changed, Closed, Every, RunEnd, RunStart, Snapshot
 from sinks.checkpoints.checkpoint import Checkpoint
+from sinks.checkpoints.journal import Journal, as_dict
 from sinks.checkpoints.saver import Checkpoints
 from sinks.control.monitor import Monitor, monitors
 from sinks.control.stopping import StopOnSignal
+from sinks.live.inbox import Inbox
 from sinks.logs.jsonl import JsonlLog
 from sinks.logs.progress import Progress
 from sinks.mirror import Mirror
@@ -26,7 +29,7 @@ from sinks.reports.html_report import write_report
 from sinks.reports.media import MediaFiles
 from sinks.reports.predictions import Predictions
 from sinks.reports.record import RECORD_FORMAT, DamagedRecord, LiveRecord, add_scores, read_record
-from sinks.support import aio, checks, layout, timing
+from sinks.support import aio, changes, checks, layout, timing
 from sinks.support.console import logger
 from sinks.support.files import StrPath, resolve, set_aside
 
@@ -38,7 +41,8 @@ class RunFolder:
     """The usual subscribers in one, writing into one folder.
 
     It attaches `Checkpoints`, `JsonlLog`, `Predictions`, `StopOnSignal` and `Progress`, and records
-    the config, the versions and the command line in `run.json`.
+    the config, the versions and the command line in `run.json`. It takes the `trainbus` command's
+    `save`, `stop` and `lr`. A resume from another folder's checkpoint makes the run a fork.
 
     Args:
         folder: Where the run's files go.
@@ -100,6 +104,9 @@ class RunFolder:
             best_weights_only=best_weights_only,
             frozen=frozen,
         )
+        inbox, store = Inbox(self.path), self._checkpoints._store
+        self._checkpoints.subscribers = (Journal(self.path / layout.JOURNAL, store, self.path),)
+        self._checkpoints._on_saved = inbox.note_save
         predictions = str(self.path / layout.PREDICTIONS).replace("{", "{{").replace("}", "}}")
         log = JsonlLog(self.path / layout.LOG, every=checks.cadence("log_every", log_every))
         log._on_verdict = lambda verdict: record.add({"verified": verdict})
@@ -111,6 +118,7 @@ class RunFolder:
             Predictions(predictions + "/{split}-epoch{epoch}-step{step}.json"),
             MediaFiles(self.path / layout.MEDIA),
             StopOnSignal(),
+            inbox,
             display if progress else None,
             self._mirror,
         ]
@@ -161,9 +169,16 @@ class RunFolder:
         It is `async def` because those run only after every `def` handler has accepted the run.
         So `Checkpoints` has locked the folder by now, and a refused run changes nothing in it.
         """
+        if event.rolled_back:
+            return
         self._stopwatch, self._saved = timing.Stopwatch(event), asyncio.Event()
         await aio.run(self._record.open, await aio.run(self._new_record, event))
         self._noting = asyncio.create_task(self._note_time())
+
+    async def on_changed(self, event: Changed) -> None:
+        with contextlib.suppress(OSError):  # The journal has it, and the next note writes it here.
+            if event.kind != "refused":
+                await aio.once(self._record.add_change, as_dict(event))
 
     async def on_snapshot(self, event: Snapshot) -> None:
         """It writes nothing itself, since the next save waits for it."""
@@ -183,10 +198,10 @@ class RunFolder:
                 await aio.once(self._record.note_time, self._stopwatch)
 
     def _new_record(self, event: RunStart) -> dict[str, Any]:
-        attempts = []
+        attempts, parents = [], changes.in_parent(event, self.path)
         if not (event.resumed or self._mirror):  # An earlier run's identity is not this one's.
             (self.path / layout.CHECKPOINTS / NOTE).unlink(missing_ok=True)
-        if event.resumed and (self.path / layout.RECORD).exists():
+        if event.resumed and not parents and (self.path / layout.RECORD).exists():
             try:
                 attempts = read_record(self.path)["attempts"]
             except DamagedRecord as error:
@@ -203,11 +218,15 @@ class RunFolder:
             "step": event.step,
             "command": shlex.join(sys.orig_argv),
             "versions": versions,
-            "config": self._config,
+            "total_steps": event.total_steps,
+            "config": changes.config_in_use(self._config, event, _last_config(attempts, parents)),
             "time": self._stopwatch.notes(),
         }
         best = [dataclasses.asdict(monitor) for monitor in self._best]
-        return {"format": RECORD_FORMAT, "best": best, "attempts": [*attempts, attempt]}
+        record = {"format": RECORD_FORMAT, "best": best, "attempts": [*attempts, attempt]}
+        for fork in (entry for entry in event.journal if entry.kind == "fork"):
+            record["parent"] = {"folder": fork.details.get("parent"), "step": fork.step}
+        return record | ({"changes": list(map(as_dict, event.journal))} if event.journal else {})
 
     def on_run_end(self, event: RunEnd) -> None:
         if not self._record.is_open:
@@ -225,6 +244,12 @@ class RunFolder:
     def on_closed(self, event: Closed) -> None:
         self._record.close()
         timing.fit_has_ended()
+
+
+def _last_config(attempts: list[dict[str, Any]], parent: Path | None) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError):
+        attempts = read_record(parent)["attempts"] if parent else attempts
+    return dict(attempts[-1]["config"]) if attempts else {}
 
 
 def _as_mapping(config: object) -> dict[str, Any]:

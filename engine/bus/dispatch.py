@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import logging
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from threading import get_ident
-from typing import cast
+from typing import Any, cast
 
 from engine.bus import pool
 from engine.bus.command_buffer import CommandBuffer
@@ -16,7 +17,7 @@ from engine.bus.pool import WorkerPool
 from engine.bus.subscribers import LOOP_EVENTS, Answers, Route, Subscriber
 from engine.bus.workers import Deferred, Worker
 from engine.commands import Stop, commands_in, merge_stops
-from engine.events import Closed, EpochEnd, Frozen, IterEnd, RunEnd, ValEnd, Waiting
+from engine.events import Closed, EpochEnd, Frozen, IterEnd, RunEnd, RunStart, ValEnd, Waiting
 from engine.runtime.device import Device
 from engine.runtime.timers import Timers
 from engine.runtime.trees import size_in_bytes
@@ -31,6 +32,7 @@ LARGE_BYTES = 10_000
 class Later:
     """Something to do in its turn among the events, once it is `ready`."""
 
+    step: int
     action: Callable[[], None] = lambda: None
     ready: bool = False
 
@@ -41,13 +43,18 @@ def _is_ready(entry: object) -> bool:
     return type(entry) is not Later or entry.ready
 
 
+def _step_of(entry: object) -> int:
+    return 0 if type(entry) is RunStart else getattr(entry, "step", 0) or 0
+
+
 class Dispatcher:
     """What a signal's `send` hands its event to while a run lasts. For the training thread.
 
     Events for `async def` handlers pass through one outbox, so each writer gets them in the order
     in which they were sent. An event takes its place there first, and leaves once its `def`
     handlers have run, even if one of them raised. An `IterEnd` whose metrics are still on the
-    device holds up all that is behind it.
+    device holds up all that is behind it. So does a step that a guard has yet to hear of, or that
+    is to be rolled back.
     """
 
     def __init__(self, timers: Timers, device: Device, queue_size: int, writes: bool) -> None:
@@ -58,6 +65,8 @@ class Dispatcher:
         self._thread = get_ident()
         self._outbox: deque[tuple[Route, object, int]] = deque()
         """Each event with its writers, and its bytes if it is large."""
+        self.unheard: deque[tuple[Route, Any]] = deque()
+        """The `IterEnd`s that the guards are still to get."""
         self._holds = 0
         self._still_to_close: Route = ()
         self.send_waiting: Callable[[Waiting], Answers] = lambda event: []
@@ -80,7 +89,7 @@ class Dispatcher:
             self._latest = event
             if async_handlers and self.writes:
                 self._outbox.append((async_handlers, event, 0))
-        elif type(event) is Deferred and event.place is not None:  # What handlers have logged.
+        elif type(event) is Deferred and event.place is not None:  # A `Logged` or a `Changed`.
             if async_handlers and self.writes:
                 self._outbox.insert(event.place, (async_handlers, event, event.nbytes))
             return []
@@ -130,7 +139,7 @@ class Dispatcher:
         async def complete() -> object:
             return logged_event(step, epoch, during, cast(dict[str, object], await on_host.event()))
 
-        self.send_logged(Deferred(complete, place, size_in_bytes(values)))
+        self.send_logged(Deferred(complete, place, size_in_bytes(values), step))
 
     def _copy(self, event: object) -> Deferred:
         """A user's event as it is now: the step may reuse its tensors and lists."""
@@ -146,13 +155,38 @@ class Dispatcher:
     def release(self) -> None:
         """Pass the writers every event that is ready."""
         outbox = self._outbox
+        doubtful = self._first_in_doubt() if self.unheard or self.commands.rollbacks else None
         while outbox and not self._holds:
             handlers, event, nbytes = outbox[0]
+            if doubtful and _step_of(event) >= doubtful:
+                return
             usual = type(event) is IterEnd and type(event.metrics) is Frozen
             if not (usual or _is_ready(event)):
                 return
             outbox.popleft()
             self._queue(event, handlers, nbytes, True)
+
+    def _first_in_doubt(self) -> float:
+        """Let the guards hear what has arrived. Returns the first step to keep from writers."""
+        commands, unheard = self.commands, self.unheard
+        while unheard and unheard[0][1].ready and not self._holds:
+            guards, event = unheard.popleft()
+            # Once a step is bad, the later ones say nothing about their own batches.
+            for subscriber, handler in () if commands.rollbacks or self._is_unsaved() else guards:
+                mark = self._timers.mark()
+                commands.add(subscriber, handler(event))
+                self._timers.charge(subscriber.timer, mark)
+        waiting = unheard[0][1].step if unheard else math.inf
+        return min([waiting, *(each.first for each in commands.rollbacks)])
+
+    def _is_unsaved(self) -> bool:
+        return self.commands.stop is not None and not self.commands.stop.save
+
+    def discard_held(self) -> None:
+        """Drop the events of the steps that are rolled back."""
+        kept = [each for each in self._outbox if getattr(each[1], "step", 0) is None]
+        self._outbox = deque(kept)
+        self.unheard.clear()
 
     def in_turn(self, later: Later) -> None:
         """Act once the writers have been given all events so far, and before they get any more."""
@@ -161,7 +195,7 @@ class Dispatcher:
 
     def _queue(self, event: object, handlers: Route, nbytes: int, wait: bool) -> None:
         if type(event) is Later:
-            return event.action()
+            return None if self._is_unsaved() else event.action()
         full: tuple[Worker, ...] = ()
         for subscriber, handler in handlers:
             worker = self.pool.workers.get(subscriber) or self.pool.worker(subscriber)

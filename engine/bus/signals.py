@@ -40,6 +40,9 @@ class EventSignal(Signal):
         # Sorted when a receiver comes or goes, not for each event as blinker would.
         self.sync_handlers: Route = ()
         self.async_handlers: Route = ()
+        self._prompt: Route = ()
+        self._guards: Route = ()
+        """The `def` handlers in two parts: guards hear of a step once its metrics have arrived."""
         self.owners: dict[object, Subscriber] = {}
         """The subscriber behind each key of `receivers`."""
 
@@ -57,7 +60,9 @@ class EventSignal(Signal):
         if self.is_muted:
             return []
         if dispatcher := self._bus.dispatcher:
-            return dispatcher.deliver(event, self.sync_handlers, self.async_handlers)
+            if self._guards:
+                dispatcher.unheard.append((self._guards, event))
+            return dispatcher.deliver(event, self._prompt, self.async_handlers)
         route = list(self.sync_handlers)
         for subscriber, handler in self.async_handlers:
             if _async_wrapper is None:
@@ -102,6 +107,9 @@ class EventSignal(Signal):
         route: list[Any] = [(owner, self.receivers[key]) for key, owner in self.owners.items()]
         self.sync_handlers = tuple(pair for pair in route if not is_async(pair[1]))
         self.async_handlers = tuple(pair for pair in route if is_async(pair[1]))
+        steps = self.kind is events.IterEnd
+        self._guards = tuple(p for p in self.sync_handlers if steps and p[0].rollback_reach)
+        self._prompt = tuple(pair for pair in self.sync_handlers if pair not in self._guards)
 
 
 class Bus:
@@ -119,6 +127,7 @@ class Bus:
         self.val_end = self.signal(events.ValEnd)
         self.epoch_end = self.signal(events.EpochEnd)
         self.logged = self.signal(events.Logged)
+        self.changed = self.signal(events.Changed)
         self.snapshot = self.signal(events.Snapshot)
         self.waiting = self.signal(events.Waiting)
         self.run_end = self.signal(events.RunEnd)

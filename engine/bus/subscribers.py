@@ -36,6 +36,8 @@ class Keeper(Protocol):
 
     def state_of_owner(self) -> object: ...
 
+    def load_state_of_owner(self, state: Any, /) -> None: ...
+
 
 def keeper_of(target: object) -> Keeper | None:
     keeper = getattr(target, "_keeper", None)
@@ -67,6 +69,12 @@ class Subscriber:
         hold it. `_fork_safe`: it holds no lock that a loader worker could need.
         """
         return getattr(self.target, trait, None) is True
+
+    @property
+    def rollback_reach(self) -> int:
+        """Above 0 for a guard."""
+        reach = getattr(self.target, "rollback_reach", 0)
+        return reach if type(reach) is int else 0
 
     @property
     def keeper(self) -> Keeper | None:
@@ -177,6 +185,8 @@ def check_handler(handler: Handler, kind: type, label: str) -> None:
         raise TypeError(f"{label} must be `async def`: snapshots are completed in the background")
     if kind is events.Logged and not is_async(handler):
         raise TypeError(f"{label} must be `async def`: logged values reach the host later")
+    if kind is events.Changed and not is_async(handler):
+        raise TypeError(f"{label} must be `async def`: a change is told once it is on disk")
     if kind is events.Closed and is_async(handler):
         raise TypeError(f"{label} must be a plain `def`: the background has ended by then")
     if kind is events.Waiting and is_async(handler):

@@ -40,6 +40,8 @@ class Deferred:
     place: int | None = None
     """Where in the outbox it is to go, if it is to overtake an event."""
     nbytes: int = 0
+    step: int | None = 0
+    """The step that it tells of, if that is known. None for one that no roll-back undoes."""
 
 
 @dataclass

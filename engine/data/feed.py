@@ -1,7 +1,7 @@
 """Hands the loop its batches, and knows the place in the data. For the training thread."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, cast
 
 from engine import schema
@@ -19,6 +19,10 @@ from engine.runtime.collectives import Collectives
 from engine.runtime.device import Device
 
 _REMEDY = "If it has state of its own, give it state_dict and load_state_dict methods"
+NO_GOING_BACK = (
+    "A roll-back reads the data again, and a generator can be read only once. Pass a DataLoader, "
+    "a list, or an object whose __iter__ starts afresh."
+)
 
 
 def require_iterable(name: str, data: Any) -> None:
@@ -60,6 +64,14 @@ class Feed(Batches):
         self._prefetch(Passes(are_epochs=True, last=last_epoch))
         for feed in self._evals.values():
             feed.prefetch()
+
+    def restart(self) -> None:
+        if isinstance(self._source.data, Iterator):
+            raise ValueError(NO_GOING_BACK)
+        super().restart()
+        self._epoch = self._opening = self._look = self._generators = self._bookmark = None
+        for feed in self._evals.values():
+            feed.restart()
 
     def _any_prefetches(self) -> bool:
         return any(feed.prefetches for feed in (self, *self._evals.values()))

@@ -27,7 +27,7 @@ class Batches:
 
     def __init__(self, data: Any, device: Device, ranks: Collectives, limit: int | None) -> None:
         self._source = _source_for(data, device, ranks.rank)
-        self.prefetches = False
+        self._prefetched: Passes | None = None
         self._device, self._ranks = device, ranks
         self._limit = limit
         """In a dry run, the number of batches after which a pass is cut short."""
@@ -44,7 +44,19 @@ class Batches:
     def _prefetch(self, passes: Passes) -> None:
         if can_prefetch(data := self._source.data):
             self._source = PrefetchSource(data, self._device, self._ranks.rank, passes)
-            self.prefetches = True
+            self._prefetched = passes
+
+    @property
+    def prefetches(self) -> bool:
+        return self._prefetched is not None
+
+    def restart(self) -> None:
+        """Let go of the pass in hand and of any workers, so that a saved place can be loaded."""
+        self._source.close()
+        self._source = _source_for(self._source.data, self._device, self._ranks.rank)
+        self.taken, self.is_padding = 0, False
+        if self._prefetched:
+            self._prefetch(self._prefetched)
 
     def _measure(self) -> None:
         lengths = self._ranks.gather(_length(self._source.data))

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from engine.bus.subscribers import Subscriber
 from engine.commands import ScaleLR
+from engine.optim.steering import Steering
 from engine.runtime.device import detached_scalar
 
 
@@ -26,6 +27,7 @@ class LearningRates:
         self._optimizers = dict(optimizers)
         self._factors: dict[str, dict[Subscriber, float]] = {}
         """For each scaled optimizer, the latest factor of each subscriber."""
+        self.steering = Steering(optimizers.values())
         self._started = False
         self._lone: dict[Subscriber, float] | None = None
         """The factors, while one subscriber scales the only optimizer."""
@@ -40,7 +42,7 @@ class LearningRates:
     def load_state_dict(
         self, state: Mapping[str, Mapping[str, float]], subscribers: Iterable[Subscriber]
     ) -> None:
-        self._lone = None
+        self._lone, self._started = None, False
         attached = {subscriber.label: subscriber for subscriber in subscribers}
         self._factors = {
             name: {attached[label]: value for label, value in factors.items() if label in attached}
@@ -174,7 +176,7 @@ class LearningRates:
         """Each group's rate: `lr`, with the optimizer's name and group's index where needed."""
         groups: Any = () if self._only is None else self._only.param_groups
         if len(groups) == 1 and type(rate := groups[0].get("lr")) is float:  # The usual case.
-            return {"lr": rate}
+            return {"lr": rate * self.steering.factor}
         rates = {}
         for name, optimizer in self._optimizers.items():
             key = "lr" if len(self._optimizers) == 1 else f"lr/{name}"
@@ -189,7 +191,8 @@ class LearningRates:
                     else:
                         rate = group["scaled_lr"] if "scaled_lr" in group else detached_scalar(rate)
                 rates[key if len(groups) == 1 else f"{key}/{index}"] = rate
-        return rates
+        factor = self.steering.factor
+        return rates if factor == 1 else {key: rate * factor for key, rate in rates.items()}
 
 
 def _warn_of_namesakes(new: Subscriber, scalers: Iterable[Subscriber]) -> None:

@@ -7,7 +7,7 @@ Otherwise the rest have gone on, and all meet at the next boundary.
 
 from dataclasses import dataclass
 
-from engine.commands import Stop, merge_stops
+from engine.commands import Change, Stop, merge_stops
 from engine.metrics.buffer import MetricBuffer
 from engine.metrics.shared import SharedMetrics
 from engine.runtime.collectives import Collectives
@@ -22,6 +22,7 @@ class Wishes:
     failure: str | None = None
     """What went wrong first, on any rank."""
     unsavable: bool = False
+    changes: tuple[Change, ...] = ()
 
 
 def agree(
@@ -37,10 +38,12 @@ def agree(
     met = ranks.vote(called or pause or own != Wishes(), metrics.transfer_due())
     everyone = ranks.gather(own) if met else []
     timers.charge("ranks", mark)
+    changes = [change for each in everyone for change in each.changes]
     return Wishes(
         save=any(each.save for each in everyone),
         stop=merge_stops(*(each.stop for each in everyone)),
         validate=frozenset[str]().union(*(each.validate for each in everyone)),
         failure=next((each.failure for each in everyone if each.failure), None),
         unsavable=any(each.unsavable for each in everyone),
+        changes=tuple(x for n, x in enumerate(changes) if x not in changes[:n]),
     )

@@ -16,8 +16,10 @@ from engine.optim.learning_rates import LearningRates
 from engine.run.checkpointing import Checkpointer
 from engine.run.config import EngineConfig, FitConfig
 from engine.run.evaluation import Evaluator
+from engine.run.journal import Journal
 from engine.run.lifecycle import Run
 from engine.run.loop import TrainLoop
+from engine.run.rollback import Rollbacks
 from engine.run.updater import Updater
 from engine.run.validation_plan import ValidationPlan
 from engine.runtime.collectives import Collectives
@@ -68,9 +70,9 @@ def build_run(
         plain_step=isinstance(config.step, Backprop),
         spare_bytes=config.spare_mb * 1e6,
     )
-    checkpointer = Checkpointer(
-        state, bus, position, feed, metrics, rates, snapshots, ranks, timers, device.where, saves
-    )
+    journal = Journal(bus, dispatcher, ranks, writes)
+    parts = position, feed, metrics, rates, snapshots, journal
+    checkpointer = Checkpointer(state, bus, *parts, ranks, timers, device.where, saves)
     cadences = dict.fromkeys(fit.evals, Every(epochs=1)) if small else fit.cadences
     loop = TrainLoop(
         position=position,
@@ -86,6 +88,7 @@ def build_run(
         metrics=metrics,
         rates=rates,
         checkpointer=checkpointer,
+        journal=journal,
         ranks=ranks,
         timers=timers,
     )
@@ -102,6 +105,10 @@ def build_run(
         timers=timers,
         feeds=[feed, *evaluator.feeds.values()],
         snapshots=snapshots,
+        journal=journal,
+        rollbacks=Rollbacks(position, bus, dispatcher, checkpointer, journal, ranks, timers),
+        fit=fit,
+        writes=writes,
     )
 
 
@@ -123,6 +130,7 @@ def _start_event(
         outputs=tuple(sorted(outputs)),
         writes=writes,
         device=device,
+        rollback_reach=max((known.rollback_reach for known in by_label), default=0),
         config=Frozen(
             item for each in offered if isinstance(each, Mapping) for item in each.items()
         ),

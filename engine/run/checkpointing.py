@@ -1,7 +1,7 @@
 """Saving and restoring the parts of a run as a whole. For the training thread."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -16,16 +16,18 @@ from engine.errors import warn_inexact
 from engine.metrics.buffer import MetricBuffer
 from engine.metrics.values import Sums
 from engine.optim.learning_rates import LearningRates
+from engine.run.journal import Journal
 from engine.runtime import rng
 from engine.runtime.checksums import digest
 from engine.runtime.collectives import Collectives
 from engine.runtime.timers import Timers
 from engine.state import compatibility
 from engine.state.copying import Copy, savable
-from engine.state.optimizers import owned
+from engine.state.modules import undo_of_lazy
 from engine.state.param_changes import ParamChanges
 from engine.state.read_back import first_differences
 from engine.state.registry import State
+from engine.state.settings import Settings
 from engine.state.snapshot import Snapshots
 from engine.state.subscriber_states import stateful_subscribers
 
@@ -45,6 +47,7 @@ class Checkpointer:
     metrics: MetricBuffer
     rates: LearningRates
     snapshots: Snapshots
+    journal: Journal
     ranks: Collectives
     timers: Timers
     device: torch.device
@@ -58,9 +61,13 @@ class Checkpointer:
     def __post_init__(self) -> None:
         state = self.state
         self._param_changes = ParamChanges(list(state.named_tensors().values()), state.optimizers)
-        self._first_rates, self._settings = self.rates.initial(), state.settings
+        self._first_rates, self.undo_lazy = (
+            self.rates.initial(),
+            undo_of_lazy(state.modules.values()),
+        )
         subscribers = {label: each.target for label, each in stateful_subscribers(self.bus).items()}
-        self._schedulers = compatibility.SchedulerSettings({**subscribers, **state.parts})
+        self.settings = Settings(state, {**subscribers, **state.parts})
+        self.unapplied: list[schema.Edit] = []
         self._built_in_eval = state.modes.in_eval()
         self._clips_by_group = False
 
@@ -84,7 +91,7 @@ class Checkpointer:
             return
         if self.snapshots.needs_all_metrics():
             self.metrics.flush()
-        later, position = Later(), copy.copy(self.position)
+        later, position = Later(self.position.step), copy.copy(self.position)
 
         def add_metrics() -> None:
             position.epoch_means = self.position.epoch_means
@@ -123,14 +130,16 @@ class Checkpointer:
             "sums": self.metrics.epoch.sums,
             "factors": self.rates.state_dict(),
             "tuning": self._param_changes.state_dict(),
-            "setup": self._setup(),
-            "settings": self._settings,
+            "setup": {**self._setup(), schema.STARTING_RATE: self._first_rates},
+            "settings": self.settings.of_groups,
             "ranks": self.ranks.gather(own),
             "layout": layout,
-            "schedulers": self._schedulers.state_dict(),
+            "schedulers": self.settings.of_schedulers(),
             "built_in_eval": self._built_in_eval,
             "clips_by_group": self._clips_by_group,
         }
+        if done := self.journal.state_dict():
+            loop["journal"] = done
         return {
             "format": schema.FORMAT,
             "step": position.step,
@@ -162,27 +171,81 @@ class Checkpointer:
         return {
             schema.RANKS: self.ranks.world,
             schema.DEVICE: self.device.type,
-            schema.STARTING_RATE: self._first_rates,
             schema.ACCUMULATE: self.state.accumulate,
             **self.feed.describe(),
         }
 
-    def restore(self, saved: schema.Contents | None) -> None:
+    def restore(self, saved: schema.Contents | None, apply_changes: bool = False) -> None:
         """Load all but the place in the data and the random streams. None starts afresh."""
+        self._require_one_step(saved)
+        if saved is None:
+            self.state.modes.start_training()
+            return self._set_clipping()
+        saved, state = self._for_this_rank(saved), self.state
+        new = [name for name in state.parts if name not in saved["state"]]
+        if new:
+            then = list(state.named_tensors(without=new).values())
+            tuning = self._param_changes.renumbered(saved["loop"]["tuning"], then)
+            saved = {**saved, "loop": {**saved["loop"], "tuning": tuning}}
+        planned = self.journal.planned_state()
+        may_be_new = new if apply_changes else planned
+        compatibility.require_fit(saved, state, self._param_changes, may_be_new)
+        self._param_changes.load_state_dict(saved["loop"]["tuning"])
+        regrouped = state.arrange(compatibility.layout_of(saved))
+        self.settings.load(saved)
+        self.unapplied = self.settings.edits(saved, self.journal.planned_edits())
+        if apply_changes:
+            self._plan_changes(saved, [name for name in new if name not in planned])
+        first = saved["loop"].get("built_in_eval", self._built_in_eval)
+        switched = state.modes.edited(first, saved.get("modes"))
+        self._warn_of_differences(saved, regrouped, list(switched))
+        self._load(saved, switched.values())
+
+    def _require_one_step(self, saved: schema.Contents | None) -> None:
         steps = self.ranks.gather(saved["step"] if saved else None)
         if len(set(steps)) > 1:
             raise ValueError(
                 f"The ranks resume from different steps: {steps}. They must all see one folder."
             )
-        if saved is None:
-            self.state.modes.start_training()
-        else:
-            self._saved = saved = self._for_this_rank(saved)
-            compatibility.require_fit(saved, self.state, self._param_changes)
-            self._load(saved)
-            self.saved_step = saved["step"]
+
+    def _set_clipping(self) -> None:
         for backprop in self.state.backprops:
             backprop._apply.in_model_order = not self._clips_by_group
+
+    def _plan_changes(self, saved: schema.Contents, new: list[str]) -> None:
+        """The loop carries them out at its first boundary, as it does when they are repeated."""
+        edits, self.unapplied = self.unapplied, []
+        words = [self.settings.words_for(edit, applied=True) for edit in edits]
+        if words := words + [f"{name!r} is new in state" for name in new]:
+            details = {"edits": edits, "new": new}
+            self.journal.add(saved["step"], saved["epoch"], "settings", "; ".join(words), details)
+
+    def _warn_of_differences(
+        self, saved: schema.Contents, regrouped: list[str], switched: list[str]
+    ) -> None:
+        setup, before = self._setup(), saved["loop"]["setup"]
+        self._unchanged = {key: before.get(key, now) == now for key, now in setup.items()}
+        found = [f"{name} had other groups, and those hold" for name in regrouped]
+        found += compatibility.differences(saved, self.state, stateful_subscribers(self.bus), setup)
+        found += [f"{name} is built in another mode, which holds" for name in switched[:1]]
+        found += [self.settings.words_for(edit, applied=False) for edit in self.unapplied]
+        remedy = " For the script's values, pass fit(..., apply_changes=True)."
+        if found:
+            warn_inexact("; ".join(dict.fromkeys(found)) + "." + remedy * bool(self.unapplied))
+
+    def go_back(self, saved: schema.Contents) -> None:
+        """`restore` in the middle of a run, to one of its own checkpoints."""
+        self._require_one_step(saved)
+        saved = self._for_this_rank(saved)
+        self.feed.restart()
+        self.undo_lazy()
+        self._param_changes.undo()
+        compatibility.require_fit(saved, self.state, self._param_changes, may_be_new=())
+        self._param_changes.load_state_dict(saved["loop"]["tuning"])
+        self.state.arrange(compatibility.layout_of(saved))
+        self.settings.load(saved)
+        self._unchanged = dict.fromkeys(self._setup(), True)
+        self._load(saved)
 
     def _for_this_rank(self, saved: schema.Contents) -> schema.Contents:
         saved = cast(schema.Contents, arrays.decode(saved))
@@ -193,42 +256,26 @@ class Checkpointer:
         loop = {**loop, "layout": {**loop["layout"], "replaced": own["replaced"]}}
         return {**saved, "state": saved["state"] | own["state"], "loop": loop}
 
-    def _load(self, saved: schema.Contents) -> None:
-        state, loop, layout = self.state, saved["loop"], compatibility.layout_of(saved)
-        stateful = stateful_subscribers(self.bus)
-        self._param_changes.load_state_dict(loop["tuning"])
-        edits = [f"{name} had other groups, and those hold" for name in state.arrange(layout)]
-        self._first_rates = self.rates.initial()  # The groups may be in another order now.
-        setup = self._setup()
-        self._unchanged = {key: loop["setup"].get(key, now) == now for key, now in setup.items()}
-        edits += compatibility.edits(saved, state, stateful, setup)
-        edits += self._schedulers.resume(loop.get("schedulers", {}))
-        first = loop.get("built_in_eval", self._built_in_eval)
-        switched = state.modes.edited(first, saved.get("modes"))
-        edits += [f"{name} is built in another mode, which holds" for name in list(switched)[:1]]
-        if edits:
-            warn_inexact("; ".join(dict.fromkeys(edits)) + ".")
-
+    def _load(
+        self, saved: schema.Contents, switched: Iterable[tuple[torch.nn.Module, bool]] = ()
+    ) -> None:
+        state, loop = self.state, saved["loop"]
         state.modes.start_training()
         state.modes.set(saved.get("modes", {}))
-        state.load_state_dict(saved["state"], layout)
-        for module, training in switched.values():
+        state.load_state_dict(saved["state"], compatibility.layout_of(saved))
+        for module, training in switched:
             module.train(training)
-        kept = {k: v.target for k, v in stateful.items() if k in saved["subscribers"]}
-        self._load_subscribers(kept, saved["subscribers"])
+        kept = self.snapshots.subscribers.load(saved["subscribers"])
         loaded = {label: target.state_dict() for label, target in kept.items()}
         self._not_as_saved = first_differences(loaded, saved["subscribers"])
-
-        vars(self.position).update(copy.deepcopy(loop["position"]))
+        vars(self.position).update(vars(schema.Position()), **copy.deepcopy(loop["position"]))
         self.metrics.epoch = Sums(copy.deepcopy(loop["sums"]))
         self.rates.load_state_dict(loop["factors"], self.bus.subscribers)
-        self._first_rates, self._settings = loop["setup"][schema.STARTING_RATE], loop["settings"]
-        self._built_in_eval, self._clips_by_group = first, loop.get("clips_by_group", True)
-
-    @staticmethod
-    def _load_subscribers(targets: Mapping[str, Any], states: Mapping[str, object]) -> None:
-        for label, target in targets.items():
-            target.load_state_dict(copy.deepcopy(owned(states[label])))
+        self._first_rates = loop["setup"][schema.STARTING_RATE]
+        self._built_in_eval = self._built_in_eval | loop.get("built_in_eval", {})
+        self._clips_by_group = loop.get("clips_by_group", True)
+        self._saved, self.saved_step = saved, saved["step"]
+        self._set_clipping()
 
     def restore_data_and_rng(self) -> None:
         """The random streams come last, since finding the place in the data draws from them."""
@@ -274,7 +321,7 @@ class Checkpointer:
         layout = compatibility.layout_of(saved)
         self.state.load_state_dict({name: saved["state"][name] for name in moved}, layout)
         others = first_differences({k: each.state_dict() for k, each in deciders.items()}, before)
-        self._load_subscribers({k: deciders[k] for k in others}, arrays.decode(before))
+        self.snapshots.subscribers.load({label: arrays.decode(before[label]) for label in others})
         if moved or others:
             warn_inexact(
                 f"replaying the epoch's data changed {' and '.join([*moved, *others])}. That is "

@@ -32,6 +32,8 @@ class FitConfig:
     prefetch: bool = False
     eval_first: bool = False
     whole_epochs: bool = False
+    reopen: bool = False
+    apply_changes: bool = False
 
     def __post_init__(self) -> None:
         require_iterable("The training data", self.data)

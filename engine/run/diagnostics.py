@@ -2,12 +2,15 @@
 
 import os
 import warnings
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from engine.bus.subscribers import Subscriber
 from engine.data.draws import is_endless
+from engine.data.feed import NO_GOING_BACK
 from engine.errors import warn_inexact
 from engine.events import RunStart
 from engine.metrics.values import Mean, named
@@ -49,6 +52,15 @@ def warn_of_plan(start: RunStart, fit: FitConfig, state: State, saves: bool, ran
         )
     for message in found:
         warnings.warn(message, stacklevel=3)
+
+
+def check_guards(subscribers: Collection[Subscriber], data: object) -> None:
+    """Refuse now a roll-back that could not be made later."""
+    guard = next((each.label for each in subscribers if each.rollback_reach), None)
+    if guard and not any(hasattr(each.target, "checkpoint_before") for each in subscribers):
+        raise ValueError(f"{guard} goes back to a checkpoint. Attach a RunFolder or Checkpoints.")
+    if guard and isinstance(data, Iterator):
+        raise ValueError(NO_GOING_BACK)
 
 
 def warn_of_rnn_dropout(state: State) -> None:

@@ -11,7 +11,6 @@ from engine.run.config import EngineConfig, FitConfig
 from engine.run.diagnostics import NAME_THEM
 from engine.run.result import Result
 from engine.schema import Contents
-from engine.state.modules import staying_lazy
 
 DRY_STEPS = 2
 DRY_EVAL_BATCHES = 2
@@ -30,13 +29,14 @@ def run_dry(config: EngineConfig, fit: FitConfig) -> Result:
     kept = [(parameter, parameter.requires_grad, parameter.grad) for parameter in parameters]
     groups = [(optimizer, len(optimizer.param_groups)) for optimizer in state.optimizers.values()]
     try:
-        with state.modes.kept(), staying_lazy(state.modules.values()):
+        with state.modes.kept():
             for parameter in parameters:
                 parameter.grad = None
             result = run.execute(None)
             saved = through_a_file(run.checkpointer.capture())
             build_run(config, fit, writes=False).checkpointer.restore(saved)
     finally:
+        run.checkpointer.undo_lazy()
         for parameter, requires_grad, gradient in kept:
             parameter.requires_grad, parameter.grad = requires_grad, gradient
         for optimizer, count in groups:

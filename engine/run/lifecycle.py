@@ -15,9 +15,12 @@ from engine.events import Closed, Frozen, RunEnd, RunStart
 from engine.metrics.buffer import MetricBuffer
 from engine.optim.learning_rates import LearningRates
 from engine.run.checkpointing import Checkpointer
+from engine.run.config import FitConfig
 from engine.run.diagnostics import first_nan, warn_of_rnn_dropout
+from engine.run.journal import Journal
 from engine.run.loop import TrainLoop, stop_for
 from engine.run.result import Result, bests_of
+from engine.run.rollback import Rollbacks
 from engine.runtime import platform
 from engine.runtime.channel import RankError
 from engine.runtime.collectives import Collectives
@@ -43,13 +46,16 @@ class Run:
     timers: Timers
     feeds: list[Batches]
     snapshots: Snapshots
+    journal: Journal
+    rollbacks: Rollbacks
+    fit: FitConfig
+    writes: bool
+    """False, on every rank, in a run that is only a trial."""
 
     def execute(self, saved: Contents | None, saved_at: Path | None = None) -> Result:
         resumed, where = saved is not None, self.checkpointer.device
         with using(where), self.ranks.failing_together():
-            self.checkpointer.restore(saved)
-            if resumed:
-                warn_of_rnn_dropout(self.checkpointer.state)
+            saved_at = self._restore(saved, saved_at)
         del saved  # It is as large as the state.
         errors, started, ruined = self.dispatcher.pool.errors, False, None
         with using(where), self.bus.running(self.dispatcher), platform.deferring_dead_workers():
@@ -57,9 +63,7 @@ class Run:
                 with self.metrics.running():
                     self._send_start(resumed, saved_at)
                     started = True
-                    self.dispatcher.release()
-                    stop = self.loop.run()
-                    self.metrics.flush()
+                    stop = self._train()
                     if ruined := first_nan(self.checkpointer.state, self.ranks):
                         stop = _diverged(stop, ruined)
             except BaseException as error:
@@ -73,6 +77,43 @@ class Run:
         self.ranks.close(next(failures, None))  # Rank 0's files are whole before any rank goes on.
         raise_first(errors)
         return result
+
+    def _restore(self, saved: Contents | None, saved_at: Path | None) -> Path | None:
+        """Returns the path of the checkpoint that was loaded."""
+        position, journal = self.position, self.journal
+        if saved is None:
+            self.checkpointer.restore(None)
+            return None
+        journal.open(saved, saved_at)
+        saved, saved_at = self.rollbacks.resume_point(saved, saved_at)
+        self.checkpointer.restore(saved, self.fit.apply_changes)
+        warn_of_rnn_dropout(self.checkpointer.state)
+        reopened = any(x.kind == "reopen" and x.step == position.step for x in journal.pending)
+        if position.final_reason is not None and self.fit.reopen and not reopened:
+            words = f"reopened after: {position.final_reason}"
+            journal.add(position.step, position.epoch, "reopen", words, {})
+        if reopened or self.fit.reopen:
+            position.final_reason = None
+        # What a script has changed is saved at once, so that no roll-back need undo it.
+        self.dispatcher.commands.save = bool(journal.unannounced)
+        return saved_at
+
+    def _train(self) -> Stop:
+        """Run the loop, and again after each roll-back."""
+        began_at, commands = self.position.step, self.dispatcher.commands
+        while True:
+            self.dispatcher.release()
+            self.journal.write()
+            self.journal.announce()
+            self.rates.steering.set(self.journal.factor())
+            stop = self.loop.run()
+            self.metrics.flush()  # The guards hear of the last steps only now.
+            if not (wanted := self.rollbacks.wanted()):
+                return commands.stop if commands.stop and not commands.stop.save else stop
+            if not self.writes:
+                return Stop(f"step {wanted[-1].first} would be rolled back")
+            saved_at = self.rollbacks.carry_out(wanted, began_at)
+            self._send_start(True, saved_at, rolled_back=True)
 
     def _end_early(self, error: BaseException) -> None:
         """Tell the other ranks, and save the last whole step if that would resume exactly."""
@@ -106,14 +147,25 @@ class Run:
                 self.dispatcher.abandon()
         self._note_failure(error)
 
-    def _send_start(self, resumed: bool, saved_at: Path | None) -> None:
+    def _send_start(self, resumed: bool, saved_at: Path | None, rolled_back: bool = False) -> None:
         """No rank goes on, and no writer touches a file, until every rank has accepted the run."""
         step, epoch, commands = self.position.step, self.position.epoch, self.dispatcher.commands
-        start = replace(self.start, step=step, epoch=epoch, time=time())
+        start = replace(
+            self.start,
+            step=step,
+            epoch=epoch,
+            time=time(),
+            resumed=resumed,
+            resumed_from=saved_at,
+            rolled_back=rolled_back,
+            journal=tuple(self.journal.entries),
+            pending=tuple(self.journal.pending),
+            unapplied=tuple(self.checkpointer.unapplied),
+        )
         for subscriber in self.bus.subscribers:
             subscriber.has_run = True
         with self.dispatcher.holding():
-            self.bus.run_start.send(replace(start, resumed=resumed, resumed_from=saved_at))
+            self.bus.run_start.send(start)
             self.rates.apply(commands.scales)
             commands.stop = merge_stops(*self.ranks.gather(commands.stop))
 
@@ -129,6 +181,11 @@ class Run:
 
     def _send_end(self, stop: Stop, started: bool, failed: bool, ruined: str | None) -> Result:
         step, epoch, metrics = self.position.step, self.position.epoch, self.latest_metrics()
+        self.rates.steering.set(1.0)
+        saved = self.checkpointer.saved_step == step and stop.save
+        if self.dispatcher.commands.rollbacks:  # The run has failed before it could go back.
+            self.dispatcher.discard_held()
+            saved = False
         try:
             for feed in self.feeds:
                 feed.close()
@@ -137,9 +194,7 @@ class Run:
         if started:
             waits = Frozen(self.timers.longest_first())
             end = RunEnd(step, epoch, stop.reason, stop.final, failed, Frozen(metrics), waits)
-            self.bus.run_end.send(
-                replace(end, saved=self.checkpointer.saved_step == step, ruined=ruined)
-            )
+            self.bus.run_end.send(replace(end, saved=saved, ruined=ruined))
         self.bus.closed.send(Closed(step, epoch))
         self.dispatcher.drain()  # Those two signals may be muted, or their handlers may emit.
         self.snapshots.close()

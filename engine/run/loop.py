@@ -5,12 +5,13 @@ are carried out, and so the only place where a run is saved or stopped. After an
 `undo` goes back to one if it can.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from engine.bus.dispatch import Dispatcher
 from engine.bus.signals import Bus
-from engine.commands import Stop, commands_in, merge_stops
+from engine.commands import Change, Stop, commands_in, merge_stops
 from engine.data.feed import Feed
 from engine.events import EpochEnd, EpochStart, Frozen, IterEnd, ValBatch, ValEnd
 from engine.metrics.buffer import MetricBuffer
@@ -18,12 +19,16 @@ from engine.optim.learning_rates import LearningRates
 from engine.run.agreement import Wishes, agree
 from engine.run.checkpointing import Checkpointer
 from engine.run.evaluation import Evaluator
+from engine.run.journal import Journal
 from engine.run.updater import Updater
 from engine.run.validation_plan import ValidationPlan
 from engine.runtime.channel import RankError
 from engine.runtime.collectives import Collectives
 from engine.runtime.timers import Timers
 from engine.schema import Position
+
+ROLLING_BACK = Stop("rolling back", final=False, save=False)
+"""Ends this pass of the loop. The caller goes back to a checkpoint, and runs it again."""
 
 
 @dataclass
@@ -41,6 +46,7 @@ class TrainLoop:
     metrics: MetricBuffer
     rates: LearningRates
     checkpointer: Checkpointer
+    journal: Journal
     ranks: Collectives
     timers: Timers
     doing: Literal["opening", "updating", "validating", "voting"] | None = field(
@@ -77,7 +83,7 @@ class TrainLoop:
                 if position.data_ended and not position.validation_due:
                     self.end_epoch()
             stop = self.finish_boundary(pause)
-        return Stop(stop.reason, stop.final or self.finished())
+        return replace(stop, final=stop.final or self.finished())
 
     def start_epoch(self) -> None:
         position = self.position
@@ -96,17 +102,27 @@ class TrainLoop:
         position, rates = self.position, self.rates.current()
         if not self.feed.is_open:
             self._open_data()
+        if self.journal.drops and position.dropped < self.journal.drops[position.step + 1]:
+            return self._drop_step()
         self.doing = "updating"
         readings, position.data_ended = self.updater.update(position.step, position.epoch)
         self.doing = None
         if readings:
             position.step += 1
+            position.dropped = 0
             self._announce_step(self.metrics.record(position.step, position.epoch, readings, rates))
         if self.plan.splits:
             self.plan.after_step(position, bool(readings), self._at_an_end())
         if self.updater.failure:
             self.doing = "updating"
             raise self.updater.failure
+
+    def _drop_step(self) -> None:
+        """Pass over one step's batches, for a roll-back."""
+        position = self.position
+        any_batch, position.data_ended = self.updater.drop()
+        position.dropped += any_batch
+        self.plan.after_step(position, False, self._at_an_end())
 
     def _announce_step(self, event: IterEnd) -> None:
         try:
@@ -146,7 +162,7 @@ class TrainLoop:
         event = ValBatch(self.position.step, self.position.epoch, split, batch, batches)
         commands = commands_in([answer for _, answer in self.bus.val_batch.send(event)], "")
         stop = merge_stops(*(command for command in commands if isinstance(command, Stop)))
-        abandon = bool(self.dispatcher.pool.errors) or (
+        abandon = bool(self.dispatcher.pool.errors or self.dispatcher.commands.rollbacks) or (
             stop is not None and not self._can_wait(stop) and not stop.final
         )
         return not self.ranks.any_rank(abandon)[0]
@@ -164,14 +180,17 @@ class TrainLoop:
         self.bus.epoch_end.send(EpochEnd(position.step, position.epoch, scores))
 
     def finish_boundary(self, pause: bool = True, save_on_stop: bool = True) -> Stop | None:
-        """Carry out the commands given since the last boundary: rates, one snapshot, a stop.
+        """Carry out the commands given since the last boundary: rates, changes, a save, a stop.
 
         A writer's failure counts as a stop that is not final. `fit` raises it afterwards.
         """
         position, commands = self.position, self.dispatcher.commands
         self.rates.apply(commands.scales)
         save, stop, can_save = commands.save, commands.stop, True
-        if stop is not None and self._can_wait(stop):
+        changes: Sequence[Change] = commands.changes
+        if commands.rollbacks:
+            stop = ROLLING_BACK
+        elif stop is not None and self._can_wait(stop):
             stop = None
         if commands.save_when_free and not (self.whole_epochs and position.in_epoch):
             save = save or self.checkpointer.is_free()
@@ -180,10 +199,14 @@ class TrainLoop:
         if self.ranks.is_distributed:
             agreed = self._agree(save, stop, pause)
             save, stop, can_save = agreed.save, agreed.stop, not agreed.unsavable
+            changes = agreed.changes
         elif self.metrics.transfer_due():
             self.metrics.start_transfer()
-        if stop is not None and stop.final:
-            position.final_reason = stop.reason
+        if changes or self.journal.pending:
+            self._change_the_run(changes)
+        if stop is not None:
+            can_save &= stop.save
+            position.final_reason = stop.reason if stop.final and stop.save else None
         if stop is None and self.finished():
             stop = Stop("finished")
         if can_save and (save or (stop is not None and save_on_stop)):
@@ -191,13 +214,33 @@ class TrainLoop:
             self.checkpointer.save()  # This waits if the last checkpoint is still being written.
         return stop
 
+    def _change_the_run(self, new: Sequence[Change]) -> None:
+        """Put new changes in the journal, and carry out its entries that are due."""
+        step, epoch, journal = self.position.step, self.position.epoch, self.journal
+        for change in new:
+            if change.kind == "lr" and not self.rates.steering.is_possible:
+                why = "the rate cannot be changed, since Engine(state=...) names no torch optimizer"
+                journal.refuse(step, epoch, why, change.details)
+            else:
+                journal.add(step, epoch, change.kind, change.text, change.details)
+        if new:
+            self.dispatcher.commands.changes = []
+            journal.write()
+            journal.announce()
+        for entry in journal.take_due(step):
+            if entry.kind == "settings":
+                self.checkpointer.settings.apply(entry.details["edits"])
+                self.rates.apply([])
+            elif entry.kind == "lr":
+                self.rates.steering.set(journal.factor())
+
     def _can_wait(self, stop: Stop) -> bool:
         """Whether a stop is put off until the epoch's end."""
         return self.whole_epochs and self.position.in_epoch and not stop.final
 
     def _agree(self, save: bool, stop: Stop | None, pause: bool) -> Wishes:
         position, errors = self.position, self.dispatcher.pool.errors
-        own = Wishes(save, stop, self.plan.overdue)
+        own = Wishes(save, stop, self.plan.overdue, changes=tuple(self.dispatcher.commands.changes))
         if errors:
             own.stop = merge_stops(stop, stop_for(errors[0]))
             own.failure, own.unsavable = self.ranks.record(errors[0]), bool(self._unsavable())

@@ -84,6 +84,15 @@ class Updater:
             readings[-1] = joined(readings[-1], self._reported())
         return readings, ended
 
+    def drop(self) -> tuple[bool, bool]:
+        """Pass over one step's batches. Returns whether there were any, and if the data ended."""
+        for taken in range(self._state.accumulate):
+            if self._feed.next() is END:
+                return bool(taken), True
+            if self._feed.exhausted():
+                return True, True
+        return True, False
+
     def _reported(self) -> Reading:
         """With several `Backprop`s, each one's metrics begin with its name, like `d_grad_norm`."""
         reports, prefixes = self._context.reports, self._state.prefixes

@@ -28,5 +28,10 @@ class Timers:
         self._seconds[cause] += seconds
         self._charged += seconds
 
+    def move(self, cause: str, to: str, share: float) -> None:
+        seconds = self._seconds[cause] * share
+        self._seconds[cause] -= seconds
+        self._seconds[to] += seconds
+
     def longest_first(self) -> dict[str, float]:
         return dict(sorted(self._seconds.items(), key=lambda item: -item[1]))

@@ -1,8 +1,7 @@
 """Saving and loading one module, under names that no wrapper has changed."""
 
-import contextlib
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -144,9 +143,8 @@ def _renamed(state: Any, names: Mapping[str, str]) -> Any:
     return renamed
 
 
-@contextlib.contextmanager
-def staying_lazy(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Lazy modules that meet their first batch inside are afterwards as if they had not."""
+def undo_of_lazy(modules: Iterable[nn.Module]) -> Callable[[], None]:
+    """Returns what makes the modules that are lazy now as if they had never met a batch."""
     lazy = [m for module in modules for m in module.modules() if isinstance(m, LazyModuleMixin)]
     # Their hooks' handles refer to the very dicts that hold the hooks, so those are refilled.
     dicts = [d for m in lazy for d in (vars(m), *vars(m).values()) if isinstance(d, dict)]
@@ -154,9 +152,8 @@ def staying_lazy(modules: Iterable[nn.Module]) -> Iterator[None]:
     tensors = [t for m in lazy for t in (*m.parameters(), *m.buffers()) if is_lazy(t)]
     data = [each.data for each in tensors]
     classes = [(each, type(each)) for each in (*lazy, *tensors)]
-    try:
-        yield
-    finally:
+
+    def undo() -> None:
         for each, content in zip(dicts, contents, strict=True):
             each.clear()
             each.update(content)
@@ -164,3 +161,5 @@ def staying_lazy(modules: Iterable[nn.Module]) -> Iterator[None]:
             tensor.grad, tensor.data = None, empty
         for thing, kind in classes:
             thing.__class__ = kind
+
+    return undo

@@ -5,6 +5,7 @@ replaces the groups and rate tensors that wrappers, schedulers and compiled step
 """
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ Names = list[list[str]]
 
 _IMPLEMENTATION = {"decoupled_weight_decay", "fused", "foreach", "capturable", "differentiable"}
 """Settings that newer versions of torch have added, or that only choose a kernel."""
+_OF_CYCLES = {"max_lr", "min_lr", "max_momentum", "base_momentum"}
+"""Settings that `OneCycleLR` keeps in the groups."""
 
 
 def owned(saved: Any, leave_on_disk: bool = False) -> Any:
@@ -46,12 +49,21 @@ def owned(saved: Any, leave_on_disk: bool = False) -> Any:
 
 
 def settings_of(optimizer: Any) -> list[dict[str, str]]:
-    """Each group's momentum, weight decay and the like, as text. The rate is left out."""
+    """Each group's base rate, momentum, weight decay and the like, as text."""
     keys = {key for each in (optimizer, *_inside(optimizer)) for key in _defaults(each)} - {"lr"}
+    keys |= _OF_CYCLES
     return [
         {k: repr(v) for k, v in group.items() if k in keys and isinstance(v, int | float | tuple)}
+        | ({} if group.get("lr") is None else {"lr": repr(base_rate(group))})
         for group in optimizer.param_groups
     ]
+
+
+def base_rate(group: Mapping[str, Any]) -> float:
+    """A group's rate before any scheduler or factor. One that was set by hand since counts."""
+    rate = float(group["lr"])
+    still_scaled = math.isclose(rate, group.get("scaled_lr", math.nan), rel_tol=1e-6)
+    return float(group.get("initial_lr", group["base_lr"] if still_scaled else rate))
 
 
 def _defaults(optimizer: object) -> set[str]:

@@ -52,6 +52,24 @@ class ParamChanges:
             },
         }
 
+    def undo(self) -> None:
+        """Make the job as it was built, so that an earlier checkpoint can be loaded."""
+        for parameter, trained in zip(self._parameters, self._trained, strict=True):
+            parameter.requires_grad, parameter.grad = trained, None
+        for name, optimizer in self._optimizers.items():
+            del optimizer.param_groups[self._groups[name] :]
+
+    def renumbered(self, state: ParamChangesState, then: list[Tensor]) -> ParamChangesState:
+        """Saved changes, for a job that has more parameters now than the list `then`."""
+        now: dict[Any, int] = {old: self._places[id(each)] for old, each in enumerate(then)}
+        return {
+            "flags": {now[old]: flag for old, flag in state["flags"].items() if old in now},
+            "groups": {
+                name: {index: list(map(now.get, places)) for index, places in groups.items()}
+                for name, groups in state["groups"].items()
+            },
+        }
+
     def missing_groups(self, state: ParamChangesState, name: str) -> list[list[Tensor]]:
         """The groups that the run added to an optimizer, and that it does not have now."""
         have, known = len(self._optimizers[name].param_groups), range(len(self._parameters))

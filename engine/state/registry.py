@@ -1,7 +1,9 @@
 """The things named in `Engine(state=...)`: what each is, its device, and saving and loading it."""
 
+import contextlib
+import copy
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -59,12 +61,28 @@ class State:
         self.averages = {k: v for k, v in self.parts.items() if isinstance(v, WeightAverage)}
         self.modes = Modes(self.modules, self.optimizers, list(self.averages.values()))
         self.settings = {k: optimizers.settings_of(each) for k, each in self.optimizers.items()}
-        """Each optimizer's settings as it was built. A run may go on to change them."""
+        """Each optimizer's settings as the script gave them. A run may go on to change them."""
+        self._left_as = copy.deepcopy(self.settings)
         self._device = device
         self._find_loose_parameters()
         if device is not None:
             self._move(device)
         self._saved_modules = {name: SavedModule(each) for name, each in self.modules.items()}
+
+    @contextlib.contextmanager
+    def in_a_run(self) -> Iterator[None]:
+        """Around `fit`. A setting that changes between two fits is an edit by the script."""
+        for name, optimizer in self.optimizers.items():
+            live = optimizers.settings_of(optimizer)
+            for given, left, now in zip(
+                self.settings[name], self._left_as[name], live, strict=False
+            ):
+                cycled = ("betas", "momentum") if "max_momentum" in now else ()
+                given |= {k: v for k, v in now.items() if v != left.get(k) and k not in cycled}
+        try:
+            yield
+        finally:
+            self._left_as = {k: optimizers.settings_of(v) for k, v in self.optimizers.items()}
 
     def take_names_from(self, saved: Collection[str]) -> None:
         """Call a lone `Backprop`'s parts what a checkpoint calls them.
@@ -100,13 +118,14 @@ class State:
         groups = [group for each in self.optimizers.values() for group in each.param_groups]
         return [parameter for group in groups for parameter in group["params"]]
 
-    def named_tensors(self) -> dict[str, Tensor]:
+    def named_tensors(self, without: Collection[str] = ()) -> dict[str, Tensor]:
         """The modules' parameters, and then the tensors in the plain values."""
         found: dict[str, Tensor] = {}
-        for name, module in sorted(self.modules.items()):
+        for name in sorted(self.modules.keys() - without):
+            module = self.modules[name]
             found |= {f"{name}.{plain_key(module, k)}": p for k, p in module.named_parameters()}
-        for name, value in sorted(self.values.items()):
-            found |= tensors_by_path(value.value, name)
+        for name in sorted(self.values.keys() - without):
+            found |= tensors_by_path(self.values[name].value, name)
         return found
 
     def _find_loose_parameters(self) -> None:
@@ -199,7 +218,7 @@ class State:
     ) -> list[str]:
         """Why the saved state cannot be loaded, once the optimizers have the `added` groups."""
         self._find_loose_parameters()
-        found = [f"it has no state for {name!r}" for name in self.parts if name not in saved]
+        found: list[str] = []
         names = self.parameter_names(added)
         for name in (name for name in self.parts if name in saved):
             if name in self.modules:

@@ -84,7 +84,7 @@ class Snapshots:
         self._spare_bytes, self._bytes = spare_bytes, 0
         self._unsent: Later | None = None
         self._copier = Subscriber(None, "snapshot", label="snapshot")
-        self._subscribers = SubscriberStates(bus, pool, writers_run=not ranks.rank)
+        self.subscribers = SubscriberStates(bus, pool, writers_run=not ranks.rank)
         self._hooks: list[RemovableHandle] = []
         self._pending: tuple[threading.Event, Wait, list[Tensor]] | None = None
         modules = state.modules.values()
@@ -100,7 +100,7 @@ class Snapshots:
         Call it once the optimizers have state.
         """
         live = savable(self._state.state_dict_without_sync(), "state")
-        self._subscribers.check()
+        self.subscribers.check()
         if (self._ranks.rank and not self._sharded) or self._sets[-1].busy:
             return
         untied = {}
@@ -122,7 +122,7 @@ class Snapshots:
 
     def needs_all_metrics(self) -> bool:
         """Whether every step's metrics must have arrived before `take`."""
-        return self._unsent is not None or self._subscribers.need_all_events()
+        return self._unsent is not None or self.subscribers.need_all_events()
 
     def _free_buffers(self) -> Buffers:
         """If only the disk is behind, a second set of buffers spares the loop the wait."""
@@ -135,6 +135,15 @@ class Snapshots:
             self._sets.reverse()
         self._wait_for(self._sets[-1])
         return self._sets[-1].buffers
+
+    def settle(self) -> None:
+        """Wait until all that were sent are written, and the state may be overwritten."""
+        for used in self._sets:
+            self._wait_for(used)
+        self.before_update()
+
+    def forget_unsent(self) -> None:
+        self._unsent = None
 
     def _wait_for(self, used: BufferSet) -> None:
         busy, used.busy = used.busy, []
@@ -151,6 +160,8 @@ class Snapshots:
         signal = self._bus.snapshot
         if (self._ranks.rank and not self._sharded) or signal.is_muted or not signal.receivers:
             return
+        if self._unsent:  # The last one is held, since its step is to be rolled back.
+            return
         buffers = self._free_buffers()
         writers = [self._pool.worker(owner) for owner, _ in signal.async_handlers]
         if all(worker.has_ended() for worker in writers) and not self._sharded:
@@ -164,7 +175,7 @@ class Snapshots:
         contents = {"state": copy.take(live, "state")}
         if scored:
             contents["scored"] = copy.take(scored, "scored")
-        subscribers = self._subscribers.begin(copy)
+        subscribers = self.subscribers.begin(copy)
         if buffers.unpinned:  # The state has grown since `prepare`.
             self._on_copier(buffers.pin)
             self._wait_for(self._sets[-1])
@@ -190,7 +201,7 @@ class Snapshots:
     def _send(self, taken: Taken, head: Mapping[str, Any]) -> None:
         signal, busy, self._unsent = self._bus.snapshot, self._sets[-1].busy, None
         taken.contents = {**head, **taken.contents}
-        self._subscribers.take_turns(taken.subscribers)
+        self.subscribers.take_turns(taken.subscribers)
         for turn in taken.subscribers.turns:
             busy.append((turn.is_over, f"snapshot:waiting:{turn.owner.label}", turn.worker))
         event: Future[Snapshot] = Future()
@@ -258,7 +269,7 @@ class Snapshots:
             self._state.settle_scalers(contents["state"])
             not_finite = set(self._not_finite(contents["state"])) - self._never_finite
             ruined = min(not_finite, default=None)
-            self._subscribers.finish(subscribers)
+            self.subscribers.finish(subscribers)
             contents["subscribers"] = subscribers.states
             if subscribers.behind:
                 contents["behind"] = subscribers.behind

@@ -8,7 +8,9 @@ no files.
 
 import functools
 import logging
+from collections.abc import Mapping
 from concurrent.futures import Future, wait
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +21,7 @@ from engine.bus.subscribers import Subscriber, is_async, writes_files
 from engine.bus.workers import POLL_SECONDS, Worker
 from engine.protocols import is_stateful
 from engine.state.copying import Copy, savable
+from engine.state.optimizers import owned
 
 HUNG_SECONDS = 10.0
 """A writer that has been in one call for so long is taken to hang."""
@@ -88,6 +91,28 @@ class SubscriberStates:
         """Whether `begin` needs the writers to have been given every event so far."""
         return any(map(self._is_shared, self._bus.subscribers))
 
+    def load(self, states: Mapping[str, object]) -> dict[str, Any]:
+        """Give each its state, a busy writer in its turn. Returns those that have it by now."""
+        loaded = {}
+        for label, subscriber in stateful_subscribers(self._bus).items():
+            if label not in states:
+                continue
+            loads = [(subscriber, subscriber.target.load_state_dict)]
+            if subscriber.keeper and (keeper := self._bus.find(subscriber.keeper)):
+                loads.append((keeper, subscriber.keeper.load_state_of_owner))
+            for owner, load in loads:
+                state, worker = deepcopy(owned(states[label])), self._pool.workers.get(owner)
+                if worker is None or not self._writes(owner):
+                    load(state)
+                    loaded[label] = subscriber.target
+                    continue
+                turn = Turn(
+                    worker, worker.call_after_pending(functools.partial(load, state)), owner
+                )
+                if self._decides(owner):
+                    self._pool.wait(turn.is_over, f"queue:{label}", [worker])
+        return loaded
+
     def begin(self, copy: Copy) -> Collected:
         """Take the states that the training thread changes."""
         found = Collected()
@@ -96,7 +121,7 @@ class SubscriberStates:
                 turn = self._turn(subscriber, reads=False)
                 self._pool.wait(turn.is_over, f"queue:{label}", [turn.worker])
                 found.behind += [] if turn.was_reached() else [label]
-            elif self._writes(subscriber):
+            elif self._writes(subscriber) or subscriber.rollback_reach:
                 continue
             found.states[label] = copy.take(subscriber.target.state_dict(), label)
         return found
@@ -106,7 +131,11 @@ class SubscriberStates:
         for subscriber in self._bus.subscribers:
             stateful = is_stateful(subscriber.target)
             waited_for = stateful or writes_files(subscriber.target)
-            if waited_for and self._writes(subscriber) and subscriber.label not in found.states:
+            if subscriber.label in found.states:
+                continue
+            if stateful and subscriber.rollback_reach:  # Only now has it heard of the last steps.
+                found.states[subscriber.label] = _state_of(subscriber)
+            elif waited_for and self._writes(subscriber):
                 found.turns.append(self._turn(subscriber, reads=stateful))
 
     def finish(self, found: Collected) -> None:

@@ -1,17 +1,18 @@
 """When to save: the `Checkpoints` subscriber."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 from engine import Closed, EpochEnd, Every, IterEnd, RunStart, Save, Snapshot, ValEnd
-from sinks.checkpoints import ranking
+from sinks.checkpoints import archive, ranking
 from sinks.checkpoints.checkpoint import Checkpoint
+from sinks.checkpoints.journal import Journal
 from sinks.checkpoints.sharing import Sharing
 from sinks.checkpoints.store import WEIGHTS, WHOLE, Store
 from sinks.checkpoints.weights import without_optimizers
 from sinks.control.monitor import Monitor, Watcher, monitors
-from sinks.support import aio, checks
+from sinks.support import aio, changes, checks, layout
 from sinks.support.console import logger
 from sinks.support.files import StrPath, resolve
 
@@ -74,6 +75,9 @@ class Checkpoints(Watcher):
         self._decided: ranking.Places = {}
         self._written: ranking.Places = {}
         self._prune_failed = False
+        self.subscribers = (Journal(self._store.folder / layout.JOURNAL, self._store),)
+        self._on_saved: Callable[[int, str | None], None] = lambda step, problem: None
+        """Set by a `RunFolder`. It is told of each snapshot, and why it was not saved, if so."""
 
     def latest(self) -> Checkpoint | None:
         """The newest whole checkpoint, or None if there is none yet. Works from any process."""
@@ -87,6 +91,10 @@ class Checkpoints(Watcher):
         """
         return aio.retry(self._store.best, name.name if isinstance(name, Monitor) else name)
 
+    def checkpoint_before(self, step: int) -> Checkpoint | None:
+        """The newest whole checkpoint before a step, for a roll-back."""
+        return aio.retry(self._store.latest, step)
+
     def best_scores(self) -> dict[str, tuple[float, int]]:
         """Each monitor's best value, and its step."""
         return {name: places[0][::-1] for name, places in self._decided.items() if places}
@@ -97,11 +105,16 @@ class Checkpoints(Watcher):
     def reset(self) -> None:
         self._decided = {}
 
-    def on_run_start(self, event: RunStart) -> None:
+    def on_run_start(self, event: RunStart) -> Save | None:
         super().on_run_start(event)
         self._clock = self._every.start() if self._every else None
         self._sharing = Sharing(self._store) if self._shares else None
-        if event.writes:
+        self._reach, self._floor = event.rollback_reach, changes.earliest_return(event)
+        parent = changes.in_parent(event, self._store.folder)
+        self._parent = Store(parent) if parent else None
+        if event.writes and event.rolled_back:
+            aio.retry(self._store.drop_after, event.step)
+        elif event.writes:
             self._claim(event)
             endless = not (event.steps_per_epoch or event.total_epochs)
             if endless and self._every and self._every.epochs:
@@ -111,9 +124,16 @@ class Checkpoints(Watcher):
                     stacklevel=2,
                 )
         if event.resumed:  # Forget the bests whose files have been deleted.
-            on_disk = aio.retry(lambda: self._store.files(WHOLE) | self._store.files(WEIGHTS))
+            stores = filter(None, (self._store, self._parent))
+            found = (aio.retry(each.files, kind) for each in stores for kind in (WHOLE, WEIGHTS))
+            on_disk = {step for files in found for step in files}
             self._decided = ranking.among(self._decided, on_disk)
         self._written = {m.name: self._decided.get(m.name, []) for m in self.monitors}
+        if not self._reach:
+            return None
+        # A guard needs a checkpoint to go back to from the very first step.
+        held = event.resumed and aio.retry(self._store.holds, event.step, event.resumed_from)
+        return None if held else Save()
 
     def _claim(self, event: RunStart) -> None:
         """Lock the folder, and make sure that any checkpoints in it are this run's."""
@@ -132,8 +152,8 @@ class Checkpoints(Watcher):
             raise RuntimeError(
                 f"Another run is writing to {store.folder}. Wait for it, or choose another folder."
             ) from None
-        steps, source = aio.retry(store.files, WHOLE), event.resumed_from
-        ours = event.step in steps and (source is None or source.parent == store.folder)
+        steps = aio.retry(store.files, WHOLE)
+        ours = aio.retry(store.holds, event.step, event.resumed_from)
         if steps and not (event.resumed and ours):
             raise FileExistsError(
                 f"{store.folder} holds another run, up to step {max(steps)}. To continue that one, "
@@ -159,7 +179,7 @@ class Checkpoints(Watcher):
             logger.warning(
                 "Step %d is not saved, since %s is not finite.", event.step, event.ruined
             )
-            return
+            return self._on_saved(event.step, f"{event.ruined} is not finite")
         for monitor in self.monitors:
             value = event.metrics.get(monitor.name, monitor.worst)
             ranking.offer(self._written, monitor, event.step, value, self._keep_best)
@@ -172,6 +192,10 @@ class Checkpoints(Watcher):
             await run(store.commit, WEIGHTS, without_optimizers(contents), event.shard_group)
         await run(store.commit, WHOLE, contents, event.shard_group)
         if store.lock.held:  # With a sharded model every rank gets here, and one holds the lock.
+            self._on_saved(event.step, None)
+            parent, self._parent = self._parent, None
+            if parent:  # A fork takes its bests along.
+                await aio.run(store.copy_from, parent, best)
             try:
                 await aio.once(self._prune, best)
             except OSError as error:
@@ -181,8 +205,15 @@ class Checkpoints(Watcher):
 
     def _prune(self, best: set[int]) -> None:
         store, weights = self._store, self._store.files(WEIGHTS).keys()
+        whole = store.files(WHOLE)
+        returns = [step for step in whole if step >= self._floor] if self._reach else []
+        returns = ranking.for_rollbacks(returns, self._reach)
+        for step in set(returns) - {
+            max(whole, default=0)
+        }:  # After a roll-back, its bests count again.
+            best = best | ranking.ranked_steps(archive.peek(whole[step]).get("best", {}))
         if self._keep is not None:
-            store.prune(WHOLE, set(list(store.files(WHOLE))[: self._keep]) | (best - weights))
+            store.prune(WHOLE, {*list(whole)[: self._keep], *returns, *(best - weights)})
         if weights - best:
             store.prune(WEIGHTS, best)
         store.prune_shared()

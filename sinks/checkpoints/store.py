@@ -1,5 +1,7 @@
 """A folder of checkpoints: naming, committing, finding and deleting them."""
 
+import contextlib
+import math
 import os
 import re
 import shutil
@@ -13,7 +15,7 @@ from torch.distributed import ProcessGroup
 from sinks.checkpoints import archive, frozen, shards
 from sinks.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint, ranking_of
 from sinks.support import aio
-from sinks.support.files import PARTIAL, set_aside
+from sinks.support.files import PARTIAL, atomic_copy, set_aside
 from sinks.support.platform import RunLock
 
 WHOLE, WEIGHTS = "step", "best"
@@ -55,11 +57,16 @@ class Store:
         names = os.listdir(self.folder) if self.folder.exists() else ()
         return [(self.folder / match[0], match) for match in map(pattern.fullmatch, names) if match]
 
-    def latest(self) -> Checkpoint | None:
+    def holds(self, step: int, source: Path | None) -> bool:
+        """Whether a resume from `source`, at this step, is from one of this folder's."""
+        return step in self.files(WHOLE) and (source is None or source.parent == self.folder)
+
+    def latest(self, before: float = math.inf) -> Checkpoint | None:
         """The newest checkpoint that is not damaged."""
         while True:
             try:
-                return self._first_whole(self.files(WHOLE).values())
+                files = self.files(WHOLE)
+                return self._first_whole(files[step] for step in files if step < before)
             except FileNotFoundError as error:  # A live run pruned it. A newer one is there.
                 if error.filename and Path(error.filename).is_symlink():  # A dead link stays.
                     raise
@@ -124,6 +131,21 @@ class Store:
         archive.write(path, frozen.guarded(contents))
         if replaces or "shards" in contents:
             self._drop_shards(path, but=shards.folder_of(path, contents))
+
+    def copy_from(self, other: "Store", steps: Collection[int]) -> None:
+        """Take another folder's checkpoints of these steps. Each comes after what it needs."""
+        theirs = other.files(WHOLE) | other.files(WEIGHTS)
+        for step in (theirs.keys() & steps) - self.files(WHOLE).keys():
+            path = theirs[step]
+            with contextlib.suppress(FileNotFoundError):  # That run is live, and has pruned it.
+                parts = [other.folder / name for name in frozen.needed_by(path)]
+                for file in (*parts, *other.folder.glob(f"{path.stem}.*.shards/*"), path):
+                    if not (copy := self.folder / file.relative_to(other.folder)).exists():
+                        atomic_copy(file, copy)
+
+    def drop_after(self, step: int) -> None:
+        for kind in (WHOLE, WEIGHTS):
+            self.prune(kind, range(step + 1))
 
     def prune(self, kind: str, keep: Collection[int]) -> None:
         for step, path in self.files(kind).items():

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from engine import EpochEnd, RunStart, ScaleLR, ValEnd
+from engine import EpochEnd, RunStart, ValEnd
 from sinks.support import checks
 
 
@@ -119,7 +119,7 @@ class Watcher:
         """Take a monitor's new value, and answer with a command or None."""
         raise NotImplementedError
 
-    def on_run_start(self, event: RunStart) -> ScaleLR | None:
+    def on_run_start(self, event: RunStart) -> object:
         for monitor in self.monitors:
             monitor.check(event)
         if not event.resumed:

@@ -32,7 +32,8 @@ SLOWEST_DISK = 5e6
 class EarlyStopping(Watcher):
     """Stops the run when a metric has stopped improving.
 
-    The attribute `best` is the best value so far. The stop is final: a resume does not go on.
+    The attribute `best` is the best value so far. The stop is final, so only `fit(reopen=True)`
+    goes on after it. The patience then starts anew, unless the script has raised it.
 
     Args:
         monitor: The metric to watch.
@@ -70,6 +71,12 @@ class EarlyStopping(Watcher):
     def reset(self) -> None:
         self.best, self._waited, self._seen = self.monitors[0].worst, 0, 0
         self._best_step: int | None = None
+
+    def on_run_start(self, event: RunStart) -> None:
+        super().on_run_start(event)
+        reopened = any(x.kind == "reopen" and x.step == event.step for x in event.pending)
+        if reopened and self._waited >= self._patience:
+            self._waited = 0
 
     def update(self, monitor: Monitor, value: float, event: ValEnd | EpochEnd) -> Stop | None:
         self._seen += 1
@@ -153,7 +160,8 @@ class TimeLimit:
         self._seconds, self._deadline = seconds, math.inf
 
     def on_run_start(self, event: RunStart) -> None:
-        self._deadline = monotonic() + self._seconds
+        if not event.rolled_back:
+            self._deadline = monotonic() + self._seconds
 
     def on_iter_end(self, event: IterEnd | ValEnd) -> Stop | None:
         if monotonic() < self._deadline:
@@ -186,6 +194,8 @@ class StopOnSignal:
         self._told_of_wait_at, self._gives_up_now = -math.inf, False
 
     def on_run_start(self, event: RunStart) -> None:
+        if event.rolled_back:
+            return
         self._received, self._received_at, self._interrupted_at = None, math.inf, math.inf
         # If two of these are attached, the first one takes the signals.
         taken = isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), type(self))

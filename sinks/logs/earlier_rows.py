@@ -37,7 +37,9 @@ class Header(TypedDict):
 class EarlierRows:
     """For a log's own thread. It holds at most `BATCH_LINES` rows in memory."""
 
-    def __init__(self, log: Path) -> None:
+    def __init__(self, log: Path, rate_changes: int) -> None:
+        """Rows that were kept before the last of the journal's `rate_changes` are of no use."""
+        self._rate_changes = rate_changes
         self._path = log.with_name(f".{log.name}.redo")
         self._batch: deque[LoggedRow] = deque()
         self._offset: int | None = None
@@ -55,7 +57,7 @@ class EarlierRows:
             if (first := next(rows, None)) is None:
                 return
             with atomic_path(self._path) as partial, partial.open("wb") as new:
-                new.write(json.dumps(header).encode() + b"\n")
+                new.write(json.dumps({**header, "changes": self._rate_changes}).encode() + b"\n")
                 for row in itertools.chain([first], rows):
                     if row is None or (kept and row.step > kept["after"]):
                         break
@@ -72,8 +74,10 @@ class EarlierRows:
         try:
             with self._path.open("rb") as file:
                 found = json.loads(file.readline())
+            if found.get("changes", 0) != self._rate_changes:
+                return None
             return {"after": int(found["after"]), "total_steps": found["total_steps"]}
-        except (FileNotFoundError, ValueError, LookupError, TypeError):
+        except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
             return None
 
     async def peek(self) -> LoggedRow | None:

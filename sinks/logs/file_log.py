@@ -4,19 +4,20 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
-from engine import Closed, EpochEnd, IterEnd, RunEnd, RunStart, ValEnd
+from engine import Changed, Closed, EpochEnd, IterEnd, RunEnd, RunStart, ValEnd
 from sinks.logs.earlier_rows import EarlierRows
 from sinks.logs.metric_log import MetricLog
 from sinks.logs.redone import RedoneSteps
-from sinks.logs.row_file import Reach, RowFile
+from sinks.logs.row_file import RowFile
 from sinks.logs.verdict import Verdict, announce
-from sinks.logs.windows import Row
-from sinks.support import aio
+from sinks.logs.windows import Reach, Row
+from sinks.support import aio, changes
 from sinks.support.appending import LogCalls
 from sinks.support.console import logger
-from sinks.support.files import StrPath, resolve
+from sinks.support.files import StrPath, atomic_copy, resolve
 
 PROGRESS_SECONDS = 5.0
 """How often an unfinished comparison reports how far it has come."""
@@ -57,15 +58,41 @@ class FileLog(MetricLog):
 
     async def on_run_start(self, event: RunStart) -> None:
         await super().on_run_start(event)
-        file, earlier = self._format(self.path), EarlierRows(self.path)
+        await self._end_comparison()
+        file, continues = self._format(self.path), event.resumed and self._rows_known
+        earlier = EarlierRows(self.path, sum(entry.kind == "lr" for entry in event.journal))
         self._planned_steps = event.total_steps
-        after = await aio.run(self._prepare, file, event.resumed and self._rows_known, earlier)
+        parents = await aio.run(changes.in_parent, event, self.path) if continues else None
+        if parents:
+            await aio.run(self._inherit, file, parents)
+        after = await aio.run(self._prepare, file, continues, earlier)
         self._file, self._rows_known = file, True
+        edited = (entry.step for entry in event.pending if entry.kind in ("settings", "fork"))
+        self._same_until = min([changes.first_bad_step(event) - 1, *edited])
+        """The earlier rows after this step may be of a run that went another way."""
+        if parents:
+            await aio.run(lambda: file.cut_path.unlink(missing_ok=True))
+        if parents or event.rolled_back:
+            await aio.run(earlier.discard)
         # A subclass's own `write` may change the values, as by rounding them.
-        if event.resumed and self.write.__module__.startswith("sinks."):
+        elif event.resumed and self.write.__module__.startswith("sinks."):
             self._redone = redone = RedoneSteps(event, earlier, file.column, self._drops_steps())
             await redone.begin(self._open_window(), after)
             await self._report(redone)
+
+    def _inherit(self, file: RowFile, parents: Path) -> None:
+        file.start()
+        atomic_copy(parents, self.path)
+
+    async def _end_comparison(self) -> None:
+        if self._redone:
+            self._redone.verdict["complete"] = True
+            await self._report(self._redone)
+
+    async def on_changed(self, event: Changed) -> None:
+        """The event comes once the change is on record, and no later row is written before."""
+        if event.kind == "lr":
+            await self._end_comparison()
 
     def _prepare(self, file: RowFile, continues: bool, earlier: EarlierRows) -> int:
         """Cut the file back to the checkpoint if this run continues it, or else move it aside.
@@ -97,6 +124,8 @@ class FileLog(MetricLog):
 
     async def on_iter_end(self, event: IterEnd) -> None:
         self._total_steps = self._planned_steps
+        if self._redone and event.step > self._same_until:
+            await self._end_comparison()
         if self._redone and not self._redone.verdict["complete"]:
             await self._redone.on_step(event, self._open_window())
         await super().on_iter_end(event)

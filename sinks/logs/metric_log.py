@@ -2,12 +2,14 @@
 
 import contextlib
 import inspect
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from engine import EpochEnd, Every, IterEnd, Logged, RunEnd, RunStart, ValEnd
+from sinks.logs.outgoing import Outgoing
 from sinks.logs.windows import Row, Sums, WindowKeeper, Windows
-from sinks.support import checks
+from sinks.support import changes, checks
 from sinks.support.console import logger
 
 
@@ -56,6 +58,7 @@ class MetricLog:
         )
         self.__keeper = WindowKeeper(Windows(every, per_epoch, drop_last, self._resends))
         self.__errors, self.__lost = errors, 0
+        self.__outgoing, self.__step = Outgoing(), math.inf
         self._row_times: list[float] = []
         """For `write`: the time of the event that ended each of its rows."""
 
@@ -91,9 +94,22 @@ class MetricLog:
 
     async def on_run_start(self, event: RunStart) -> None:
         self.__windows.begin(event)
+        self.__step = event.step
+        # A subclass that sees the start for itself may cut its own rows back.
+        self.__outgoing.begin(event, type(self).on_run_start is MetricLog.on_run_start)
+        if self.__outgoing.sent_bad_steps and self._keeper:
+            self._has_bad_steps(int(changes.first_bad_step(event)))
+
+    def _has_bad_steps(self, first: int) -> None:
+        logger.warning(
+            "%s has been sent steps that are now rolled back, and cannot take them back. From step "
+            "%d on, the later of two values for a step is the run's.",
+            *(type(self).__name__, first),
+        )
 
     async def on_iter_end(self, event: IterEnd) -> None:
         self.__windows.step(event)
+        self.__step = event.step
 
     async def on_logged(self, event: Logged) -> None:
         self.__windows.logged(event)
@@ -111,6 +127,7 @@ class MetricLog:
 
     async def on_run_end(self, event: RunEnd) -> None:
         self.__windows.end(event)
+        self.__step = math.inf
         await self.flush()
         if self.__lost:
             logger.warning("%s lost %d rows.", type(self).__name__, self.__lost)
@@ -120,6 +137,8 @@ class MetricLog:
         windows = self.__windows
         rows, self._row_times = windows.rows, windows.times
         windows.rows, windows.times = [], []
+        if self._keeper:  # It has no file or state of its own to cut back.
+            rows, self._row_times = self.__outgoing.pass_on(rows, self._row_times, self.__step)
         if rows:
             with self._outliving_errors(len(rows)):
                 await self.write(rows)
@@ -143,4 +162,3 @@ class MetricLog:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.__windows.restore(state)
-        self.__keeper.windows.restore(state)

@@ -55,12 +55,14 @@ class Progress:
         """Set by a `RunFolder`, which knows the earlier attempts."""
 
     async def on_run_start(self, event: RunStart) -> None:
+        if event.rolled_back:
+            return
         self._start, self._began, self._drawn = event, monotonic(), monotonic()
         self._stopwatch = timing.Stopwatch(event)
         self._latest: IterEnd | None = None
         self._validating: ValBatch | None = None
         self._columns: list[str] = []
-        self._started = True
+        self._started, self._steps_made = True, 0
         if event.resumed:
             say(f"Resuming at step {event.step:,}, in epoch {event.epoch}.")
         # In a notebook rich would draw HTML, which is not safe from a background thread.
@@ -73,6 +75,7 @@ class Progress:
 
     async def on_iter_end(self, event: IterEnd) -> None:
         self._latest, self._validating = event, None
+        self._steps_made += 1
 
     async def on_val_batch(self, event: ValBatch) -> None:
         self._validating = event
@@ -90,7 +93,7 @@ class Progress:
         if step is None or now - self._drawn < interval:
             return
         self._drawn, total = now, self._start.total_steps
-        rate = (step.step - self._start.step) / (now - self._began)
+        rate = self._steps_made / (now - self._began)
         parts = [f"epoch {step.epoch}", f"step {step.step:,}" + (f"/{total:,}" if total else "")]
         parts.append(f"{rate:,.0f} steps/s" if rate >= 10 else f"{rate:.2g} steps/s")
         if total and rate > 0:
@@ -152,7 +155,8 @@ class Progress:
         idle = event.final and self._start.resumed and event.step == self._start.step
         if idle:
             say(f"This run had already ended at {where} ({printable(event.reason)}).")
-            say("To start another, choose another folder or delete this one.")
+            more = "raise its limit" if event.reason == "finished" else "pass fit(..., reopen=True)"
+            say(f"To go on, {more}. To start another, choose another folder or delete this one.")
         else:
             took = timedelta(seconds=round(monotonic() - self._began))
             say(f"Ended at {where}, after {took}: {printable(event.reason)}")

@@ -7,12 +7,11 @@ import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, ClassVar, NamedTuple
 
 from sinks.logs.earlier_rows import EarlierRows, LoggedRow
-from sinks.logs.windows import Row
+from sinks.logs.windows import Reach, Row
 from sinks.support.appending import AppendFile
 from sinks.support.console import logger
 from sinks.support.files import atomic_path, set_aside
@@ -30,31 +29,6 @@ class Line(NamedTuple):
     """False for a last line with no line end, which may be torn."""
 
 
-@dataclass
-class Reach:
-    """How far some rows go: their highest step, and the kinds of the rows at that step."""
-
-    step: int = -1
-    kinds: list[str] = field(default_factory=list)
-
-    def add(self, kind: object, step: object) -> None:
-        if isinstance(step, int) and step >= self.step:
-            self.kinds = [*self.kinds, str(kind)] if step == self.step else [str(kind)]
-            self.step = step
-
-    def covers(self) -> Callable[[object, object], bool]:
-        """A test of whether a row is within reach. Ask it once for each row, in order."""
-        left = list(self.kinds)
-
-        def test(kind: object, step: object) -> bool:
-            if step == self.step and kind in left:
-                left.remove(str(kind))
-                return True
-            return not isinstance(step, int) or step < self.step
-
-        return test
-
-
 class RowFile:
     """A subclass adds the format. Each method blocks, and is safe to repeat after an error.
 
@@ -67,6 +41,7 @@ class RowFile:
 
     def __init__(self, path: Path) -> None:
         self.path, self._file = path, AppendFile(path)
+        self.cut_path = path.with_name(f"{path.name}.cut")
         self._recent: deque[Row] = deque()
         self._recent_cells = 0
         self._missing: list[Row] = []
@@ -225,7 +200,7 @@ class RowFile:
         self._file.adopt()
 
     def _keep_cut(self, lines: Iterable[bytes]) -> None:
-        lines, path = iter(lines), self.path.with_name(f"{self.path.name}.cut")
+        lines, path = iter(lines), self.cut_path
         if first := next(lines, b""):
             with atomic_path(path) as partial, partial.open("wb") as new:
                 with contextlib.suppress(FileNotFoundError), path.open("rb") as old:

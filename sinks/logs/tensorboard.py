@@ -11,9 +11,9 @@ from typing import Any
 from engine import Closed, Logged, RunStart, pause
 from sinks.logs.metric_log import MetricLog
 from sinks.logs.windows import Row, Scalars
-from sinks.support import aio, checks, pictures
+from sinks.support import aio, changes, checks, pictures
 from sinks.support.appending import AppendFile, LogCalls
-from sinks.support.files import StrPath, resolve
+from sinks.support.files import StrPath, atomic_copy, resolve
 
 
 class TensorBoardLog(MetricLog):
@@ -48,6 +48,9 @@ class TensorBoardLog(MetricLog):
         await super().on_run_start(event)
         if not event.resumed:
             self._sizes = {}
+        if parents := await aio.run(changes.in_parent, event, self._folder):
+            for name in (name for name in self._sizes if (parents / name).exists()):
+                await aio.run(atomic_copy, parents / name, self._folder / name)
         await aio.run(self._rewind)
         # A new file with a start marker, which tells a running TensorBoard to forget later steps.
         self._file, self._scalars = None, Scalars({})

@@ -2,7 +2,8 @@
 
 import copy
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from engine import EpochEnd, Every, IterEnd, Logged, RunEnd, RunStart, ValEnd
@@ -30,6 +31,31 @@ def add_step(sums: Sums, event: IterEnd) -> None:
 
 def means_of(sums: Sums) -> dict[str, float]:
     return {name: total / count for name, (total, count) in sums.items()}
+
+
+@dataclass
+class Reach:
+    """How far some rows go: their highest step, and the kinds of the rows at that step."""
+
+    step: int = -1
+    kinds: list[str] = field(default_factory=list)
+
+    def add(self, kind: object, step: object) -> None:
+        if isinstance(step, int) and step >= self.step:
+            self.kinds = [*self.kinds, str(kind)] if step == self.step else [str(kind)]
+            self.step = step
+
+    def covers(self) -> Callable[[object, object], bool]:
+        """A test of whether a row is within reach. Ask it once for each row, in order."""
+        left = list(self.kinds)
+
+        def test(kind: object, step: object) -> bool:
+            if step == self.step and kind in left:
+                left.remove(str(kind))
+                return True
+            return not isinstance(step, int) or step < self.step
+
+        return test
 
 
 class Windows:
@@ -167,6 +193,9 @@ class WindowKeeper:
             recent.popleft()
         windows.rows, windows.times = [], []
 
+    def load_state_of_owner(self, state: Mapping[str, Any]) -> None:
+        self.windows.restore(state)
+
     def state_of_owner(self) -> dict[str, Any]:
         state = self.windows.saved()
         if self.windows.resends:
@@ -179,6 +208,9 @@ class Scalars:
 
     def __init__(self, last_steps: Mapping[str, int]) -> None:
         self._last_steps = dict(last_steps)
+
+    def forget_from(self, step: int) -> None:
+        self._last_steps = {name: min(last, step - 1) for name, last in self._last_steps.items()}
 
     def new_in(self, row: Row) -> dict[str, float]:
         """An epoch's training means are named `epoch/train/...`."""

@@ -69,6 +69,8 @@ class Mirror:
             raise ValueError(
                 "There is nothing to mirror. Attach a RunFolder, Checkpoints or a log."
             )
+        if event.rolled_back:
+            await self.on_run_end(event)
         uploader = Uploader(self._remote, event, self._folder, self._found_nothing)
         self._uploader, self._trouble, self._found_nothing = None, None, False
         try:
@@ -109,7 +111,7 @@ class Mirror:
                 self._report(error)
                 delay = min(delay * 2, 30 * POLL_SECONDS)
 
-    async def on_run_end(self, event: RunEnd) -> None:
+    async def on_run_end(self, event: RunEnd | RunStart) -> None:
         """Stop watching, but let an upload finish, or it would race with the last one."""
         self._ending.set()
         await self._watching

@@ -12,7 +12,7 @@ from sinks.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint
 from sinks.checkpoints.store import checkpoint_of, is_checkpoint
 from sinks.mirror.manifest import OUTSIDE, Listing, Manifest, derived_id, newest_step, step_of
 from sinks.support.files import atomic_write
-from sinks.support.layout import RECORD
+from sinks.support.layout import COMMANDS, RECORD
 
 NOTE, STAGING = ".mirror.json", ".download"
 _SET_ASIDE = re.compile(r"\.old\d*$")
@@ -136,6 +136,7 @@ def _walk(folder: Path) -> list[Path]:
 
     found: list[Path] = []
     for parent, folders, names in os.walk(folder, onerror=fail):
-        folders[:] = [name for name in folders if name != STAGING and not _SET_ASIDE.search(name)]
+        skipped = {STAGING, COMMANDS} if RECORD in names else {STAGING}
+        folders[:] = [x for x in folders if x not in skipped and not _SET_ASIDE.search(x)]
         found += [Path(parent, name) for name in sorted(names)]
     return found

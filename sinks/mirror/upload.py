@@ -71,6 +71,9 @@ class Uploader:
             later = [p for p in aside if aside[p] > start.step and p.name not in note.set_aside]
             if any(map(local.is_whole, later)):
                 note.rewound, note.known = max(time.time_ns(), note.rewound + 1), set()
+            for entry in start.journal:
+                if entry.kind == "rollback":
+                    note.rewound = max(note.rewound, int(entry.time * 1e9))
         else:
             note = Note(secrets.token_hex(16), first_at=str(self._remote) if self._first else "")
         note.set_aside, note.checked = {path.name for path in aside}, 0.0

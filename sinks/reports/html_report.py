@@ -1,36 +1,38 @@
-"""One self-contained HTML page about a run.
+"""One self-contained HTML page about a run, or about several. The page draws its own curves.
 
 Never render it on a thread beside training: it holds the interpreter, which each torch call needs.
 """
 
 import base64
 import contextlib
-import io
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import jinja2
 import numpy as np
-from numpy.typing import NDArray
 
 from sinks.logs.windows import is_rate
+from sinks.reports.comparison import Comparison, as_text
+from sinks.reports.curves import Curve, thinned
 from sinks.reports.media import read_media
-from sinks.reports.summary import Curve, Summary, summarise
-from sinks.support import aio, checks
+from sinks.reports.summary import Summary, summarise
+from sinks.support import aio
 from sinks.support.console import logger
 from sinks.support.files import StrPath, atomic_write
 from sinks.support.layout import MEDIA, PREDICTIONS, REPORT
-from sinks.support.text import printable
 
-MAX_CHARTS, MAX_POINTS = 24, 600
+MAX_CHARTS = 24
+MAX_POINTS, POINTS_IN_A_CHART = 4000, 40_000
+"""Of one curve, and of all the runs' curves in one chart."""
 SAMPLES, MOMENTS = 4, 6
-MAX_DRAWN = 1e100
-"""Larger values are drawn in a larger unit, since matplotlib overflows near the float limit."""
+
+Lines = dict[str, list[dict[str, Any]]]
+"""For each chart's title, its lines as the page's script takes them."""
 
 
 def write_report(folder: StrPath) -> None:
@@ -43,16 +45,21 @@ def write_report(folder: StrPath) -> None:
         )
 
 
-def render_report(folder: StrPath) -> Path:
-    """Render `report.html` into a run folder, and return its path."""
+def render_report(folder: StrPath, path: Path | None = None) -> Path:
+    """Render a run's page, by default into its folder, and return the path."""
     run = summarise(folder)
     attempts, spent = run.record["attempts"], run.time
     setup = {"command": attempts[-1]["command"], **attempts[-1]["versions"]}
     setup["started"] = ", ".join(attempt["started"] for attempt in attempts[-5:])
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("sinks", "reports"), autoescape=True, trim_blocks=True
-    )
-    page = templates.get_template("report.html.jinja").render(
+    lines: Lines = defaultdict(list)
+    for name, curve in run.curves.items():
+        same_chart = lines["learning rate" if is_rate(name) else name.partition("/")[2] or name]
+        same_chart.append(_line(name, len(same_chart), curve, run.bests.get(name), name))
+    return _render(
+        "report.html.jinja",
+        path or run.folder / REPORT,
+        _charts(lines, _marks(run, "")),
+        title=run.folder.name,
         run=run,
         bests=[(k, f"{row[k]:.5g}", row["epoch"], row["step"]) for k, row in run.bests.items()],
         samples=list(_samples(run.folder / PREDICTIONS)),
@@ -63,10 +70,31 @@ def render_report(folder: StrPath) -> Path:
         losses=[(k, f"{s:.2f}", f"{s / spent.total:.1%}") for k, s in spent.causes(0.001).items()],
         sizes=list(_sizes(run.checkpoints)),
         setup=setup,
-        **_charts(run),
     )
-    atomic_write(run.folder / REPORT, page.encode(errors="backslashreplace"))
-    return run.folder / REPORT
+
+
+def render_comparison(runs: Iterable[tuple[str, Summary]], path: Path) -> Path:
+    """One page with the runs' curves laid over each other, and the settings that differ."""
+    table, marks, lines = Comparison(), [], defaultdict(list)
+    for number, (label, run) in enumerate(runs):
+        table.add(label, run)
+        marks += [{**mark, "colour": number} for mark in _marks(run, f"{label}: ")]
+        for name, curve in run.curves.items():
+            lines[name].append(_line(label, number, curve, run.bests.get(name), name))
+    header, *rows = as_text(table.rows())
+    data = _charts(lines, marks)
+    return _render(
+        "comparison.html.jinja", path, data, title=f"{len(rows)} runs", header=header, rows=rows
+    )
+
+
+def _render(template: str, path: Path, data: dict[str, Any], **values: object) -> Path:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("sinks", "reports/page"), autoescape=True, trim_blocks=True
+    )
+    page = templates.get_template(template).render(data=data, **values)
+    atomic_write(path, page.encode(errors="backslashreplace"))
+    return path
 
 
 def _sizes(paths: Iterable[Path]) -> Iterator[tuple[str, str]]:
@@ -76,56 +104,31 @@ def _sizes(paths: Iterable[Path]) -> Iterator[tuple[str, str]]:
             yield path.name, f"{sum(file.stat().st_size for file in files) / 1e6:,.2f}"
 
 
-def _charts(run: Summary) -> dict[str, object]:
-    """The template's values for the curves: a chart for each metric, a line for each split."""
-    try:
-        figures = checks.optional("matplotlib.figure", "report")
-    except ImportError as error:
-        return {"missing": error}
-    groups: dict[str, dict[str, Curve]] = defaultdict(dict)
-    for name, curve in run.curves.items():
-        groups["learning rate" if is_rate(name) else name.partition("/")[2] or name][name] = curve
-    titles = sorted(groups, key=lambda title: title == "learning rate")
-    charts = [(title, _chart(figures, title, groups[title], run)) for title in titles[:MAX_CHARTS]]
-    return {"charts": charts, "undrawn": len(titles) - len(charts)}
+def _line(
+    label: str, colour: int, curve: Curve, best: dict[str, float] | None, name: str
+) -> dict[str, Any]:
+    star = [best["step"], best[name]] if best and math.isfinite(best[name]) else None
+    return {"label": label, "colour": colour, "best": star, "curve": thinned(curve, MAX_POINTS)}
 
 
-def _chart(figures: ModuleType, title: str, curves: dict[str, Curve], run: Summary) -> str:
-    """An SVG image, in base64."""
-    figure = figures.Figure(figsize=(4.4, 2.9))
-    axes = figure.add_axes((0.17, 0.16, 0.8, 0.73))
-    lines = []
-    sizes = np.abs(np.concatenate([values for _, values in curves.values()]))
-    largest, unit = sizes[np.isfinite(sizes)].max(initial=0), 1.0
-    if largest > MAX_DRAWN:
-        unit = 10.0 ** int(np.log10(largest))
-        title = f"{title} (× {unit:.0e})"
-    for name, curve in curves.items():
-        steps, values = _thinned(curve, unit)
-        lines += axes.plot(steps, values, marker="." if len(steps) < 40 else None, linewidth=1.3)
-        if best := run.bests.get(name):
-            axes.plot(best["step"], best[name] / unit, "*", color="#c0392b", markersize=11)
-    axes.set_title(printable(title), parse_math=False, fontsize=11)
-    axes.set_xlabel("step")
-    axes.grid(alpha=0.25)
-    axes.locator_params(axis="x", nbins=5)
-    for text in axes.legend(
-        lines, [f" {printable(name)}" for name in curves], fontsize=8
-    ).get_texts():
-        text.set_parse_math(False)
-    image = io.BytesIO()
-    with checks.optional("matplotlib", "report").rc_context({"svg.fonttype": "none"}):
-        figure.savefig(image, format="svg")
-    return base64.b64encode(image.getvalue()).decode()
+def _marks(run: Summary, prefix: str) -> list[dict[str, Any]]:
+    """What was done to a run. A roll-back is marked where its batches were passed over."""
+    marks = [(step, "resume", f"resumed, {words}") for step, words in run.resumes]
+    for entry in run.record.get("changes", ()):
+        marks.append((entry["details"].get("first", entry["step"]), entry["kind"], entry["text"]))
+    return [{"step": step, "kind": kind, "text": prefix + text} for step, kind, text in marks]
 
 
-def _thinned(curve: Curve, unit: float = 1.0) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-    """At most MAX_POINTS points, each the mean of a stretch of the curve."""
-    steps, values = np.array(curve[0]), np.array(curve[1]) / unit
-    starts = np.unique(np.linspace(0, len(steps), MAX_POINTS, endpoint=False).astype(int))
-    ends = np.append(starts[1:], len(steps))
-    with np.errstate(invalid="ignore", over="ignore"):
-        return steps[ends - 1], np.add.reduceat(values, starts) / (ends - starts)
+def _charts(lines: Lines, marks: list[dict[str, Any]]) -> dict[str, Any]:
+    titles = sorted(lines, key=lambda title: is_rate(title) or title == "learning rate")
+    for title in titles[:MAX_CHARTS]:
+        most = max(POINTS_IN_A_CHART // len(lines[title]), 100)
+        for line in lines[title]:
+            steps, values = thinned(line.pop("curve"), most)
+            line["steps"] = steps.tolist()
+            line["values"] = [float(f"{x:.6g}") if math.isfinite(x) else None for x in values]
+    charts = [{"title": title, "lines": lines[title]} for title in titles[:MAX_CHARTS]]
+    return {"charts": charts, "marks": marks, "undrawn": len(titles) - len(charts)}
 
 
 def _samples(folder: Path) -> Iterator[tuple[str, list[str], list[list[str]]]]:

@@ -1,5 +1,7 @@
 """Each validation's records as JSON files."""
 
+import glob
+import math
 import os
 import re
 import string
@@ -7,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from engine import ValEnd, pause
-from sinks.support import aio
+from engine import RunStart, ValEnd, pause
+from sinks.support import aio, changes
 from sinks.support.files import StrPath, resolve
 from sinks.support.text import to_json
 
@@ -55,6 +57,21 @@ class Predictions:
         # Each checkpoint waits for a writer that has `outputs`, so a kill cannot leave a validation
         # that is saved but not written.
         self.outputs = (resolve(fixed),) if fixed else ()
+
+    async def on_run_start(self, event: RunStart) -> None:
+        if changes.first_bad_step(event) < math.inf:
+            await aio.run(self._delete_after, event.step)
+
+    def _delete_after(self, step: int) -> None:
+        """After a roll-back an epoch ends at another step, so its file would not be replaced."""
+        pieces = [(text, field) for text, field, _, _ in string.Formatter().parse(self._template)]
+        wildcards = "".join(glob.escape(text) + "*" * bool(field) for text, field in pieces)
+        groups = {None: "", "step": r"(\d+)", "epoch": r"\d+"}
+        pattern = "".join(re.escape(text) + groups.get(field, ".*") for text, field in pieces)
+        for name in glob.glob(wildcards, root_dir=self._base):
+            match = re.fullmatch(pattern, name)
+            if match and match.groups() and int(match[1]) > step:
+                (self._base / name).unlink(missing_ok=True)
 
     async def on_val_end(self, event: ValEnd) -> None:
         paths = {split: self._path(split, event) for split in event.records}

@@ -70,6 +70,14 @@ class LiveRecord:
             self._added.update(fields)
             self._write()
 
+    def add_change(self, entry: Mapping[str, Any]) -> None:
+        """One that the start of the attempt has brought already is not added again."""
+        with self._lock:
+            changes = self._record.setdefault("changes", []) if self._record else []
+            if all(each["number"] != entry["number"] for each in changes):
+                changes.append(entry)
+            self._write()
+
     def note_time(self, stopwatch: Stopwatch) -> None:
         """Bring the live attempt's `time` up to date. A call that comes after its end is void."""
         with self._lock:

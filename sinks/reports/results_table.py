@@ -1,6 +1,7 @@
 """A table of best results that many runs share."""
 
 import hashlib
+import os
 import shutil
 import uuid
 import warnings
@@ -10,9 +11,10 @@ from typing import Any
 
 from engine import RunEnd, RunStart
 from sinks.control.monitor import Bests, Monitor
-from sinks.support import aio, spreadsheet
+from sinks.support import aio, changes, spreadsheet
 from sinks.support.console import say
 from sinks.support.files import StrPath, atomic_path, atomic_write, resolve
+from sinks.support.layout import RECORD
 from sinks.support.platform import file_lock, fsync
 from sinks.support.text import as_text, brief, plain, printable
 
@@ -22,9 +24,9 @@ LOCK_SECONDS = 60.0
 class ResultsTable(Bests):
     """When a run has finished, prints its best row by each monitor and adds it to a CSV file.
 
-    A row holds that moment's epoch, step and metrics, then `extra`, `time` and `best_by`. Each is
-    added once, whatever is killed or resumed. It all happens on the training thread, after the
-    last step.
+    A row holds that moment's epoch, step and metrics, then `extra`, `time`, `best_by`, the `run`
+    and how it `ended`. Each is added once, whatever is killed or resumed. It all happens on the
+    training thread, after the last step.
 
     Args:
         path: The CSV file, which many runs may share.
@@ -65,7 +67,7 @@ class ResultsTable(Bests):
 
     def on_run_start(self, event: RunStart) -> None:
         super().on_run_start(event)
-        self._writes = event.writes
+        self._writes, self._start = event.writes, event
         if self._writes:  # Fail now if the place is not writable.
             aio.retry(lambda: self._receipts.mkdir(parents=True, exist_ok=True))
 
@@ -73,12 +75,17 @@ class ResultsTable(Bests):
         if not (self._writes and event.final) or event.failed:
             return
         now, rows = datetime.now().astimezone().isoformat(timespec="seconds"), {}
+        identity = self._run + changes.lineage(self._start)
+        origin = {"run": self._run_name(), "ended": event.reason}
         for name in (m.name for m in self.monitors if m.name in self.rows):
             row = self.rows[name]
             scores = {key: value for key, value in row.items() if "/" in key}
             say(f"Best by {printable(name)}: epoch {row['epoch']}  {brief(scores)}")
-            key = hashlib.sha256(f"{self._run} {row['step']} {name}".encode()).hexdigest()[:24]
+            key = hashlib.sha256(f"{identity} {row['step']} {name}".encode()).hexdigest()[:24]
             rows[key] = {**row, **self._extra, "time": now, "best_by": name}
+            rows[key] |= {
+                column: cell for column, cell in origin.items() if column not in rows[key]
+            }
         beside = self._path.with_name(f"{self._path.stem}.unmerged-{self._run[:8]}.csv")
         try:
             aio.retry(self._add_in_turn, rows)
@@ -91,6 +98,11 @@ class ResultsTable(Bests):
             )
         else:
             aio.retry(lambda: beside.unlink(missing_ok=True))
+
+    def _run_name(self) -> str:
+        """The run's folder, or else another of its outputs, as seen from the table."""
+        outputs = sorted(self._start.outputs, key=lambda path: not (path / RECORD).is_file())
+        return os.path.relpath(outputs[0], self._path.parent) if outputs else self._run[:8]
 
     def _add_in_turn(self, rows: dict[str, dict[str, Any]]) -> None:
         with file_lock(self._receipts / "lock", LOCK_SECONDS):

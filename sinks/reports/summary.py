@@ -1,23 +1,19 @@
 """Reads a run folder, whether its run has finished, is live or has crashed."""
 
-import math
-from collections import defaultdict
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engine import EpochEnd, ValEnd
 from sinks.checkpoints.store import WEIGHTS, WHOLE, Store
-from sinks.control.monitor import Bests, Monitor
+from sinks.control.monitor import Monitor
 from sinks.logs.jsonl import read_rows
 from sinks.logs.verdict import describe
-from sinks.logs.windows import is_rate
+from sinks.reports.curves import Curve, Curves
 from sinks.reports.record import read_record
 from sinks.support.files import StrPath, resolve
 from sinks.support.layout import CHECKPOINTS, LOG
 from sinks.support.timing import TimeSpent, time_spent
-
-Curve = tuple[list[int], list[float]]
 
 
 @dataclass
@@ -41,7 +37,31 @@ class Summary:
 
     @property
     def config(self) -> dict[str, Any]:
-        return dict(self.record["attempts"][-1]["config"])
+        """That of the last attempt which trained. One that found the run over used nothing."""
+        attempts = self.record["attempts"]
+        trained = [each for each in attempts if each.get("end", {}).get("step") != each["step"]]
+        return dict((trained or attempts)[-1]["config"])
+
+    @property
+    def changes(self) -> list[tuple[int, str, str]]:
+        """The step, kind and text of each entry of the journal."""
+        return [(x["step"], x["kind"], x["text"]) for x in self.record.get("changes", ())]
+
+    @property
+    def total_steps(self) -> int | None:
+        """None if that is not known, or the run has ended for good."""
+        total: int | None = self.record["attempts"][-1].get("total_steps")
+        return None if self.ending.get("final") else total
+
+    @property
+    def speed(self) -> float | None:
+        """The steps a second of the live attempt, once it has logged a row of its own."""
+        attempt = self.record["attempts"][-1]
+        with contextlib.suppress(OSError, KeyError):
+            seconds = (self.folder / LOG).stat().st_mtime - attempt["time"]["began"]
+            if self.status == "live" and self.step > attempt["step"] and seconds > 0:
+                return float((self.step - attempt["step"]) / seconds)
+        return None
 
     @property
     def scores(self) -> dict[str, float]:
@@ -50,7 +70,13 @@ class Summary:
 
     @property
     def latest(self) -> dict[str, float]:
-        return {name: values[-1] for name, (_, values) in self.curves.items()}
+        """The last value of each curve. An earlier attempt's clock readings are left out."""
+        began = self.record["attempts"][-1]["step"]
+        return {
+            name: values[-1]
+            for name, (steps, values) in self.curves.items()
+            if steps[-1] > began or not name.startswith("time/")
+        }
 
     @property
     def resumes(self) -> list[tuple[int, str]]:
@@ -66,29 +92,27 @@ class Summary:
         return time_spent(self.record["attempts"], live=self.status == "live")
 
 
-def summarise(folder: StrPath) -> Summary:
+def summarise(folder: StrPath, curves: Curves | None = None) -> Summary:
+    """`curves` stands for the log, if that has been read already."""
     folder = resolve(folder)
-    record, store = read_record(folder), Store(folder / CHECKPOINTS)
-    end = record["attempts"][-1].get("end")
-    if end:
+    store = Store(folder / CHECKPOINTS)
+    record = read_record(folder)
+    live = "end" not in record["attempts"][-1] and store.lock.is_taken()
+    if not live:
+        record = read_record(folder)  # It may have ended this moment.
+    if end := record["attempts"][-1].get("end"):
         status = "failed" if end["failed"] else "finished" if end["final"] else "stopped"
-        status = "diverged" if end.get("ruined") and not end["failed"] else status
+        diverged = end.get("ruined") or end["reason"].startswith("diverged")
+        status = "diverged" if diverged and not end["failed"] else status
     else:
-        status = "live" if store.lock.is_taken() else "crashed"
-
-    bests = Bests(Monitor(**options) for options in record["best"])
-    curves: dict[str, Curve] = defaultdict(lambda: ([], []))
-    step = epoch = 0
-    for row in read_rows(folder / LOG) if (folder / LOG).exists() else ():
-        kind, step, epoch = row.pop("event"), row.pop("step"), row.pop("epoch")
-        for name, value in row.items():
-            if kind == "iter_end" or (kind == "val_end" and not is_rate(name)):
-                steps, values = curves[name]
-                steps.append(step)
-                values.append(float(value))
-        if kind != "iter_end":
-            # A monitored metric that the row lacks counts as NaN, which is never a best.
-            metrics = {m.name: float(row.get(m.name, math.nan)) for m in bests.monitors}
-            bests.on_val_end((ValEnd if kind == "val_end" else EpochEnd)(step, epoch, metrics))
+        status = "live" if live else "crashed"
+    if curves is None:
+        curves = Curves(monitors_of(record))
+        curves.add(read_rows(folder / LOG) if (folder / LOG).exists() else ())
     files = [*store.files(WHOLE).values(), *store.files(WEIGHTS).values(), *store.shared_files()]
-    return Summary(folder, record, status, step, epoch, dict(curves), bests.rows, files)
+    where = curves.step, curves.epoch
+    return Summary(folder, record, status, *where, dict(curves.by_name), curves.bests.rows, files)
+
+
+def monitors_of(record: dict[str, Any]) -> list[Monitor]:
+    return [Monitor(**options) for options in record["best"]]

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -41,6 +42,11 @@ def atomic_write(path: Path, data: bytes) -> None:
     """Replace `path` with `data`, whole and durably."""
     with atomic_path(path) as partial:
         partial.write_bytes(data)
+
+
+def atomic_copy(source: Path, path: Path) -> None:
+    with atomic_path(path) as partial:
+        shutil.copyfile(source, partial)
 
 
 def set_aside(path: Path) -> Path:

@@ -1,4 +1,6 @@
 """The names of the files in a run folder."""
 
 RECORD, LOG, REPORT = "run.json", "log.jsonl", "report.html"
+JOURNAL, COMMANDS = "journal.jsonl", "commands"
+COMPARISON = "comparison.html"
 CHECKPOINTS, PREDICTIONS, MEDIA = "checkpoints", "predictions", "media"

@@ -22,6 +22,7 @@ _REMEDIES = {
     "data": "Pass fit(..., prefetch=True), and give the loader more workers.",
     START_UP: "Do less before fit, or run longer between restarts.",
     REDONE: "Save more often, with Every(seconds=...).",
+    "rolled back": "Save more often, or mend the data that the journal names.",
     "snapshot": f"{_SAVE_LESS}.",
     "snapshot:copied at once": "Replace each loaded parameter's .data with a clone.",
     "snapshot:waiting": "Make that writer faster, or give it less to write.",
@@ -64,14 +65,14 @@ class Stopwatch:
 
     def note(self, save: Snapshot) -> None:
         self._waits = save.waits
-        saves = [each for each in self._saves if each[0] != save.step]
+        saves = [each for each in self._saves if each[0] < save.step]  # It may have rolled back.
         if len(saves) >= MAX_SAVES:  # A resume is likeliest from one of the last.
             del saves[1:-4:2]
         self._saves = [*saves, [save.step, save.time - self._began, _useful(self._waits)]]
 
     def notes(self) -> dict[str, Any]:
         """An attempt's `time` in `run.json`."""
-        own = {"start_up": self._start_up, "seconds": self.seconds}
+        own = {"start_up": self._start_up, "began": self._began, "seconds": self.seconds}
         return {**own, "saves": self._saves, "waits": dict(self._waits)}
 
     def spent(self, end: RunEnd, earlier: Sequence[Mapping[str, Any]] = ()) -> "TimeSpent":

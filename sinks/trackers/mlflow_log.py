@@ -3,16 +3,18 @@
 import itertools
 import json
 import re
+import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
-from engine import Logged, RunEnd
+from engine import Logged, RunEnd, RunStart
 from sinks.support import checks, pictures
 from sinks.support.text import to_json
 from sinks.trackers.tracker import Points, Tracker
 
-KEY_TAG = "trainbus.run"
+KEY_TAG, ROLLBACKS_TAG, COPY_TAG = "trainbus.run", "trainbus.rollbacks", "trainbus.copy_of"
 MAX_BATCH, MAX_PARAMS, MAX_PARAM_LENGTH = 1000, 100, 6000
 """MLflow's limits on one call."""
 
@@ -57,10 +59,16 @@ class MlflowLog(Tracker):
         client = self._client
         found = client.get_experiment_by_name(self._experiment)
         experiment = found.experiment_id if found else client.create_experiment(self._experiment)
+        firsts = [x.details["first"] for x in self._start.journal if x.kind == "rollback"]
+        tags = {KEY_TAG: key, ROLLBACKS_TAG: str(len(firsts))}
         runs = client.search_runs([experiment], f"tags.`{KEY_TAG}` = '{key}'")
-        run = (
-            runs[0] if runs else client.create_run(experiment, None, {KEY_TAG: key}, self._run_name)
-        )
+        run = max(runs, key=_rollbacks_in, default=None)
+        run = run or client.create_run(experiment, None, tags, self._run_name)
+        if new_firsts := firsts[_rollbacks_in(run) :]:
+            run = self._cut_back(run, min(new_firsts), tags)
+        runs = [*runs, *client.search_runs([experiment], f"tags.`{COPY_TAG}` = '{key}'")]
+        for other in {each.info.run_id for each in runs} - {run.info.run_id}:
+            client.delete_run(other)  # It has been replaced, or is half a copy.
         self.run_id = run.info.run_id
         client.update_run(self.run_id, status="RUNNING")
         # MLflow refuses to change a parameter, so a later value goes into a tag.
@@ -75,6 +83,36 @@ class MlflowLog(Tracker):
         self._last_steps = {each[0].key: max(point.step for point in each) for each in histories}
         return {}
 
+    async def on_run_start(self, event: RunStart) -> None:
+        self._scalars = None  # Also after a roll-back, since opening the run cuts it back.
+        await super().on_run_start(event)
+
+    def _has_bad_steps(self, first: int) -> None:
+        """Nothing to warn of."""
+
+    def _cut_back(self, run: Any, first: int, tags: dict[str, str]) -> Any:
+        """MLflow deletes no value. So a run that has rolled-back steps is replaced by a copy."""
+        client, info, run_id = self._client, run.info, run.info.run_id
+        points = [p for name in run.data.metrics for p in client.get_metric_history(run_id, name)]
+        if any(point.step >= first for point in points):
+            theirs = {k: v for k, v in run.data.tags.items() if k != KEY_TAG}
+            theirs[COPY_TAG] = tags[KEY_TAG]
+            copy = client.create_run(info.experiment_id, info.start_time, theirs).info.run_id
+            kept = (point for point in points if point.step < first)
+            make = self._entities.Metric
+            self._log(copy, (make(p.key, p.value, p.timestamp, p.step) for p in kept))
+            with tempfile.TemporaryDirectory() as folder:
+                if client.list_artifacts(run_id):
+                    client.download_artifacts(run_id, "", folder)
+                for path in Path(folder).rglob("step-*.*"):
+                    if path.stem[5:].isdigit() and int(path.stem[5:]) >= first:
+                        path.unlink()
+                client.log_artifacts(copy, folder)
+            run_id = copy
+        for name in (ROLLBACKS_TAG, KEY_TAG):  # The key comes last, and makes a copy the run.
+            client.set_tag(run_id, name, tags[name])
+        return client.get_run(run_id)
+
     def _send(self, points: Points) -> None:
         now = round(time.time() * 1000)
         metrics = (
@@ -83,8 +121,12 @@ class MlflowLog(Tracker):
             for name, value in values.items()
             if step > self._last_steps.get(_key(name), -1)
         )
-        while batch := list(itertools.islice(metrics, MAX_BATCH)):
-            self._client.log_batch(self.run_id, metrics=batch)
+        self._log(self.run_id, metrics)
+
+    def _log(self, run_id: str | None, metrics: Iterable[Any]) -> None:
+        rest = iter(metrics)
+        while batch := list(itertools.islice(rest, MAX_BATCH)):
+            self._client.log_batch(run_id, metrics=batch)
 
     def _send_media(self, event: Logged) -> None:
         def path(name: str, suffix: str) -> str:
@@ -105,6 +147,11 @@ class MlflowLog(Tracker):
             "FAILED" if event.failed or event.ruined else "FINISHED" if event.final else "KILLED"
         )
         self._client.set_terminated(self.run_id, status)
+
+
+def _rollbacks_in(run: Any) -> int:
+    """How many of the journal's roll-backs a run is known to hold no step of."""
+    return int(run.data.tags.get(ROLLBACKS_TAG, 0))
 
 
 def _key(name: str) -> str:

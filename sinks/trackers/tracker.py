@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from engine import Logged, RunEnd, RunStart
 from sinks.logs.metric_log import MetricLog
 from sinks.logs.windows import Row, Scalars
-from sinks.support import jitter
+from sinks.support import changes, jitter
 from sinks.support.text import to_json
 
 T = TypeVar("T")
@@ -56,16 +56,24 @@ class Tracker(MetricLog):
     def _opened(self) -> Scalars:
         """If the tracker cannot be reached, each later write tries again."""
         if self._scalars is None:
-            key = hashlib.sha256(repr(self._began()).encode()).hexdigest()[:16]
-            config = json.loads(to_json({**self._start.config, **self._config}))
-            self._scalars = Scalars(self._call(self._open, key, config))
+            start = self._start
+            key = hashlib.sha256(f"{self._began()!r}{changes.lineage(start)}".encode()).hexdigest()
+            config = changes.config_in_use({**start.config, **self._config}, start, {})
+            self._scalars = Scalars(self._call(self._open, key[:16], json.loads(to_json(config))))
         return self._scalars
 
     async def on_run_start(self, event: RunStart) -> None:
+        self._start = event
+        if not event.rolled_back:
+            self._scalars = None
         await super().on_run_start(event)
-        self._start, self._scalars = event, None
         with self._outliving_errors(rows=0):
             self._opened()
+
+    def _has_bad_steps(self, first: int) -> None:
+        super()._has_bad_steps(first)
+        if self._scalars:
+            self._scalars.forget_from(first)
 
     async def write(self, rows: list[Row]) -> None:
         scalars = self._opened()

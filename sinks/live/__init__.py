@@ -1,0 +1,1 @@
+"""A run that is live: commands to it, and watching it."""

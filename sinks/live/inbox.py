@@ -1,0 +1,203 @@
+"""Commands to a live run, through files. This is both ends: `send`, and the run's `Inbox`.
+
+Each attempt makes a folder of its own under `commands/`, and removes those of earlier attempts. So
+a command can never reach another attempt than the one it was sent to. `ID.json` is a command, and
+`ID.reply` its answer. The sender removes both.
+"""
+
+import asyncio
+import contextlib
+import json
+import secrets
+import shutil
+import time
+from collections import deque
+from dataclasses import dataclass
+from pathlib import Path
+
+from engine import Change, Changed, Closed, IterEnd, RunEnd, RunStart, Save, Stop, ValBatch
+from sinks.checkpoints.store import Store
+from sinks.reports.record import read_record
+from sinks.support import aio
+from sinks.support.console import logger
+from sinks.support.files import atomic_write
+from sinks.support.layout import CHECKPOINTS, COMMANDS
+from sinks.support.text import printable, to_json
+
+POLL_SECONDS = 0.25
+START_SECONDS = 10.0
+"""How long a sender waits for a run that has only just taken its lock."""
+MAX_BYTES = 10_000
+STOP = Stop("stopped by `trainbus stop`", final=False)
+
+
+@dataclass
+class Ticket:
+    """A command that has been read, and is not yet answered."""
+
+    action: str
+    needs_save: bool
+    step: int | None = None
+    """Where it was carried out, once that is on record."""
+    problem: str | None = None
+
+
+class Inbox:
+    """Its own thread reads and answers. The training thread only takes commands from a deque."""
+
+    _fork_safe = True
+    _expendable = True
+
+    def __init__(self, run_folder: Path) -> None:
+        self._root = run_folder / COMMANDS
+        self._commands: deque[object] = deque()
+        self._tickets: dict[str, Ticket] = {}
+        self._seen: set[str] = set()
+        self._folder: Path | None = None
+        self._last_save: tuple[int, str | None] | None = None
+        """The step of the latest snapshot, and why it was not saved, if it was not."""
+        self._stopping = self._has_checkpoint = False
+
+    async def on_run_start(self, event: RunStart) -> None:
+        if event.rolled_back:  # A save that was on its way may have been dropped.
+            self._last_save = None
+            for ticket in (each for each in list(self._tickets.values()) if each.needs_save):
+                ticket.step = ticket.step and event.step
+                self._commands.append(Save(wait=False))
+            return
+        self._has_checkpoint = event.resumed
+        self._folder = folder = self._root / secrets.token_hex(4)
+        self._polling = asyncio.create_task(self._poll(folder))
+
+    async def _poll(self, folder: Path) -> None:
+        while True:
+            with contextlib.suppress(OSError):  # The next look makes up for it.
+                await aio.once(self._look, folder)
+            await asyncio.sleep(POLL_SECONDS)
+
+    def _look(self, folder: Path) -> None:
+        for other in set(self._root.glob("*/")) - {folder}:
+            shutil.rmtree(other, ignore_errors=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in sorted(folder.glob("*.json")):
+            if path.stem not in self._seen:
+                self._take(path)
+                self._seen.add(path.stem)
+        self._answer(folder)
+
+    def _take(self, path: Path) -> None:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES)
+        try:
+            fields = json.loads(data)
+            change = _change_for(fields["action"], fields.get("factor"), path.stem)
+        except (ValueError, LookupError, TypeError) as error:
+            problem = f"{path} is damaged, or is no command ({error!r})"
+            logger.warning("%s. It is passed over.", printable(problem))
+            self._tickets[path.stem] = Ticket("", False, 0, problem)
+            return
+        # Without a checkpoint, a run that is killed would start afresh and not repeat the change.
+        needs_save = change.kind == "save" or (change.kind == "lr" and not self._has_checkpoint)
+        self._tickets[path.stem] = Ticket(change.kind, needs_save)
+        self._commands.append([change, Save(wait=False)] if needs_save else change)
+
+    def on_iter_end(self, event: IterEnd | ValBatch) -> list[object] | None:
+        if not (self._commands or self._stopping):
+            return None
+        taken = [self._commands.popleft() for _ in range(len(self._commands))]
+        self._stopping |= any(isinstance(x, Change) and x.kind == "stop" for x in taken)
+        return [*taken, STOP if self._stopping else None]
+
+    on_val_batch = on_iter_end
+
+    async def on_changed(self, event: Changed) -> None:
+        if ticket := self._tickets.get(event.details.get("id", "")):
+            ticket.problem = event.text if event.kind == "refused" else None
+            ticket.step = event.step
+
+    def note_save(self, step: int, problem: str | None) -> None:
+        """For the thread that writes the checkpoints."""
+        self._last_save = step, problem and f"step {step:,} is not saved, since {problem}"
+        self._has_checkpoint |= not problem
+
+    def _answer(self, folder: Path, end: RunEnd | None = None) -> None:
+        for name, ticket in list(self._tickets.items()):
+            step, problem, last_save = ticket.step, ticket.problem, self._last_save
+            if step is None:
+                continue
+            if ticket.action == "stop" and not problem:
+                if end is None:
+                    continue
+                step, problem = end.step, last_save[1] if last_save else None
+                if end.failed or not end.saved:
+                    problem = f"the run has ended at step {step:,} with no last save: {end.reason}"
+            elif ticket.needs_save and not problem:
+                if last_save is None or last_save[0] < step:
+                    continue
+                if ticket.action == "save":
+                    step, problem = last_save
+            atomic_write(folder / f"{name}.reply", to_json({"step": step, "problem": problem}))
+            del self._tickets[name]
+
+    def on_run_end(self, event: RunEnd) -> None:
+        with contextlib.suppress(OSError):  # The sender then sees only that the run has ended.
+            if self._folder:
+                self._answer(self._folder, event)
+                _tidy(self._folder)
+
+    def on_closed(self, event: Closed) -> None:
+        self._commands, self._tickets, self._seen = deque(), {}, set()
+        self._folder, self._last_save, self._stopping = None, None, False
+
+
+def _change_for(action: object, factor: object, name: str) -> Change:
+    if action == "lr" and isinstance(factor, int | float):
+        words = f"every rate is now {factor:g} times the script's"
+        return Change("lr", words, {"factor": factor, "id": name})
+    if action in ("save", "stop"):
+        return Change(str(action), f"asked to {action}", {"id": name})
+    raise ValueError(f"the action is {action!r:.40}, with the factor {factor!r:.40}")
+
+
+def _tidy(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # It stays while a sender has files in it.
+        folder.rmdir()
+        folder.parent.rmdir()
+
+
+def send(run_folder: Path, action: str, factor: float | None = None) -> int:
+    """Give a live run a command, and wait until it is carried out and durable. Returns the step."""
+    name = f"{time.time_ns()}-{secrets.token_hex(4)}"  # Commands are read in the order of names.
+    _change_for(action, factor, name)
+    lock = Store(run_folder / CHECKPOINTS).lock
+    if not lock.is_taken():
+        read_record(run_folder)
+        raise ValueError(f"The run in {run_folder} is not live, so nothing was sent.")
+    deadline = time.monotonic() + START_SECONDS
+    while not (folders := list((run_folder / COMMANDS).glob("*/"))):
+        if time.monotonic() > deadline or not lock.is_taken():
+            raise ValueError(
+                f"The run in {run_folder} takes no commands: it is starting or ending."
+            )
+        time.sleep(0.05)
+    command, reply = folders[0] / f"{name}.json", folders[0] / f"{name}.reply"
+    try:
+        atomic_write(command, to_json({"action": action, "factor": factor}))
+        while not reply.exists() and command.exists() and lock.is_taken():
+            pass  # Looking at a lock that is taken lasts a fifth of a second.
+        if not reply.exists():
+            raise ValueError(
+                f"The run in {run_folder} ended before it answered. `trainbus show` lists the "
+                "changes that it made, and the command is withdrawn."
+            )
+        answer = json.loads(reply.read_bytes())
+        if answer["problem"]:
+            raise ValueError(f"The run answers that {answer['problem']}.")
+        while action == "stop" and folders[0].exists() and lock.is_taken():
+            pass  # So that a resume can follow at once.
+        return int(answer["step"])
+    finally:
+        command.unlink(missing_ok=True)
+        reply.unlink(missing_ok=True)
+        if not lock.is_taken():
+            _tidy(folders[0])
