@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import time
 from pathlib import Path
 
 import torch
@@ -12,7 +13,8 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc_
 parser.add_argument(
     "parts",
     nargs="*",
-    help="overhead, instructions, peers, job, tracker, saving, growth, around; default: all",
+    help="overhead, peers, job, tracker, saving, growth, around, instructions; default: all but "
+    "the last",
 )
 parser.add_argument("--quick", action="store_true", help="a minute's smoke test: do not quote it")
 parser.add_argument("--workload", action="append", help="mlp, cnn, transformer or module:function")
@@ -35,11 +37,12 @@ parts = {
 if unknown := set(options.parts) - parts.keys():
     parser.error(f"no part {sorted(unknown)}; choose from {list(parts)}")
 torch.set_num_threads(options.threads)
-results = {}
-for name in options.parts or (["peers"] if options.workload else parts):
+results, timed = {}, [name for name in parts if name != "instructions"]
+for name in options.parts or (["peers"] if options.workload else timed):
     print(f"\n## {name}\n", flush=True)
+    began = time.monotonic()
     results[name] = list(parts[name](options.quick))
-    print(output.table(results[name]), flush=True)
+    print(output.table(results[name]), f"\n\n{time.monotonic() - began:.0f} s", flush=True)
     output.save(results, options.out)
 if "peers" in results and importlib.util.find_spec("matplotlib"):
     output.chart(results["peers"], options.out / "throughput.png")

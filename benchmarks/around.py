@@ -85,7 +85,7 @@ def predictions(quick: bool) -> Iterator[Row]:
         return during / around, marks[done] - marks[calm + 1]
 
     with tempfile.TemporaryDirectory() as folder:
-        rounds = [once(Path(folder, "p.json")) for _ in range(1 if quick else 5)]
+        rounds = [once(Path(folder, "p.json")) for _ in range(1 if quick else 3)]
     slowdown, seconds = map(statistics.median, zip(*rounds, strict=True))
     yield {
         "what": f"mlp step time while {count:,} records are written",

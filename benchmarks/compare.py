@@ -87,9 +87,9 @@ def against_peers(names: list[str], quick: bool) -> Iterator[Row]:
             saving, name="saves, slow disk", disk_mb_per_second=size / interval / 0.6
         )
         for scenario in (PLAIN, saving, slow):
-            yield from measure(name, work, scenario, contenders, steps, 1 if quick else 14)
+            yield from measure(name, work, scenario, contenders, steps, 1 if quick else 5)
         slow_log = Scenario("5 ms log", write_seconds=0.005)
-        yield from measure(name, work, slow_log, contenders, min(steps, 100), 1 if quick else 7)
+        yield from measure(name, work, slow_log, contenders, min(steps, 100), 1 if quick else 3)
 
 
 def tracker(quick: bool) -> Iterator[Row]:
@@ -100,14 +100,14 @@ def tracker(quick: bool) -> Iterator[Row]:
     }
     saving, (steps, rounds) = (
         Scenario("frequent saves", save_steps=200),
-        (400, 1) if quick else (6000, 15),
+        (400, 1) if quick else (6000, 3),
     )
     yield from measure("mlp", workloads.find("mlp"), saving, contenders, steps, rounds)
 
 
 def overhead(quick: bool) -> Iterator[Row]:
     """Many short rounds, since a shared machine changes speed from one second to the next."""
-    work, (steps, rounds) = workloads.find("mlp"), (300, 2) if quick else (1000, 61)
+    work, (steps, rounds) = workloads.find("mlp"), (300, 2) if quick else (1000, 21)
     contenders = {
         "bare loop": loops.bare,
         "by hand": loops.by_hand,
@@ -118,10 +118,10 @@ def overhead(quick: bool) -> Iterator[Row]:
     yield from measure("mlp", work, PLAIN, contenders, steps, rounds)
     contenders = {"WarmupCosine alone": loops.trainbus_without_log, "with the log": loops.trainbus}
     slow_log = Scenario("50 ms log", write_seconds=0.05)
-    yield from measure("mlp", work, slow_log, contenders, 4 * steps, (rounds + 1) // 2)
+    yield from measure("mlp", work, slow_log, contenders, 4 * steps, 1 if quick else 5)
     contenders = {"bare loop": loops.bare, "trainbus": loops.trainbus}
     timed = Scenario("saves every 5 s", save_seconds=5)
     work = workloads.find("transformer")
     pace = statistics.median(play(loops.bare, work, PLAIN, 20).gaps)
-    steps, rounds = (20, 1) if quick else (round(7 / pace), 11)
+    steps, rounds = (20, 1) if quick else (round(7 / pace), 3)
     yield from measure("transformer", work, timed, contenders, steps, rounds)

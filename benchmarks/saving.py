@@ -126,7 +126,7 @@ class Bench:
 
 
 def run(quick: bool) -> Iterator[Row]:
-    for megabytes, apart, rounds in [(5, 0.1, 1)] if quick else [(50, 0.4, 7), (500, 3.0, 3)]:
+    for megabytes, apart, rounds in [(5, 0.1, 1)] if quick else [(50, 0.4, 5), (500, 2.0, 2)]:
         bench = Bench(megabytes, apart)
         ways = {
             "no saves": bench.no_saves,

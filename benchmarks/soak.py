@@ -5,7 +5,10 @@ Every attempt is a process of its own, forked from this one so as to skip import
 
 import argparse
 import contextlib
+import functools
+import json
 import logging
+import math
 import multiprocessing
 import os
 import random
@@ -15,24 +18,36 @@ import tempfile
 import time
 import warnings
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 from benchmarks.faults import OUTAGE, PASSING, Faults
-from engine import Backprop, Engine, Eval, Every, IterEnd, RunEnd
+from engine import Backprop, Change, Engine, Eval, Every, IterEnd, RunEnd
 from engine.runtime.trees import first_difference
-from sinks import CsvLog, EarlyStopping, Monitor, Plateau, ResultsTable, RunFolder, WarmupCosine
+from sinks import (
+    CsvLog,
+    EarlyStopping,
+    Monitor,
+    Plateau,
+    ResultsTable,
+    RollBackOnSpike,
+    RunFolder,
+    WarmupCosine,
+)
+from sinks.live import inbox
 
 FORK = multiprocessing.get_context("fork")
 KINDS = [*PASSING, OUTAGE]
 STOPS = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1]
 MOST_STEPS = 100
+ASKED_TO_STOP = 3
 
 
 @dataclass
@@ -42,6 +57,12 @@ class Attempt:
     job: int
     faults: dict[int, tuple[str, float]]
     """The kind and seconds of a fault, by the number of steps that this attempt makes before it."""
+    rate_changes: list[tuple[int, float]] = field(default_factory=list)
+    """For the unbroken twin: the step and factor of each `trainbus lr` that the run was given."""
+
+    @property
+    def is_poisoned(self) -> bool:
+        return self.job % 5 in (1, 3)
 
     def __post_init__(self) -> None:
         self.trained = FORK.RawArray("i", MOST_STEPS + 1)
@@ -65,6 +86,7 @@ def train(attempt: Attempt) -> None:
     warnings.filterwarnings("ignore", ".* is later than step|This DataLoader will create")
     torch.manual_seed(number), random.seed(number), np.random.seed(number)
     data = Augmented(torch.randn(200, 64), torch.randint(5, (200,)))
+    data.tensors[0][0] *= torch.nan if attempt.is_poisoned else 1
     model = nn.Sequential(
         nn.Linear(64, 512), nn.BatchNorm1d(512), nn.Dropout(0.2), nn.Linear(512, 5)
     )
@@ -84,6 +106,15 @@ def train(attempt: Attempt) -> None:
         EarlyStopping(best, patience=20),
     )
 
+    if attempt.is_poisoned:
+        trainer.attach(RollBackOnSpike(skip=1 + number % 2 * 2, threshold=math.inf, tries=5))
+
+    @trainer.on(IterEnd)
+    def repeat_commands(event: IterEnd) -> list[Change]:
+        factors = [factor for step, factor in attempt.rate_changes if step == event.step]
+        attempt.rate_changes = [each for each in attempt.rate_changes if each[0] != event.step]
+        return [Change("lr", "as in the broken run", {"factor": each}) for each in factors]
+
     @trainer.attach(faults.tracker).on(IterEnd)
     def inflict(event: IterEnd | None) -> None:
         if event:
@@ -97,25 +128,33 @@ def train(attempt: Attempt) -> None:
 
     inflict(None)
     workers = [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}][number % 3]
-    evals = {"val": Eval(DataLoader(data, 100), loss)}
+    evals = {"val": Eval(DataLoader(Subset(data, range(1, 200)), 100), loss)}
     with contextlib.suppress(KeyboardInterrupt):
-        trainer.fit(
+        result = trainer.fit(
             DataLoader(data, 8, shuffle=True, **workers),
             epochs=4,
             evals=evals,
             eval_every=Every(steps=7),
             resume=run.latest(),
         )
-        return
+        sys.exit(0 if result.reason == "finished" else ASKED_TO_STOP)
     sys.exit(128 + signal.SIGINT)
 
 
-def launch(attempt: Attempt, ending: int | None = None, after: int = 0, delay: float = 0) -> int:
-    """Send the signal `ending` to the whole group, `delay` seconds after `after` steps."""
+def launch(
+    attempt: Attempt,
+    ending: int | None = None,
+    after: int = 0,
+    delay: float = 0,
+    command: Callable[[], None] | None = None,
+) -> int:
+    """After `after` steps, give `command`. `delay` seconds later, send the group `ending`."""
     process = FORK.Process(target=train, args=(attempt,))
     process.start()
     while ending and process.is_alive() and sum(attempt.trained) < after:
         time.sleep(0.001)
+    if command:
+        command()
     process.join(delay)
     with contextlib.suppress(ProcessLookupError):
         if ending and process.is_alive():
@@ -132,12 +171,24 @@ def outcome(folder: Path) -> dict[str, Any]:
     run = RunFolder(folder)
     last = run.latest().load()
     del last["subscribers"]["ResultsTable(results.csv)"]["run"]  # Each run's own random name.
+    last["loop"].pop("journal", None)  # It has the times, and the commands to save and stop.
     return {
         "checkpoint": last,
         "best": run.best().load()["state"],
         "logs": [(folder / name).read_bytes() for name in ("log.jsonl", "log.csv")],
         "result rows": len((folder / "results.csv").read_text().splitlines()),
     }
+
+
+def journal_of(folder: Path) -> list[dict[str, Any]]:
+    return json.loads((folder / "run.json").read_bytes()).get("changes", [])
+
+
+def steer(folder: Path, chance: random.Random, counts: Counter[str]) -> None:
+    action, factor = chance.choice(["lr", "lr", "save", "stop"]), chance.choice([0.3, 0.7, 1.5])
+    with contextlib.suppress(ValueError, FileNotFoundError):  # It is starting, or has ended.
+        inbox.send(folder, action, factor if action == "lr" else None)
+        counts[f"trainbus {action}"] += 1
 
 
 def survive(root: Path, job: int, chance: random.Random, counts: Counter[str]) -> Path:
@@ -153,17 +204,20 @@ def survive(root: Path, job: int, chance: random.Random, counts: Counter[str]) -
         attempt = Attempt(here, root / "mirror", job, plan)
         ending = chance.choice([signal.SIGKILL, signal.SIGKILL, *STOPS])
         first = 0 if ending == signal.SIGKILL else 1  # A kill may also come during the start.
-        status = launch(attempt, ending, chance.randint(first, 35), chance.uniform(0, 0.05))
+        command = functools.partial(steer, here, chance, counts) if chance.random() < 0.4 else None
+        status = launch(
+            attempt, ending, chance.randint(first, 35), chance.uniform(0, 0.05), command
+        )
         steps = {step for step, times in enumerate(attempt.trained) if times}
         met = [kind for after, (kind, _) in plan.items() if after <= len(steps)]
         counts.update(met)
-        if status not in (0, -ending, 128 + ending):
+        if status not in (0, ASKED_TO_STOP, -ending, 128 + ending):
             sys.exit(f"A run ended with status {status} after {ending.name}: {attempt}")
-        if twice := steps & done:
+        if (twice := steps & done) and not attempt.is_poisoned:
             sys.exit(f"Step {min(twice)} was trained twice with no kill: {attempt}")
         if not status:
             return here
-        counts[ending.name] += 1
+        counts[ending.name] += status != ASKED_TO_STOP
         done = set() if ending == signal.SIGKILL else done | steps
         # After an outage the mirror may lag, so a move would rightly cost steps.
         if OUTAGE not in met and chance.random() < 0.4:
@@ -181,16 +235,18 @@ def main() -> None:
     chance, counts, runs = random.Random(options.seed), Counter[str](), 0
     while counts.total() < options.faults:
         with tempfile.TemporaryDirectory() as root:
-            whole = Path(root, "whole")
-            if launch(Attempt(whole, Path(root, "unbroken mirror"), runs, {})):
+            whole, broken = Path(root, "whole"), survive(Path(root), runs, chance, counts)
+            entries = journal_of(broken)
+            rates = [(x["step"], x["details"]["factor"]) for x in entries if x["kind"] == "lr"]
+            counts["roll-back"] += sum(each["kind"] == "rollback" for each in entries)
+            if launch(Attempt(whole, Path(root, "unbroken mirror"), runs, {}, rates)):
                 sys.exit("The unbroken run failed.")
-            broken = survive(Path(root), runs, chance, counts)
             if difference := first_difference(outcome(whole), outcome(broken)):
                 sys.exit(f"Run {runs} differs from the unbroken one: {difference}")
         runs += 1
     kinds = ", ".join(f"{kind} {count}" for kind, count in counts.most_common())
     print(f"{counts.total()} faults over {runs} runs: {kinds}.")
-    print("No passing fault ended a run, and only SIGKILL made a step be trained twice.")
+    print("No passing fault ended a run, and only SIGKILL or a roll-back made a step be redone.")
     print("Every run ended on the unbroken run's bits and logs.")
 
 

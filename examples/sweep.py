@@ -54,4 +54,4 @@ study = optuna.create_study(
 study.optimize(objective, n_trials=args.trials)
 pruned = sum(each.state == optuna.trial.TrialState.PRUNED for each in study.trials)
 print(f"Best accuracy {study.best_value:.1%}, with {study.best_params}.")
-print(f"{pruned} of {args.trials} trials were pruned. See: trainbus compare {args.folder}/*")
+print(f"{pruned} of {args.trials} trials were pruned. See: trainbus compare {args.folder}")

@@ -123,6 +123,24 @@ class At:
             self.action()
 
 
+class Kill(BaseException):
+    """Like `kill -9`, it leaves no last save."""
+
+
+def kill():
+    raise Kill
+
+
+class Once:
+    """`Once(at9=command)` gives that command the first time that step 9 ends."""
+
+    def __init__(self, **at):
+        self.at = {int(step[2:]): command for step, command in at.items()}
+
+    def on_iter_end(self, event):
+        return self.at.pop(event.step, None)
+
+
 class Gate(threading.Event):
     async def passed(self):
         assert await asyncio.to_thread(self.wait, 60), "the gate was never opened"

@@ -22,7 +22,7 @@ from sinks.mirror.remote import BLOCK, Remote
 from sinks.support import aio
 from sinks.support.console import logger
 from sinks.support.files import atomic_write, set_aside
-from sinks.support.layout import CHECKPOINTS
+from sinks.support.layout import CHECKPOINTS, JOURNAL
 from sinks.support.platform import RunLock, file_lock, fsync
 
 PLAN = ".plan.json"
@@ -136,7 +136,7 @@ class _Download:
                 *(remote, self._folder, newest_step(whole), step),
             )
         note.rewound, note.known = manifest.rewound, versions(self._files)
-        self._write_plan(whole)
+        self._write_plan(whole, ahead=lead > 0)
         return True
 
     def _fetch(self) -> set[str]:
@@ -193,10 +193,16 @@ class _Download:
             logger.warning("%s is cut short in the mirror %s.", name, self._remote)
         return True
 
-    def _write_plan(self, whole: list[str]) -> None:
+    def _write_plan(self, whole: list[str], ahead: bool) -> None:
         order = sorted(whole, key=lambda name: (step_of(name), is_checkpoint(Path(name))))
         losers = {self._path(name) for name in self._saves if name not in whole}
         losers = {path if is_checkpoint(path) else path.parent for path in losers}
+        for name in (name for name in self._local if ahead and Path(name).name == JOURNAL):
+            # The run went on elsewhere without the changes that only this journal has.
+            own, new = self._path(name), self._path(name, self._staging)
+            same = self._local[name] == self._files.get(name)
+            if not (same or (new.exists() and _starts_with(new, own))):
+                losers.add(own)
         plan = {
             "losers": [str(path.relative_to(self._folder)) for path in sorted(losers)],
             "files": [name.removeprefix(self._prefix) for name in order],

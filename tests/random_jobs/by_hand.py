@@ -25,7 +25,7 @@ class HandLoop:
         self.plan, self.job, self.optimizer = plan, job, job.optimizer
         self.scaler = torch.amp.GradScaler("cpu", enabled=plan.precision == "fp16")
         self.steps = self.taken = self.counted = 0
-        self.average = {}
+        self.average, self.bad_step = {}, plan.bad_step
         self.base_rate = float(self.optimizer.param_groups[0]["lr"])
 
     def run(self):
@@ -39,7 +39,13 @@ class HandLoop:
         for epoch in range(1, EPOCHS + 1):
             if plan.loader == "growing":
                 job.data.dataset.set_epoch(epoch - 1)
+            to_drop = 0
             for batch in job.data:
+                if self.steps + 1 == self.bad_step and not self.taken:
+                    to_drop, self.bad_step = plan.accumulate, None
+                if to_drop:
+                    to_drop -= 1
+                    continue
                 self.micro_batch(batch)
                 if self.taken == plan.accumulate:
                     self.update()

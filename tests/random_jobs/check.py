@@ -4,7 +4,7 @@ import itertools
 import tempfile
 import warnings
 
-from engine import Backprop, Engine, EpochEnd, Eval, Every, ResumeWarning, ScaleLR, Stop
+from engine import Backprop, Engine, EpochEnd, Eval, Every, ResumeWarning, Rollback, ScaleLR, Stop
 from sinks import Checkpoints, TorchScheduler
 from tests.random_jobs.by_hand import HandLoop
 from tests.random_jobs.compose import EPOCHS, build, choose, factor
@@ -25,7 +25,7 @@ def end_of(job):
 
 
 def fit(plan, folder, attempt=0, stop=None):
-    job, saver = build(plan, attempt), Checkpoints(folder, every=None)
+    job, saver = build(plan, attempt), Checkpoints(folder, every=None, keep=None)
     options = {"accumulate": plan.accumulate, "precision": plan.precision, **plan.clip}
     options |= {"ema": plan.ema, "skip_nonfinite": plan.skip_nonfinite}
     optimizer = list(job.optimizer.inner) if plan.as_a_list else job.optimizer
@@ -42,12 +42,27 @@ def fit(plan, folder, attempt=0, stop=None):
     run |= {"prefetch": plan.prefetch, "eval_first": plan.eval_first}
     if plan.dry_run:
         trainer.fit(job.data, **run, dry_run=True)
+    if plan.bad_step:
+        trainer.attach(RollsBackOnce(plan.bad_step))
     if stop:
         seen = itertools.count(1)
         signal = getattr(trainer.bus, stop[0])
         signal.connect(lambda event: Stop("pause", final=False) if next(seen) == stop[1] else None)
     result = trainer.fit(job.data, **run, resume=saver.latest())
     return end_of(job), result.step, saver.latest().load()["state"].get("ema", {}), result.metrics
+
+
+class RollsBackOnce:
+    rollback_reach = 3
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_run_start(self, event):
+        self.due = not event.journal
+
+    def on_iter_end(self, event):
+        return Rollback(self.step, self.step) if self.due and event.step == self.step + 2 else None
 
 
 def scale(event):

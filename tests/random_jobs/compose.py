@@ -197,6 +197,8 @@ class Plan:
     skip_nonfinite: bool
     eval_first: bool
     as_a_list: bool
+    bad_step: int | None
+    """The step that is rolled back, two steps later."""
 
 
 def choose(number):
@@ -226,6 +228,7 @@ def choose(number):
         skip_nonfinite=pick([False, False, True]),
         eval_first=pick([False, False, True]),
         as_a_list=pick([False, True]),
+        bad_step=pick([None, None, None, 2, 3]),
     )
     # What follows takes out the combinations that torch itself refuses.
     if plan.body == "sparse":

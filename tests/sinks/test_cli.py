@@ -1,3 +1,6 @@
+import csv
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -71,3 +74,27 @@ def test_compare_aligns_wide_text_and_neither_cuts_nor_interprets_it(tmp_path, c
         f"config x         名名名名名  {long}",
         "config y         1           2",
     ]
+
+
+def test_a_sweep_gets_a_row_for_each_run_sorted_and_as_csv(tmp_path, capsys, caplog, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for number, score in enumerate([0.5, math.nan, 0.9, 0.1, 0.7, 0.3]):
+        trainer, evals = scripted([{"val/acc": score}])
+        config = {"adam": {"lr": 10.0**-number, "eps": 1}, "note": f"={number}"}
+        options = {"best": Monitor("val/acc", "max"), "config": config, "report": False}
+        trainer.attach(RunFolder(f"sweep/n/{number}", **options)).fit([0], epochs=1, evals=evals)
+    (tmp_path / "sweep/n/5/run.json").write_text("{")
+
+    def order(*options):
+        capsys.readouterr()
+        assert cli.main(["compare", "sweep", *options]) == 0
+        return "".join(line.split()[0][-1] for line in capsys.readouterr().out.splitlines()[1:])
+
+    assert order("--sort", "val/acc", "--csv", "table.csv") == "24031"
+    assert order("--sort", "val/acc", "--reverse") == "30421"
+    assert order("--sort", "adam.lr") == "43210" and "5/run.json is damaged" in caplog.text
+    best, *_ = csv.DictReader((tmp_path / "table.csv").read_text().splitlines())
+    assert (best["run"], best["best val/acc"], best["config note"]) == ("sweep/n/2", "0.9", "'=2")
+    assert "config adam.eps" not in best
+    assert cli.main(["compare", "sweep", "--sort", "acc"]) == 1
+    assert "The columns are" in capsys.readouterr().err

@@ -28,6 +28,7 @@ from engine import (
     IterEnd,
     Mean,
     ResumeWarning,
+    Rollback,
     RunEnd,
     RunStart,
     SinkError,
@@ -39,9 +40,10 @@ from engine import (
 from engine.runtime import collectives
 from engine.runtime.collectives import Collectives, join
 from engine.runtime.parallel import is_shard
-from sinks import Checkpoints, EarlyStopping, Monitor, RunFolder, WarmupCosine
+from sinks import Checkpoints, EarlyStopping, Monitor, RollBackOnSpike, RunFolder, WarmupCosine
+from sinks.live import inbox
 from sinks.support import aio
-from tests.support import At, Noisy, Rows, StopAt, assert_same, read_log, seed
+from tests.support import At, Noisy, Once, Rows, StopAt, assert_same, read_log, seed
 
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 LOSS = Monitor("val/loss", "min")
@@ -302,6 +304,45 @@ def everyday(folder):
         resumed = train(f"b{shard}", shard, None)
         assert_same(resumed, train(f"a{shard}", shard, None))
         assert resumed[2]["train/skipped"] == 0.25
+
+
+def healing(folder):
+    """One rank's batch is poisoned, and later one rank alone asks for a roll-back."""
+
+    def train(name, shard, steps, *extra):
+        run = build(shard)
+        data = [(rows.x[n : n + 4], rows.y[n : n + 4]) for n in steps]
+        data = [
+            (x * torch.nan, y) if (n, RANK) == (9, 1) else (x + RANK, y)
+            for n, (x, y) in zip(steps, data, strict=True)
+        ]
+        saver = Checkpoints(folder / name, every=Every(steps=4), keep=None)
+        run.trainer.attach(saver, *extra).fit(data, epochs=1)
+        return saver.latest().load()["state"]
+
+    rows = Noisy(40)
+    for shard in (False, True):
+        alone = Once(at20=Rollback(2, 3) if RANK == 1 else None)
+        healed = train(f"a{shard}", shard, range(1, 31), RollBackOnSpike(), alone)
+        assert_same(
+            healed, train(f"b{shard}", shard, [n for n in range(1, 31) if n not in (2, 3, 9)])
+        )
+
+
+def steering(folder):
+    """Only rank 0 reads the commands, and every rank's rate changes at the same step."""
+    run, files, rates = build(False), RunFolder(folder, report=False, progress=False), []
+    answers = []
+    sender = threading.Thread(
+        target=lambda: answers.extend([inbox.send(folder, "lr", 0.5), inbox.send(folder, "stop")])
+    )
+    run.trainer.on(IterEnd)(lambda event: rates.append(event.rates))
+    run.trainer.attach(files, At(2, lambda: RANK or sender.start())).fit(run.data, epochs=10**6)
+    RANK or sender.join()
+    changed, stopped = everywhere(answers)[0]
+    assert [each["lr"] for each in rates] == [0.01] * changed + [0.005] * (stopped - changed)
+    assert len({float(each) for each in everywhere(run.model.module.head.bias.sum().item())}) == 1
+    assert files.latest().step == stopped
 
 
 def own_state(folder):

@@ -22,8 +22,19 @@ from sinks import (
     TorchScheduler,
     cli,
 )
-from tests.support import At, StopAt, assert_same, job, read_log, scripted, seed, state_of
-from tests.system.test_healing import Kill, Once, kill
+from tests.support import (
+    At,
+    Kill,
+    Once,
+    StopAt,
+    assert_same,
+    job,
+    kill,
+    read_log,
+    scripted,
+    seed,
+    state_of,
+)
 
 LOSS = Monitor("val/loss", "min")
 DATA = list(torch.randn(20, 8, 3, generator=torch.Generator().manual_seed(0)))
@@ -242,6 +253,20 @@ def test_a_fork_keeps_the_best_and_gets_its_own_row(frozen, tmp_path):
     assert child.best().step == 1 and child.best().load()["state"]["model"]
     rows = [line.split(",")[-2:] for line in (tmp_path / "results.csv").read_text().splitlines()]
     assert rows == [["run", "ended"], ["parent", "finished"], ["child", "finished"]]
+
+
+def test_a_journal_that_the_run_left_behind_loses_to_the_mirror(tmp_path):
+    def run(name, steps, *extra):
+        each, folder = job(), RunFolder(tmp_path / name, mirror=str(tmp_path / "mirror"))
+        each.trainer.attach(folder, *extra).fit(each.data, steps=steps, resume=folder.latest())
+        return folder
+
+    run("here", 3)
+    entry = {"number": 1, "step": 4, "epoch": 1, "kind": "lr", "text": "", "time": 0}
+    (tmp_path / "here/journal.jsonl").write_text(json.dumps(entry | {"details": {"factor": 0.5}}))
+    run("there", 8)
+    assert read_log(run("here", 12).path / "log.jsonl")[-1]["lr"] == 0.01
+    assert (tmp_path / "here/journal.jsonl.old").exists()
 
 
 HALVE = Change("lr", "halved", {"factor": 0.5})

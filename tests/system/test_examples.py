@@ -51,6 +51,11 @@ def test_captioning_reads_r2gens_layout(tmp_path):
     assert all(r["text"] and "<" not in r["text"] for r in records)
 
 
+def test_the_language_model_heals_and_resumes_to_the_clean_runs_bits(tmp_path):
+    said = python(EXAMPLES / "healing.py", cwd=tmp_path).stdout
+    assert said.count("rolled back") == 3 and "kill -9" in said and "clean run's bits" in said
+
+
 def test_the_gan_resumes_exactly(tmp_path):
     for folder, epochs in (("a", 4), ("b", 2), ("b", 4)):
         python(EXAMPLES / "gan.py", f"--folder={tmp_path / folder}", f"--epochs={epochs}")

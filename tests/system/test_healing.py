@@ -35,18 +35,22 @@ from sinks import (
     WarmupCosine,
     cli,
 )
-from tests.support import At, Rows, StopAt, assert_same, job, read_log, seed, state_of
+from tests.support import (
+    At,
+    Kill,
+    Once,
+    Rows,
+    StopAt,
+    assert_same,
+    job,
+    kill,
+    read_log,
+    seed,
+    state_of,
+)
 
 LOSS = Monitor("val/loss", "min")
 EACH_STEP = Every(steps=1)
-
-
-class Kill(BaseException):
-    """Like `kill -9`, it leaves no last save."""
-
-
-def kill():
-    raise Kill
 
 
 def batches(count=30, bad=(), without=(), size=1e4):
@@ -81,14 +85,6 @@ def fit(folder, data, *extra, every=3, accumulate=1, epochs=1, resume=None, **op
         "predictions": sorted(path.name for path in run.path.glob("predictions/*")),
         "result": (result.step, result.reason, dict(result.best)),
     }
-
-
-class Once:
-    def __init__(self, **at):
-        self.at = {int(step[2:]): command for step, command in at.items()}
-
-    def on_iter_end(self, event):
-        return self.at.pop(event.step, None)
 
 
 def journal(folder):

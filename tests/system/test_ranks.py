@@ -23,6 +23,8 @@ COMMON = [
     "resuming",
     "empty_batches",
     "everyday",
+    "healing",
+    "steering",
     "own_state",
     "slack",
     "failures",

@@ -5,8 +5,9 @@ import signal
 
 import pytest
 
-from sinks import RunFolder
-from tests.support import ENV, ROOT, assert_same, python, read_log
+from engine import Every, IterEnd, Log, Rollback
+from sinks import MlflowLog, RunFolder
+from tests.support import ENV, ROOT, Once, assert_same, job, python, read_log
 
 SCRIPT = ROOT / "tests/sinks/trackers/tracked_job.py"
 
@@ -55,3 +56,25 @@ def test_after_kills_there_is_one_run_with_one_curve_and_the_same_weights(tracke
         ("epoch_end", "train/loss", "epoch/train/loss"),
     ):
         assert curves[curve] == [(row["step"], row[name]) for row in rows if row["event"] == kind]
+
+
+def test_mlflow_ends_without_the_rolled_back_steps_and_a_fork_is_a_new_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    client = pytest.importorskip("mlflow").MlflowClient(uri)
+
+    def fit(name, steps, resume=None, **commands):
+        run, folder = job(), RunFolder(name, log_every=Every(steps=1), config={"n": 1}, keep=None)
+        log = MlflowLog(tracking_uri=uri, every=Every(steps=1), errors="raise")
+        run.trainer.on(IterEnd)(lambda x: Log({"words": "hi"}) if x.step in (2, 13) else None)
+        run.trainer.attach(folder, log, Once(**commands)).fit(run.data, steps=steps, resume=resume)
+        return folder, log.run_id
+
+    parent, parents_id = fit("parent", 12, at11=Rollback(8, 9))
+    (run,) = client.search_runs(["0"])
+    curve = sorted((p.step, p.value) for p in client.get_metric_history(parents_id, "train/loss"))
+    rows = [row for row in read_log(parent.path / "log.jsonl") if row["event"] == "iter_end"]
+    assert curve == [(row["step"], row["train/loss"]) for row in rows]
+    assert run.data.params == {"n": "1"} and len(client.list_artifacts(parents_id, "words")) == 1
+    assert fit("child", 14, parent.latest())[1] != parents_id
+    assert len(client.search_runs(["0"])) == 2

@@ -1,0 +1,139 @@
+"""Commands to a run in another process."""
+
+import json
+import multiprocessing
+import os
+import signal
+import threading
+import time
+
+import pytest
+import torch
+
+from engine import Engine, Every, IterEnd
+from sinks import RunFolder, cli
+from sinks.live import inbox
+from tests.support import assert_same, job, read_log, state_of
+
+FORK = multiprocessing.get_context("fork")
+
+
+def train(folder, steps=10**9, step=None):
+    run = job(data=list(job().data))
+    trainer = Engine(step) if step else run.trainer
+    saved = RunFolder(folder, save_every=None, log_every=Every(steps=1), keep=None, report=False)
+    trainer.attach(saved).on(IterEnd)(lambda event: time.sleep(0.005) if steps == 10**9 else None)
+    trainer.fit(run.data, steps=steps, resume=saved.latest())
+    return run
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return found
+
+
+@pytest.fixture
+def start(tmp_path):
+    started = []
+
+    def start(**options):
+        earlier = set(tmp_path.glob("commands/*"))
+        started.append(FORK.Process(target=train, args=(tmp_path,), kwargs=options))
+        started[-1].start()
+        until(lambda: set(tmp_path.glob("commands/*")) - earlier)
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.join()
+
+
+def last_step(folder):
+    rows = (folder / "log.jsonl").read_bytes().split(b"\n")[:-1]
+    return json.loads(rows[-1])["step"] if rows else 0
+
+
+def test_save_and_stop_return_when_the_checkpoint_is_there(start, tmp_path, capsys):
+    process = start()
+    assert cli.main(["save", str(tmp_path)]) == 0
+    assert f"Saved step {RunFolder(tmp_path).latest().step}." in capsys.readouterr().out
+    assert cli.main(["show", str(tmp_path)]) == 0
+    assert "of 1,000,000,000" in (shown := capsys.readouterr().out) and " left" in shown
+    assert cli.main(["stop", str(tmp_path)]) == 0
+    step = RunFolder(tmp_path).latest().step
+    assert f"saved at step {step}." in capsys.readouterr().out
+    process.join(60)
+    assert process.exitcode == 0 and not (tmp_path / "commands").exists()
+    kinds = [each["kind"] for each in json.loads((tmp_path / "run.json").read_text())["changes"]]
+    assert kinds == ["save", "stop"]
+    train(tmp_path, steps=step + 5)
+    assert RunFolder(tmp_path).latest().step == step + 5
+
+
+def test_after_a_kill_each_rate_comes_again_at_its_step(start, tmp_path):
+    process = start()
+    changes = {inbox.send(tmp_path, "lr", factor): factor for factor in (0.3, 0.1)}
+    until(lambda: last_step(tmp_path) > max(changes))
+    os.kill(process.pid, signal.SIGKILL)
+    process.join()
+    assert RunFolder(tmp_path).latest().step < max(changes)
+    steps = last_step(tmp_path) + 10
+    resumed, plain = train(tmp_path, steps), job(data=list(job().data))
+    for step in range(steps):
+        if step in changes:
+            plain.optimizer.param_groups[0]["lr"] = 0.01 * changes[step]
+        plain.optimizer.zero_grad()
+        plain.loss(plain.data[step % 6]).backward()
+        plain.optimizer.step()
+    assert_same(state_of(resumed)["model"], state_of(plain)["model"])
+    assert read_log(tmp_path / "log.jsonl")[-1]["lr"] == 0.01 * 0.1
+
+
+@pytest.mark.parametrize("command", [["save"], ["stop"], ["lr", "0.5"]])
+def test_a_run_that_is_not_live_is_refused(command, tmp_path, capsys):
+    arguments = [command[0], str(tmp_path), *command[1:]]
+    assert cli.main(arguments) == 1 and "has no run.json" in capsys.readouterr().err
+    train(tmp_path, steps=2)
+    before = set(tmp_path.rglob("*"))
+    assert cli.main(arguments) == 1 and "is not live" in capsys.readouterr().err
+    assert set(tmp_path.rglob("*")) == before
+
+
+def test_a_command_never_reaches_the_next_attempt(start, tmp_path):
+    process, errors = start(), []
+    inbox.send(tmp_path, "save")
+    os.kill(process.pid, signal.SIGSTOP)
+
+    def send():
+        with pytest.raises(ValueError, match="ended before it answered") as error:
+            inbox.send(tmp_path, "stop")
+        errors.append(error)
+
+    (sender := threading.Thread(target=send)).start()
+    (command,) = until(lambda: list(tmp_path.glob("commands/*/*.json")))
+    data = command.read_bytes()
+    process.kill()
+    sender.join()
+    command.parent.mkdir(parents=True, exist_ok=True)
+    command.write_bytes(data)  # As if the sender had been killed too.
+    process = start()
+    inbox.send(tmp_path, "save")
+    assert errors and process.is_alive() and not command.exists()
+
+
+def test_bad_commands_are_refused_and_the_run_goes_on(start, tmp_path, capsys):
+    process = start(step=lambda batch: torch.tensor(1.0))
+    (folder,) = tmp_path.glob("commands/*")
+    for number, data in enumerate(
+        [b"{", b'{"action": "lr", "factor": -1}', b"[]", b"\xff" * 10**6]
+    ):
+        (folder / f"{number}.json").write_bytes(data)
+        reply = until(lambda number=number: list(folder.glob(f"{number}.reply")))
+        assert "is damaged" in json.loads(reply[0].read_text())["problem"]
+    for factor, words in (("nan", "must be a finite number"), ("0.5", "names no torch optimizer")):
+        assert cli.main(["lr", str(tmp_path), factor]) == 1 and words in capsys.readouterr().err
+    assert process.is_alive() and not (tmp_path / "journal.jsonl").exists()
