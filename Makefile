@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench soak gpu
+.PHONY: demo test lint docs bench soak gpu
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/digits.py $(ARGS)
@@ -16,6 +16,9 @@ lint: $(VENV)/dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs:
+	$(PYTHON) docs/build_api.py
 
 bench: $(VENV)/peers.installed
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -167,7 +167,7 @@ Command = Stop | Save | ScaleLR | Log | Rollback | Change
 
 
 def merge_stops(*stops: Stop | None) -> Stop | None:
-    """The stop that counts. Final ones come first, then the alphabet: attach order has no say."""
+    """The stop that counts: a final one if there is any, and then the reason that sorts first."""
     given = [stop for stop in stops if stop]
     first = min(given, key=lambda stop: (not stop.final, stop.reason), default=None)
     return replace(first, save=False) if first and not all(s.save for s in given) else first

@@ -14,6 +14,7 @@ from engine.data.feed import NO_GOING_BACK
 from engine.errors import warn_inexact
 from engine.events import RunStart
 from engine.metrics.values import Mean, named
+from engine.optim.gradients import leaves_of
 from engine.run.config import FitConfig
 from engine.runtime.collectives import Collectives
 from engine.state.copying import local_part
@@ -82,7 +83,7 @@ def warn_of_first_output(state: State, saves: bool, output: Any) -> None:
     loss = loss.value if isinstance(loss, Mean) else loss
     if state.optimizers or not isinstance(loss, Tensor) or loss.grad_fn is None:
         return
-    if not _left_a_gradient(loss):
+    if all(leaf.grad is None for leaf in leaves_of(loss)):
         warnings.warn(
             "The step's loss left no gradient, and the engine does not call backward. Use "
             f"Engine(Backprop(model, optimizer, loss)). If the step does train, use {NAME_THEM}.",
@@ -90,18 +91,6 @@ def warn_of_first_output(state: State, saves: bool, output: Any) -> None:
         )
     elif saves and state.parts:
         warnings.warn(f"Checkpoints will hold no optimizer. Name it: {NAME_THEM}.", stacklevel=1)
-
-
-def _left_a_gradient(loss: Tensor) -> bool:
-    nodes: list[Any] = [loss.grad_fn]
-    seen = set(nodes)
-    for node in nodes:
-        if hasattr(node, "variable") and node.variable.grad is not None:
-            return True
-        new = {child for child, _ in node.next_functions if child is not None} - seen
-        seen |= new
-        nodes += new
-    return False
 
 
 def first_nan(state: State, ranks: Collectives) -> str | None:

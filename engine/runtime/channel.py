@@ -48,7 +48,6 @@ class Header(NamedTuple):
     failed: int = 0
     first: int = 0
     second: int = 0
-    third: int = 0
 
 
 class Channel:

@@ -54,10 +54,10 @@ class Collectives:
         return channel.submit(lambda: channel.exchange(header, share))
 
     def any_rank(self, *flags: bool) -> Sequence[bool]:
-        """For each of up to three flags, whether any rank raised it."""
+        """For each of up to two flags, whether any rank raised it."""
         if not self.is_distributed:
             return flags
-        own = dict(zip(("first", "second", "third")[: len(flags)], flags, strict=True))
+        own = dict(zip(("first", "second")[: len(flags)], flags, strict=True))
         total = wait(self._post(Header(**own)))
         return [bool(getattr(total, name)) for name in own]
 

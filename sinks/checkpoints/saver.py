@@ -208,9 +208,8 @@ class Checkpoints(Watcher):
         whole = store.files(WHOLE)
         returns = [step for step in whole if step >= self._floor] if self._reach else []
         returns = ranking.for_rollbacks(returns, self._reach)
-        for step in set(returns) - {
-            max(whole, default=0)
-        }:  # After a roll-back, its bests count again.
+        # After a roll-back to an older checkpoint, the bests that it names count again.
+        for step in set(returns) - {max(whole, default=0)}:
             best = best | ranking.ranked_steps(archive.peek(whole[step]).get("best", {}))
         if self._keep is not None:
             store.prune(WHOLE, {*list(whole)[: self._keep], *returns, *(best - weights)})

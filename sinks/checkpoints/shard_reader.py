@@ -2,7 +2,6 @@
 
 import io
 import pickle
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,9 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-RETRY_SECONDS = 20.0
-LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
-"""The I/O errors that waiting will not mend."""
+from sinks.support import aio
 
 
 class BlockReader(Protocol):
@@ -95,14 +92,7 @@ class StoredTensor(Tensor):
         return StoredTensor(self._reader, self._key, corner, shape, self.dtype)
 
     def _read(self) -> Tensor:
-        deadline = time.monotonic() + RETRY_SECONDS
-        while True:
-            try:
-                return self._reader.read(self._key, self._start, self.shape)
-            except OSError as error:
-                if isinstance(error, LASTING) or time.monotonic() > deadline:
-                    raise
-            time.sleep(0.2)
+        return aio.retry(self._reader.read, self._key, self._start, self.shape)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -16,8 +16,9 @@ import torch
 import torch.distributed as dist
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sinks.checkpoints import archive, shard_reader
+from sinks.checkpoints import archive
 from sinks.checkpoints.shard_reader import ShardReader, StoredTensor
+from sinks.support import aio
 from sinks.support.platform import fsync
 
 _written: Any = WeakIdKeyDictionary()
@@ -58,10 +59,10 @@ def _write_together(
         # A fresh name, since writing into the folder of a committed checkpoint would not be atomic.
         folder = path.with_name(gather(f"{path.stem}.{secrets.token_hex(4)}.shards", group)[0])
         sums, errors = _write_once(folder, tensors, group)
-        deadline = deadline or time.monotonic() + shard_reader.RETRY_SECONDS
+        deadline = deadline or time.monotonic() + aio.RETRY_SECONDS
         # torch reports a failed write as a RuntimeError.
-        hopeless = time.monotonic() > deadline or any(
-            isinstance(e, shard_reader.LASTING) or not isinstance(e, OSError | RuntimeError)
+        hopeless = time.monotonic() > deadline or not all(
+            aio.may_pass(e) if isinstance(e, OSError) else isinstance(e, RuntimeError)
             for e in errors
         )
         reports = gather((sums, {f"{type(e).__name__}: {e}" for e in errors}, hopeless), group)

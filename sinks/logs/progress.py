@@ -11,7 +11,7 @@ from engine import Closed, EpochEnd, IterEnd, RunEnd, RunStart, ValBatch, ValEnd
 from sinks.control.monitor import Bests, Monitor
 from sinks.support import checks, timing
 from sinks.support.console import describe_best, output_failed, say, table_lines
-from sinks.support.text import brief, printable
+from sinks.support.text import brief, pace, printable
 
 with checks.keeping_random_state():
     from rich.cells import cell_len
@@ -95,9 +95,7 @@ class Progress:
         self._drawn, total = now, self._start.total_steps
         rate = self._steps_made / (now - self._began)
         parts = [f"epoch {step.epoch}", f"step {step.step:,}" + (f"/{total:,}" if total else "")]
-        parts.append(f"{rate:,.0f} steps/s" if rate >= 10 else f"{rate:.2g} steps/s")
-        if total and rate > 0:
-            parts.append(f"{timedelta(seconds=round(max(total - step.step, 0) / rate))} left")
+        parts += pace(rate, step.step, total)
         if batch := self._validating:
             parts.append(printable(f"{batch.split} batch {batch.batch}/{batch.batches or '?'}"))
         else:

@@ -23,7 +23,7 @@ from sinks.support import aio
 from sinks.support.console import logger
 from sinks.support.files import atomic_write, set_aside
 from sinks.support.layout import CHECKPOINTS, JOURNAL
-from sinks.support.platform import RunLock, file_lock, fsync
+from sinks.support.platform import Lock, RunLock, fsync
 
 PLAN = ".plan.json"
 PATIENCE_SECONDS = 30.0
@@ -37,7 +37,7 @@ def restore(remote: Remote, folder: Path) -> bool:
 
 
 def _restore(remote: Remote, folder: Path) -> bool:
-    with file_lock(folder / ".restore.lock", 24 * 3600):  # Every rank may ask at once.
+    with Lock(folder / ".restore.lock", 24 * 3600):  # Every rank may ask at once.
         _install(folder)
         listing, paths = local.list_files([folder], folder)
         homes = sorted({paths[name].parent for name in resumable(listing)})

@@ -12,7 +12,7 @@ from sinks.support import aio
 from sinks.support.console import logger
 from sinks.support.files import resolve
 from sinks.support.layout import RECORD
-from sinks.support.text import escape_formula, printable
+from sinks.support.text import escape_formula, flattened, printable
 
 Cells = dict[str, str | int | float]
 """One run's values by column. A config value is text, as it was given."""
@@ -66,7 +66,7 @@ class Comparison:
             more = f"; and {len(changes) - 2} more" * (len(changes) > 2)
             cells["changes"] = "; ".join(changes[:2]) + more
         self._cells.append(cells)
-        self._configs.append(dict(_flat(run.config)))
+        self._configs.append(dict(flattened(run.config)))
         self._modes |= {monitor.name: monitor.mode for monitor in monitors_of(run.record)}
 
     def rows(self, sort: str | None = None, reverse: bool = False) -> list[Cells]:
@@ -91,14 +91,6 @@ class Comparison:
 
 
 _SHOWN = ("fork", "settings", "lr", "rollback", "reopen")
-
-
-def _flat(config: dict[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
-    for key, value in config.items():
-        if isinstance(value, dict) and value:
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
 
 
 def _order(cell: str | float | None) -> tuple[float, str] | None:

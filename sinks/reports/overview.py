@@ -1,10 +1,9 @@
 """A run in a few lines of text, for `trainbus show` and `trainbus watch`."""
 
-from datetime import timedelta
 
 from sinks.reports.summary import Summary
 from sinks.support.console import describe_best
-from sinks.support.text import brief, printable
+from sinks.support.text import brief, pace, printable
 
 MAX_CHANGES = 20
 
@@ -16,7 +15,7 @@ def overview(run: Summary, speed: float | None) -> list[tuple[str, str]]:
         ("run", run.folder),
         ("status", reason if reason.startswith(run.status) else f"{run.status} ({reason})"),
         ("logged to", f"step {run.step:,}{f' of {total:,}' if total else ''}, epoch {run.epoch}"),
-        ("speed", _pace(run, speed) if speed else ""),
+        ("speed", ", ".join(pace(speed, run.step, total)) if speed else ""),
         ("last logged", brief(run.latest)),
         ("best", ", ".join(describe_best(name, row) for name, row in run.bests.items())),
         ("scores", brief(run.scores)),
@@ -30,10 +29,3 @@ def overview(run: Summary, speed: float | None) -> list[tuple[str, str]]:
         lines.append(("changed", f"{earlier:,} times before these, which the journal has"))
     lines += [("changed", f"at step {n:,}: {text}") for n, _, text in run.changes[-MAX_CHANGES:]]
     return [(title, printable(value)) for title, value in lines if value]
-
-
-def _pace(run: Summary, speed: float) -> str:
-    words = f"{speed:,.0f} steps/s" if speed >= 10 else f"{speed:.2g} steps/s"
-    if run.total_steps:
-        words += f", {timedelta(seconds=round(max(run.total_steps - run.step, 0) / speed))} left"
-    return words

@@ -15,7 +15,7 @@ from sinks.support import aio, changes, spreadsheet
 from sinks.support.console import say
 from sinks.support.files import StrPath, atomic_path, atomic_write, resolve
 from sinks.support.layout import RECORD
-from sinks.support.platform import file_lock, fsync
+from sinks.support.platform import Lock, fsync
 from sinks.support.text import as_text, brief, plain, printable
 
 LOCK_SECONDS = 60.0
@@ -105,7 +105,7 @@ class ResultsTable(Bests):
         return os.path.relpath(outputs[0], self._path.parent) if outputs else self._run[:8]
 
     def _add_in_turn(self, rows: dict[str, dict[str, Any]]) -> None:
-        with file_lock(self._receipts / "lock", LOCK_SECONDS):
+        with Lock(self._receipts / "lock", LOCK_SECONDS):
             self._add(rows)
             fsync(self._path.parent)
 

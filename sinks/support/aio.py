@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import aiofiles.os
 
-from sinks.support import files, platform
+from sinks.support import files
 from sinks.support.console import logger
 from sinks.support.text import printable
 
@@ -36,6 +36,11 @@ _PASSING = {
 _GAVE_UP = "trainbus tried again until its time for retries was over."
 
 
+def may_pass(error: OSError) -> bool:
+    """Whether waiting could mend it."""
+    return error.errno in _PASSING or type(error) is ConnectionError
+
+
 class _Retries:
     """The waits between the tries of one call. They double, and draw no random number."""
 
@@ -45,8 +50,7 @@ class _Retries:
 
     def wait_after(self, error: OSError) -> float:
         """The seconds until the next try. Raises `error` if there is to be none."""
-        passing = error.errno in _PASSING or type(error) is ConnectionError
-        if not passing or _GAVE_UP in getattr(error, "__notes__", ()):
+        if not may_pass(error) or _GAVE_UP in getattr(error, "__notes__", ()):
             raise error
         now = time.monotonic()
         if self._deadline is None:
@@ -90,7 +94,3 @@ async def once(function: Callable[..., T], *args: object) -> T:
 
 async def atomic_write(path: Path, data: bytes) -> None:
     await run(files.atomic_write, path, data)
-
-
-async def fsync(path: Path) -> None:
-    await run(platform.fsync, path)

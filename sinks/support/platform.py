@@ -89,10 +89,6 @@ class Lock:
         self.release()
 
 
-def file_lock(path: Path, seconds: float) -> Lock:
-    return Lock(path, seconds)
-
-
 def process_start() -> float:
     """When this process began, as `time.time()` counts. Outside Linux, when it imported `sinks`."""
     try:
@@ -117,7 +113,7 @@ class RunLock:
     """
 
     def __init__(self, path: Path) -> None:
-        self._path, self._lock = path, file_lock(path, 2.0)
+        self._path, self._lock = path, Lock(path, 2.0)
 
     @property
     def held(self) -> bool:
@@ -141,7 +137,7 @@ class RunLock:
         if not self._path.exists():
             return False
         try:
-            with file_lock(self._path, 0.2):
+            with Lock(self._path, 0.2):
                 return False
         except Timeout:
             return True

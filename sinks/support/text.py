@@ -4,7 +4,8 @@ import contextlib
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
 from typing import Any
 
 MAX_DEPTH = 100
@@ -25,6 +26,15 @@ def plain(value: Any) -> object:
     with contextlib.suppress(Exception):  # Such as a class, or a tensor with no data.
         return dict(value) if isinstance(value, Mapping) else value.tolist()
     return value
+
+
+def flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The values of nested dicts, under names like `optimizer.lr`."""
+    for name, value in config.items():
+        if isinstance(value, dict) and value:
+            yield from flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
 
 
 def to_json(
@@ -76,3 +86,11 @@ def printable(text: object) -> str:
 def brief(metrics: Mapping[str, float]) -> str:
     """Metrics on one line, to four digits."""
     return printable("  ".join(f"{name} {float(value):.4g}" for name, value in metrics.items()))
+
+
+def pace(speed: float, step: int, total: int | None) -> list[str]:
+    """The steps a second, and the time left if the total is known."""
+    parts = [f"{speed:,.0f} steps/s" if speed >= 10 else f"{speed:.2g} steps/s"]
+    if total and speed > 0:
+        parts.append(f"{timedelta(seconds=round(max(total - step, 0) / speed))} left")
+    return parts

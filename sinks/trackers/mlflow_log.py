@@ -5,13 +5,13 @@ import json
 import re
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from engine import Logged, RunEnd, RunStart
 from sinks.support import checks, pictures
-from sinks.support.text import to_json
+from sinks.support.text import flattened, to_json
 from sinks.trackers.tracker import Points, Tracker
 
 KEY_TAG, ROLLBACKS_TAG, COPY_TAG = "trainbus.run", "trainbus.rollbacks", "trainbus.copy_of"
@@ -72,7 +72,7 @@ class MlflowLog(Tracker):
         self.run_id = run.info.run_id
         client.update_run(self.run_id, status="RUNNING")
         # MLflow refuses to change a parameter, so a later value goes into a tag.
-        params = dict(_flat(config))
+        params = {_key(name): str(value)[:MAX_PARAM_LENGTH] for name, value in flattened(config)}
         new = [self._entities.Param(k, v) for k, v in params.items() if k not in run.data.params]
         for start in range(0, len(new), MAX_PARAMS):
             client.log_batch(self.run_id, params=new[start : start + MAX_PARAMS])
@@ -158,11 +158,3 @@ def _key(name: str) -> str:
     """MLflow takes few characters in a name, and none that reads as another path."""
     parts = re.sub(r"[^\w\-. /]", "_", name).split("/")
     return "/".join(part if part.strip(".") else "_" for part in parts)[:250]
-
-
-def _flat(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in config.items():
-        if isinstance(value, dict) and value:
-            yield from _flat(value, f"{prefix}{name}.")
-        else:
-            yield _key(prefix + name), str(value)[:MAX_PARAM_LENGTH]

@@ -3,18 +3,28 @@
 import doctest
 import inspect
 import re
+import runpy
+import subprocess
+import sys
 
 import pytest
 
 import engine
 import sinks
-from tests.support import ROOT, job
+from tests.support import ENV, ROOT, job, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks_of(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
+
+
 BLOCKS = {
     f"{page.stem}-{number}": code
     for page in PAGES
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S), 1)
+    if page.stem not in ("tutorial", "api")  # They have tests of their own.
+    for number, code in enumerate(blocks_of(page), 1)
 }
 
 
@@ -47,6 +57,31 @@ def test_a_block_runs(name, given):
     exec(compile(BLOCKS[name], name, "exec"), {} if name.startswith("README") else given)
 
 
+def test_the_tutorial_keeps_its_promises(tmp_path):
+    setup, by_hand, plain, logged = blocks_of(ROOT / "docs/tutorial.md")
+    setup = re.sub(r"EPOCHS = \d+", "EPOCHS = 5", setup)
+
+    def last_line(code, folder):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        return python("-c", setup + code, cwd=tmp_path / folder).stdout.splitlines()[-1]
+
+    assert last_line(by_hand, "unbroken") == last_line(plain, "unbroken")
+    (tmp_path / "killed").mkdir()
+    command, options = [sys.executable, "-c", setup + logged], {"env": ENV, "text": True}
+    with subprocess.Popen(command, cwd=tmp_path / "killed", stdout=-1, **options) as process:
+        next(line for line in process.stdout if line.startswith("epoch 2"))
+        process.kill()
+    assert last_line(logged, "killed") == last_line(logged, "unbroken")
+    one, other = (path.read_bytes() for path in tmp_path.glob("*/runs/tutorial/log.jsonl"))
+    assert one == other
+
+
+def test_the_api_reference_is_made_from_the_docstrings():
+    page = runpy.run_path(ROOT / "docs/build_api.py")["page"]()
+    assert page == (ROOT / "docs/api.md").read_text(), "Run `make docs`."
+    assert set(re.findall(r"^### (\w+)", page, re.M)) == PUBLIC.keys()
+
+
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_a_docstrings_example_runs(name, given):
     exec(compile(EXAMPLES[name], name, "exec"), PUBLIC | given)
@@ -64,13 +99,23 @@ def test_public_docstrings_give_each_argument_and_an_example():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    dead = []
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            dead.append(f"{name}#{anchor}")
+    assert dead == []
 
 
-def test_every_public_name_is_documented():
-    text = "".join(page.read_text() for page in PAGES)
-    assert [name for name in PUBLIC if not re.search(rf"`{name}\b", text)] == []
+def anchors_of(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def test_the_readme_lists_every_page():
+    assert [
+        page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()
+    ] == []
 
 
 def test_the_map_of_the_code_is_true():

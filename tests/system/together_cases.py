@@ -24,7 +24,7 @@ from engine.runtime import rng
 from engine.runtime.collectives import Collectives, join
 from engine.runtime.parallel import is_shard
 from sinks import Checkpoint, Checkpoints
-from sinks.checkpoints import shard_reader, shards
+from sinks.checkpoints import shards
 from tests.support import StopAt, assert_same, seed
 
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -246,7 +246,7 @@ def failing_disk(folder):
     failures += [OSError(errno.EIO, "dead")] * (99 if RANK == 1 else 0)
     with (
         mock.patch("os.fsync", fsync),
-        mock.patch.object(shard_reader, "RETRY_SECONDS", -1),
+        mock.patch("sinks.support.aio.RETRY_SECONDS", -1),
         pytest.raises(RuntimeError, match=r"shards of .*dead"),
     ):
         shards.write(folder / "b.pt", contents, group)
@@ -254,7 +254,7 @@ def failing_disk(folder):
     with mock.patch.object(Path, "open", side_effect=OSError(errno.EIO, "unreadable")):
         with pytest.raises(OSError, match="unreadable"):
             shards.verify(odd, written)
-        with mock.patch.object(shard_reader, "RETRY_SECONDS", -1), pytest.raises(OSError):
+        with mock.patch("sinks.support.aio.RETRY_SECONDS", -1), pytest.raises(OSError):
             lazy.clone()
 
 

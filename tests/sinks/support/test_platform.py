@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sinks.support import platform
-from sinks.support.platform import RunLock, file_lock
+from sinks.support.platform import Lock, RunLock
 from tests.support import ENV, ROOT, python, read_log
 
 HIDE_POSIX = """
@@ -50,7 +50,7 @@ def test_a_lock_excludes_this_process_and_any_thread_releases_it(tmp_path):
     assert (other.is_taken(), other.held_in_this_process, other.held) == (True, True, False)
     with ThreadPoolExecutor(1) as pool:
         with pytest.raises(TimeoutError):
-            pool.submit(file_lock(tmp_path / ".lock", 0).acquire).result()
+            pool.submit(Lock(tmp_path / ".lock", 0).acquire).result()
         pool.submit(lock.release).result()
     assert (other.is_taken(), other.held_in_this_process) == (False, False)
 
@@ -99,7 +99,7 @@ def test_a_reader_who_may_not_write_still_sees_the_lock(tmp_path, monkeypatch):
         raise PermissionError(path)
 
     lock, reader = RunLock(tmp_path / ".lock"), RunLock(tmp_path / ".lock")
-    monkeypatch.setattr(platform, "file_lock", refuse)
+    monkeypatch.setattr(platform, "Lock", refuse)
     lock.acquire()
     assert reader.is_taken()
     lock.release()
