@@ -17,11 +17,15 @@ SECTIONS = {
     "Errors": ("engine.errors",),
 }
 """Each name goes under the longest start of its module's name, in this order."""
-CALLED_BY_THE_ENGINE = {"best_scores", "checkpoint_before", "load_lazily", "run_config"}
+CALLED_BY_THE_ENGINE = {
+    *("best_scores", "checkpoint_before", "load_lazily", "run_config"),
+    *("finish_window", "parts_to_save"),
+}
 HEAD = """# API reference
 
-`make docs` writes this page from the docstrings. `import trainbus` offers all of these names. The
-examples assume the [tutorial](tutorial.md)'s `model`, `optimizer`, `loss`, `trainer`, loaders and `evals`.
+`make docs` writes this page from the docstrings. Import the first three sections and the errors
+from `engine` and the rest from `sinks`, or all from `trainbus`. The examples assume the
+[tutorial](tutorial.md)'s `model`, `optimizer`, `loss`, `trainer`, loaders and `evals`.
 """
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -57,7 +61,7 @@ def constructor_of(kind: ast.ClassDef) -> str:
     for node in kind.body:
         if isinstance(node, Function) and node.name == "__init__":
             return arguments_of(node)
-    arguments = []
+    arguments = ["*"] if "dataclass(frozen=True, kw_only=True)" in ast.unparse(kind) else []
     for node, _ in fields_of(kind):
         name, default = node.target.id, node.value and ast.unparse(node.value)
         if isinstance(node.value, ast.Call):
@@ -96,10 +100,8 @@ def entry(node: ast.ClassDef | Function, section: str) -> Iterator[str]:
         yield f"`{node.name}({constructor_of(node)})`"
     yield from prose(node)
     if section == "Events" and node.name != "Event":
-        yield "\n".join(
-            f"- `{field.target.id}: {ast.unparse(field.annotation)}` {' '.join(words.split())}".strip()
-            for field, words in fields_of(node)
-        )
+        fields = (f"- `{field.target.id}`: {words}" for field, words in fields_of(node))
+        yield "\n".join(" ".join(line.split()).removesuffix(":") for line in fields)
     for method in node.body:
         if isinstance(method, Function) and ast.get_docstring(method) and is_for_users(method.name):
             is_property = "property" in map(ast.unparse, method.decorator_list)

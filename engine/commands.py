@@ -140,7 +140,7 @@ class Change:
 
     Args:
         kind: With "lr", every rate is from now on `details["factor"]` times what the script makes
-            it, and a resume does that again at the same step. Any other kind is only a note.
+            it, and a resume does that again at the same step. A kind of your own is only a note.
         text: Printed, and shown by `trainbus show` and the report.
         details: Numbers and text to keep with it.
 

@@ -84,6 +84,7 @@ class RunStart(Event):
     """The keys of `evals`."""
     resumed: bool = False
     resumed_from: Path | None = None
+    """The checkpoint's file, if it came from one."""
     outputs: tuple[Path, ...] = ()
     """The files and folders that the subscribers list in their `outputs`."""
     writes: bool = True
@@ -117,6 +118,7 @@ class IterEnd(Event):
     """Sent after each update."""
 
     metrics: Mapping[str, float]
+    """What the step returned, as `train/NAME`."""
     counts: Mapping[str, float]
     """The weight behind each metric: samples, or the count of its `Mean`."""
     rates: Mapping[str, float]
@@ -152,7 +154,9 @@ class ValBatch(Event):
 
     split: str = "val"
     batch: int = 1
+    """Counted from 1."""
     batches: int | None = None
+    """None if the data has no length."""
 
 
 @dataclass(frozen=True)

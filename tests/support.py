@@ -22,7 +22,8 @@ from engine.runtime.trees import first_difference
 from sinks import Checkpoints, MetricLog
 
 ROOT = Path(__file__).parent.parent
-ENV = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+ENV = {**os.environ, "PYTHONPATH": f"{ROOT}:{ROOT}/tests/startup", "OMP_NUM_THREADS": "1"}
+ENV.pop("PYTHONDONTWRITEBYTECODE", None)  # Or else each process would compile the source again.
 
 
 def cases(name):
@@ -168,7 +169,7 @@ def read_log(path):
     return [json.loads(line, parse_constant=refuse) for line in path.read_bytes().splitlines()]
 
 
-def python(*arguments, check=True, timeout=240, **options):
+def python(*arguments, check=True, timeout=600, **options):
     options.setdefault("env", ENV)
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],

@@ -47,7 +47,7 @@ STEP_CONTEXT: ContextVar[StepContext | None] = ContextVar("step_context", defaul
 
 
 class Backprop:
-    """Call it with a batch. Each `accumulate`-th call updates the weights.
+    """The usual training step: it computes a batch's loss, calls backward, and updates the weights.
 
     Micro-batches and ranks are weighted by their counts, so the gradient is that of the joined
     batch. If they all count for nothing, there is no update. It runs on the training thread, and

@@ -1,6 +1,5 @@
 """A run in a few lines of text, for `trainbus show` and `trainbus watch`."""
 
-
 from sinks.reports.summary import Summary
 from sinks.support.console import describe_best
 from sinks.support.text import brief, pace, printable

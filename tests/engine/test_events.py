@@ -26,12 +26,11 @@ def test_every_event_can_be_pickled_copied_and_made_a_dict(step):
         heard.append(dataclasses.replace(event, contents={}) if type(event) is Snapshot else event)
 
     for kind in KINDS:
-        trainer.on(kind)(note_later if kind in (Snapshot, engine.Logged) else heard.append)
-    trainer.on(IterEnd)(lambda event: engine.Log({"one": 1}))
+        writers_only = kind in (Snapshot, engine.Logged, engine.Changed)
+        trainer.on(kind)(note_later if writers_only else heard.append)
+    trainer.on(IterEnd)(lambda event: [engine.Log({"one": 1}), engine.Change("note", "a note")])
     result = trainer.fit([1, 2], epochs=1, evals={"val": Eval([1], lambda _: [{"id": 1}])})
-    assert {type(event) for event in heard} == set(KINDS) - {
-        engine.Waiting
-    }  # It needs a long wait.
+    assert {type(event) for event in heard} == set(KINDS) - {engine.Waiting}
     for event in heard:
         assert pickle.loads(pickle.dumps(event)) == copy.deepcopy(event) == event
         assert before <= json.loads(json.dumps(dataclasses.asdict(event)))["time"] <= time.time()

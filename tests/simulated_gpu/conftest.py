@@ -16,11 +16,17 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.simulated_gpu import LOG, install
+from tests.support import ENV
 
 HERE = Path(__file__).parent
 HAS_DEVICE = bool(os.environ.get("SIMULATED_GPU"))
 if HAS_DEVICE:
     install()
+
+
+def pytest_collection_finish():
+    if HAS_DEVICE:
+        gc.freeze()  # So that the collection before each test need not go through all of torch.
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +49,7 @@ def _results(session):
         options = ["-p", "no:cacheprovider", f"--junitxml={report}", f"--basetemp={folder}/tmp"]
         ran = subprocess.run(
             [sys.executable, "-m", "pytest", *options, *tests],
-            env={**os.environ, "SIMULATED_GPU": "1", "PYTEST_ADDOPTS": ""},
+            env={**ENV, "SIMULATED_GPU": "1", "PYTEST_ADDOPTS": ""},
             cwd=session.config.rootpath,
             capture_output=True,
             text=True,

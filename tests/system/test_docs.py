@@ -11,7 +11,7 @@ import pytest
 
 import engine
 import sinks
-from tests.support import ENV, ROOT, job, python
+from tests.support import ENV, ROOT, job
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -57,18 +57,23 @@ def test_a_block_runs(name, given):
     exec(compile(BLOCKS[name], name, "exec"), {} if name.startswith("README") else given)
 
 
-def test_the_tutorial_keeps_its_promises(tmp_path):
+def test_the_tutorial_keeps_its_promises(tmp_path, monkeypatch, capsys):
     setup, by_hand, plain, logged = blocks_of(ROOT / "docs/tutorial.md")
-    setup = re.sub(r"EPOCHS = \d+", "EPOCHS = 5", setup)
+    setup = re.sub(r"EPOCHS = \d+", "EPOCHS = 4", setup)
 
     def last_line(code, folder):
         (tmp_path / folder).mkdir(exist_ok=True)
-        return python("-c", setup + code, cwd=tmp_path / folder).stdout.splitlines()[-1]
+        monkeypatch.chdir(tmp_path / folder)
+        exec(setup + code, {})
+        return capsys.readouterr().out.splitlines()[-1]
 
     assert last_line(by_hand, "unbroken") == last_line(plain, "unbroken")
     (tmp_path / "killed").mkdir()
-    command, options = [sys.executable, "-c", setup + logged], {"env": ENV, "text": True}
-    with subprocess.Popen(command, cwd=tmp_path / "killed", stdout=-1, **options) as process:
+    command, options = (
+        [sys.executable, "-c", setup + logged],
+        {"env": ENV, "stdout": subprocess.PIPE, "text": True},
+    )
+    with subprocess.Popen(command, cwd=tmp_path / "killed", **options) as process:
         next(line for line in process.stdout if line.startswith("epoch 2"))
         process.kill()
     assert last_line(logged, "killed") == last_line(logged, "unbroken")

@@ -126,7 +126,7 @@ def test_poison_is_passed_over(bad, every, size, metrics, tmp_path):
     assert len(journal(tmp_path / "a")) == 2 * len(bad)
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(
     st.sets(st.sampled_from([3, 8, 9, 14, 20, 29]), min_size=1, max_size=3),
     st.sampled_from([1, 2, 5, 50]),

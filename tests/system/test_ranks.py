@@ -42,7 +42,7 @@ def launches(tmp_path_factory):
     """Three ranks, then two, each through all their cases: one launch takes many seconds."""
     folder, done = tmp_path_factory.mktemp("ranks"), {}
     for ranks, last in ((3, "leave_for_other_ranks"), (2, "take_over")):
-        done[ranks] = torchrun(ranks, CASES, folder, last, *COMMON, check=False, timeout=280)
+        done[ranks] = torchrun(ranks, CASES, folder, last, *COMMON, check=False)
         for case in COMMON:
             shutil.rmtree(folder / case, ignore_errors=True)
     return folder, done

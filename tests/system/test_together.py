@@ -23,7 +23,7 @@ CASES = [
 @pytest.fixture(scope="module")
 def launch(tmp_path_factory):
     script, folder = ROOT / "tests/system/together_cases.py", tmp_path_factory.mktemp("together")
-    return torchrun(3, script, folder, *CASES, check=False, timeout=280)
+    return torchrun(3, script, folder, *CASES, check=False)
 
 
 @pytest.mark.xdist_group("together")

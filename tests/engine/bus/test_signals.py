@@ -7,6 +7,7 @@ import blinker
 import pytest
 
 from engine import (
+    Change,
     Engine,
     EpochEnd,
     EpochStart,
@@ -54,7 +55,7 @@ def test_the_loop_sends_every_event_through_its_signal(monkeypatch, tmp_path):
     for kind, each in run.trainer.bus.signals.items():
         assert isinstance(each, blinker.Signal)
         monkeypatch.setattr(each, "send", lambda e, k=kind, s=each.send: sent.add(k) or s(e))
-    run.trainer.on(IterEnd)(lambda event: Log({"one": 1}))
+    run.trainer.on(IterEnd)(lambda event: [Log({"one": 1}), Change("note", "a note")])
     run.trainer.attach(Checkpoints(tmp_path)).fit(run.data, epochs=1, evals=run.evals)
     assert sent == set(run.trainer.bus.signals) - {Waiting}  # That needs a long wait.
 
