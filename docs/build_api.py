@@ -61,6 +61,8 @@ def constructor_of(kind: ast.ClassDef) -> str:
     for node in kind.body:
         if isinstance(node, Function) and node.name == "__init__":
             return arguments_of(node)
+    if not kind.decorator_list:  # It inherits its arguments, or has none.
+        return ", ".join(re.findall(r"^    ([\w*]+): ", ast.get_docstring(kind), re.M))
     arguments = ["*"] if "dataclass(frozen=True, kw_only=True)" in ast.unparse(kind) else []
     for node, _ in fields_of(kind):
         name, default = node.target.id, node.value and ast.unparse(node.value)

@@ -106,13 +106,13 @@ class Log:
 
 @dataclass(frozen=True)
 class Rollback:
-    """Go back to the newest checkpoint before step `first`, and pass over some steps' batches.
+    """Go back to the newest checkpoint before step `first`, and skip some steps' batches.
 
     The run then goes on as if it had never had those batches, so step `first` gets the batch after
     them. Subscribers get their saved state back, and hear `RunStart` again.
 
     Args:
-        first: The first step whose batches are passed over.
+        first: The first step whose batches are skipped.
         last: The last such step.
         reason: Printed, and kept in the journal.
 
@@ -120,7 +120,7 @@ class Rollback:
         >>> from sinks import Checkpoints
         >>> once = {9: Rollback(8, 9)}
         >>> trainer.on(IterEnd)(lambda event: once.pop(event.step, None))
-        >>> assert trainer.attach(Checkpoints("saves")).fit(train_loader, epochs=2).step == 10
+        >>> trainer.attach(Checkpoints("saves", every=Every(steps=5))).fit(train_loader, steps=12)
     """
 
     first: int

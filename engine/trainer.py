@@ -21,7 +21,7 @@ from engine.protocols import Loadable
 from engine.run import predicting
 from engine.run.build import build_run
 from engine.run.config import EngineConfig, FitConfig
-from engine.run.diagnostics import check_guards, warn_of_plan
+from engine.run.diagnostics import check_guards, explain_first_failure, warn_of_plan
 from engine.run.dry_run import run_dry
 from engine.run.evaluation import Eval, Evaluator, Scores, check_evals
 from engine.run.lifecycle import raise_first
@@ -191,8 +191,13 @@ class Engine:
                     and not can_prefetch(data)
                 ):
                     logging.getLogger("trainbus").warning(NO_PREFETCH)
-            with self._config.state.modes.training():
-                return run.execute(saved.pop(), getattr(resume, "path", None))
+            try:
+                with self._config.state.modes.training():
+                    return run.execute(saved.pop(), getattr(resume, "path", None))
+            except Exception as error:
+                if not run.position.step and run.loop.doing == "updating":
+                    explain_first_failure(error, self._config.step, data)
+                raise
 
     def evaluate(self, evals: Mapping[str, Eval]) -> Scores:
         """The metrics of one pass over each split. It sends none of the loop's events.

@@ -112,6 +112,8 @@ class RunFolder:
         log._on_verdict = lambda verdict: record.add({"verified": verdict})
         display = Progress(best=self._best)
         display._time_spent = lambda end: self._stopwatch.spent(end, record.earlier_attempts())
+        # The display's bests are saved without it too, so that a resume may turn it on.
+        display._bests._expendable = not progress
         parts = [
             self._checkpoints,
             log,
@@ -119,7 +121,7 @@ class RunFolder:
             MediaFiles(self.path / layout.MEDIA),
             StopOnSignal(),
             inbox,
-            display if progress else None,
+            *([display] if progress else display.subscribers),
             self._mirror,
         ]
         self.subscribers = tuple(part for part in parts if part is not None)

@@ -151,6 +151,10 @@ def check_subscriber(target: object, kinds: Iterable[type]) -> None:
             hint = "For a function, use the decorator @trainer.on(EventType)"
         elif isinstance(target, list | tuple):
             hint = "Unpack the list: attach(*subscribers)"
+        elif isinstance(target, str | Path):
+            hint = "To write a run into a folder, attach RunFolder(folder)"
+        elif hasattr(target, "better"):
+            hint = "Give a monitor to a subscriber: RunFolder(folder, best=monitor)"
         elif hasattr(target, "optimizer") and hasattr(target, "step"):
             hint = "Wrap a torch scheduler: TorchScheduler(scheduler, Every(epochs=1))"
         raise TypeError(f"{label} has no handler. {hint}.")

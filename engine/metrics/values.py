@@ -73,6 +73,9 @@ def named(output: Any) -> Mapping[str, Any]:
         return {}
     if type(output) is not dict and not isinstance(output, Mapping):
         return {"loss": output}
+    if type(output) is not dict and "ModelOutput" in (k.__name__ for k in type(output).__mro__):
+        # A Hugging Face model's own output. Its logits and caches are no metrics.
+        return {key: each for key, each in output.items() if getattr(each, "ndim", 2) < 2}
     if len(output) > MAX_METRICS:
         raise ValueError(
             f"A step returned {len(output):,} metrics, and the limit is {MAX_METRICS:,}. "

@@ -20,6 +20,7 @@ from engine.optim.window import Count, Window, is_zero
 from engine.runtime import parallel
 from engine.runtime.batches import size_of
 
+_LABELS = "A Hugging Face model computes its loss only if it is given `labels`."
 _AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -268,15 +269,17 @@ def _loss_in(output: Any) -> tuple[Tensor, Tensor | float | None]:
     if not isinstance(loss, Tensor):
         if isinstance(loss, Mapping):
             if "loss" not in loss:
-                raise KeyError(f"loss(batch) returned a mapping without 'loss': {list(loss)}")
+                raise KeyError(
+                    f"loss(batch) returned a mapping without 'loss': {list(loss)}. {_LABELS}"
+                )
             loss = loss["loss"]
         if isinstance(loss, Mean):
             count, loss = loss.count, loss.value
         if not isinstance(loss, Tensor):
-            hint = " Do not call .item() on it." if type(loss) is float else ""
+            hints = {float: "Do not call .item() on it.", type(None): _LABELS}
             raise TypeError(
                 "loss(batch) must return a tensor, a Mean, or a mapping with one under 'loss'; "
-                f"got {type(loss).__name__}.{hint}"
+                f"got {type(loss).__name__}. {hints.get(type(loss), '')}".rstrip()
             )
     if loss.numel() != 1:
         raise ValueError(f"The loss has shape {tuple(loss.shape)}. Reduce it, with .mean().")

@@ -14,6 +14,7 @@ from engine.data.feed import NO_GOING_BACK
 from engine.errors import warn_inexact
 from engine.events import RunStart
 from engine.metrics.values import Mean, named
+from engine.optim.backprop import Backprop
 from engine.optim.gradients import leaves_of
 from engine.run.config import FitConfig
 from engine.runtime.collectives import Collectives
@@ -91,6 +92,17 @@ def warn_of_first_output(state: State, saves: bool, output: Any) -> None:
         )
     elif saves and state.parts:
         warnings.warn(f"Checkpoints will hold no optimizer. Name it: {NAME_THEM}.", stacklevel=1)
+
+
+def explain_first_failure(error: Exception, step: object, data: object) -> None:
+    """Add the likely cause to an error that came before the first step was done."""
+    if type(data).__name__.endswith("Dataset"):
+        error.add_note("If this dataset gives single samples, put it into a DataLoader.")
+    if isinstance(step._loss if isinstance(step, Backprop) else step, nn.Module):
+        error.add_note(
+            "A module was called with the whole batch. Pass a function that takes the batch apart, "
+            "as in Engine(Backprop(model, optimizer, lambda batch: model(**batch).loss))."
+        )
 
 
 def first_nan(state: State, ranks: Collectives) -> str | None:

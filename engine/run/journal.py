@@ -37,7 +37,7 @@ class Journal:
         self.pending: list[Changed] = []
         """In the order of their steps."""
         self.drops: Counter[int] = Counter()
-        """For each step, how many steps' batches are passed over just before it."""
+        """For each step, how many steps' batches are skipped just before it."""
         self.unannounced: list[Changed] = []
         self._writes: dict[Worker, Future[Any]] = {}
 
@@ -82,6 +82,13 @@ class Journal:
         self.entries.append(entry)
         self.unannounced.append(entry)
         self.pending = _by_step([*self.pending, entry])
+
+    def withdraw(self, *kinds: str) -> list[Changed]:
+        """Take back the latest entries, if they are of these kinds and nobody has heard of them."""
+        gone = [entry for entry in self.unannounced if entry.kind in kinds]
+        for entries in (self.entries, self.pending, self.unannounced):
+            entries[:] = [entry for entry in entries if entry not in gone]
+        return gone
 
     def refuse(self, step: int, epoch: int, why: str, details: Mapping[str, Any]) -> None:
         self.unannounced.append(Changed(step, epoch, "refused", why, Frozen(details)))

@@ -1,6 +1,7 @@
 """Starts a run, and ends it in good order whatever goes wrong. For the training thread."""
 
 import contextlib
+import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import time
@@ -94,9 +95,22 @@ class Run:
             journal.add(position.step, position.epoch, "reopen", words, {})
         if reopened or self.fit.reopen:
             position.final_reason = None
+        if journal.unannounced and self.loop.is_over():
+            self._withdraw_changes()
         # What a script has changed is saved at once, so that no roll-back need undo it.
         self.dispatcher.commands.save = bool(journal.unannounced)
         return saved_at
+
+    def _withdraw_changes(self) -> None:
+        """No step would use them, and a later resume must not take them for the run's."""
+        for entry in self.journal.withdraw("settings", "reopen"):
+            self.checkpointer.unapplied += entry.details.get("edits", [])
+        remedy = "Raise epochs or steps" if self.loop.finished() else "Pass fit(..., reopen=True)"
+        if not self.ranks.rank:
+            logging.getLogger("trainbus").warning(
+                "The run had ended at step %d, so it makes no step and takes no edit. %s.",
+                *(self.position.step, remedy),
+            )
 
     def _train(self) -> Stop:
         """Run the loop, and again after each roll-back."""

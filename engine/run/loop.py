@@ -57,11 +57,9 @@ class TrainLoop:
 
     def run(self) -> Stop:
         """Go from boundary to boundary until a limit or a command ends the run. Returns why."""
-        position, commands = self.position, self.dispatcher.commands
-        if position.final_reason is not None:
-            return Stop(position.final_reason)
-        if self.finished():
-            return Stop(commands.stop.reason if commands.stop else "finished")
+        position = self.position
+        if self.is_over():
+            return self._end_without_a_step()
         self.checkpointer.restore_data_and_rng()
         self.plan.start(position)
         self._first_step = position.step + 1
@@ -84,6 +82,16 @@ class TrainLoop:
                     self.end_epoch()
             stop = self.finish_boundary(pause)
         return replace(stop, final=stop.final or self.finished())
+
+    def _end_without_a_step(self) -> Stop:
+        position, stop = self.position, self.dispatcher.commands.stop
+        if any(entry.kind == "fork" for entry in self.journal.pending):
+            self.journal.take_due(position.step)
+            self.checkpointer.restore_data_and_rng()
+            self.checkpointer.save()  # Its own folder has no checkpoint yet.
+        if position.final_reason is not None:
+            return Stop(position.final_reason)
+        return Stop(stop.reason if stop else "finished")
 
     def start_epoch(self) -> None:
         position = self.position
@@ -274,7 +282,11 @@ class TrainLoop:
             return None  # The evaluator has undone its own pass.
         return "its events and commands were not all carried out"
 
+    def is_over(self) -> bool:
+        return self.position.final_reason is not None or self.finished()
+
     def finished(self) -> bool:
+        """Whether the run has reached a limit."""
         position = self.position
         if position.validation_due or position.data_ended:
             return False

@@ -105,5 +105,5 @@ def _joined(rollbacks: Iterable[Rollback]) -> list[Rollback]:
 def _words(rollback: Rollback, to: int) -> str:
     first, last = rollback.first, rollback.last
     steps = f"step {first:,}" if first == last else f"steps {first:,} to {last:,}"
-    words = f"rolled back to step {to:,}, to pass over the batches of {steps}"
+    words = f"rolled back to step {to:,}, to skip the batches of {steps}"
     return f"{words}: {rollback.reason}" if rollback.reason else words

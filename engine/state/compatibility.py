@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, cast
 
+from engine.bus.subscribers import Subscriber
 from engine.protocols import Loadable
 from engine.runtime.parallel import parallel_modules
 from engine.runtime.replicas import regroups_gradients
@@ -62,7 +63,7 @@ def layout_of(saved: Contents) -> Layout:
 
 
 def differences(
-    saved: Contents, state: State, subscribers: Collection[str], setup: Mapping[str, Any]
+    saved: Contents, state: State, subscribers: Mapping[str, Subscriber], setup: Mapping[str, Any]
 ) -> Iterator[str]:
     """How the script differs from the one that saved, apart from its settings."""
     before = saved["loop"]["setup"]
@@ -82,6 +83,6 @@ def differences(
             yield f"{name} is no longer attached"
     for name in saved.get("behind", ()):
         yield f"{name} had failed or hung when this was saved, so its state is an earlier step's"
-    for name in subscribers:
-        if name not in saved["subscribers"]:
+    for name, subscriber in subscribers.items():
+        if name not in saved["subscribers"] and not subscriber.declares("_expendable"):
             yield f"{name} is new, and starts afresh"

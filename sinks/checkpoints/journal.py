@@ -45,12 +45,19 @@ class Journal:
     async def on_run_start(self, event: RunStart) -> None:
         if not (event.rolled_back or (event.resumed and self._continues)):
             await aio.run(lambda: self._path.exists() and set_aside(self._path))
-        for entry in () if event.rolled_back else event.pending:
-            if entry.kind == "lr":
-                say(f"Step {entry.step:,} will repeat a change: {printable(entry.text)}.")
+        rates = [x for x in event.journal if x.kind == "lr" and not event.rolled_back]
+        last = max((x for x in rates if x not in event.pending), key=_order, default=None)
+        if last and (factor := last.details["factor"]) != 1:
+            say(f"Since step {last.step:,}, every rate is {factor:g} times the script's.")
+        for entry in (x for x in rates if x in event.pending):
+            say(f"Step {entry.step:,} will repeat a change: {printable(entry.text)}.")
 
     async def on_changed(self, event: Changed) -> None:
         say(f"Step {event.step:,}: {printable(event.text)}.")
+
+
+def _order(entry: Changed) -> tuple[int, int]:
+    return entry.step, entry.number
 
 
 def as_dict(entry: Changed) -> dict[str, Any]:

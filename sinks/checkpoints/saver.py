@@ -155,9 +155,11 @@ class Checkpoints(Watcher):
         steps = aio.retry(store.files, WHOLE)
         ours = aio.retry(store.holds, event.step, event.resumed_from)
         if steps and not (event.resumed and ours):
+            foreign = ", and the checkpoint given as resume= is not one of its own" * event.resumed
             raise FileExistsError(
-                f"{store.folder} holds another run, up to step {max(steps)}. To continue that one, "
-                "pass fit(..., resume=run.latest()). To start a new one, choose another folder."
+                f"{store.folder} holds another run, up to step {max(steps)}{foreign}. To continue "
+                "that one, pass fit(..., resume=run.latest()). To start a new one or a fork, "
+                "choose another folder."
             )
         aio.retry(store.clear_after, event.step)
 

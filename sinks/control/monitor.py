@@ -140,6 +140,8 @@ class Bests(Watcher):
     The class's name is a key in checkpoints, so it must not change.
     """
 
+    _expendable = False
+
     def __init__(self, best: Monitor | Iterable[Monitor]) -> None:
         super().__init__(*monitors(best))
         self.rows: dict[str, dict[str, float]] = {}

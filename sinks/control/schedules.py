@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from engine import EpochEnd, Every, IterEnd, RunStart, ScaleLR, ValEnd
 from sinks.control.monitor import Monitor, Watcher, one_monitor
 from sinks.support import checks
+from sinks.support.console import logger
 
 
 class WarmupCosine:
@@ -70,6 +71,10 @@ class WarmupCosine:
             )
         self._warmup = max(round(self._warmup_epochs * (per_epoch or 0)), self._warmup_steps)
         self._total = total
+        if self._warmup > total and event.writes and not event.resumed:
+            logger.warning(
+                "The warm-up has %d steps, and the schedule only %d.", self._warmup, total
+            )
         return self.on_iter_end(event)
 
     def on_iter_end(self, event: IterEnd | RunStart) -> ScaleLR:

@@ -38,7 +38,7 @@ class RollBackOnSpike:
 
     Args:
         name: A metric of every training step, such as "train/grad_norm".
-        skip: How many steps' batches to pass over, up to and with the spike's.
+        skip: How many steps' batches to skip, up to and with the spike's.
         tries: After so many roll-backs without getting past the spike, the next one stops the run.
             The bad weights are not saved.
         threshold: In standard deviations of the noise. With `math.inf`, only values that are not

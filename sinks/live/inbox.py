@@ -172,7 +172,11 @@ def send(run_folder: Path, action: str, factor: float | None = None) -> int:
     lock = Store(run_folder / CHECKPOINTS).lock
     if not lock.is_taken():
         read_record(run_folder)
-        raise ValueError(f"The run in {run_folder} is not live, so nothing was sent.")
+        remedy = " To change its rate, edit the script and resume with apply_changes=True."
+        raise ValueError(
+            f"The run in {run_folder} is not live, so nothing was sent. `trainbus show` says how "
+            f"it ended.{remedy if action == 'lr' else ''}"
+        )
     deadline = time.monotonic() + START_SECONDS
     while not (folders := list((run_folder / COMMANDS).glob("*/"))):
         if time.monotonic() > deadline or not lock.is_taken():

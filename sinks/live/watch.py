@@ -16,7 +16,7 @@ from sinks.reports.record import read_record
 from sinks.reports.summary import Summary, monitors_of, summarise
 from sinks.support import aio, checks
 from sinks.support.console import say
-from sinks.support.layout import LOG
+from sinks.support.layout import LOG, RECORD
 from sinks.support.text import printable
 
 with checks.keeping_random_state():
@@ -26,6 +26,7 @@ with checks.keeping_random_state():
     from rich.text import Text
 
 FRAME_SECONDS, PLAIN_SECONDS = 0.5, 5.0
+START_SECONDS = 120.0
 SPEED_SECONDS = 30.0
 """The speed is that of about so long."""
 PLOT_WIDTH, PLOT_HEIGHT, LABEL_WIDTH = 38, 5, 10
@@ -35,6 +36,8 @@ _DOTS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])
 
 
 def watch(folder: Path) -> None:
+    with contextlib.suppress(KeyboardInterrupt):
+        _wait_for_start(folder)
     tail = LogTail(folder / LOG, monitors_of(aio.retry(read_record, folder)))
     console, pace = Console(file=sys.stdout, force_jupyter=False), Pace()
 
@@ -57,6 +60,15 @@ def watch(folder: Path) -> None:
             if not console.is_interactive and time.monotonic() - said_at >= PLAIN_SECONDS:
                 say("; ".join(text for _, text in lines[1:]))
                 said_at = time.monotonic()
+            time.sleep(FRAME_SECONDS)
+
+
+def _wait_for_start(folder: Path) -> None:
+    """A script that was launched a moment ago has not made its folder yet."""
+    if not folder.exists():
+        say(f"Waiting up to {START_SECONDS:g} s for a run to start in {printable(folder)}.")
+        deadline = time.monotonic() + START_SECONDS
+        while not (folder / RECORD).exists() and time.monotonic() < deadline:
             time.sleep(FRAME_SECONDS)
 
 

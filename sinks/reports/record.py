@@ -20,7 +20,7 @@ class DamagedRecord(ValueError):
 
 def read_record(folder: Path) -> dict[str, Any]:
     if not (folder / RECORD).is_file():
-        raise FileNotFoundError(f"{folder} has no {RECORD}. Name a folder that RunFolder wrote.")
+        raise FileNotFoundError(f"{folder} has no {RECORD}. {_hint(folder)}")
     try:
         record: dict[str, Any] = json.loads((folder / RECORD).read_bytes())
         if not (newer := record["format"] > RECORD_FORMAT):
@@ -32,6 +32,16 @@ def read_record(folder: Path) -> dict[str, Any]:
             f"{folder / RECORD} has the newer format {record['format']}. Upgrade trainbus."
         )
     return record
+
+
+def _hint(folder: Path) -> str:
+    if not folder.exists():
+        return "It does not exist."
+    if above := next((each for each in folder.parents if (each / RECORD).is_file()), None):
+        return f"The run's folder is {above}."
+    if count := len(list(folder.glob(f"*/{RECORD}"))):
+        return f"It holds {count} run folders. Name one, or use `trainbus compare`."
+    return "Name a folder that RunFolder wrote."
 
 
 def add_scores(folder: Path, scores: Mapping[str, float]) -> None:

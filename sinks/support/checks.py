@@ -50,7 +50,8 @@ def optional(module: str, extra: str) -> ModuleType:
         with keeping_random_state():
             return importlib.import_module(module)
     except ImportError as error:
+        package = module.partition(".")[0]
         raise ImportError(
-            f"This needs {module.partition('.')[0]}, from trainbus's `{extra}` extra. "
-            f'In a clone of trainbus: pip install ".[{extra}]"'
+            f"This needs {package}, from trainbus's `{extra}` extra. Run `pip install {package}`, "
+            f'or in a clone of trainbus: pip install ".[{extra}]"'
         ) from error

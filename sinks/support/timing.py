@@ -104,7 +104,7 @@ class TimeSpent:
         cause = next(iter(self.causes(0.01)), "")
         known = [key for key in _REMEDIES if f"{cause}:".startswith(f"{key}:")]
         words = _REMEDIES[max(known, key=len)] if known else ""
-        return cause and printable(f"The largest loss is {cause}. {words}".strip())
+        return cause and printable(f"The most time was lost to {cause}. {words}".strip())
 
     def causes(self, least_share: float) -> dict[str, float]:
         return {k: s for k, s in self.lost.items() if s >= least_share * self.total}

@@ -27,7 +27,7 @@ class MlflowLog(Tracker):
     Args:
         experiment: The experiment's name. It is made if need be.
         tracking_uri: The server or store. By default, MLflow's own setting.
-        run_name: The name of a new run.
+        run_name: The name of a new run. By default, that of the `RunFolder`'s folder.
         config: Parameters, besides the `config` of a `RunFolder`.
         **options: `every`, `per_epoch`, `drop_last` and `errors`, as for `MetricLog`. By default
             a failing tracker only warns.
@@ -63,7 +63,9 @@ class MlflowLog(Tracker):
         tags = {KEY_TAG: key, ROLLBACKS_TAG: str(len(firsts))}
         runs = client.search_runs([experiment], f"tags.`{KEY_TAG}` = '{key}'")
         run = max(runs, key=_rollbacks_in, default=None)
-        run = run or client.create_run(experiment, None, tags, self._run_name)
+        run = run or client.create_run(
+            experiment, None, tags, self._run_name or self._folder_name()
+        )
         if new_firsts := firsts[_rollbacks_in(run) :]:
             run = self._cut_back(run, min(new_firsts), tags)
         runs = [*runs, *client.search_runs([experiment], f"tags.`{COPY_TAG}` = '{key}'")]

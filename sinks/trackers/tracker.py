@@ -9,6 +9,7 @@ from engine import Logged, RunEnd, RunStart
 from sinks.logs.metric_log import MetricLog
 from sinks.logs.windows import Row, Scalars
 from sinks.support import changes, jitter
+from sinks.support.layout import CHECKPOINTS
 from sinks.support.text import to_json
 
 T = TypeVar("T")
@@ -46,6 +47,11 @@ class Tracker(MetricLog):
 
     def _close(self, event: RunEnd) -> None:
         raise NotImplementedError
+
+    def _folder_name(self) -> str | None:
+        """That of the `RunFolder`, if there is one."""
+        outputs = self._start.outputs
+        return next((each.name for each in outputs if each / CHECKPOINTS in outputs), None)
 
     def _call(self, call: Callable[..., T], *arguments: object) -> T:
         """Clients draw run names and retry delays from `random`, which belongs to training."""

@@ -51,6 +51,7 @@ class WandbLog(Tracker):
         # With the console left alone, W&B does not replace the streams that training prints to.
         fixed = {
             "id": key,
+            "name": self._folder_name(),
             "resume": "allow",
             "reinit": "create_new",
             "settings": {"console": "off"},

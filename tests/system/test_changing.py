@@ -308,3 +308,35 @@ def test_a_rollback_repeats_a_change_of_rate_and_a_new_fit_does_not(tmp_path):
     assert (
         not one.optimizer._optimizer_step_pre_hooks and one.optimizer.param_groups[0]["lr"] == 0.01
     )
+
+
+def test_a_run_that_has_ended_takes_no_edit(tmp_path, caplog):
+    fit(tmp_path, steps=8)
+    fit(tmp_path, steps=8, options=APPLY, lr=5.0)
+    assert "takes no edit. Raise epochs or steps" in caplog.text
+    assert_same(fit(tmp_path), by_hand(lambda step: [0.1, 0.05]))
+    assert "changes" not in json.loads((tmp_path / "run.json").read_text())
+
+
+@pytest.mark.parametrize("final", [False, True], ids=["at its limit", "stopped for good"])
+def test_a_fork_that_makes_no_step_has_its_checkpoints_and_can_go_on(final, tmp_path):
+    def train(name, *extra, **options):
+        run, folder = job(), RunFolder(tmp_path / name, best=LOSS, progress=name != "parent")
+        start = folder.latest() or RunFolder(tmp_path / "parent").latest()
+        run.trainer.attach(folder, *extra).fit(run.data, evals=run.evals, resume=start, **options)
+        return folder, state_of(run)
+
+    _, unbroken = train("unbroken", steps=14)
+    limit = 14 if final else 9
+    parent, _ = train("parent", StopAt(9, final), steps=limit)
+    fork, _ = train("fork", steps=limit)
+    assert (fork.latest().step, fork.best().step) == (9, parent.best().step)
+    assert_same(train("fork", steps=14, reopen=True)[1], unbroken)
+
+
+def test_a_fork_says_that_it_has_its_parents_factor(tmp_path, capsys):
+    fit(tmp_path / "a", Once(at4=Change("lr", "halved", {"factor": 0.5})), steps=8)
+    fit(tmp_path / "b", resume=RunFolder(tmp_path / "a").latest())
+    assert "Since step 4, every rate is 0.5 times" in capsys.readouterr().out
+    with pytest.raises(FileExistsError, match="not one of its own"):
+        fit(tmp_path / "b", resume=RunFolder(tmp_path / "a").latest())

@@ -226,7 +226,7 @@ def test_without_progress_it_stops_and_keeps_the_last_good_checkpoint(metrics, t
     ended = fit(tmp_path, batches(bad=range(14, 31)), RollBackOnSpike(tries=2), every=1)
     assert ended["result"][1].startswith("diverged: train/loss was")
     assert RunFolder(tmp_path).latest().step == 13
-    assert capsys.readouterr().out.count("to pass over the batches of step 14") == 2
+    assert capsys.readouterr().out.count("to skip the batches of step 14") == 2
     cli.main(["show", str(tmp_path)])
     assert "diverged" in capsys.readouterr().out
 
@@ -301,7 +301,7 @@ def test_media_and_the_mirror_lose_the_bad_steps_and_the_report_shows_them(tmp_p
     fit(tmp_path / "a", batches(), Notes(), StopAt(29), **options)
     healed = fit(tmp_path / "a", batches(), Notes(), Once(at30=Rollback(10, 20)), **options)
     assert not list(tmp_path.glob("a/media/*"))
-    assert "to pass over the batches of steps 10 to 20" in (tmp_path / "a/report.html").read_text()
+    assert "to skip the batches of steps 10 to 20" in (tmp_path / "a/report.html").read_text()
     moved = RunFolder(tmp_path / "b", mirror=options["mirror"]).latest()
     assert moved.step == 19 and journal(tmp_path / "b") == journal(tmp_path / "a")
     assert_same(Checkpoint.read(moved.path).load()["state"], healed["state"])

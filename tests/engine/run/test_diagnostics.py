@@ -3,6 +3,7 @@ import warnings
 import pytest
 
 from engine import (
+    Backprop,
     Engine,
     Eval,
 )
@@ -50,3 +51,26 @@ def test_cadences_by_epoch_on_a_stream_are_pointed_out(tmp_path):
 def test_a_run_too_short_to_validate_says_so():
     with pytest.warns(UserWarning, match="before its first validation"):
         Engine(float).fit([1, 2, 3], steps=2, evals={"val": Eval([1], float)})
+
+
+def test_a_hugging_face_output_is_taken_for_its_loss():
+    outputs, run = pytest.importorskip("transformers.modeling_outputs"), job()
+
+    def forward(batch):
+        return outputs.CausalLMOutputWithPast(run.loss(batch), run.model(batch[0]), object())
+
+    trainer = Engine(Backprop(run.model, run.optimizer, forward))
+    result = trainer.fit(run.data, epochs=1, evals={"val": Eval(run.data, forward)})
+    assert set(result.metrics) == {"train/loss", "val/loss"}
+
+
+def test_a_first_step_that_fails_gets_the_likely_cause():
+    run = job()
+    with pytest.raises(TypeError, match="called with the whole batch"):
+        Engine(Backprop(run.model, run.optimizer, run.model)).fit(run.data, epochs=1)
+
+    class RowDataset(list):
+        pass
+
+    with pytest.raises(ValueError, match="put it into a DataLoader"):
+        run.trainer.fit(RowDataset([run.data.dataset[0]]), epochs=1)

@@ -7,10 +7,13 @@ import subprocess
 import sys
 import termios
 import threading
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 from engine import Every, IterEnd, Stop
 from sinks import Monitor, RunFolder, cli
+from sinks.live import watch
 from sinks.live.tail import LogTail
 from tests.support import ENV, job
 
@@ -76,3 +79,15 @@ def test_a_run_that_has_ended_is_shown_once(tmp_path, capsys):
     run.trainer.attach(RunFolder(tmp_path, progress=False)).fit(run.data, epochs=2)
     assert cli.main(["watch", str(tmp_path)]) == 0
     assert capsys.readouterr().out.count("finished") == 1
+
+
+def test_it_waits_for_a_run_that_is_starting(tmp_path, monkeypatch, capsys):
+    def start(seconds):
+        run = job()
+        run.trainer.attach(RunFolder(tmp_path / "a", progress=False)).fit(run.data, epochs=1)
+
+    monkeypatch.setattr(watch, "time", SimpleNamespace(**{**vars(time), "sleep": start}))
+    assert cli.main(["watch", str(tmp_path / "a")]) == 0
+    assert "finished" in capsys.readouterr().out
+    for wrong, hint in (("b", "not exist"), ("a/checkpoints", "run's folder is"), ("", "holds 1")):
+        assert cli.main(["show", str(tmp_path / wrong)]) == 1 and hint in capsys.readouterr().err

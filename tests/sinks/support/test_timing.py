@@ -93,7 +93,7 @@ def test_a_killed_attempt_is_in_the_closing_line_the_command_and_the_report(tmp_
     closing = capsys.readouterr().out
     assert cli.main(["show", str(tmp_path / "b")]) == 0
     for words in (closing, capsys.readouterr().out):
-        assert redone in words and headline in words and "The largest loss is" in words
+        assert redone in words and headline in words and "The most time was lost to" in words
     assert headline in (tmp_path / "b/report.html").read_text()
 
 
