@@ -29,9 +29,9 @@ def train(part: str) -> None:
     text = torch.tensor(list(" ".join(" ".join(topics.values()).split()).encode()))
     windows = text.unfold(0, CONTEXT + 1, 1)  # Python's language reference, as bytes.
     batches = list(windows[torch.randint(len(windows), (STEPS, 256))])
-    garbage = torch.randint(256, (256, CONTEXT + 1))
-    for place in () if part == "clean" else POISONED_AT:
-        batches.insert(place, garbage)
+    for place in POISONED_AT:
+        garbage = torch.randint(256, (256, CONTEXT + 1))
+        batches[place:place] = [] if part == "clean" else [garbage]
     layers = nn.Linear(CONTEXT * 16, 256), nn.GELU(), nn.Dropout(0.1), nn.Linear(256, 256)
     model = nn.Sequential(nn.Embedding(256, 16), nn.Flatten(), *layers)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)

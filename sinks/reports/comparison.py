@@ -61,10 +61,13 @@ class Comparison:
         cells: Cells = {"run": name, "status": run.status, "step": run.step, "epoch": run.epoch}
         cells |= {f"best {metric}": row[metric] for metric, row in run.bests.items()}
         cells |= {f"last {metric}": value for metric, value in run.latest.items()} | run.scores
-        changes = [f"step {step:,}: {text}" for step, kind, text in run.changes if kind in _SHOWN]
-        if changes:
+        if changes := [each for each in run.changes if each[1] in _SHOWN]:
+            first_two = (
+                f"step {step:,}: {'rolled back' if kind == 'rollback' else text}"
+                for step, kind, text in changes[:2]
+            )
             more = f"; and {len(changes) - 2} more" * (len(changes) > 2)
-            cells["changes"] = "; ".join(changes[:2]) + more
+            cells["changes"] = "; ".join(first_two) + more
         self._cells.append(cells)
         self._configs.append(dict(flattened(run.config)))
         self._modes |= {monitor.name: monitor.mode for monitor in monitors_of(run.record)}
