@@ -13,8 +13,8 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc_
 parser.add_argument(
     "parts",
     nargs="*",
-    help="overhead, peers, job, tracker, saving, growth, around, instructions; default: all but "
-    "the last",
+    help="default: peers, job and saving, which compare engines. The others are overhead, tracker, "
+    "growth, around and instructions, or all",
 )
 parser.add_argument("--quick", action="store_true", help="a minute's smoke test: do not quote it")
 parser.add_argument("--workload", action="append", help="mlp, cnn, transformer or module:function")
@@ -34,11 +34,13 @@ parts = {
     "growth": growth.run,
     "around": around.run,
 }
-if unknown := set(options.parts) - parts.keys():
+names = options.parts or (["peers"] if options.workload else ["peers", "job", "saving"])
+names = list(parts) if names == ["all"] else names
+if unknown := set(names) - parts.keys():
     parser.error(f"no part {sorted(unknown)}; choose from {list(parts)}")
 torch.set_num_threads(options.threads)
-results, timed = {}, [name for name in parts if name != "instructions"]
-for name in options.parts or (["peers"] if options.workload else timed):
+results = {}
+for name in names:
     print(f"\n## {name}\n", flush=True)
     began = time.monotonic()
     results[name] = list(parts[name](options.quick))

@@ -4,6 +4,7 @@ The stand-in device computes by sleeping, so it shows where a GPU would stand id
 """
 
 import functools
+import gc
 import itertools
 import logging
 import multiprocessing
@@ -232,6 +233,7 @@ class Round:
 
 
 def play(contender: Callable[[Job], None], plan: Plan) -> Round:
+    gc.collect()  # Or a forked worker would try to end the last contender's workers.
     megabytes_a_second = 1 / plan.save_seconds if plan.save_seconds else None
     with tempfile.TemporaryDirectory() as folder, disk(megabytes_a_second) as sizes:
         contender(job := Job(plan, Path(folder)))

@@ -20,6 +20,9 @@ from torch import Tensor
 from engine.data.search import FEW, Found, has, instructions
 from engine.runtime.checksums import SAMPLE, WHOLE, checksum, spread
 
+BATCHES_READ = 4
+"""How many items of a list of batches or samples are read at each save. That shows a shuffle."""
+_ITEMS_READ = {int: SAMPLE, float: SAMPLE, str: FEW}
 _ADDING = ("+=", "append", "extend")
 
 
@@ -46,7 +49,7 @@ def _checksum(value: object) -> int | None:
         budget = WHOLE if getattr(value, "ndim", 1) == 1 else SAMPLE
         return None if issubclass(kind, np.memmap) else checksum(value, budget)
     if type(value) is list or type(value) is deque:
-        items = spread(value, SAMPLE if value and type(value[0]) in (int, float) else FEW)
+        items = spread(value, _ITEMS_READ.get(type(value[0]), BATCHES_READ) if value else 1)
         if any(item is None for item in items):
             return None
         # Loading may add entries to a sample that is a dict, so its first entry stands for it.

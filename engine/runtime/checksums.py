@@ -1,6 +1,7 @@
 """Checksums of batches and other nested values. They are cheap at any size, and need no sync."""
 
 import dataclasses
+import math
 import zlib
 from collections import deque
 from collections.abc import Mapping
@@ -60,8 +61,8 @@ def _is_readable(tensor: Tensor) -> bool:
 
 def _thinned(array: Any, budget: int) -> Any:
     """A view of a tensor or an array: all of it, or a few evenly spaced parts."""
-    limit = budget if np.prod(array.shape) <= budget else min(budget, SAMPLE)
-    while array.ndim and (size := int(np.prod(array.shape))) > max(limit, 1):
+    limit = budget if math.prod(array.shape) <= budget else min(budget, SAMPLE)
+    while array.ndim and (size := math.prod(array.shape)) > max(limit, 1):
         rows_fit = size // len(array) <= max(limit, 1)
         array = array[:: -(-size // max(limit, 1))] if rows_fit else array[0]
     return array

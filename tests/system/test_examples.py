@@ -117,7 +117,7 @@ def test_the_torchrun_example(flags, tmp_path):
 
 
 def test_the_benchmarks_do_the_same_work(tmp_path):
-    python("-m", "benchmarks", "--quick", "--out", tmp_path, cwd=ROOT)
+    python("-m", "benchmarks", "all", "--quick", "--out", tmp_path, cwd=ROOT)
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["setup"]["torch"].startswith(torch.__version__[:4])
     verdicts = {(row["contender"], row.get("same work")) for row in results["peers"]}
