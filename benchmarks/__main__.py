@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import multiprocessing
 import time
 from pathlib import Path
 
@@ -39,6 +40,7 @@ names = list(parts) if names == ["all"] else names
 if unknown := set(names) - parts.keys():
     parser.error(f"no part {sorted(unknown)}; choose from {list(parts)}")
 torch.set_num_threads(options.threads)
+multiprocessing.set_start_method("fork", force=True)  # As before Python 3.14.
 results = {}
 for name in names:
     print(f"\n## {name}\n", flush=True)

@@ -7,6 +7,7 @@ import torch
 
 from tests.random_jobs.check import check
 from tests.random_jobs.compose import choose
+from tests.startup import sitecustomize  # noqa: F401
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--jobs", type=int, default=2000)
