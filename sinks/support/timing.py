@@ -16,6 +16,8 @@ USEFUL = ("step", "evaluation", "device")
 """The keys of `waits` that are no loss. In `device` the host waits for a GPU that is at work."""
 START_UP, REDONE, OTHER = "start-up", "redone steps", "other"
 MAX_SAVES = 16
+IN_A_LINE = 4
+"""How many causes the closing line names. The report has them all."""
 
 _SAVE_LESS = "Save less often, with Every(seconds=...)"
 _REMEDIES = {
@@ -111,7 +113,7 @@ class TimeSpent:
 
     def __str__(self) -> str:
         causes = [f"{k} {s:.2f} s ({s / self.total:.0%})" for k, s in self.causes(0.005).items()]
-        return printable(self.headline + ("; " if causes else "") + ", ".join(causes))
+        return printable(self.headline + ("; " if causes else "") + ", ".join(causes[:IN_A_LINE]))
 
 
 def time_spent(attempts: Sequence[Mapping[str, Any]], live: bool = False) -> TimeSpent:
