@@ -67,6 +67,8 @@ class Attempt:
     def __post_init__(self) -> None:
         self.trained = FORK.RawArray("i", MOST_STEPS + 1)
         """How often it trained each step."""
+        self.ended_unsignalled = FORK.RawValue("b")
+        """If so, a signal can only have come afterwards, and cuts the last upload short."""
 
 
 class Augmented(torch.utils.data.TensorDataset):
@@ -125,6 +127,10 @@ def train(attempt: Attempt) -> None:
     @trainer.on(RunEnd)
     async def training_is_over(event: RunEnd) -> None:
         faults.tracker.answers.set()
+
+    @trainer.on(RunEnd)
+    def note_cause(event: RunEnd) -> None:
+        attempt.ended_unsignalled.value = not event.reason.startswith("received")
 
     inflict(None)
     workers = [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}][number % 3]
@@ -219,8 +225,9 @@ def survive(root: Path, job: int, chance: random.Random, counts: Counter[str]) -
             return here
         counts[ending.name] += status != ASKED_TO_STOP
         done = set() if ending == signal.SIGKILL else done | steps
-        # After an outage the mirror may lag, so a move would rightly cost steps.
-        if OUTAGE not in met and chance.random() < 0.4:
+        # After these the mirror may lag, so a move would rightly cost steps.
+        upload_cut = attempt.ended_unsignalled.value and status != ASKED_TO_STOP
+        if not (OUTAGE in met or upload_cut) and chance.random() < 0.4:
             here, there = there, here
             counts["move"] += 1
 
@@ -244,6 +251,8 @@ def main() -> None:
             if difference := first_difference(outcome(whole), outcome(broken)):
                 sys.exit(f"Run {runs} differs from the unbroken one: {difference}")
         runs += 1
+        print(f"\r{counts.total()} of {options.faults} faults", end="", file=sys.stderr)
+    print(file=sys.stderr)
     kinds = ", ".join(f"{kind} {count}" for kind, count in counts.most_common())
     print(f"{counts.total()} faults over {runs} runs: {kinds}.")
     print("No passing fault ended a run, and only SIGKILL or a roll-back made a step be redone.")

@@ -75,7 +75,7 @@ class IterableSource:
     def _start(self) -> None:
         self._started = True
         if hasattr(self._running, "worker_init_fn") and hasattr(self._running, "num_workers"):
-            with platform.shielded(self._running):
+            with platform.shielded(self._running), platform.bearing_a_closed_output():
                 self._iterator = iter(self._running)
         else:
             self._iterator = iter(self._running)

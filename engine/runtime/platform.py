@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import multiprocessing
+import multiprocessing.util
 import os
 import signal
 import threading
@@ -44,6 +45,23 @@ def deferring_dead_workers() -> Iterator[None]:
     finally:
         setattr(signal_handling, name, check)
         dead_workers.clear()
+
+
+@contextlib.contextmanager
+def bearing_a_closed_output() -> Iterator[None]:
+    """Python flushes the output before it forks a worker, and raises if that is a closed pipe."""
+    name = "_flush_std_streams"
+    flush = getattr(multiprocessing.util, name)
+
+    def flush_if_possible() -> None:
+        with contextlib.suppress(OSError):
+            flush()
+
+    setattr(multiprocessing.util, name, flush_if_possible)
+    try:
+        yield
+    finally:
+        setattr(multiprocessing.util, name, flush)
 
 
 @contextlib.contextmanager

@@ -51,7 +51,7 @@ class RollBackOnSpike:
     """
 
     def __init__(
-        self, name: str = "train/loss", *, skip: int = 1, tries: int = 3, threshold: float = 6.0
+        self, name: str = "train/loss", *, skip: int = 1, tries: int = 3, threshold: float = 8.0
     ) -> None:
         if not (isinstance(name, str) and name.startswith("train/")):
             raise ValueError(f'name is a metric of the step, like "train/loss"; got {name!r}')

@@ -1,6 +1,7 @@
 """Checks many random jobs in a row, and counts how they ended. The first wrong one raises."""
 
 import argparse
+import logging
 from collections import Counter
 
 import torch
@@ -15,6 +16,7 @@ parser.add_argument("--first", type=int, default=0, help="the seed of the first 
 args = parser.parse_args()
 
 torch.set_num_threads(1)
+logging.getLogger("trainbus").setLevel(logging.ERROR)
 verdicts = {number: check(number) for number in range(args.first, args.first + args.jobs)}
 for verdict, count in Counter(verdicts.values()).most_common():
     loaders = Counter(choose(n).loader for n, found in verdicts.items() if found == verdict)

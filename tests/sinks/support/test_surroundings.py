@@ -3,6 +3,7 @@
 import asyncio
 import datetime
 import errno
+import io
 import json
 import os
 import random
@@ -170,3 +171,14 @@ def test_any_value_is_written(tmp_path):
 def test_letter_case_only_decides_between_rival_columns():
     new = spreadsheet.extend(b"EPOCH,Step,f1\n", [{"epoch": 1, "step": 2, "F1": 3, "f1": 4}])
     assert new == b"EPOCH,Step,f1,F1\n1,2,4,3\n"
+
+
+def test_loader_workers_start_while_the_output_is_a_closed_pipe(monkeypatch):
+    class Closed(io.StringIO):
+        def flush(self):
+            raise BrokenPipeError
+
+    run = job(loader={"num_workers": 1})
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", Closed())
+        assert run.trainer.fit(run.data, epochs=2).step == 12
