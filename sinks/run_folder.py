@@ -114,15 +114,17 @@ class RunFolder:
         display._time_spent = lambda end: self._stopwatch.spent(end, record.earlier_attempts())
         # The display's bests are saved without it too, so that a resume may turn it on.
         display._bests._expendable = not progress
+        # They close in this order. A signal can thus end the mirror's last upload, and the folder
+        # stays locked until that is over, which is what `trainbus stop` waits for.
         parts = [
+            StopOnSignal(),
+            self._mirror,
             self._checkpoints,
             log,
             Predictions(predictions + "/{split}-epoch{epoch}-step{step}.json"),
             MediaFiles(self.path / layout.MEDIA),
-            StopOnSignal(),
             inbox,
             *([display] if progress else display.subscribers),
-            self._mirror,
         ]
         self.subscribers = tuple(part for part in parts if part is not None)
 

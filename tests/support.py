@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -160,6 +161,15 @@ class Rows(MetricLog):
 
     def of(self, kind):
         return [row for row in self.rows if row["event"] == kind]
+
+
+def until(condition):
+    """Wait for another process or thread, and return what `condition` then gives."""
+    deadline = time.monotonic() + 60
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return found
 
 
 def read_log(path):

@@ -198,7 +198,7 @@ def send(run_folder: Path, action: str, factor: float | None = None) -> int:
         if answer["problem"]:
             raise ValueError(f"The run answers that {answer['problem']}.")
         while action == "stop" and folders[0].exists() and lock.is_taken():
-            pass  # So that a resume can follow at once.
+            pass  # So that a resume can follow at once, here or from the mirror.
         return int(answer["step"])
     finally:
         command.unlink(missing_ok=True)

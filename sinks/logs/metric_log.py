@@ -79,6 +79,9 @@ class MetricLog:
     def _open_window(self) -> Sums:
         return self.__windows.sums
 
+    def _may_be_undone(self, step: int) -> bool:
+        return self.__outgoing.may_be_undone(step, self.__step)
+
     def _drops_steps(self) -> bool:
         """Whether the steps left over at an epoch's end are in no row."""
         windows = self.__windows

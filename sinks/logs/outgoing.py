@@ -25,6 +25,10 @@ class Outgoing:
         if self.sent_bad_steps:
             self._sent = Reach(int(self._bad_from) - 1)
 
+    def may_be_undone(self, step: int, now: float) -> bool:
+        """Whether a guard may yet roll `step` back, when the run has made step `now`."""
+        return self._lag > 0 and step > now - self._lag
+
     def pass_on(
         self, rows: list[Row], times: list[float], step: float
     ) -> tuple[list[Row], list[float]]:

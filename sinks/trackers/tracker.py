@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -34,6 +35,8 @@ class Tracker(MetricLog):
         self._client_class, self._config = client, dict(config or {})
         self._scalars: Scalars | None = None
         """None until the tracker's run is open."""
+        self._media: deque[Logged] = deque()
+        """What is held back, since a guard may yet undo its step."""
 
     def _open(self, key: str, config: dict[str, Any]) -> dict[str, int]:
         """Find or make the run with this key. Returns the last step that it has of each name."""
@@ -72,6 +75,8 @@ class Tracker(MetricLog):
         self._start = event
         if not event.rolled_back:
             self._scalars = None
+        kept = (each for each in self._media if event.rolled_back and each.step <= event.step)
+        self._media = deque(kept)
         await super().on_run_start(event)
         with self._outliving_errors(rows=0):
             self._opened()
@@ -87,10 +92,16 @@ class Tracker(MetricLog):
             self._call(self._send, points)
 
     async def _write_media(self, event: Logged) -> None:
-        await self.flush()  # So that the steps reach the tracker in order.
-        with self._outliving_errors(rows=1):
-            self._opened()
-            self._call(self._send_media, event)
+        self._media.append(event)
+        await self.flush()
+
+    async def flush(self) -> None:
+        await super().flush()  # The rows of earlier steps go first.
+        while self._media and not self._may_be_undone(self._media[0].step):
+            event = self._media.popleft()
+            with self._outliving_errors(rows=1):
+                self._opened()
+                self._call(self._send_media, event)
 
     async def on_run_end(self, event: RunEnd) -> None:
         await super().on_run_end(event)

@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -24,7 +23,7 @@ from sinks import (
 )
 from sinks.mirror import download
 from sinks.mirror.remote import Remote
-from tests.support import At, StopAt, assert_same, job, read_log
+from tests.support import At, StopAt, assert_same, job, read_log, until
 
 fsspec = pytest.importorskip("fsspec")
 LOSS = Monitor("val/loss", "min")
@@ -33,13 +32,6 @@ LOSS = Monitor("val/loss", "min")
 @pytest.fixture(autouse=True)
 def brisk(monkeypatch):
     monkeypatch.setattr(mirror, "POLL_SECONDS", 0.02)
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 class Server:

@@ -6,33 +6,29 @@ import os
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from engine import Engine, Every, IterEnd
 from sinks import RunFolder, cli
+from sinks.checkpoints.store import Store
 from sinks.live import inbox
-from tests.support import assert_same, job, read_log, state_of
+from sinks.mirror.upload import Uploader
+from tests.support import assert_same, job, read_log, state_of, until
 
 FORK = multiprocessing.get_context("fork")
 
 
-def train(folder, steps=10**9, step=None):
+def train(folder, steps=10**9, step=None, mirror=None):
     run = job(data=list(job().data))
     trainer = Engine(step) if step else run.trainer
-    saved = RunFolder(folder, save_every=None, log_every=Every(steps=1), keep=None, report=False)
+    options = {"keep": None, "report": False, "mirror": mirror}
+    saved = RunFolder(folder, save_every=None, log_every=Every(steps=1), **options)
     trainer.attach(saved).on(IterEnd)(lambda event: time.sleep(0.005) if steps == 10**9 else None)
     trainer.fit(run.data, steps=steps, resume=saved.latest())
     return run
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    return found
 
 
 @pytest.fixture
@@ -72,6 +68,29 @@ def test_save_and_stop_return_when_the_checkpoint_is_there(start, tmp_path, caps
     assert kinds == ["save", "stop"]
     train(tmp_path, steps=step + 5)
     assert RunFolder(tmp_path).latest().step == step + 5
+
+
+def test_stop_returns_when_the_mirror_has_the_last_step(
+    start, tmp_path, tmp_path_factory, monkeypatch
+):
+    pytest.importorskip("fsspec")
+    upload, began, gate = Uploader.upload, FORK.Event(), FORK.Event()
+
+    def held(self, everything):
+        if everything:
+            began.set()
+            assert gate.wait(60)
+            upload(self, everything)
+
+    monkeypatch.setattr(Uploader, "upload", held)
+    url, elsewhere = str(tmp_path_factory.mktemp("mirror")), tmp_path_factory.mktemp("elsewhere")
+    start(mirror=url)
+    with ThreadPoolExecutor() as pool:
+        stopped = pool.submit(inbox.send, tmp_path, "stop")
+        assert began.wait(60)
+        still_live = Store(tmp_path / "checkpoints").lock.is_taken()
+        gate.set()
+        assert still_live and stopped.result() == RunFolder(elsewhere, mirror=url).latest().step
 
 
 def test_after_a_kill_each_rate_comes_again_at_its_step(start, tmp_path):

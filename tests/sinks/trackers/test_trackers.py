@@ -1,13 +1,18 @@
-"""The real clients: MLflow on a local store, and W&B offline."""
+"""The real clients: MLflow on a local store and on a loopback server, and W&B offline."""
 
 import json
+import os
 import signal
+import socket
+import subprocess
+import sys
 
 import pytest
+import torch
 
 from engine import Every, IterEnd, Log, Rollback
-from sinks import MlflowLog, RunFolder
-from tests.support import ENV, ROOT, Once, assert_same, job, python, read_log
+from sinks import MlflowLog, RollBackOnSpike, RunFolder
+from tests.support import ENV, ROOT, Once, assert_same, job, python, read_log, until
 
 SCRIPT = ROOT / "tests/sinks/trackers/tracked_job.py"
 
@@ -58,9 +63,42 @@ def test_after_kills_there_is_one_run_with_one_curve_and_the_same_weights(tracke
         assert curves[curve] == [(row["step"], row[name]) for row in rows if row["event"] == kind]
 
 
-def test_mlflow_ends_without_the_rolled_back_steps_and_a_fork_is_a_new_run(tmp_path, monkeypatch):
+@pytest.fixture
+def uri(tmp_path, monkeypatch):
+    """That of a real MLflow server."""
+    pytest.importorskip("mlflow")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    options = ["--host=127.0.0.1", f"--port={port}", "--workers=1"]
+    server = subprocess.Popen(
+        [sys.executable, "-m", "mlflow", "server", *options, "--backend-store-uri=sqlite:///db"],
+        cwd=tmp_path,
+        env={
+            **ENV,
+            "MLFLOW_DISABLE_TELEMETRY": "true",
+            "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        },
+        start_new_session=True,
+    )
+
+    def listens():
+        assert server.poll() is None
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    try:
+        until(listens)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+def test_mlflow_ends_without_the_rolled_back_steps_and_a_fork_is_a_new_run(
+    uri, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
-    uri = f"sqlite:///{tmp_path}/mlflow.db"
     client = pytest.importorskip("mlflow").MlflowClient(uri)
 
     def fit(name, steps, resume=None, **commands):
@@ -78,3 +116,17 @@ def test_mlflow_ends_without_the_rolled_back_steps_and_a_fork_is_a_new_run(tmp_p
     assert run.data.params == {"n": "1"} and len(client.list_artifacts(parents_id, "words")) == 1
     assert fit("child", 14, parent.latest())[1] != parents_id
     assert len(client.search_runs(["0"])) == 2
+
+
+def test_a_tracker_gets_no_media_of_steps_that_a_guard_undoes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    client = pytest.importorskip("mlflow").MlflowClient(uri)
+    batches = list(job().data)
+    batches[-1][0].fill_(torch.nan)
+    run, log = job(data=batches), MlflowLog(tracking_uri=uri, errors="raise")
+    run.trainer.on(IterEnd)(lambda event: Log({"words": "hi"}))
+    run.trainer.attach(RunFolder("run"), log, RollBackOnSpike(skip=3))
+    assert run.trainer.fit(run.data, epochs=1).step == 3
+    sent = [each.path for each in client.list_artifacts(log.run_id, "words")]
+    assert sent == [f"words/step-{step:08d}.txt" for step in (1, 2, 3)]
