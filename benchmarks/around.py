@@ -133,15 +133,13 @@ def resuming(quick: bool) -> Iterator[Row]:
 def importing(quick: bool) -> Iterator[Row]:
     for package in ("engine", "sinks"):  # As an install leaves them.
         compileall.compile_dir(Path(sys.modules[package].__file__).parent, quiet=1)
-    code = (
-        "import torch; from time import time; t = time(); import engine, sinks; print(time() - t)"
-    )
+    code = "import torch; from time import time; t = time(); import trainbus; print(time() - t)"
     times = [
         float(subprocess.check_output([sys.executable, "-c", code]))
         for _ in range(1 if quick else 5)
     ]
     yield {
-        "what": "import engine, sinks, after torch",
+        "what": "import trainbus, after torch",
         "value": statistics.median(times) * 1e3,
         "unit": "ms",
     }

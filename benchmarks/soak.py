@@ -41,7 +41,7 @@ from sinks import (
     RunFolder,
     WarmupCosine,
 )
-from sinks.live import inbox
+from sinks.live.sender import send
 
 FORK = multiprocessing.get_context("fork")
 KINDS = [*PASSING, OUTAGE]
@@ -193,7 +193,7 @@ def journal_of(folder: Path) -> list[dict[str, Any]]:
 def steer(folder: Path, chance: random.Random, counts: Counter[str]) -> None:
     action, factor = chance.choice(["lr", "lr", "save", "stop"]), chance.choice([0.3, 0.7, 1.5])
     with contextlib.suppress(ValueError, FileNotFoundError):  # It is starting, or has ended.
-        inbox.send(folder, action, factor if action == "lr" else None)
+        send(folder, action, factor if action == "lr" else None)
         counts[f"trainbus {action}"] += 1
 
 

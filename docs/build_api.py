@@ -33,8 +33,8 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 def public_definitions() -> Iterator[tuple[str, ast.ClassDef | Function]]:
     """Each with its module."""
-    for package in ("engine", "sinks"):
-        for line in ast.parse((ROOT / package / "__init__.py").read_text()).body:
+    for listing in ("engine/__init__.py", "sinks/_public.py"):
+        for line in ast.parse((ROOT / listing).read_text()).body:
             if isinstance(line, ast.ImportFrom) and line.module:
                 path = ROOT / line.module.replace(".", "/")
                 path = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")

@@ -1,30 +1,13 @@
 """The subscribers of trainbus: stopping, schedules, logs, checkpoints and reports.
 
 Everything public is named here. They use nothing of `engine` that your own subscriber could not.
+They are imported together when the first is asked for, so `trainbus stop` need not wait for torch.
 """
 
-from sinks.support import shadowing  # noqa: F401  (first, since it explains why the next imports fail)
+import importlib
+from typing import TYPE_CHECKING
 
-# isort: split
-from sinks.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint
-from sinks.checkpoints.saver import Checkpoints
-from sinks.control.monitor import Monitor
-from sinks.control.schedules import Plateau, Schedule, TorchScheduler, WarmupCosine
-from sinks.control.spikes import RollBackOnSpike
-from sinks.control.stopping import EarlyStopping, StopOnNonFinite, StopOnSignal, TimeLimit
-from sinks.logs.csv_log import CsvLog
-from sinks.logs.jsonl import JsonlLog
-from sinks.logs.metric_log import MetricLog
-from sinks.logs.progress import Progress
-from sinks.logs.tensorboard import TensorBoardLog
-from sinks.logs.throughput import Throughput
-from sinks.mirror import Mirror
-from sinks.replaying import replay
-from sinks.reports.predictions import Predictions
-from sinks.reports.results_table import ResultsTable
-from sinks.run_folder import RunFolder
-from sinks.trackers.mlflow_log import MlflowLog
-from sinks.trackers.wandb_log import WandbLog
+from sinks.support import shadowing  # noqa: F401
 
 __all__ = [
     "Checkpoint",
@@ -54,3 +37,15 @@ __all__ = [
     "WarmupCosine",
     "replay",
 ]
+
+if TYPE_CHECKING:
+    from sinks._public import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'sinks' has no attribute {name!r}")
+        return getattr(importlib.import_module("sinks._public"), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *__all__]

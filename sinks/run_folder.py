@@ -29,7 +29,7 @@ from sinks.reports.html_report import write_report
 from sinks.reports.media import MediaFiles
 from sinks.reports.predictions import Predictions
 from sinks.reports.record import RECORD_FORMAT, DamagedRecord, LiveRecord, add_scores, read_record
-from sinks.support import aio, changes, checks, layout, timing
+from sinks.support import aio, changes, checks, layout, packages, timing
 from sinks.support.console import logger
 from sinks.support.files import StrPath, resolve, set_aside
 
@@ -215,7 +215,7 @@ class RunFolder:
                 if (self.path / name).exists():
                     set_aside(self.path / name)
         versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-        if version := checks.installed_version():
+        if version := packages.installed_version():
             versions["trainbus"] = version
         attempt = {
             "started": datetime.now().astimezone().isoformat(timespec="seconds"),

@@ -6,9 +6,9 @@ import sinks  # First, since it says so if a user's own `engine.py` hides the pa
 import engine
 from engine import *  # noqa: F403
 from sinks import *  # noqa: F403
-from sinks.support import checks as _checks
+from sinks.support import packages as _packages
 
-__version__ = _checks.installed_version() or "unknown"
+__version__ = _packages.installed_version() or "unknown"
 
 __all__ = []
 __all__ += engine.__all__

@@ -6,7 +6,7 @@ import torch
 
 from sinks.checkpoints.checkpoint import Checkpoint
 from sinks.checkpoints.weights import named_weights, without_averaging
-from sinks.support import checks
+from sinks.support import packages
 from sinks.support.files import atomic_path
 from sinks.support.platform import is_utf8
 
@@ -14,7 +14,7 @@ from sinks.support.platform import is_utf8
 def export_weights(checkpoint: Checkpoint, module: str | None, path: Path) -> None:
     """Write the weights that `load_into` loads. Tied weights are written under each of their names,
     since the format cannot share storage and a strict load needs every key."""
-    safetensors = checks.optional("safetensors.torch", "export")
+    safetensors = packages.optional("safetensors.torch", "export")
     contents = checkpoint.load()
     names, found = contents["modules"], named_weights(contents)
     module = module or ("model" if len(names) != 1 else names[0])

@@ -16,6 +16,7 @@ from sinks.checkpoints import archive, frozen, shards
 from sinks.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint, ranking_of
 from sinks.support import aio
 from sinks.support.files import PARTIAL, atomic_copy, set_aside
+from sinks.support.layout import LOCK
 from sinks.support.platform import RunLock
 
 WHOLE, WEIGHTS = "step", "best"
@@ -43,7 +44,7 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.lock = RunLock(folder / ".lock")
+        self.lock = RunLock(folder / LOCK)
 
     def files(self, kind: str) -> dict[int, Path]:
         """The committed files of one kind, by step, newest first."""

@@ -1,4 +1,4 @@
-"""Commands to a live run, through files. This is both ends: `send`, and the run's `Inbox`.
+"""The run's end of the commands that `sender.py` gives it, through files.
 
 Each attempt makes a folder of its own under `commands/`, and removes those of earlier attempts. So
 a command can never reach another attempt than the one it was sent to. `ID.json` is a command, and
@@ -10,23 +10,19 @@ import contextlib
 import json
 import secrets
 import shutil
-import time
 from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
 from engine import Change, Changed, Closed, IterEnd, RunEnd, RunStart, Save, Stop, ValBatch
-from sinks.checkpoints.store import Store
-from sinks.reports.record import read_record
+from sinks.live.sender import tidy
 from sinks.support import aio
 from sinks.support.console import logger
 from sinks.support.files import atomic_write
-from sinks.support.layout import CHECKPOINTS, COMMANDS
+from sinks.support.layout import COMMANDS
 from sinks.support.text import printable, to_json
 
 POLL_SECONDS = 0.25
-START_SECONDS = 10.0
-"""How long a sender waits for a run that has only just taken its lock."""
 MAX_BYTES = 10_000
 STOP = Stop("stopped by `trainbus stop`", final=False)
 
@@ -143,7 +139,7 @@ class Inbox:
         with contextlib.suppress(OSError):  # The sender then sees only that the run has ended.
             if self._folder:
                 self._answer(self._folder, event)
-                _tidy(self._folder)
+                tidy(self._folder)
 
     def on_closed(self, event: Closed) -> None:
         self._commands, self._tickets, self._seen = deque(), {}, set()
@@ -157,51 +153,3 @@ def _change_for(action: object, factor: object, name: str) -> Change:
     if action in ("save", "stop"):
         return Change(str(action), f"asked to {action}", {"id": name})
     raise ValueError(f"the action is {action!r:.40}, with the factor {factor!r:.40}")
-
-
-def _tidy(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # It stays while a sender has files in it.
-        folder.rmdir()
-        folder.parent.rmdir()
-
-
-def send(run_folder: Path, action: str, factor: float | None = None) -> int:
-    """Give a live run a command, and wait until it is carried out and durable. Returns the step."""
-    name = f"{time.time_ns()}-{secrets.token_hex(4)}"  # Commands are read in the order of names.
-    _change_for(action, factor, name)
-    lock = Store(run_folder / CHECKPOINTS).lock
-    if not lock.is_taken():
-        read_record(run_folder)
-        remedy = " To change its rate, edit the script and resume with apply_changes=True."
-        raise ValueError(
-            f"The run in {run_folder} is not live, so nothing was sent. `trainbus show` says how "
-            f"it ended.{remedy if action == 'lr' else ''}"
-        )
-    deadline = time.monotonic() + START_SECONDS
-    while not (folders := list((run_folder / COMMANDS).glob("*/"))):
-        if time.monotonic() > deadline or not lock.is_taken():
-            raise ValueError(
-                f"The run in {run_folder} takes no commands: it is starting or ending."
-            )
-        time.sleep(0.05)
-    command, reply = folders[0] / f"{name}.json", folders[0] / f"{name}.reply"
-    try:
-        atomic_write(command, to_json({"action": action, "factor": factor}))
-        while not reply.exists() and command.exists() and lock.is_taken():
-            pass  # Looking at a lock that is taken lasts a fifth of a second.
-        if not reply.exists():
-            raise ValueError(
-                f"The run in {run_folder} ended before it answered. `trainbus show` lists the "
-                "changes that it made, and the command is withdrawn."
-            )
-        answer = json.loads(reply.read_bytes())
-        if answer["problem"]:
-            raise ValueError(f"The run answers that {answer['problem']}.")
-        while action == "stop" and folders[0].exists() and lock.is_taken():
-            pass  # So that a resume can follow at once, here or from the mirror.
-        return int(answer["step"])
-    finally:
-        command.unlink(missing_ok=True)
-        reply.unlink(missing_ok=True)
-        if not lock.is_taken():
-            _tidy(folders[0])

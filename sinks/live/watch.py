@@ -14,12 +14,12 @@ from sinks.reports.curves import Curve, thinned
 from sinks.reports.overview import overview
 from sinks.reports.record import read_record
 from sinks.reports.summary import Summary, monitors_of, summarise
-from sinks.support import aio, checks
+from sinks.support import aio, packages
 from sinks.support.console import say
 from sinks.support.layout import LOG, RECORD
 from sinks.support.text import printable
 
-with checks.keeping_random_state():
+with packages.keeping_random_state():
     from rich.console import Console, Group
     from rich.live import Live
     from rich.table import Table

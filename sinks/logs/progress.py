@@ -9,11 +9,11 @@ from time import monotonic
 
 from engine import Closed, EpochEnd, IterEnd, RunEnd, RunStart, ValBatch, ValEnd
 from sinks.control.monitor import Bests, Monitor
-from sinks.support import checks, timing
+from sinks.support import packages, timing
 from sinks.support.console import describe_best, output_failed, say, table_lines
 from sinks.support.text import brief, pace, printable
 
-with checks.keeping_random_state():
+with packages.keeping_random_state():
     from rich.cells import cell_len
     from rich.console import Console
     from rich.live import Live

@@ -11,7 +11,7 @@ from typing import Any
 from engine import Closed, Logged, RunStart, pause
 from sinks.logs.metric_log import MetricLog
 from sinks.logs.windows import Row, Scalars
-from sinks.support import aio, changes, checks, pictures
+from sinks.support import aio, changes, packages, pictures
 from sinks.support.appending import AppendFile, LogCalls
 from sinks.support.files import StrPath, atomic_copy, resolve
 
@@ -36,8 +36,8 @@ class TensorBoardLog(MetricLog):
 
     def __init__(self, folder: StrPath, **options: Any) -> None:
         super().__init__(**options)
-        self._proto = checks.optional("tensorboard.compat.proto.event_pb2", "tensorboard")
-        self._framing = checks.optional("tensorboard.summary.writer.record_writer", "tensorboard")
+        self._proto = packages.optional("tensorboard.compat.proto.event_pb2", "tensorboard")
+        self._framing = packages.optional("tensorboard.summary.writer.record_writer", "tensorboard")
         self._folder = resolve(folder)
         self.name, self.outputs = self._folder.name, (self._folder,)
         self._sizes: dict[str, int] = {}

@@ -22,7 +22,7 @@ from sinks.mirror.remote import BLOCK, Remote
 from sinks.support import aio
 from sinks.support.console import logger
 from sinks.support.files import atomic_write, set_aside
-from sinks.support.layout import CHECKPOINTS, JOURNAL
+from sinks.support.layout import CHECKPOINTS, JOURNAL, LOCK
 from sinks.support.platform import Lock, RunLock, fsync
 
 PLAN = ".plan.json"
@@ -41,7 +41,7 @@ def _restore(remote: Remote, folder: Path) -> bool:
         _install(folder)
         listing, paths = local.list_files([folder], folder)
         homes = sorted({paths[name].parent for name in resumable(listing)})
-        if any(RunLock(home / ".lock").is_taken() for home in homes):
+        if any(RunLock(home / LOCK).is_taken() for home in homes):
             return False
         # The first rank's answer holds for the others, even if the mirror changes in between.
         ranked = int(os.environ.get("WORLD_SIZE", 1)) > 1

@@ -12,7 +12,7 @@ from sinks.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint
 from sinks.checkpoints.store import checkpoint_of, is_checkpoint
 from sinks.mirror.manifest import OUTSIDE, Listing, Manifest, derived_id, newest_step, step_of
 from sinks.support.files import atomic_write
-from sinks.support.layout import COMMANDS, RECORD
+from sinks.support.layout import COMMANDS, LOCK, RECORD
 
 NOTE, STAGING = ".mirror.json", ".download"
 _SET_ASIDE = re.compile(r"\.old\d*$")
@@ -99,7 +99,7 @@ def set_aside_in(homes: Iterable[Path]) -> dict[Path, int]:
 def homes_among(outputs: Iterable[Path]) -> list[Path]:
     """The outputs that a `Checkpoints` writes."""
     folders = [output for output in outputs if output.is_dir()]
-    return [f for f in folders if any(p.name == ".lock" or is_checkpoint(p) for p in f.iterdir())]
+    return [f for f in folders if any(p.name == LOCK or is_checkpoint(p) for p in f.iterdir())]
 
 
 def root_of(outputs: Sequence[Path], folder: Path | None) -> Path:

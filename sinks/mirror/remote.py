@@ -11,7 +11,7 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-from sinks.support import checks, jitter
+from sinks.support import jitter, packages
 from sinks.support.console import logger
 from sinks.support.files import PARTIAL
 
@@ -24,9 +24,9 @@ class Remote:
     """It connects when it is first needed, and again after an error."""
 
     def __init__(self, url: str, options: dict[str, Any]) -> None:
-        self._fsspec = checks.optional("fsspec", "mirror")
+        self._fsspec = packages.optional("fsspec", "mirror")
         if url.startswith(("s3://", "s3a://")):
-            checks.optional("s3fs", "s3")
+            packages.optional("s3fs", "s3")
             once = {"retries": {"total_max_attempts": 1}}  # The mirror has retries of its own.
             options["config_kwargs"] = once | options.get("config_kwargs", {})
         self._url, self._options = url, options

@@ -4,12 +4,14 @@ import json
 import threading
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sinks.support.files import atomic_write
 from sinks.support.layout import RECORD
 from sinks.support.text import to_json
-from sinks.support.timing import Stopwatch
+
+if TYPE_CHECKING:  # It needs torch, which a command to a live run does without.
+    from sinks.support.timing import Stopwatch
 
 RECORD_FORMAT = 1
 
@@ -88,7 +90,7 @@ class LiveRecord:
                 changes.append(entry)
             self._write()
 
-    def note_time(self, stopwatch: Stopwatch) -> None:
+    def note_time(self, stopwatch: "Stopwatch") -> None:
         """Bring the live attempt's `time` up to date. A call that comes after its end is void."""
         with self._lock:
             if self.is_open and "end" not in self._added:

@@ -10,10 +10,10 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from sinks.support import checks
+from sinks.support import packages
 from sinks.support.text import brief, printable
 
-with checks.keeping_random_state():
+with packages.keeping_random_state():
     from rich.console import Console
     from rich.table import Column, Table
     from rich.text import Text

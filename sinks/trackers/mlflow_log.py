@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from engine import Logged, RunEnd, RunStart
-from sinks.support import checks, pictures
+from sinks.support import packages, pictures
 from sinks.support.text import flattened, to_json
 from sinks.trackers.tracker import Points, Tracker
 
@@ -47,10 +47,10 @@ class MlflowLog(Tracker):
         config: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        mlflow = checks.optional("mlflow", "mlflow")
+        mlflow = packages.optional("mlflow", "mlflow")
         super().__init__(mlflow.MlflowClient, config, **options)
-        self._entities = checks.optional("mlflow.entities", "mlflow")
-        with checks.keeping_random_state():  # This imports the store, and may set it up.
+        self._entities = packages.optional("mlflow.entities", "mlflow")
+        with packages.keeping_random_state():  # This imports the store, and may set it up.
             self._client = mlflow.MlflowClient(tracking_uri)
         self._experiment, self._run_name = experiment, run_name
         self.run_id: str | None = None

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from engine import Logged, RunEnd
-from sinks.support import checks, pictures
+from sinks.support import packages, pictures
 from sinks.support.text import to_json
 from sinks.trackers.tracker import Points, Tracker
 
@@ -42,7 +42,7 @@ class WandbLog(Tracker):
         init: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        self._wandb = checks.optional("wandb", "wandb")
+        self._wandb = packages.optional("wandb", "wandb")
         super().__init__(self._wandb.Run, config, **options)
         self._init = {"project": project, **(init or {})}
         self.run: Any = None
@@ -92,7 +92,7 @@ class WandbLog(Tracker):
 
 def offline_history(folder: Path, run_id: str) -> Iterator[dict[str, Any]]:
     """The rows that a run's offline attempts have on disk. A nested value is under its top key."""
-    messages = checks.optional("wandb.proto.wandb_internal_pb2", "wandb")
+    messages = packages.optional("wandb.proto.wandb_internal_pb2", "wandb")
     for path in sorted(folder.glob(f"offline-run-*/run-{run_id}.wandb")):
         for data in _records(path.read_bytes()):
             if items := messages.Record.FromString(data).history.item:

@@ -15,7 +15,8 @@ def test_a_run_folder_in_a_new_process_leaves_pythons_random_stream_alone(tmp_pa
 
 def test_importing_sinks_leaves_pythons_random_stream_alone():
     code = (
-        "import random, engine; s = random.getstate(); import sinks; print(random.getstate() == s)"
+        "import random, engine; before = random.getstate(); from sinks import *\n"
+        "print(random.getstate() == before)"
     )
     assert python("-c", code).stdout == "True\n"
 

@@ -30,3 +30,9 @@ def test_python_m_trainbus_is_the_command(tmp_path):
 def test_a_file_that_hides_the_engine_is_named(tmp_path):
     (tmp_path / "engine.py").touch()
     assert "engine.py hides" in python("-c", "import trainbus", check=False, cwd=tmp_path).stderr
+
+
+def test_sinks_lists_its_names_and_has_no_others():
+    assert set(sinks.__all__) <= set(dir(sinks))
+    with pytest.raises(AttributeError, match="'sinks' has no attribute 'Runfolder'"):
+        _ = sinks.Runfolder

@@ -41,7 +41,7 @@ from engine.runtime import collectives
 from engine.runtime.collectives import Collectives, join
 from engine.runtime.parallel import is_shard
 from sinks import Checkpoints, EarlyStopping, Monitor, RollBackOnSpike, RunFolder, WarmupCosine
-from sinks.live import inbox
+from sinks.live.sender import send
 from sinks.support import aio
 from tests.support import At, Noisy, Once, Rows, StopAt, assert_same, read_log, seed
 
@@ -334,7 +334,7 @@ def steering(folder):
     run, files, rates = build(False), RunFolder(folder, report=False, progress=False), []
     answers = []
     sender = threading.Thread(
-        target=lambda: answers.extend([inbox.send(folder, "lr", 0.5), inbox.send(folder, "stop")])
+        target=lambda: answers.extend([send(folder, "lr", 0.5), send(folder, "stop")])
     )
     run.trainer.on(IterEnd)(lambda event: rates.append(event.rates))
     run.trainer.attach(files, At(2, lambda: RANK or sender.start())).fit(run.data, epochs=10**6)

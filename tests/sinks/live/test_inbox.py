@@ -14,9 +14,9 @@ import torch
 from engine import Engine, Every, IterEnd
 from sinks import RunFolder, cli
 from sinks.checkpoints.store import Store
-from sinks.live import inbox
+from sinks.live.sender import send
 from sinks.mirror.upload import Uploader
-from tests.support import assert_same, job, read_log, state_of, until
+from tests.support import assert_same, job, python, read_log, state_of, until
 
 FORK = multiprocessing.get_context("fork")
 
@@ -70,6 +70,13 @@ def test_save_and_stop_return_when_the_checkpoint_is_there(start, tmp_path, caps
     assert RunFolder(tmp_path).latest().step == step + 5
 
 
+def test_a_command_does_not_import_torch(start, tmp_path):
+    start()
+    code = "import sys; from sinks.cli import main; print(main(), 'torch' in sys.modules)"
+    said = python("-c", code, "lr", tmp_path, 0.5).stdout
+    assert "every rate is 0.5 times the script's" in said and said.endswith("0 False\n")
+
+
 def test_stop_returns_when_the_mirror_has_the_last_step(
     start, tmp_path, tmp_path_factory, monkeypatch
 ):
@@ -86,7 +93,7 @@ def test_stop_returns_when_the_mirror_has_the_last_step(
     url, elsewhere = str(tmp_path_factory.mktemp("mirror")), tmp_path_factory.mktemp("elsewhere")
     start(mirror=url)
     with ThreadPoolExecutor() as pool:
-        stopped = pool.submit(inbox.send, tmp_path, "stop")
+        stopped = pool.submit(send, tmp_path, "stop")
         assert began.wait(60)
         still_live = Store(tmp_path / "checkpoints").lock.is_taken()
         gate.set()
@@ -95,7 +102,7 @@ def test_stop_returns_when_the_mirror_has_the_last_step(
 
 def test_after_a_kill_each_rate_comes_again_at_its_step(start, tmp_path):
     process = start()
-    changes = {inbox.send(tmp_path, "lr", factor): factor for factor in (0.3, 0.1)}
+    changes = {send(tmp_path, "lr", factor): factor for factor in (0.3, 0.1)}
     until(lambda: last_step(tmp_path) > max(changes))
     os.kill(process.pid, signal.SIGKILL)
     process.join()
@@ -124,15 +131,15 @@ def test_a_run_that_is_not_live_is_refused(command, tmp_path, capsys):
 
 def test_a_command_never_reaches_the_next_attempt(start, tmp_path):
     process, errors = start(), []
-    inbox.send(tmp_path, "save")
+    send(tmp_path, "save")
     os.kill(process.pid, signal.SIGSTOP)
 
-    def send():
+    def send_stop():
         with pytest.raises(ValueError, match="ended before it answered") as error:
-            inbox.send(tmp_path, "stop")
+            send(tmp_path, "stop")
         errors.append(error)
 
-    (sender := threading.Thread(target=send)).start()
+    (sender := threading.Thread(target=send_stop)).start()
     (command,) = until(lambda: list(tmp_path.glob("commands/*/*.json")))
     data = command.read_bytes()
     process.kill()
@@ -140,7 +147,7 @@ def test_a_command_never_reaches_the_next_attempt(start, tmp_path):
     command.parent.mkdir(parents=True, exist_ok=True)
     command.write_bytes(data)  # As if the sender had been killed too.
     process = start()
-    inbox.send(tmp_path, "save")
+    send(tmp_path, "save")
     assert errors and process.is_alive() and not command.exists()
 
 

@@ -1,0 +1,69 @@
+"""The shell's end of a command to a live run. It imports no torch, so that it is quick.
+
+`inbox.py` is the run's end, and describes the files.
+"""
+
+import contextlib
+import json
+import math
+import secrets
+import time
+from pathlib import Path
+
+from sinks.reports.record import read_record
+from sinks.support.files import atomic_write
+from sinks.support.layout import CHECKPOINTS, COMMANDS, LOCK
+from sinks.support.platform import RunLock
+from sinks.support.text import to_json
+
+START_SECONDS = 10.0
+"""How long to wait for a run that has only just taken its lock."""
+
+
+def send(run_folder: Path, action: str, factor: float | None = None) -> int:
+    """Give a live run a command, and wait until it is carried out and durable. Returns the step."""
+    if factor is not None and not 0 <= factor < math.inf:
+        raise ValueError(f"The factor must be a finite number, 0 or more; got {factor!r}")
+    name = f"{time.time_ns()}-{secrets.token_hex(4)}"  # Commands are read in the order of names.
+    lock = RunLock(run_folder / CHECKPOINTS / LOCK)
+    if not lock.is_taken():
+        read_record(run_folder)
+        remedy = " To change its rate, edit the script and resume with apply_changes=True."
+        raise ValueError(
+            f"The run in {run_folder} is not live, so nothing was sent. `trainbus show` says how "
+            f"it ended.{remedy if action == 'lr' else ''}"
+        )
+    deadline = time.monotonic() + START_SECONDS
+    while not (folders := list((run_folder / COMMANDS).glob("*/"))):
+        if time.monotonic() > deadline or not lock.is_taken():
+            raise ValueError(
+                f"The run in {run_folder} takes no commands: it is starting or ending."
+            )
+        time.sleep(0.05)
+    command, reply = folders[0] / f"{name}.json", folders[0] / f"{name}.reply"
+    try:
+        atomic_write(command, to_json({"action": action, "factor": factor}))
+        while not reply.exists() and command.exists() and lock.is_taken():
+            pass  # Looking at a lock that is taken lasts a fifth of a second.
+        if not reply.exists():
+            raise ValueError(
+                f"The run in {run_folder} ended before it answered. `trainbus show` lists the "
+                "changes that it made, and the command is withdrawn."
+            )
+        answer = json.loads(reply.read_bytes())
+        if answer["problem"]:
+            raise ValueError(f"The run answers that {answer['problem']}.")
+        while action == "stop" and folders[0].exists() and lock.is_taken():
+            pass  # So that a resume can follow at once, here or from the mirror.
+        return int(answer["step"])
+    finally:
+        command.unlink(missing_ok=True)
+        reply.unlink(missing_ok=True)
+        if not lock.is_taken():
+            tidy(folders[0])
+
+
+def tidy(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # It stays while a sender has files in it.
+        folder.rmdir()
+        folder.parent.rmdir()
