@@ -9,7 +9,7 @@ import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,10 @@ from engine import Backprop, Engine, Every, IterEnd, Stop
 from sinks import Checkpoints
 
 SAVES = 3
+
+
+def per_save(waits: Mapping[str, float], cause: str) -> float:
+    return sum(seconds for name, seconds in waits.items() if name.startswith(cause)) / SAVES
 
 
 class Bench:
@@ -36,6 +40,8 @@ class Bench:
             self.step(self.work.batches[0])
         self.gap = max(round(seconds_apart / (time.perf_counter() - start)), 2)
         self.steps = self.gap * SAVES + self.gap - 1
+        self.waits: list[Mapping[str, float]] = []
+        """Those of each round of trainbus."""
 
     def state(self) -> dict[str, Any]:
         return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
@@ -108,10 +114,15 @@ class Bench:
             trainer.fit(self.work.batches * (self.steps + 1), epochs=1)
         except Enough:
             assert len(list(folder.glob("*.pt"))) == SAVES
-        held = sum(
-            seconds for name, seconds in marks["waits"].items() if name.startswith("snapshot")
-        )
-        return marks["end"] - marks["start"], held / SAVES
+        self.waits.append(marks["waits"])
+        return marks["end"] - marks["start"], per_save(marks["waits"], "snapshot")
+
+    def causes_of_hold(self) -> Row:
+        causes = {"held for the copy": "snapshot:copying", "for the disk": "snapshot:writing"}
+        return {
+            column: statistics.median(per_save(waits, cause) for waits in self.waits) * 1e3
+            for column, cause in causes.items()
+        }
 
     def play(self, way: Callable[[Path], tuple[float, float]]) -> tuple[float, float, float]:
         folder = Path(tempfile.mkdtemp())
@@ -158,4 +169,5 @@ def run(quick: bool) -> Iterator[Row]:
                 "least": min(lost),
                 "most": max(lost),
                 "peak MB": max(peak for *_, peak in own),
+                **(bench.causes_of_hold() if name == "trainbus" else {}),
             }
