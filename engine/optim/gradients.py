@@ -44,11 +44,10 @@ def rescale(parameters: Iterable[Tensor], factor: Tensor | float) -> None:
                 (gradient.to_local() if parallel.is_shard(gradient) else gradient).mul_(factor)
 
 
-def _by_kind(parameters: Sequence[Tensor], sharded: bool) -> list[list[Tensor]]:
-    """The holders of dense gradients. DTensors come apart, as torch cannot mix them with others."""
-    holders = [_dense_holder(each) for each in parameters if each.grad is not None]
-    shards = list(filter(parallel.is_shard, holders)) if sharded else []
-    plain = [each for each in holders if not parallel.is_shard(each)] if shards else holders
+def _by_kind(tensors: list[Tensor], sharded: bool) -> list[list[Tensor]]:
+    """DTensors come apart, as torch cannot mix them with others."""
+    shards = list(filter(parallel.is_shard, tensors)) if sharded else []
+    plain = [each for each in tensors if not parallel.is_shard(each)] if shards else tensors
     return [kind for kind in (shards, plain) if kind]
 
 
@@ -58,11 +57,13 @@ def _whole(norm: Any) -> Tensor:
 
 
 def total_norm(parameters: Sequence[Tensor], sharded: bool) -> Tensor | None:
-    """The norm of all gradients together, the same on every rank. None if there is no gradient."""
-    norms = [
-        _whole(nn.utils.get_total_norm([each.grad for each in kind if each.grad is not None]))
-        for kind in _by_kind(parameters, sharded)
-    ]
+    """The norm of all gradients together, the same on every rank. None if there is no gradient.
+
+    A sparse gradient is left as it is: an optimizer rounds differently once it is coalesced.
+    """
+    found = [each.grad for each in parameters if each.grad is not None]
+    dense = [each.coalesce().values() if each.is_sparse else each for each in found]
+    norms = [_whole(nn.utils.get_total_norm(kind)) for kind in _by_kind(dense, sharded)]
     return functools.reduce(torch.hypot, norms) if norms else None
 
 
@@ -73,7 +74,7 @@ def clip(
 
     Returns the norm that was clipped. With `sharded`, some of the parameters may be DTensors.
     """
-    kinds = _by_kind(parameters, sharded)
+    kinds = _by_kind([_dense_holder(each) for each in parameters if each.grad is not None], sharded)
     for kind in kinds if value else ():
         nn.utils.clip_grad_value_(kind, value or 0)
     if norm and len(kinds) == 1:

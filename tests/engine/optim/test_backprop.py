@@ -233,3 +233,17 @@ def test_sparse_gradients_are_clipped_as_dense_ones_are(clip):
         return table.weight
 
     torch.testing.assert_close(train(True), train(False))
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_looking_for_nan_changes_no_bit_of_a_sparse_update(accumulate):
+    def train(skip_nonfinite):
+        torch.manual_seed(0)
+        table = nn.Embedding(4, 16, sparse=True)
+        optimizer = torch.optim.SGD(table.parameters(), lr=0.3)
+        options = {"accumulate": accumulate, "skip_nonfinite": skip_nonfinite}
+        step = Backprop(table, optimizer, lambda i: table(i).square().mean(), **options)
+        Engine(step).fit(torch.randint(4, (60,)).split(10), epochs=2)
+        return table.weight
+
+    assert torch.equal(train(True), train(False))
