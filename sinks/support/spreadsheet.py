@@ -6,6 +6,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -33,7 +34,7 @@ class AmbiguousTable(ValueError):
 class Sheet:
     """A CSV file as it was saved. Old cells keep their very text; new columns go on the right.
 
-    Its header is the row that has most of `names`.
+    Its header is the first row that has two or more of `names`.
     """
 
     def __init__(self, data: bytes, names: Sequence[str]) -> None:
@@ -162,7 +163,7 @@ def _decode(data: bytes) -> tuple[str, str]:
 
 
 def _parse(text: str, names: Sequence[str]) -> tuple[str, list[Record], int]:
-    """The delimiter, the rows, and the header's index: where most of the new rows' names stand."""
+    """The delimiter, the rows, and the header's index."""
     wanted, found, failure = {_caseless(name) for name in names}, [], None
     for delimiter in _DELIMITERS:
         try:
@@ -180,9 +181,17 @@ def _parse(text: str, names: Sequence[str]) -> tuple[str, list[Record], int]:
     (_, delimiter, records, scores), *rivals = [each for each in found if each[0] == best]
     if rivals:
         raise AmbiguousTable("its rows use more than one delimiter")
-    if sum(score >= 2 for score in scores) > 1:
-        raise AmbiguousTable("it has more than one header row")
-    return delimiter, records, scores.index(best)
+    top, *others = [index for index, score in enumerate(scores) if score >= 2]
+    # Values can be names too, as with interval="step". A row of values also has our numbers.
+    ours = [_caseless(title) in wanted for title in records[top].cells]
+    for index in others:
+        if not any(map(_is_number, compress(records[index].cells, ours))):
+            raise AmbiguousTable("it has more than one header row")
+    return delimiter, records, top
+
+
+def _is_number(cell: str) -> bool:
+    return cell.strip().isdigit() or bool(_DECIMAL.fullmatch(cell))
 
 
 def _records(text: str, delimiter: str) -> list[Record]:

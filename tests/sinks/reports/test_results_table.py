@@ -113,6 +113,16 @@ def test_a_row_is_added_once_whatever_is_resumed(tmp_path, monkeypatch):
         assert [row["val/x"] for row in rows_of(table)] == ["0.5"]
 
 
+@pytest.mark.parametrize(
+    ("folder", "extra"),
+    [("run", {}), ("a", {"interval": "step"}), ("b", {"monitor": "val/x", "unit": "Epoch"})],
+)
+def test_values_that_are_also_column_names_do_not_make_a_row_a_header(folder, extra, tmp_path):
+    for epochs in (1, 2):
+        finish(tmp_path / "t.csv", tmp_path / folder, epochs=epochs, **extra)
+    assert [row["val/x"] for row in rows_of(tmp_path / "t.csv")] == ["0.25", "0.5"]
+
+
 NEW = [{"epoch": 2, "val/x": 0.5, "note": "=é;1"}]
 
 
@@ -154,6 +164,8 @@ def test_text_that_windows_1252_cannot_hold_turns_the_file_into_utf_8():
         (b'epoch,val/x\n1,"0.5\n', "quotes"),
         (b"1,2\n", "header"),
         (b"epoch,val/x\nepoch,val/x\n", "more than one header"),
+        (b"epoch,val/x,2024\n1,0.5,a\nval/x,epoch,2025\n", "more than one header"),
+        (b"epoch,3,val/x,0.9\nepoch,step,val/x,time\n", "more than one header"),
         (b"PK\3\4\0\0", "not text"),
         pytest.param(b"epoch,val/x\n" + b"1,2\n" * 5_000_000, "larger than 20 MB", id="huge"),
     ],

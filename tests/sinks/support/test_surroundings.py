@@ -111,6 +111,7 @@ def test_a_file_system_without_locks_or_folder_sync(code, tmp_path, monkeypatch,
     for epochs in (1, 2):
         finish(tmp_path / "t.csv", tmp_path / "run", epochs=epochs)
     assert Checkpoints(tmp_path / "run").latest().epoch == 2
+    assert [row["epoch"] for row in rows_of(tmp_path / "t.csv")] == ["1", "2"]
     assert [caplog.text.count(words) for words in ("no locks", "sync folders")] == [1, 1]
 
 
