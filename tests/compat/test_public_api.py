@@ -4,10 +4,8 @@ import json
 
 import pytest
 
-from tests.compat.released_jobs import signatures
+from tests.compat.public_names import public_names
 from tests.support import ROOT
-
-RELEASED = json.loads((ROOT / "tests/fixtures/format-1/signatures.json").read_text())
 
 
 def breaks(old, new):
@@ -22,10 +20,12 @@ def breaks(old, new):
     return found + [f"{name} is newly required" for name, _, default in added if default is None]
 
 
-def test_every_released_signature_holds():
-    now = signatures()
-    assert RELEASED.keys() - now.keys() == set()
-    found = {name: breaks(old, now[name]) for name, old in RELEASED.items()}
+@pytest.mark.parametrize("release", ["format-1", "release-0.2"])
+def test_every_released_signature_holds(release):
+    released = json.loads((ROOT / "tests/fixtures" / release / "signatures.json").read_text())
+    now = public_names()
+    assert released.keys() - now.keys() == set()
+    found = {name: breaks(old, now[name]) for name, old in released.items()}
     assert {name: each for name, each in found.items() if each} == {}
 
 
