@@ -3,13 +3,16 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs bench soak gpu
+.PHONY: demo test test-slow lint docs bench soak gpu
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/digits.py $(ARGS)
 
 test: $(VENV)/dev.installed
-	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/dev.installed
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -m slow --durations=20 $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

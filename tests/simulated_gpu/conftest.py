@@ -38,6 +38,7 @@ def empty_log():
 
 def pytest_itemcollected(item):
     item.add_marker(pytest.mark.xdist_group("simulated_gpu"))
+    item.add_marker(pytest.mark.slow)
 
 
 @functools.cache

@@ -95,6 +95,7 @@ def fit(folder, remote, *extra, start=0, report=False):
     return files.latest().load(), read_log(folder / "log.jsonl")
 
 
+@pytest.mark.slow
 def test_an_outage_then_a_new_machine(s3, tmp_path, caplog):
     def freeze():
         until(lambda: "checkpoints/step-00000006.pt" in s3.manifest())
@@ -126,6 +127,7 @@ def test_an_outage_then_a_new_machine(s3, tmp_path, caplog):
     assert_same(resumed, fit(tmp_path / "unbroken", None))
 
 
+@pytest.mark.slow
 def test_a_server_that_dies_loses_nothing_and_never_means_a_fresh_start(s3, tmp_path, caplog):
     ended = fit(tmp_path / "run", Mirror("s3://runs/a", **s3.options), At(7, s3.process.kill))
     assert "out of date" in caplog.text

@@ -57,6 +57,7 @@ def test_a_block_runs(name, given):
     exec(compile(BLOCKS[name], name, "exec"), {} if name.startswith("README") else given)
 
 
+@pytest.mark.slow
 def test_the_tutorial_keeps_its_promises(tmp_path, monkeypatch, capsys):
     setup, by_hand, plain, logged = blocks_of(ROOT / "docs/tutorial.md")
     setup = re.sub(r"EPOCHS = \d+", "EPOCHS = 4", setup)

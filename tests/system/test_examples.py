@@ -14,6 +14,7 @@ from tests.support import ENV, ROOT, assert_same, python, torchrun
 EXAMPLES = ROOT / "examples"
 PACKAGES = {"engine", "sinks", "trainbus"}
 pytest.importorskip("sklearn")
+pytestmark = pytest.mark.slow
 
 
 def test_digits_learns_stops_early_and_then_says_that_it_is_finished(tmp_path):

@@ -126,6 +126,7 @@ def test_poison_is_passed_over(bad, every, size, metrics, tmp_path):
     assert len(journal(tmp_path / "a")) == 2 * len(bad)
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(
     st.sets(st.sampled_from([3, 8, 9, 14, 20, 29]), min_size=1, max_size=3),
@@ -151,6 +152,7 @@ def test_any_cadence_and_any_kills_end_on_the_same_bits(tmp_path_factory, bad, e
     assert_same(healed, fit(folder / "b", batches(without=bad), epochs=2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("every", [1, 4, 100])
 def test_a_long_skip_keeps_its_checkpoint_and_its_best(every, metrics, tmp_path):
     sent, clean = Rows(every=EACH_STEP), Rows(every=EACH_STEP)
@@ -165,6 +167,7 @@ def test_a_step_is_all_its_batches(tmp_path):
     assert_same(healed, fit(tmp_path / "b", batches(29, without=[15, 16, 29]), accumulate=2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("commands", "without"),
     [
@@ -246,6 +249,7 @@ def test_what_cannot_be_rolled_back_is_refused_and_the_run_is_saved(tmp_path):
         run.trainer.attach(RollBackOnSpike("train/los")).fit(run.data, epochs=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loader", "prefetch"),
     [

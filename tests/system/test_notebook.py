@@ -18,6 +18,7 @@ run.trainer.attach(folder).fit(data, steps=steps, resume=folder.latest())
 """
 
 
+@pytest.mark.slow
 def test_the_bar_is_live_and_an_interrupted_cell_resumes(tmp_path):
     clients = pytest.importorskip("jupyter_client.manager")
     kernel, client = clients.start_new_kernel(env=ENV, cwd=tmp_path)

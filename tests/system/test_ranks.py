@@ -48,6 +48,7 @@ def launches(tmp_path_factory):
     return folder, done
 
 
+@pytest.mark.slow
 @launched
 @pytest.mark.parametrize(
     ("ranks", "case"), [(2, "take_over"), *((ranks, case) for ranks in (2, 3) for case in COMMON)]
@@ -57,11 +58,13 @@ def test_a_case_passes_on_every_rank(ranks, case, launches):
     assert done.stdout.count(f"passed {case}\n") == ranks, done.stderr[-6000:]
 
 
+@pytest.mark.slow
 @launched
 def test_one_process_takes_over_from_three_ranks(launches):
     rank_cases.take_over(launches[0] / "one")
 
 
+@pytest.mark.slow
 @launched
 def test_shards_are_pruned_with_their_checkpoint_and_verified(launches, tmp_path):
     shutil.copytree(launches[0] / "handed-True", tmp_path / "handed-True")
@@ -76,6 +79,7 @@ def test_shards_are_pruned_with_their_checkpoint_and_verified(launches, tmp_path
         assert sharded.latest().step == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "words"), [("one_rank_raises", "ZeroDivisionError"), ("full_disk", "disk full")]
 )
@@ -102,6 +106,7 @@ trainer.fit([torch.ones(1, 2)], epochs=1)
 """
 
 
+@pytest.mark.slow
 def test_the_threads_that_carry_votes_end_before_python_does(tmp_path):
     (tmp_path / "job.py").write_text(LEAVING)
     assert torchrun(2, tmp_path / "job.py").stdout.count("ended True") == 2
@@ -111,6 +116,7 @@ def test_a_failed_step_releases_the_ranks_that_wait_for_its_gradients(tmp_path):
     assert torchrun(2, CASES, tmp_path, "step_raises", timeout=90).stdout.count("passed") == 2
 
 
+@pytest.mark.slow
 def test_torchrun_brings_a_killed_rank_back_to_the_same_bits(tmp_path):
     assert torchrun(2, "--max-restarts=1", CASES, tmp_path, "restart").stdout.count("passed") == 2
 

@@ -46,9 +46,9 @@ def assert_resumes_exactly(folder, **options):
     ("sender", "send", "at", "step", "status"),
     [
         ("scheduler", "SIGTERM", ["IterEnd", 7], 8, 143),
-        ("scheduler", "SIGTERM", ["ValBatch", 12], 12, 143),
-        ("scheduler", "SIGUSR1", ["IterEnd", 1], 2, 138),
-        ("trainer", "SIGUSR1", ["IterEnd", 1], 2, 138),
+        pytest.param("scheduler", "SIGTERM", ["ValBatch", 12], 12, 143, marks=pytest.mark.slow),
+        pytest.param("scheduler", "SIGUSR1", ["IterEnd", 1], 2, 138, marks=pytest.mark.slow),
+        pytest.param("trainer", "SIGUSR1", ["IterEnd", 1], 2, 138, marks=pytest.mark.slow),
     ],
 )
 def test_a_signal_to_the_whole_group_saves_and_drains(sender, send, at, step, status, tmp_path):
@@ -60,7 +60,14 @@ def test_a_signal_to_the_whole_group_saves_and_drains(sender, send, at, step, st
     assert_resumes_exactly(tmp_path / "run", workers=2)
 
 
-@pytest.mark.parametrize(("stage", "step"), [("write", 6), ("rename", 6), ("prune", 12)])
+@pytest.mark.parametrize(
+    ("stage", "step"),
+    [
+        pytest.param("write", 6, marks=pytest.mark.slow),
+        ("rename", 6),
+        pytest.param("prune", 12, marks=pytest.mark.slow),
+    ],
+)
 def test_a_kill_at_each_stage_of_a_write(stage, step, tmp_path):
     assert spawn(tmp_path / "run", workers=2, die_in=stage).returncode == -signal.SIGKILL
     assert RunFolder(tmp_path / "run").latest().step == step

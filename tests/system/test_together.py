@@ -26,6 +26,7 @@ def launch(tmp_path_factory):
     return torchrun(3, script, folder, *CASES, check=False)
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("together")
 @pytest.mark.parametrize("case", CASES)
 def test_a_case_passes_on_every_rank(case, launch):

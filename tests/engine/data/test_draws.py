@@ -52,6 +52,7 @@ def test_misused_draws_say_how_to_mend_it():
         Engine(float).fit(Draws(lambda: 1), epochs=2, steps=3)
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("launches")
 def test_draws_and_wrong_lengths_on_two_ranks(tmp_path):
     assert (

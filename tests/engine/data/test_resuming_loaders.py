@@ -103,6 +103,7 @@ def test_the_number_of_workers_does_not_matter(tmp_path):
     assert_same(*states)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_skipped_samples_are_not_loaded(workers, tmp_path):
     def make(trace=None):

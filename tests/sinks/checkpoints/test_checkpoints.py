@@ -161,6 +161,7 @@ def test_damage_falls_back_with_a_warning_and_never_starts_afresh(tmp_path):
         saver.latest()
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_in_a_file_loads_as_other_values(tmp_path):
     contents = {"format": 1, "step": 1, "epoch": 1, "metrics": {}, "state": torch.arange(4.0)}
     torch.save(contents, path := tmp_path / "a.pt")
@@ -206,6 +207,7 @@ def test_another_runs_folder_is_refused_untouched(tmp_path):
     assert {path: path.read_bytes() for path in (tmp_path / "a").iterdir()} == before
 
 
+@pytest.mark.slow
 def test_a_live_folder_refuses_a_second_run_but_can_be_read(tmp_path):
     code = (
         "import sys; from tests.support import *; from sinks import Checkpoints\n"

@@ -222,6 +222,7 @@ def test_the_mirror_and_the_folder_mend_each_others_shared_file(tmp_path, whole)
     )
 
 
+@pytest.mark.slow
 def test_a_sharded_model_shares_its_frozen_shards(tmp_path):
     torchrun(2, "-m", __name__, tmp_path)
     once, each = (Checkpoints(tmp_path / name).latest() for name in ("once", "each"))

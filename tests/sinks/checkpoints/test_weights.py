@@ -214,6 +214,7 @@ torch.distributed.barrier()
 """
 
 
+@pytest.mark.slow
 def test_weights_load_into_ddp_and_fsdp2(tmp_path):
     (tmp_path / "load.py").write_text(ON_RANKS)
     done = torchrun(2, tmp_path / "load.py", handmade(tmp_path, {"model": net()}).path)

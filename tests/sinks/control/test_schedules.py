@@ -21,6 +21,7 @@ def watched(*rates, tensor=False):
     return trainer, optimizer, seen
 
 
+@pytest.mark.slow
 @cases("warmup_cosine")
 def test_recorded_rates(case):
     options = dict(case["params"])

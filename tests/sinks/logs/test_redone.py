@@ -283,6 +283,7 @@ run.trainer.fit(run.data, epochs=3, evals=run.evals, resume=files.latest())
 """
 
 
+@pytest.mark.slow
 def test_real_kills_lose_neither_the_earlier_rows_nor_the_verdicts(tmp_path):
     run, files = job(), RunFolder(tmp_path, log_every=EACH, save_every=None, report=False)
     run.trainer.attach(files, StopAt(4)).fit(run.data, epochs=3, evals=run.evals)

@@ -81,6 +81,7 @@ def finish(table, folder=None, *extra_subscribers, epochs=2, **extra):
     trainer.fit([0], epochs=epochs, evals=evals, resume=folder and Checkpoints(folder).latest())
 
 
+@pytest.mark.slow
 def test_runs_that_finish_together_each_get_their_row(tmp_path):
     code = (
         "import os, sys; from tests.sinks.reports.test_results_table import finish\n"

@@ -35,6 +35,7 @@ assert_same(train("run"), train("unbroken"))
 """
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_spawned_workers_and_no_posix_calls(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(HIDE_POSIX)  # So that the workers lack them too.
     options = {"cwd": tmp_path, "env": {**ENV, "PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}}

@@ -44,6 +44,7 @@ def curves_in_wandb(folder):
     return curves
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tracker", ["mlflow", "wandb"])
 def test_after_kills_there_is_one_run_with_one_curve_and_the_same_weights(tracker, tmp_path):
     pytest.importorskip(tracker)
@@ -95,6 +96,7 @@ def uri(tmp_path, monkeypatch):
         server.wait()
 
 
+@pytest.mark.slow
 def test_mlflow_ends_without_the_rolled_back_steps_and_a_fork_is_a_new_run(
     uri, tmp_path, monkeypatch
 ):
@@ -118,6 +120,7 @@ def test_mlflow_ends_without_the_rolled_back_steps_and_a_fork_is_a_new_run(
     assert len(client.search_runs(["0"])) == 2
 
 
+@pytest.mark.slow
 def test_a_tracker_gets_no_media_of_steps_that_a_guard_undoes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     uri = f"sqlite:///{tmp_path}/mlflow.db"
