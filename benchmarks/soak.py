@@ -30,7 +30,6 @@ from torch.utils.data import DataLoader, Subset
 
 from benchmarks.faults import OUTAGE, PASSING, Faults
 from engine import Backprop, Change, Engine, Eval, Every, IterEnd, RunEnd
-from engine.runtime.trees import first_difference
 from sinks import (
     CsvLog,
     EarlyStopping,
@@ -42,6 +41,7 @@ from sinks import (
     WarmupCosine,
 )
 from sinks.live.sender import send
+from trainbus_common.trees import first_difference
 
 FORK = multiprocessing.get_context("fork")
 KINDS = [*PASSING, OUTAGE]

@@ -97,11 +97,12 @@ def entry(node: ast.ClassDef | Function, section: str) -> Iterator[str]:
         yield f"`{prefix}{node.name}({arguments_of(node)})`"
         yield from prose(node)
         return
-    is_made_by_users = section not in ("Events", "Errors")
+    is_event = "Event" in map(ast.unparse, node.bases)
+    is_made_by_users = not is_event and section not in ("Events", "Errors")
     if is_made_by_users and node.name not in ("Result", "Checkpoint", "DamagedCheckpoint"):
         yield f"`{node.name}({constructor_of(node)})`"
     yield from prose(node)
-    if section == "Events" and node.name != "Event":
+    if is_event:
         fields = (f"- `{field.target.id}`: {words}" for field, words in fields_of(node))
         yield "\n".join(" ".join(line.split()).removesuffix(":") for line in fields)
     for method in node.body:

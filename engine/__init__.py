@@ -4,7 +4,7 @@ Everything public is named here. The modules are private, and `run/loop.py` is t
 first.
 """
 
-from engine.bus.workers import pause
+from engine.bus.workers import heartbeat, pause, publish
 from engine.cadence import Every
 from engine.commands import Change, Log, Rollback, Save, ScaleLR, Stop
 from engine.data.draws import Draws
@@ -28,9 +28,10 @@ from engine.events import (
 from engine.media import Image
 from engine.metrics.values import Mean
 from engine.optim.backprop import Backprop
+from engine.protocols import Traits
+from engine.ranks.parallel import distribute
 from engine.run.evaluation import Eval
 from engine.run.result import Result
-from engine.runtime.parallel import distribute
 from engine.trainer import Engine
 from engine.verify import verify_resume
 
@@ -62,11 +63,14 @@ __all__ = [
     "SinkError",
     "Snapshot",
     "Stop",
+    "Traits",
     "ValBatch",
     "ValEnd",
     "Waiting",
     "distribute",
+    "heartbeat",
     "pause",
+    "publish",
     "split",
     "verify_resume",
 ]

@@ -10,8 +10,8 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
-from engine.errors import require_count
 from engine.media import Image
+from trainbus_common.checks import require_count
 
 
 @dataclass(frozen=True)
@@ -143,6 +143,8 @@ class Change:
             it, and a resume does that again at the same step. A kind of your own is only a note.
         text: Printed, and shown by `trainbus show` and the report.
         details: Numbers and text to keep with it.
+        outside: Whether it comes from outside the run, as from a person. It then outlasts a
+            roll-back of its step, and so does one that is returned together with a `Rollback`.
 
     Example:
         >>> halve = Change("lr", "the rate is halved", {"factor": 0.5})
@@ -152,8 +154,10 @@ class Change:
     kind: str
     text: str
     details: Mapping[str, float | str] = field(default_factory=dict)
+    outside: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
+        vars(self).update(kind=str(self.kind), text=str(self.text))
         if self.kind in ("rollback", "settings", "reopen", "refused"):
             raise ValueError(f"The kind {self.kind!r} is the engine's own. Choose another.")
         if not all(type(each) in (int, float, str) for each in self.details.values()):

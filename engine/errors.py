@@ -1,8 +1,7 @@
-"""The package's exceptions, and the checks on arguments that several classes share."""
+"""The package's exceptions, and the failures of one run."""
 
-import math
+import threading
 import warnings
-from numbers import Integral, Real
 
 
 class SinkError(RuntimeError):
@@ -27,11 +26,28 @@ def warn_inexact(reason: str) -> None:
     warnings.warn(f"This resume may not be exact: {reason}", ResumeWarning, stacklevel=2)
 
 
-def require_count(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise ValueError(f"{name} must be a whole number, 1 or more; got {value!r}")
+class Failures:
+    """All that has gone wrong in one run. Any thread may add to it."""
 
+    def __init__(self) -> None:
+        self._errors: list[BaseException] = []
+        self._lock = threading.Lock()
+        self.main: BaseException | None = None
+        """What `fit` is to raise. The others become notes on it."""
 
-def require_positive(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be a finite number above 0; got {value!r}")
+    def add(self, error: BaseException, *, main: bool = False) -> None:
+        """The first error is the main one, unless a later one claims that."""
+        with self._lock:
+            if not any(error is known for known in self._errors):
+                self._errors.insert(0 if main else len(self._errors), error)
+                self.main = self._errors[0]
+
+    def first_besides(self, kinds: tuple[type[BaseException], ...]) -> BaseException | None:
+        return next((each for each in self._errors if not isinstance(each, kinds)), None)
+
+    def raise_any(self) -> None:
+        if self.main is not None:
+            for other in self._errors[1:]:
+                name = type(other).__name__
+                self.main.add_note(f"While the run was ending, also: {name}: {other}")
+            raise self.main

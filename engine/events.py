@@ -4,30 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import time as now
-from typing import Any, ClassVar, NoReturn, Self, TypeVar
+from typing import Any, ClassVar
 
-from engine import arrays, schema
+from engine import schema
 from engine.media import Image
+from trainbus_common.trees import ReadOnlyDict
 
-V = TypeVar("V")
+Frozen = ReadOnlyDict
+"""Events that release 0.2 pickled name their mappings' class so."""
 
-
-class Frozen(dict[str, V]):
-    """A dict that cannot be changed. Unlike a `MappingProxyType`, it can be pickled."""
-
-    __slots__ = ()
-
-    def _refuse(self, *arguments: object, **options: object) -> NoReturn:
-        raise TypeError("An event's mappings are read-only. Change a copy: dict(event.metrics).")
-
-    __setitem__ = __delitem__ = __ior__ = _refuse
-    clear = pop = popitem = setdefault = update = _refuse
-
-    def __reduce__(self) -> tuple[type[Self], tuple[dict[str, V]]]:
-        return type(self), (dict(self),)
-
-
-_NOTHING: Frozen[float] = Frozen()
+_NOTHING: ReadOnlyDict[float] = ReadOnlyDict()
 
 
 @dataclass(frozen=True)
@@ -51,6 +37,8 @@ class Event:
     step: int
     epoch: int
     time: float = field(default_factory=now, kw_only=True, compare=False, repr=False)
+    PUBLISHED: ClassVar[bool] = False
+    """True in a class that only writers send, so that `attach` refuses a `def` handler for it."""
 
 
 @dataclass(frozen=True)
@@ -64,9 +52,13 @@ class Changed(Event):
     """"rollback", "settings", "reopen", or the kind of a `Change`, such as "lr" or "fork". One that
     could not be carried out is sent as "refused", and is no entry."""
     text: str = ""
-    details: Mapping[str, Any] = field(default_factory=Frozen)
+    details: Mapping[str, Any] = field(default_factory=ReadOnlyDict)
     number: int = 0
     """Its place in the journal, from 1."""
+    by_handler: bool = field(default=False, kw_only=True)
+    """True for a handler's `Change` that is not from outside. It is undone with its step."""
+    replaces: tuple[int, ...] = field(default=(), kw_only=True)
+    """The numbers of the entries that this one has overruled or undone."""
 
 
 @dataclass(frozen=True)
@@ -91,14 +83,14 @@ class RunStart(Event):
     """False in a dry run, and on every rank but the first. A handler then touches no file."""
     device: str = "cpu"
     """The type of the device that trains, such as "cuda"."""
-    config: Mapping[str, Any] = field(default_factory=Frozen, repr=False)
+    config: Mapping[str, Any] = field(default_factory=ReadOnlyDict, repr=False)
     """The settings that subscribers offer as `run_config`, as `RunFolder` does."""
     rolled_back: bool = False
     """True if this `fit` has started already, and has gone back to a checkpoint."""
     rollback_reach: int = 0
     """The largest `rollback_reach` among the subscribers."""
     journal: tuple[Changed, ...] = field(default=(), repr=False)
-    """All that has been done to the run, in order."""
+    """All that has been done to the run, in order, but for the entries that others replace."""
     pending: tuple[Changed, ...] = field(default=(), repr=False)
     """The entries that the restored state does not hold yet. Each is carried out at its step."""
     unapplied: tuple[schema.Edit, ...] = field(default=(), repr=False)
@@ -163,8 +155,10 @@ class ValBatch(Event):
 class ValEnd(Event):
     """Sent once the splits that are due have been evaluated."""
 
-    metrics: Mapping[str, float] = field(default_factory=Frozen)
-    records: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=Frozen, repr=False)
+    metrics: Mapping[str, float] = field(default_factory=ReadOnlyDict)
+    records: Mapping[str, Sequence[Mapping[str, Any]]] = field(
+        default_factory=ReadOnlyDict, repr=False
+    )
     """The records of each split whose step returns any, in data order."""
     ends_epoch: bool = False
     """Whether `EpochEnd` comes next."""
@@ -179,22 +173,22 @@ class EpochEnd(Event):
     A `def` handler that reads them may wait for the device.
     """
 
-    metrics: Mapping[str, float] = field(default_factory=Frozen)
+    metrics: Mapping[str, float] = field(default_factory=ReadOnlyDict)
 
 
 @dataclass(frozen=True)
 class Logged(Event):
     """What handlers have added with `Log`, on the host. Only `async def` handlers can take it.
 
-    It comes just before the event during which it was logged.
+    It comes just before the event during which it was logged, but after a `RunStart`.
     """
 
     during: str = "iter_end"
     """That event: "val_end", "epoch_end", or "iter_end" for any other."""
-    numbers: Mapping[str, float] = field(default_factory=Frozen)
-    text: Mapping[str, str] = field(default_factory=Frozen)
-    images: Mapping[str, Image] = field(default_factory=Frozen)
-    tables: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=Frozen)
+    numbers: Mapping[str, float] = field(default_factory=ReadOnlyDict)
+    text: Mapping[str, str] = field(default_factory=ReadOnlyDict)
+    images: Mapping[str, Image] = field(default_factory=ReadOnlyDict)
+    tables: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=ReadOnlyDict)
     """Each as rows of cells by column. A matrix's columns are "0", "1" and so on."""
 
 
@@ -209,22 +203,22 @@ class Snapshot(Event):
     FORMAT: ClassVar[int] = schema.FORMAT
     """The newest `contents["format"]` that this release writes and reads."""
 
-    metrics: Mapping[str, float] = field(default_factory=Frozen)
+    metrics: Mapping[str, float] = field(default_factory=ReadOnlyDict)
     """This step's validation and epoch means, where there are any."""
-    contents: Mapping[str, Any] = field(default_factory=Frozen, repr=False)
+    contents: Mapping[str, Any] = field(default_factory=ReadOnlyDict, repr=False)
     """What `fit(resume=...)` takes, and `torch.load(weights_only=True)` accepts."""
     ruined: str | None = None
     """The name of a tensor that has become NaN or infinite, if any has."""
     shard_group: Any = None
     """With a sharded model, every rank gets the event, with `DTensor`s for its own shards. This
     is then a gloo process group that nothing else uses while the handler runs."""
-    waits: Mapping[str, float] = field(default_factory=Frozen)
+    waits: Mapping[str, float] = field(default_factory=ReadOnlyDict)
     """Where this attempt's time had gone when the snapshot was taken, as in `Result.waits`."""
 
     @staticmethod
     def with_arrays(contents: Mapping[str, Any]) -> dict[str, Any]:
         """The contents with NumPy arrays in place of the dicts that stand for them."""
-        decoded: dict[str, Any] = arrays.decode(dict(contents))
+        decoded: dict[str, Any] = schema.decode_arrays(dict(contents))
         return decoded
 
 
@@ -250,8 +244,8 @@ class RunEnd(Event):
     """True if the run reached its limit or a final stop; False if there is more to resume."""
     failed: bool = False
     """True if `fit` is about to raise."""
-    metrics: Mapping[str, float] = field(default_factory=Frozen)
-    waits: Mapping[str, float] = field(default_factory=Frozen)
+    metrics: Mapping[str, float] = field(default_factory=ReadOnlyDict)
+    waits: Mapping[str, float] = field(default_factory=ReadOnlyDict)
     saved: bool = False
     """True if a snapshot was taken at this step, or the run was resumed from one."""
     ruined: str | None = None

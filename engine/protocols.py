@@ -1,11 +1,11 @@
-"""What the engine looks for on users' objects. Nothing needs to inherit from these.
+"""What the engine asks of users' objects, beyond a subscriber's `on_...` methods."""
 
-A subscriber has `on_...` methods, one for each event that it wants. The rest is optional.
-"""
-
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeGuard
+
+from torch import nn
 
 from engine.commands import Change
 from engine.events import Changed
@@ -18,76 +18,89 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> object: ...
 
 
-class Named(Protocol):
-    """Its name tells it from others of its class, in errors, waits and checkpoints."""
-
-    name: str
-
-
-class Flushing(Protocol):
-    """A writer that collects in its handlers, and writes after each batch of events."""
-
-    async def flush(self) -> None: ...
-
-
-class WritesFiles(Protocol):
-    """The files and folders that it writes. A checkpoint waits for them; `Mirror` uploads them."""
-
-    outputs: tuple[Path, ...]
-
-
-class Monitoring(Protocol):
-    """It knows the best value of some metrics, and the step of each, for `Result.best`."""
-
-    def best_scores(self) -> Mapping[str, tuple[float, int]]: ...
-
-
-class Bundle(Protocol):
-    """It brings more subscribers, which are attached and detached with it."""
-
-    subscribers: Iterable[object]
-
-
 class Loadable(Protocol):
-    """A checkpoint that `fit(resume=...)` can read."""
+    """A checkpoint that `fit(resume=...)` can read.
+
+    If it also has `load_lazily`, that is preferred, so that each rank can read its own share. A
+    tensor whose class has the attribute `on_disk` then holds no values. `narrow` gives another such
+    tensor, and any other operation reads what it needs and gives an ordinary one.
+    """
 
     def load(self) -> Mapping[str, Any]: ...
 
 
-class LoadableLazily(Loadable, Protocol):
-    """A checkpoint of which each rank can read its own share. `fit(resume=...)` prefers this.
+class RunStore(Protocol):
+    """Where a run's past is kept: its checkpoints, and the journal, which outlives a kill."""
 
-    A tensor whose class has the attribute `on_disk` holds no values. `narrow` gives another such
-    tensor, and any other operation reads what it needs and gives an ordinary one.
-    """
-
-    def load_lazily(self) -> Mapping[str, Any]: ...
-
-
-class Guard(Protocol):
-    """It may roll back over up to so many of the latest steps, so a checkpoint is kept for that.
-
-    Its `def on_iter_end` is called when that step's metrics have reached the host, and before any
-    writer gets them. So it never waits for the device, and what it rolls back is never written.
-    """
-
-    rollback_reach: int
-
-
-class KeepsCheckpoints(Protocol):
-    """A `Rollback` asks it for the checkpoint to go back to."""
-
-    def checkpoint_before(self, step: int) -> Loadable | None: ...
-
-
-class KeepsJournal(Protocol):
-    """It stores the journal, which outlives the steps that a kill loses."""
+    def checkpoint_before(self, step: int) -> Loadable | None:
+        """The newest checkpoint before this step, for a roll-back."""
 
     def read_journal(self, step: int, source: Path | None) -> Sequence[Changed | Change]:
         """The entries for a resume from `source`, at `step`. A `Change` becomes a new entry."""
 
-    def write_journal(self, entries: Sequence[Changed]) -> None:
-        """Called on its own thread with all the entries. It returns when they are durable."""
+    def add_to_journal(self, entries: Sequence[Changed]) -> None:
+        """Called on the subscriber's own thread, and returns when the entries are durable.
+
+        The first call of each `fit` brings the whole journal, and the later ones what is new.
+        """
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """How the engine is to treat a subscriber, which keeps this in its attribute `traits`.
+
+    Args:
+        expendable: It only shows things. So its failure is a warning, and when it is far behind it
+            loses events rather than hold the loop.
+        fork_safe: Its `async def` handlers hold no lock that a loader worker could need. So the
+            loop does not wait for them before it forks workers.
+        store: A `RunStore`: an object with `checkpoint_before`, `read_journal` and
+            `add_to_journal`. Roll-backs and the journal then go through it.
+        stand_in: A second subscriber, which works out the same state from the same events on a
+            thread of its own. A checkpoint takes the stand-in's `state_dict`, and so does not
+            wait for a subscriber that is held up by a slow service.
+
+    Example:
+        >>> class Chat:
+        ...     traits = Traits(expendable=True)
+        ...     async def on_epoch_end(self, event):
+        ...         raise ConnectionError("the service is down")
+        >>> assert trainer.attach(Chat()).fit(train_loader, epochs=2).reason == "finished"
+    """
+
+    expendable: bool = False
+    fork_safe: bool = False
+    store: RunStore | None = None
+    stand_in: Stateful | None = None
+
+
+class Stepper(Protocol):
+    """A step that makes the updates itself, and tells the engine about them, as `Backprop` does.
+
+    It changes its optimizers' state only in their `step`. Until an update is due, it changes
+    nothing but gradients and what the forward pass of `model` changes.
+    """
+
+    model: nn.Module
+    accumulate: int
+    """The number of batches in one update."""
+
+    def __call__(self, batch: Any) -> Any: ...
+
+    def parts_to_save(self) -> dict[str, Any]:
+        """What a checkpoint must hold, by name. The first is "model"."""
+
+    def finish_window(self) -> dict[str, Any]:
+        """Make the update for the batches so far, if there are any. Returns its metrics."""
+
+    def user_function(self) -> Callable[[Any], Any]:
+        """What it calls with each batch."""
+
+
+def is_stepper(step: object) -> TypeGuard[Stepper]:
+    # By its class, since a user's wrapper may pass `__getattr__` on to a `Backprop`.
+    methods = ("parts_to_save", "finish_window", "user_function")
+    return all(hasattr(type(step), name) for name in methods)
 
 
 def is_stateful(target: object) -> TypeGuard[Stateful]:

@@ -5,8 +5,14 @@ added later must be `NotRequired`. Subscribers are stored under their class name
 therefore fixed too. A change that older files cannot follow raises `FORMAT`, and needs a migration.
 """
 
-from dataclasses import dataclass, field
 from typing import Any, Final, Literal, NotRequired, TypedDict
+
+import numpy as np
+import torch
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
+from numpy.typing import NDArray
+
+from trainbus_common.trees import map_leaves
 
 FORMAT: Final = 1
 
@@ -34,33 +40,22 @@ Streams = dict[str, Any]
 """The global random streams, under "python", "numpy", "torch" and the device's type."""
 
 
-@dataclass
-class Position:
-    """Where a run stands. A checkpoint holds these fields by name."""
+class StoredPosition(TypedDict):
+    """The fields of `Position`, which explains them."""
 
-    step: int = 0
-    epoch: int = 0
-    in_epoch: bool = False
-    """True from an epoch's `EpochStart` until its `EpochEnd`."""
-    data_ended: bool = False
-    """The epoch has no more batches, and its `EpochEnd` is still to be sent."""
-    validation_due: bool = False
-    validated_step: int = -1
-    validation: dict[str, float] = field(default_factory=dict)
-    epoch_means: dict[str, float] = field(default_factory=dict)
-    final_reason: str | None = None
-    due_splits: list[str] | None = None
-    validated_splits: list[str] | None = None
-    """Those of `validation`. In both lists, None stands for every split."""
-    earlier_validation: dict[str, float] = field(default_factory=dict)
-    """The latest metrics of the other splits."""
-    dropped: int = 0
-    """For how many steps the batches have been passed over since the last step, by a roll-back."""
-
-    def scores(self) -> dict[str, float]:
-        """The epoch means and validation that belong to this very step."""
-        means = {} if self.in_epoch else self.epoch_means
-        return means | (self.validation if self.validated_step == self.step else {})
+    step: int
+    epoch: int
+    in_epoch: bool
+    data_ended: bool
+    validation_due: bool
+    validated_step: int
+    validation: dict[str, float]
+    epoch_means: dict[str, float]
+    final_reason: str | None
+    due_splits: NotRequired[list[str] | None]
+    validated_splits: NotRequired[list[str] | None]
+    earlier_validation: NotRequired[dict[str, float]]
+    dropped: NotRequired[int]
 
 
 class LoaderParts(TypedDict):
@@ -148,7 +143,7 @@ class Edit(TypedDict):
 
 
 class Loop(TypedDict):
-    position: dict[str, Any]
+    position: StoredPosition
     sums: dict[str, list[float]]
     factors: dict[str, dict[str, float]]
     tuning: ParamChangesState
@@ -182,3 +177,35 @@ class Contents(TypedDict):
     loop: Loop
     state: dict[str, Any]
     subscribers: dict[str, Any]
+
+
+DTYPE: Final = "__numpy_dtype__"
+"""`weights_only=True` refuses NumPy arrays, so each is stored as a dict with this key."""
+
+
+def encode_array(array: NDArray[Any]) -> dict[str, Any]:
+    """The "bytes" are a tensor, which shares the array's memory where it can."""
+    fortran = array.flags.f_contiguous and not array.flags.c_contiguous
+    flat = np.require(array.ravel("F" if fortran else "C"), requirements=["C", "W"])
+    return {
+        DTYPE: dtype_to_descr(array.dtype),
+        "shape": array.shape,
+        "fortran": fortran,
+        "bytes": torch.from_numpy(flat.view(np.uint8) if flat.nbytes else np.empty(0, np.uint8)),
+    }
+
+
+def decode_arrays(state: Any) -> Any:
+    """Saved state with its arrays as arrays again. What holds none is not copied."""
+
+    def is_array(value: object) -> bool:
+        return isinstance(value, dict) and DTYPE in value
+
+    def decode(value: Any) -> Any:
+        if not is_array(value):
+            return value
+        dtype, data = descr_to_dtype(value[DTYPE]), value["bytes"].numpy().copy()
+        flat = data.view(dtype) if data.size else np.empty(0, dtype)
+        return flat.reshape(value["shape"], order="F" if value["fortran"] else "C")
+
+    return map_leaves(state, decode, is_array)

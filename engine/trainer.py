@@ -1,7 +1,6 @@
 """`Engine`, the class that users hold."""
 
 import contextlib
-import logging
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -9,28 +8,23 @@ from typing import Any, Self, TypeVar
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import DataLoader
 
-from engine.bus.dispatch import Dispatcher
 from engine.bus.signals import Bus
 from engine.cadence import Every
-from engine.data.prefetch import NO_PREFETCH, can_prefetch
-from engine.errors import require_count, require_positive
-from engine.optim.backprop import Backprop
 from engine.protocols import Loadable
-from engine.run import predicting
-from engine.run.build import build_run
+from engine.ranks.collectives import Collectives
+from engine.run import evaluation
+from engine.run.build import build_attempt
 from engine.run.config import EngineConfig, FitConfig
-from engine.run.diagnostics import check_guards, explain_first_failure, warn_of_plan
-from engine.run.dry_run import run_dry
+from engine.run.diagnostics import check_guards, warn_of_plan
 from engine.run.evaluation import Eval, Evaluator, Scores, check_evals
-from engine.run.lifecycle import raise_first
 from engine.run.result import Result
-from engine.runtime.collectives import Collectives
+from engine.run.run_state import contents_of
+from engine.run.trial import run_dry
 from engine.runtime.device import choose, open_device
-from engine.runtime.timers import Timers
-from engine.state.compatibility import contents_of
 from engine.state.registry import State
+from engine.timers import Timers
+from trainbus_common.checks import require_count, require_positive
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -75,7 +69,7 @@ class Engine:
         self.bus = Bus()
         parts = State(step, state, None if device is None else choose(device))
         for name, part in parts.parts.items():
-            if isinstance(step, Backprop) and isinstance(part, LRScheduler):
+            if parts.step and isinstance(part, LRScheduler):
                 warnings.warn(
                     f"state[{name!r}] is saved, but the engine does not step it. "
                     "For that, attach TorchScheduler(scheduler, every).",
@@ -167,37 +161,25 @@ class Engine:
             _no_step(None)
         options = eval_every, prefetch, eval_first, whole_epochs, reopen, apply_changes
         fit = FitConfig(data, epochs, steps, {} if evals is None else evals, *options)
-        check_guards(self.bus.subscribers, data)
         with self._using_the_model(), contextlib.ExitStack() as stack:
             if self.bus.dispatcher:
                 raise RuntimeError(
                     "This engine is running already. Build another for a second run."
                 )
+            self.bus.read_offers_again()
+            check_guards(self.bus.subscribers, data)
             stack.enter_context(self._config.state.in_a_run())
             if dry_run:
-                with self._config.state.modes.between_runs():
-                    return run_dry(self._config, fit)
+                return run_dry(self._config, fit)
             with Collectives().failing_together():
                 # In a list, so that this frame lets go of it: it is as large as the state.
                 saved = [None if resume is None else contents_of(resume)]
                 self._config.state.take_names_from(saved[0]["state"].keys() if saved[0] else ())
-                run = build_run(self._config, fit)
-                saves, ranks = run.checkpointer.saves, run.ranks.world
-                warn_of_plan(run.start, fit, self._config.state, saves, ranks)
-                if (
-                    prefetch
-                    and not run.ranks.rank
-                    and isinstance(data, DataLoader)
-                    and not can_prefetch(data)
-                ):
-                    logging.getLogger("trainbus").warning(NO_PREFETCH)
-            try:
-                with self._config.state.modes.training():
-                    return run.execute(saved.pop(), getattr(resume, "path", None))
-            except Exception as error:
-                if not run.position.step and run.loop.doing == "updating":
-                    explain_first_failure(error, self._config.step, data)
-                raise
+                attempt = build_attempt(self._config, fit)
+                saves = attempt.run_state.saves
+                warn_of_plan(attempt.start, fit, self._config.state, saves, attempt.ranks)
+            with self._config.state.modes.training():
+                return attempt.execute(saved.pop(), getattr(resume, "path", None))
 
     def evaluate(self, evals: Mapping[str, Eval]) -> Scores:
         """The metrics of one pass over each split. It sends none of the loop's events.
@@ -209,8 +191,10 @@ class Engine:
         with self._using_the_model(), contextlib.ExitStack() as stack:
             device = open_device(config.state.device())
             if self.bus.dispatcher is None:  # For the events that the steps themselves emit.
-                dispatcher = Dispatcher(Timers(), device, config.queue_size, not ranks.rank)
-                stack.callback(raise_first, dispatcher.pool.errors)
+                dispatcher = self.bus.new_dispatcher(
+                    Timers(), device, config.queue_size, not ranks.rank
+                )
+                stack.callback(dispatcher.failures.raise_any)
                 stack.callback(dispatcher.drain)
                 stack.enter_context(self.bus.running(dispatcher))
                 stack.enter_context(ranks.failing_together())
@@ -234,8 +218,8 @@ class Engine:
         Example:
             >>> guesses = trainer.predict(val_loader, lambda batch: model(batch[0]).argmax(1))
         """
-        found = self.evaluate({"predict": predicting.as_split(data, step)})
-        return predicting.unwrapped(found.records.get("predict", ()))
+        found = self.evaluate({"predict": evaluation.as_split(data, step)})
+        return evaluation.unwrapped(found.records.get("predict", ()))
 
     def __repr__(self) -> str:
         attached = [each.label for each in self.bus.subscribers if not each.parent]

@@ -13,20 +13,28 @@ from torch import Tensor
 
 from engine.cadence import Every
 from engine.commands import Stop
-from engine.errors import require_count
 from engine.events import IterEnd
-from engine.optim.backprop import Backprop
-from engine.protocols import is_stateful
-from engine.run.build import build_run
+from engine.protocols import is_stateful, is_stepper
 from engine.run.config import FitConfig
-from engine.run.dry_run import through_a_file
+from engine.run.trial import through_a_file, trial_of
 from engine.runtime import rng
-from engine.runtime.trees import first_difference
 from engine.schema import Contents
 from engine.state.copying import Copy, Unsavable
 from engine.trainer import Engine
+from trainbus_common.checks import require_count
+from trainbus_common.trees import first_difference
 
-_OURS = ("engine", "sinks", "torch", "numpy", "blinker", "threading", "asyncio", "logging")
+_OURS = (
+    "engine",
+    "sinks",
+    "trainbus_common",
+    "torch",
+    "numpy",
+    "blinker",
+    "threading",
+    "asyncio",
+    "logging",
+)
 
 
 def verify_resume(build: Callable[[], tuple[Any, ...]], *, steps: int = 6) -> None:
@@ -85,30 +93,24 @@ def _run(
     data, evals = built[1], built[2] if len(built) == 3 else None
     config = trainer._config
 
-    @trainer.on(IterEnd)
     def interrupt(event: IterEnd) -> Stop | None:
         return Stop("verify_resume", final=False) if event.step == stop_at else None
 
     fit = FitConfig(data, None, steps, evals or {}, Every(steps=steps // 2))
-    run = build_run(config, fit, writes=False)
-    result = run.execute(saved)
-    contents = run.checkpointer.capture()
     roots = {"step": config.step, **{each.label: each.target for each in config.bus.subscribers}}
     roots.update({f"evals.{name}": each.step for name, each in fit.evals.items()})
-    loop = contents["loop"]
-    # Causes come before their effects: what was left out, then the streams, then the weights.
-    return contents, {
-        "outside the saved state": dict(
-            _unsaved(
-                roots,
-                [*config.state.parts.values(), *(v.value for v in config.state.values.values())],
-            )
-        ),
-        "random streams": [rank["streams"] for rank in loop["ranks"]],
-        "state": contents["state"],
-        "metrics": result.metrics,
-        "position": loop["position"],
-    }
+    in_state = [*config.state.parts.values(), *(v.value for v in config.state.values.values())]
+    config.bus.read_offers_again()
+    with config.bus.iter_end.connected_to(interrupt), trial_of(config, fit) as trial:
+        result, contents = trial.run(saved)
+        # Causes come before their effects: what was left out, then the streams, then the weights.
+        return contents, {
+            "outside the saved state": dict(_unsaved(roots, in_state)),
+            "random streams": [rank["streams"] for rank in contents["loop"]["ranks"]],
+            "state": contents["state"],
+            "metrics": result.metrics,
+            "position": contents["loop"]["position"],
+        }
 
 
 def _unsaved(roots: dict[str, Any], saved: list[Any]) -> Iterator[tuple[str, Any]]:
@@ -139,8 +141,8 @@ def _is_ours(value: object) -> bool:
 
 
 def _references(value: Any) -> Mapping[Any, Any]:
-    if isinstance(value, Backprop):
-        return {"model": value.model, "optimizer": value.optimizer, "loss": value._loss}
+    if is_stepper(value):
+        return {**value.parts_to_save(), "loss": value.user_function()}
     if inspect.isfunction(value):
         found = inspect.getclosurevars(value)
         return {**found.nonlocals, **found.globals}

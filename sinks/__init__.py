@@ -1,6 +1,6 @@
 """The subscribers of trainbus: stopping, schedules, logs, checkpoints and reports.
 
-Everything public is named here. They use nothing of `engine` that your own subscriber could not.
+Everything public is named here. They use only the public names of `engine`, as your own would.
 They are imported together when the first is asked for, so `trainbus stop` need not wait for torch.
 """
 
@@ -26,6 +26,7 @@ __all__ = [
     "ResultsTable",
     "RollBackOnSpike",
     "RunFolder",
+    "Saved",
     "Schedule",
     "StopOnNonFinite",
     "StopOnSignal",

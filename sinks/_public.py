@@ -3,6 +3,7 @@
 from sinks.checkpoints.checkpoint import Checkpoint as Checkpoint
 from sinks.checkpoints.checkpoint import DamagedCheckpoint as DamagedCheckpoint
 from sinks.checkpoints.saver import Checkpoints as Checkpoints
+from sinks.checkpoints.saver import Saved as Saved
 from sinks.control.monitor import Monitor as Monitor
 from sinks.control.schedules import Plateau as Plateau
 from sinks.control.schedules import Schedule as Schedule

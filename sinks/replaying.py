@@ -21,7 +21,7 @@ from engine import (
 )
 from sinks.logs.jsonl import read_rows
 from sinks.logs.windows import ROW_KEYS, Row, is_rate
-from sinks.support import aio, layout
+from sinks.support import aio, files
 from sinks.support.files import StrPath, resolve
 
 Command = Stop | Save | ScaleLR | Log | Rollback | Change
@@ -58,7 +58,7 @@ def replay(log: StrPath | Iterable[Row], *subscribers: object) -> Replayed:
         rows = list(log)
     else:
         path = resolve(log)
-        rows = aio.retry(lambda: list(read_rows(path / layout.LOG if path.is_dir() else path)))
+        rows = aio.retry(lambda: list(read_rows(path / files.LOG if path.is_dir() else path)))
     if not rows:
         raise ValueError("There is nothing to replay: the log has no rows")
     bus = Engine(lambda batch: None).attach(*subscribers).bus

@@ -14,24 +14,26 @@ from typing import Any, Literal
 
 import torch
 
-from engine import Changed, Closed, Every, RunEnd, RunStart, Snapshot
+from engine import Changed, Closed, Every, RunEnd, RunStart, Snapshot, Traits, publish
 from sinks.checkpoints.checkpoint import Checkpoint
-from sinks.checkpoints.journal import Journal, as_dict
+from sinks.checkpoints.journal import as_dict
 from sinks.checkpoints.saver import Checkpoints
-from sinks.control.monitor import Monitor, monitors
+from sinks.control.monitor import Bests, Monitor, monitors
 from sinks.control.stopping import StopOnSignal
 from sinks.live.inbox import Inbox
 from sinks.logs.jsonl import JsonlLog
 from sinks.logs.progress import Progress
+from sinks.logs.redone import ResumeCompared
 from sinks.mirror import Mirror
 from sinks.mirror.local import NOTE
 from sinks.reports.html_report import write_report
 from sinks.reports.media import MediaFiles
 from sinks.reports.predictions import Predictions
 from sinks.reports.record import RECORD_FORMAT, DamagedRecord, LiveRecord, add_scores, read_record
-from sinks.support import aio, changes, checks, layout, packages, timing
+from sinks.support import aio, changes, files, packages, timing
 from sinks.support.console import logger
 from sinks.support.files import StrPath, resolve, set_aside
+from trainbus_common.checks import require_cadence
 
 NOTE_SECONDS = 0.5, 30.0
 """The least and the most time between two notes that an attempt is still alive."""
@@ -65,7 +67,7 @@ class RunFolder:
         >>> result = trainer.fit(train_loader, epochs=2, evals=evals, resume=run.latest())
     """
 
-    _fork_safe = True
+    traits = Traits(fork_safe=True)
 
     def __init__(
         self,
@@ -86,45 +88,43 @@ class RunFolder:
         self.path = resolve(folder)
         if self.path.is_file():
             raise NotADirectoryError(f"RunFolder takes a folder, and {folder} is a file")
+        require_cadence("log_every", log_every)
+        if save_every is not None:
+            require_cadence("save_every", save_every)
         self.outputs = (self.path,)
         self._best, self._config, self._report = monitors(best), _as_mapping(config), report
         self._mirror = (
             Mirror(os.fspath(mirror)) if isinstance(mirror, str | os.PathLike) else mirror
         )
         if self._mirror:
-            self._mirror._folder = self.path
-        self._record = record = LiveRecord(self.path)
+            self._mirror.folder = self.path
+        self._record = LiveRecord(self.path)
         self._stopwatch = timing.Stopwatch(RunStart(0, 0))  # Each attempt gets its own.
         self._checkpoints = Checkpoints(
-            self.path / layout.CHECKPOINTS,
-            every=None if save_every is None else checks.cadence("save_every", save_every),
+            self.path / files.CHECKPOINTS,
+            every=save_every,
             keep=keep,
             best=self._best,
             keep_best=keep_best,
             best_weights_only=best_weights_only,
             frozen=frozen,
+            run_folder=self.path,
         )
-        inbox, store = Inbox(self.path), self._checkpoints._store
-        self._checkpoints.subscribers = (Journal(self.path / layout.JOURNAL, store, self.path),)
-        self._checkpoints._on_saved = inbox.note_save
-        predictions = str(self.path / layout.PREDICTIONS).replace("{", "{{").replace("}", "}}")
-        log = JsonlLog(self.path / layout.LOG, every=checks.cadence("log_every", log_every))
-        log._on_verdict = lambda verdict: record.add({"verified": verdict})
-        display = Progress(best=self._best)
-        display._time_spent = lambda end: self._stopwatch.spent(end, record.earlier_attempts())
+        predictions = str(self.path / files.PREDICTIONS).replace("{", "{{").replace("}", "}}")
+        self._log = resolve(self.path / files.LOG)
         # The display's bests are saved without it too, so that a resume may turn it on.
-        display._bests._expendable = not progress
+        bests = Bests(self._best, expendable=True) if self._best else None
         # They close in this order. A signal can thus end the mirror's last upload, and the folder
         # stays locked until that is over, which is what `trainbus stop` waits for.
         parts = [
             StopOnSignal(),
             self._mirror,
             self._checkpoints,
-            log,
+            JsonlLog(self._log, every=log_every),
             Predictions(predictions + "/{split}-epoch{epoch}-step{step}.json"),
-            MediaFiles(self.path / layout.MEDIA),
-            inbox,
-            *([display] if progress else display.subscribers),
+            MediaFiles(self.path / files.MEDIA),
+            Inbox(self.path),
+            Progress(best=self._best) if progress else bests,
         ]
         self.subscribers = tuple(part for part in parts if part is not None)
 
@@ -176,13 +176,25 @@ class RunFolder:
         if event.rolled_back:
             return
         self._stopwatch, self._saved = timing.Stopwatch(event), asyncio.Event()
-        await aio.run(self._record.open, await aio.run(self._new_record, event))
+        record = await aio.run(self._new_record, event)
+        await aio.run(self._record.open, record)
+        await publish(timing.AttemptOpened(event.step, event.epoch, record["attempts"][:-1]))
         self._noting = asyncio.create_task(self._note_time())
 
     async def on_changed(self, event: Changed) -> None:
-        with contextlib.suppress(OSError):  # The journal has it, and the next note writes it here.
-            if event.kind != "refused":
-                await aio.once(self._record.add_change, as_dict(event))
+        """A handler may give a change at every step, so those wait for the next note."""
+        if event.kind != "refused":
+            self._record.add_change(as_dict(event))
+            if not event.by_handler:
+                await self._add_to_record({})
+
+    async def on_resume_compared(self, event: ResumeCompared) -> None:
+        if event.log == self._log:
+            await self._add_to_record({"verified": event.verdict})
+
+    async def _add_to_record(self, fields: Mapping[str, object]) -> None:
+        with contextlib.suppress(OSError):  # The next note writes them.
+            await aio.once(self._record.add, fields)
 
     async def on_snapshot(self, event: Snapshot) -> None:
         """It writes nothing itself, since the next save waits for it."""
@@ -204,14 +216,14 @@ class RunFolder:
     def _new_record(self, event: RunStart) -> dict[str, Any]:
         attempts, parents = [], changes.in_parent(event, self.path)
         if not (event.resumed or self._mirror):  # An earlier run's identity is not this one's.
-            (self.path / layout.CHECKPOINTS / NOTE).unlink(missing_ok=True)
-        if event.resumed and not parents and (self.path / layout.RECORD).exists():
+            (self.path / files.CHECKPOINTS / NOTE).unlink(missing_ok=True)
+        if event.resumed and not parents and (self.path / files.RECORD).exists():
             try:
                 attempts = read_record(self.path)["attempts"]
             except DamagedRecord as error:
                 logger.warning("%s. It is set aside, and a new one begins.", error)
         if not attempts:
-            for name in (layout.RECORD, layout.REPORT):
+            for name in (files.RECORD, files.REPORT):
                 if (self.path / name).exists():
                     set_aside(self.path / name)
         versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
@@ -236,12 +248,12 @@ class RunFolder:
         if not self._record.is_open:
             return
         names = ("step", "epoch", "reason", "final", "failed", "metrics", "waits", "ruined")
-        self._stopwatch.stop()
+        self._stopwatch.stop(event)
         end = {name: getattr(event, name) for name in names}
         try:
             aio.retry(self._record.add, {"time": self._stopwatch.notes(), "end": end})
         except OSError as error:
-            logger.warning("The run's end is not in %s: %r", self.path / layout.RECORD, error)
+            logger.warning("The run's end is not in %s: %r", self.path / files.RECORD, error)
         if self._report and not event.failed:
             write_report(self.path)
 

@@ -9,12 +9,10 @@ from sinks.checkpoints.store import Store
 from sinks.live import watch as watching
 from sinks.reports import comparison
 from sinks.reports.html_report import render_comparison, render_report
-from sinks.reports.overview import overview
-from sinks.reports.summary import summarise
+from sinks.reports.summary import overview, summarise
 from sinks.support import aio
 from sinks.support.console import say, table_lines
-from sinks.support.files import atomic_write, resolve
-from sinks.support.layout import CHECKPOINTS, COMPARISON, RECORD
+from sinks.support.files import CHECKPOINTS, COMPARISON, RECORD, atomic_write, resolve
 from sinks.support.text import brief, printable
 
 SIDE_BY_SIDE = 4

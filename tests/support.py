@@ -19,8 +19,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from engine import Backprop, Engine, Eval, Stop
-from engine.runtime.trees import first_difference
 from sinks import Checkpoints, MetricLog
+from trainbus_common.trees import first_difference
 
 ROOT = Path(__file__).parent.parent
 ENV = {**os.environ, "PYTHONPATH": f"{ROOT}:{ROOT}/tests/startup", "OMP_NUM_THREADS": "1"}

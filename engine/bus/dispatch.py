@@ -2,77 +2,77 @@
 
 import asyncio
 import contextlib
-import logging
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from numbers import Real
 from threading import get_ident
-from typing import Any, cast
+from time import time
+from typing import Any
 
-from engine.bus import pool
-from engine.bus.command_buffer import CommandBuffer
-from engine.bus.logged import logged_event
-from engine.bus.pool import WorkerPool
+import numpy as np
+from torch import Tensor
+
+from engine.bus.decisions import Commands, Logs
+from engine.bus.outbox import Entry, Outbox, SaveTurn
 from engine.bus.subscribers import LOOP_EVENTS, Answers, Route, Subscriber
-from engine.bus.workers import Deferred, Worker
-from engine.commands import Stop, commands_in, merge_stops
-from engine.events import Closed, EpochEnd, Frozen, IterEnd, RunEnd, RunStart, ValEnd, Waiting
+from engine.bus.workers import Deferred, Worker, WorkerPool
+from engine.commands import Stop, commands_in
+from engine.errors import Failures
+from engine.events import (
+    Changed,
+    Closed,
+    EpochEnd,
+    IterEnd,
+    Logged,
+    RunEnd,
+    RunStart,
+    Snapshot,
+    ValEnd,
+    Waiting,
+)
+from engine.media import Image
 from engine.runtime.device import Device
-from engine.runtime.timers import Timers
-from engine.runtime.trees import size_in_bytes
+from engine.timers import Timers
+from trainbus_common.trees import ReadOnlyDict, size_in_bytes
 
-BACKLOG_BYTES = 256_000_000
-"""How much of records and users' events a writer may have queued, besides the one in hand."""
-LARGE_BYTES = 10_000
-"""Events below this size are bounded by their number alone."""
-
-
-@dataclass
-class Later:
-    """Something to do in its turn among the events, once it is `ready`."""
-
-    step: int
-    action: Callable[[], None] = lambda: None
-    ready: bool = False
-
-
-def _is_ready(entry: object) -> bool:
-    if isinstance(entry, IterEnd | EpochEnd):
-        return getattr(entry.metrics, "ready", True)
-    return type(entry) is not Later or entry.ready
-
-
-def _step_of(entry: object) -> int:
-    return 0 if type(entry) is RunStart else getattr(entry, "step", 0) or 0
+_ROW_OF: dict[type, str] = {ValEnd: "val_end", EpochEnd: "epoch_end"}
 
 
 class Dispatcher:
     """What a signal's `send` hands its event to while a run lasts. For the training thread.
 
-    Events for `async def` handlers pass through one outbox, so each writer gets them in the order
-    in which they were sent. An event takes its place there first, and leaves once its `def`
-    handlers have run, even if one of them raised. An `IterEnd` whose metrics are still on the
-    device holds up all that is behind it. So does a step that a guard has yet to hear of, or that
-    is to be rolled back.
+    An event takes its place in the outbox first, and leaves once its `def` handlers have run, even
+    if one of them raised. A step that a guard has yet to hear of, or that is to be rolled back,
+    stays there.
+
+    Args:
+        send: Sends on the signal of an event class.
+        writers_of: Gives the `async def` handlers of an event class, on any thread.
+        writes: False in a trial and on every rank but the first. Writers then get no events.
     """
 
-    def __init__(self, timers: Timers, device: Device, queue_size: int, writes: bool) -> None:
-        self.commands, self.pool = CommandBuffer(), WorkerPool(timers, self._should_give_up)
-        self.writes = writes
-        """False in a dry run and on every rank but the first. Writers then get no events."""
-        self._timers, self._device, self._queue_size = timers, device, queue_size
-        self._thread = get_ident()
-        self._outbox: deque[tuple[Route, object, int]] = deque()
-        """Each event with its writers, and its bytes if it is large."""
-        self.unheard: deque[tuple[Route, Any]] = deque()
+    def __init__(
+        self,
+        send: Callable[[type, object], Answers],
+        writers_of: Callable[[type], Route],
+        timers: Timers,
+        device: Device,
+        queue_size: int,
+        writes: bool,
+    ) -> None:
+        self._send, self.writes = send, writes
+        self._timers, self._device, self._thread = timers, device, get_ident()
+        self.commands, self.failures = Commands(), Failures()
+        self.pool = WorkerPool(timers, self.failures, writers_of, self._should_give_up)
+        self._outbox = Outbox(self.pool, self.commands, queue_size)
+        self._unheard: deque[tuple[Route, Any]] = deque()
         """The `IterEnd`s that the guards are still to get."""
         self._holds = 0
+        """Above 0 while handlers run, when nothing may leave the outbox."""
         self._still_to_close: Route = ()
-        self.send_waiting: Callable[[Waiting], Answers] = lambda event: []
-        self.send_logged: Callable[[Deferred], Answers] = lambda event: []
         self._latest: object = None
-        self._dropping: set[Worker] = set()
 
     def require_training_thread(self, action: str) -> None:
         if get_ident() != self._thread:
@@ -81,65 +81,75 @@ class Dispatcher:
                 "in a `def` handler, not in an `async def` handler or on a thread of your own."
             )
 
-    def deliver(self, event: object, sync_handlers: Route, async_handlers: Route) -> Answers:
+    def deliver(self, event: Any, deciders: Route, guards: Route, writers: Route) -> Answers:
         if get_ident() != self._thread:
             self.require_training_thread("send events")
-        kind, place = type(event), len(self._outbox)
+        kind, entries = type(event), self._outbox.entries
+        place = len(entries)
         if kind is IterEnd:
             self._latest = event
-            if async_handlers and self.writes:
-                self._outbox.append((async_handlers, event, 0))
-        elif type(event) is Deferred and event.place is not None:  # A `Logged` or a `Changed`.
-            if async_handlers and self.writes:
-                self._outbox.insert(event.place, (async_handlers, event, event.nbytes))
-            return []
-        elif kind is Deferred:  # A snapshot. If it is sharded, the writers of every rank get it.
-            self._queue(event, async_handlers, 0, wait=False)
-            return []
+            if writers and self.writes:
+                entries.append(Entry(writers, event, event.step))
         elif kind is Waiting:  # It comes in the middle of other deliveries, so it moves no event.
-            return [
-                (handler, commands_in(handler(event), by.label)) for by, handler in sync_handlers
-            ]
+            return [(handler, commands_in(handler(event), by.label)) for by, handler in deciders]
         elif kind is RunEnd or kind is Closed:
-            return self._deliver_last(event, sync_handlers, async_handlers)
-        elif async_handlers and self.writes:
-            own = kind not in LOOP_EVENTS
-            nbytes = size_in_bytes(event) if own or kind is ValEnd else 0
-            self._outbox.append((async_handlers, self._copy(event) if own else event, nbytes))
-        answers: Answers = []
-        if sync_handlers:
-            mark = self._timers.mark()
-            self._holds += 1
-            try:
-                for subscriber, handler in sync_handlers:
-                    if (answer := handler(event)) is not None:
-                        answer = self.commands.add(subscriber, answer)
-                    answers.append((handler, answer))
-                    self._timers.charge(subscriber.timer, mark)
-            except Exception as error:
-                error.add_note(f"Raised by {subscriber.label}, on {kind.__name__}.")
-                raise
-            finally:
-                self._holds -= 1
-        if self.commands.logged:
-            self._log(event, place)
+            return self._deliver_last(event, deciders, writers)
+        elif writers and self.writes:
+            entries.append(self._entry_for(event, writers))
+        if guards:
+            self._unheard.append((guards, event))
+        logs: Logs = {}
+        answers = self._call(deciders, event, logs) if deciders else []
+        if logs:  # Ahead of the event, so that the values can join its row.
+            self._log(logs, event, len(entries) if kind is RunStart else place)
         self.release()
         return answers
 
-    def _log(self, event: object, place: int) -> None:
-        """Put what was logged during an event ahead of it, so that it can join its rows."""
-        values, self.commands.logged = self.commands.logged, {}
+    def _call(self, handlers: Route, event: object, logs: Logs) -> Answers:
+        answers: Answers = []
+        mark = self._timers.mark()
+        self._holds += 1
+        try:
+            for subscriber, handler in handlers:
+                if (answer := handler(event)) is not None:
+                    answer = self.commands.add(subscriber, answer, logs)
+                answers.append((handler, answer))
+                self._timers.charge(subscriber.timer, mark)
+        except Exception as error:
+            error.add_note(f"Raised by {subscriber.label}, on {type(event).__name__}.")
+            raise
+        finally:
+            self._holds -= 1
+        return answers
+
+    def _entry_for(self, event: Any, writers: Route) -> Entry:
+        kind = type(event)
+        if kind not in LOOP_EVENTS:
+            return Entry(writers, self._copy(event), nbytes=size_in_bytes(event))
+        nbytes = size_in_bytes(event) if kind is ValEnd else 0
+        return Entry(writers, event, 0 if kind is RunStart else event.step, nbytes)
+
+    def log_ahead_of(self, event: object, values: Mapping[str, object]) -> None:
+        """Log values of the loop's own, just before it sends `event`."""
+        self._log({Subscriber(None, ""): dict(values)}, event, len(self._outbox.entries))
+
+    def _log(self, logs: Logs, event: object, place: int) -> None:
         if not self.writes:
             return
         source = event if type(event) in LOOP_EVENTS else self._latest
         step, epoch = (getattr(source, name, 0) for name in ("step", "epoch"))
-        kinds: dict[type, str] = {ValEnd: "val_end", EpochEnd: "epoch_end"}
-        during, on_host = kinds.get(type(event), "iter_end"), self._copy(values)
+        given = [(subscriber.name, values) for subscriber, values in logs.items()]
+        during, on_host = _ROW_OF.get(type(event), "iter_end"), self._copy(given)
 
         async def complete() -> object:
-            return logged_event(step, epoch, during, cast(dict[str, object], await on_host.event()))
+            return _logged_event(step, epoch, during, await on_host.event())
 
-        self.send_logged(Deferred(complete, place, size_in_bytes(values), step))
+        entry = Entry((), Deferred(complete), step, size_in_bytes(given))
+        self._outbox.entries.insert(place, self._addressed(Logged, entry))
+
+    def _addressed(self, kind: type, entry: Entry) -> Entry:
+        self._send(kind, entry)
+        return entry
 
     def _copy(self, event: object) -> Deferred:
         """A user's event as it is now: the step may reuse its tensors and lists."""
@@ -152,90 +162,55 @@ class Dispatcher:
 
         return Deferred(complete)
 
+    def send_change(self, event: Deferred) -> None:
+        """Send a `Changed`. No roll-back takes it away, since the journal keeps its entry."""
+        if self.writes:
+            entry = Entry((), event, outlasts_rollback=True)
+            self._outbox.entries.append(self._addressed(Changed, entry))
+
+    def save_in_turn(self, step: int, turn: SaveTurn) -> None:
+        """Take the turn once the writers have all events so far, and before they get any more."""
+        self._outbox.entries.append(Entry((), turn, step))
+        self.release()
+
+    def send_snapshot(self, event: Deferred) -> None:
+        """Inside its turn. If it is sharded, the writers of every rank get it."""
+        self._outbox.hand_over(self._addressed(Snapshot, Entry((), event)), wait=False)
+
     def release(self) -> None:
         """Pass the writers every event that is ready."""
-        outbox = self._outbox
-        doubtful = self._first_in_doubt() if self.unheard or self.commands.rollbacks else None
-        while outbox and not self._holds:
-            handlers, event, nbytes = outbox[0]
-            if doubtful and _step_of(event) >= doubtful:
-                return
-            usual = type(event) is IterEnd and type(event.metrics) is Frozen
-            if not (usual or _is_ready(event)):
-                return
-            outbox.popleft()
-            self._queue(event, handlers, nbytes, True)
+        if not self._holds:
+            in_doubt = self._unheard or self.commands.rollbacks
+            self._outbox.release(self._first_in_doubt() if in_doubt else None)
 
     def _first_in_doubt(self) -> float:
         """Let the guards hear what has arrived. Returns the first step to keep from writers."""
-        commands, unheard = self.commands, self.unheard
-        while unheard and unheard[0][1].ready and not self._holds:
+        commands, unheard = self.commands, self._unheard
+        while unheard and unheard[0][1].ready:
             guards, event = unheard.popleft()
             # Once a step is bad, the later ones say nothing about their own batches.
-            for subscriber, handler in () if commands.rollbacks or self._is_unsaved() else guards:
-                mark = self._timers.mark()
-                commands.add(subscriber, handler(event))
-                self._timers.charge(subscriber.timer, mark)
+            if not (commands.rollbacks or commands.forbids_saving):
+                logs: Logs = {}
+                self._call(guards, event, logs)
+                if logs:
+                    self._log(logs, event, self._outbox.place_before(event))
         waiting = unheard[0][1].step if unheard else math.inf
         return min([waiting, *(each.first for each in commands.rollbacks)])
 
-    def _is_unsaved(self) -> bool:
-        return self.commands.stop is not None and not self.commands.stop.save
-
-    def discard_held(self) -> None:
-        """Drop the events of the steps that are rolled back."""
-        kept = [each for each in self._outbox if getattr(each[1], "step", 0) is None]
-        self._outbox = deque(kept)
-        self.unheard.clear()
-
-    def in_turn(self, later: Later) -> None:
-        """Act once the writers have been given all events so far, and before they get any more."""
-        self._outbox.append(((), later, 0))
-        self.release()
-
-    def _queue(self, event: object, handlers: Route, nbytes: int, wait: bool) -> None:
-        if type(event) is Later:
-            return None if self._is_unsaved() else event.action()
-        full: tuple[Worker, ...] = ()
-        for subscriber, handler in handlers:
-            worker = self.pool.workers.get(subscriber) or self.pool.worker(subscriber)
-            if not worker.takes_events or (self._dropping and wait and self._drops(worker)):
-                continue
-            worker.queue.append((handler, event))
-            if nbytes > LARGE_BYTES:
-                worker.count_as_large(nbytes)
-            if wait and (nbytes or len(worker.queue) >= self._queue_size):
-                full += (worker,)
-        for worker in full:  # Only once every writer has the event, since the wait may raise.
-            self._wait_for_room(worker)
-
-    def _has_room(self, worker: Worker) -> bool:
-        small = sum(list(worker.large)[1:]) < BACKLOG_BYTES
-        return worker.has_ended() or (small and len(worker.queue) < self._queue_size)
-
-    def _drops(self, worker: Worker) -> bool:
-        return worker in self._dropping and not self._has_room(worker)
-
-    def _wait_for_room(self, worker: Worker) -> None:
-        def is_over() -> bool:
-            stuck = worker.expendable and worker.seconds_in_call() >= pool.COMPLAIN_AFTER_SECONDS
-            if stuck and worker not in self._dropping and not self._has_room(worker):
-                self._dropping.add(worker)
-                logging.getLogger("trainbus").warning(
-                    "%s is too far behind. It loses events until it has caught up.", worker.label
-                )
-            return worker in self._dropping or self._has_room(worker)
-
-        self.pool.wait(is_over, f"queue:{worker.label}", [worker])
+    def forget_undone_steps(self) -> None:
+        """Drop the events and the commands of the steps that are rolled back."""
+        self._outbox.drop_undone_steps()
+        self._unheard.clear()
+        self.commands.forget_undone_steps()
 
     def _should_give_up(self, workers: list[Worker], seconds: float) -> bool:
         step, epoch = (getattr(self._latest, name, 0) for name in ("step", "epoch"))
         labels, nbytes = tuple(w.label for w in workers), max(w.saving_bytes for w in workers)
-        answers = self.send_waiting(Waiting(step, epoch, labels, seconds, nbytes))
+        answers = self._send(Waiting, Waiting(step, epoch, labels, seconds, nbytes))
         commands = commands_in([answer for _, answer in answers], "")
         stops = [command for command in commands if isinstance(command, Stop)]
         for stop in stops:
-            self.commands.stop = merge_stops(self.commands.stop, stop)
+            self.commands.ask(stop)
         return bool(stops)
 
     @contextlib.contextmanager
@@ -245,49 +220,88 @@ class Dispatcher:
         try:
             yield
         except BaseException:
-            self._outbox.clear()
+            self._outbox.entries.clear()
             raise
         finally:
             self._holds -= 1
 
     def forget(self, subscriber: Subscriber, on_closed: Route) -> None:
         """It was detached in mid-run. It still hears `Closed`, to let go of what it holds."""
-        self.commands.scales.append((subscriber, None))
+        self.commands.drop_factors_of(subscriber)
         self._still_to_close += on_closed
 
-    def _deliver_last(self, event: object, sync_handlers: Route, async_handlers: Route) -> Answers:
-        """Drain the writers, then run every `def` handler. Errors are left in `pool.errors`."""
-        if async_handlers and self.writes:
-            self._outbox.append((async_handlers, event, 0))
+    def _deliver_last(self, event: object, deciders: Route, writers: Route) -> Answers:
+        """Drain the writers, then run every `def` handler. Errors are left in `failures`."""
+        if writers and self.writes:
+            self._outbox.entries.append(Entry(writers, event))
         self.drain()
         if isinstance(event, RunEnd):
-            waits = Frozen(self._timers.longest_first())
-            event = replace(event, failed=event.failed or bool(self.pool.errors), waits=waits)
+            failed = event.failed or self.failures.main is not None
+            waits = ReadOnlyDict(self._timers.longest_first())
+            event = replace(event, failed=failed, waits=waits, time=time())
         else:
-            sync_handlers += self._still_to_close
+            deciders += self._still_to_close
         answers: Answers = []
-        for subscriber, handler in sync_handlers:
+        for subscriber, handler in deciders:
             try:
                 answers.append((handler, handler(event)))
             except BaseException as error:
                 if isinstance(error, Exception):
                     error.add_note(f"Raised by {subscriber.label}, on {type(event).__name__}.")
-                self.pool.errors.append(error)
+                self.failures.add(error)
         return answers
 
     def drain(self) -> None:
-        """Let the writers finish, unless Ctrl-C comes first. Errors are left in `pool.errors`."""
-        while self._outbox:
-            handlers, event, _ = self._outbox.popleft()
-            if _is_ready(event):  # After a failure, some never will be.
-                self._queue(event, handlers, 0, wait=False)
+        """Let the writers finish, unless Ctrl-C comes first. Errors are left in `failures`."""
+        self._outbox.release_all()
         try:
             self.pool.drain()
         except BaseException as interrupt:
-            self.pool.errors.insert(0, interrupt)
+            self.failures.add(interrupt, main=True)
             self.abandon()
 
     def abandon(self) -> None:
         self.writes = False
-        self._outbox.clear()
+        self._outbox.entries.clear()
         self.pool.abandon()
+
+
+def _logged_event(
+    step: int, epoch: int, during: str, given: list[tuple[str, Mapping[str, Any]]]
+) -> Logged:
+    """For a writer's thread, once each subscriber's values are on the host.
+
+    Of two values under one name, that of the subscriber which sorts last counts. Their values tell
+    namesakes apart, so that attach order has no say.
+    """
+    namesakes = len(dict(given)) < len(given)
+    given = sorted(given, key=lambda each: (each[0], repr(each[1]) if namesakes else ""))
+    numbers: dict[str, float] = {}
+    text: dict[str, str] = {}
+    images: dict[str, Image] = {}
+    tables: dict[str, tuple[Mapping[str, Any], ...]] = {}
+    for name, value in {k: v for _, values in given for k, v in values.items()}.items():
+        if isinstance(value, Tensor | np.ndarray | np.generic):
+            value = value.item() if np.prod(value.shape) == 1 and value.ndim < 2 else value.tolist()
+        if isinstance(value, Real):
+            numbers[name] = float(value)
+        elif isinstance(value, str):
+            text[name] = value
+        elif isinstance(value, Image):
+            images[name] = value
+        else:
+            tables[name] = tuple(map(_row, value))
+    media = ReadOnlyDict(text), ReadOnlyDict(images), ReadOnlyDict(tables)
+    return Logged(step, epoch, during, ReadOnlyDict(numbers), *media)
+
+
+def _row(row: Any) -> dict[str, Any]:
+    """A matrix's columns are named by their numbers."""
+    row = _cell(row)
+    if not isinstance(row, Mapping):
+        row = dict(enumerate(row if isinstance(row, list | tuple) else [row]))
+    return {str(column): _cell(cell) for column, cell in row.items()}
+
+
+def _cell(value: object) -> object:
+    return value.tolist() if isinstance(value, Tensor | np.ndarray | np.generic) else value

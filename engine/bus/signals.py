@@ -2,16 +2,18 @@
 
 import contextlib
 import dataclasses
+import inspect
 import itertools
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from blinker import ANY, Signal
 
 from engine import events
-from engine.bus import repeats
-from engine.bus.command_buffer import CommandBuffer
+from engine.bus.decisions import Commands
 from engine.bus.dispatch import Dispatcher
+from engine.bus.outbox import Entry
 from engine.bus.subscribers import (
     LOOP_EVENTS,
     Answers,
@@ -21,12 +23,13 @@ from engine.bus.subscribers import (
     check_handler,
     check_subscriber,
     is_async,
-    keeper_of,
     label_of,
-    method_name,
+    offers_of,
     relabel,
 )
-from engine.bus.workers import Deferred
+from engine.protocols import is_stateful
+from engine.runtime.device import Device
+from engine.timers import Timers
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -40,11 +43,16 @@ class EventSignal(Signal):
         # Sorted when a receiver comes or goes, not for each event as blinker would.
         self.sync_handlers: Route = ()
         self.async_handlers: Route = ()
-        self._prompt: Route = ()
+        self._deciders: Route = ()
         self._guards: Route = ()
         """The `def` handlers in two parts: guards hear of a step once its metrics have arrived."""
         self.owners: dict[object, Subscriber] = {}
         """The subscriber behind each key of `receivers`."""
+
+    @property
+    def writers(self) -> Route:
+        """The `async def` handlers that get an event now. Any thread may ask."""
+        return () if self.is_muted else self.async_handlers
 
     def send(  # type: ignore[override]
         self, event: object, /, *, _async_wrapper: Callable[[Handler], Handler] | None = None
@@ -55,14 +63,15 @@ class EventSignal(Signal):
         commands. Outside a run there is no background, so `async def` receivers are refused
         unless blinker's `_async_wrapper` says how to call them.
         """
-        if type(event) is not self.kind and not isinstance(event, self.kind | Deferred):
+        if type(event) is not self.kind and not isinstance(event, self.kind):
+            if type(event) is Entry:  # The event is not complete yet, and needs only its writers.
+                event.writers = self.writers
+                return []
             raise TypeError(f"This signal sends a {self.kind.__name__}; got {event!r:.60}")
         if self.is_muted:
             return []
         if dispatcher := self._bus.dispatcher:
-            if self._guards:
-                dispatcher.unheard.append((self._guards, event))
-            return dispatcher.deliver(event, self._prompt, self.async_handlers)
+            return dispatcher.deliver(event, self._deciders, self._guards, self.async_handlers)
         route = list(self.sync_handlers)
         for subscriber, handler in self.async_handlers:
             if _async_wrapper is None:
@@ -72,7 +81,7 @@ class EventSignal(Signal):
                 )
             route.append((subscriber, _async_wrapper(handler)))
         answers = [(subscriber, handler, handler(event)) for subscriber, handler in route]
-        return [(h, None if a is None else CommandBuffer().add(s, a)) for s, h, a in answers]
+        return [(h, None if a is None else Commands().add(s, a, {})) for s, h, a in answers]
 
     async def send_async(self, event: object, /) -> Answers:  # type: ignore[override]
         """The same as `send`: each writer keeps its own thread and its order."""
@@ -84,7 +93,7 @@ class EventSignal(Signal):
             raise TypeError("connect takes no sender: a signal belongs to one engine already")
         check_handler(receiver, self.kind, label_of(receiver))
         if receiver not in self.receivers.values():
-            repeats.warn_of_function(receiver, self.owners.values())
+            warn_of_function(receiver, self.owners.values())
             owner = self._bus.find(getattr(receiver, "__self__", None))
             self.add(owner or self._bus.record(receiver), receiver)
         return receiver
@@ -93,23 +102,23 @@ class EventSignal(Signal):
         super().connect(handler, weak=False)
         for key in self.receivers:
             self.owners.setdefault(key, owner)
-        self._sort()
+        self.sort()
 
     def disconnect(self, receiver: Callable[..., Any], sender: object = ANY) -> None:
         before = set(self.owners.values())
         super().disconnect(receiver, sender)
-        self._sort()
+        self.sort()
         for owner in before - set(self.owners.values()):
             self._bus.forget_if_unconnected(owner)
 
-    def _sort(self) -> None:
+    def sort(self) -> None:
         self.owners = {key: self.owners[key] for key in self.receivers}
         route: list[Any] = [(owner, self.receivers[key]) for key, owner in self.owners.items()]
         self.sync_handlers = tuple(pair for pair in route if not is_async(pair[1]))
         self.async_handlers = tuple(pair for pair in route if is_async(pair[1]))
         steps = self.kind is events.IterEnd
-        self._guards = tuple(p for p in self.sync_handlers if steps and p[0].rollback_reach)
-        self._prompt = tuple(pair for pair in self.sync_handlers if pair not in self._guards)
+        self._guards = tuple(p for p in self.sync_handlers if steps and p[0].offers.rollback_reach)
+        self._deciders = tuple(pair for pair in self.sync_handlers if pair not in self._guards)
 
 
 class Bus:
@@ -144,37 +153,55 @@ class Bus:
                 self._connect_method(subscriber, kind)
         return self.signals[kind]
 
+    def _writers_of(self, kind: type) -> Route:
+        return signal.writers if (signal := self.signals.get(kind)) else ()
+
+    def new_dispatcher(
+        self, timers: Timers, device: Device, queue_size: int, writes: bool
+    ) -> Dispatcher:
+        def send(kind: type, event: object) -> Answers:
+            return self.signals[kind].send(event)
+
+        return Dispatcher(send, self._writers_of, timers, device, queue_size, writes)
+
+    def read_offers_again(self) -> None:
+        """A script may set a subscriber's members between `attach` and `fit`."""
+        for subscriber in self.subscribers:
+            subscriber.offers = offers_of(subscriber.target)
+        self.iter_end.sort()
+
     @contextlib.contextmanager
     def running(self, dispatcher: Dispatcher) -> Iterator[None]:
-        self.dispatcher, dispatcher.send_waiting = dispatcher, self.waiting.send
-        dispatcher.send_logged = self.logged.send
+        self.dispatcher = dispatcher
         try:
             yield
         finally:
             self.dispatcher = None
 
     def _connect_method(self, subscriber: Subscriber, kind: type) -> None:
-        name = method_name(kind)
-        taken = kind not in LOOP_EVENTS and name in LOOP_EVENTS.values()
-        if not taken and callable(method := getattr(subscriber.target, name, None)):
-            self.signals[kind].add(subscriber, method)
+        if (handler := subscriber.handler_for(kind)) is not None:
+            self.signals[kind].add(subscriber, handler)
 
     def attach(self, *targets: object) -> None:
         """Connect each object's methods, and those of its `subscribers`. All or nothing."""
         queue: list[tuple[object, object]] = [(target, None) for target in targets]
+        handled = []
         for target, _ in queue:
-            check_subscriber(target, self.signals)
-            queue.extend((part, target) for part in getattr(target, "subscribers", ()))
-            if keeper := keeper_of(target):
-                queue.append((keeper, target))
+            handled.append(check_subscriber(target, self.signals))
+            offers = offers_of(target)
+            parts = (*(offers.subscribers or ()), offers.traits.stand_in)
+            queue.extend((part, target) for part in parts if part is not None)
         earlier = [known for known in self.subscribers if known.parent is None]
         for target in targets:
             if self.find(target) is None:
-                for superseded in repeats.superseded_by(target, earlier):
+                for superseded in superseded_by(target, earlier):
                     self._remove(superseded)
-        for target, parent in queue:
+        for (target, parent), kinds in zip(queue, handled, strict=True):
+            for kind in kinds.values():  # A writer cannot make a signal when it publishes.
+                self.signal(kind)
             subscriber = self.record(target)
             subscriber.parent = self.find(parent)
+            subscriber.takes = kinds
             for kind in self.signals:
                 self._connect_method(subscriber, kind)
 
@@ -209,7 +236,7 @@ class Bus:
 
     def forget_if_unconnected(self, subscriber: Subscriber) -> None:
         owners = itertools.chain(*(signal.owners.values() for signal in self.signals.values()))
-        if subscriber not in owners and not hasattr(subscriber.target, "subscribers"):
+        if subscriber not in owners and subscriber.offers.subscribers is None:
             self._remove(subscriber)
 
     def find(self, target: object) -> Subscriber | None:
@@ -217,7 +244,8 @@ class Bus:
 
     def record(self, target: object) -> Subscriber:
         if (subscriber := self.find(target)) is None:
-            self.subscribers.append(subscriber := Subscriber(target, label_of(target)))
+            subscriber = Subscriber(target, label_of(target), offers_of(target))
+            self.subscribers.append(subscriber)
             relabel(self.subscribers, subscriber.name)
         return subscriber
 
@@ -230,3 +258,53 @@ class Bus:
             for owner, handler in signal.sync_handlers + signal.async_handlers
             if owner is subscriber and signal not in rest
         ]
+
+
+def superseded_by(target: object, attached: Iterable[Subscriber]) -> list[Subscriber]:
+    """The subscribers that wrote `target`'s very files in an earlier run. It takes their place.
+
+    Other repeats may be meant, so they only get a warning.
+    """
+    namesakes = [known for known in attached if known.name == label_of(target)]
+    files = offers_of(target).outputs
+    superseded = [k for k in namesakes if k.has_run and files and k.offers.outputs == files]
+    repeated = [k for k in namesakes if k.has_run or _built_alike(k.target, target)]
+    if count := len(set(repeated) - set(superseded)):
+        _warn(label_of(target), count, f"trainer.detach({type(target).__name__})", stacklevel=5)
+    return superseded
+
+
+def warn_of_function(function: object, connected: Iterable[Subscriber]) -> None:
+    """Warn if a function that is connected to the same event has been defined anew."""
+    if not inspect.isfunction(function):
+        return
+    count, code = 0, function.__code__
+    for known in connected:
+        if inspect.isfunction(old := known.target) and old.__qualname__ == function.__qualname__:
+            # Closures from one factory share their code. A cell that runs again compiles its own.
+            compiled_again = old.__code__ == code and old.__code__ is not code
+            replaces = old.__code__ == code or function.__name__ != "<lambda>"
+            count += compiled_again or (known.has_run and replaces)
+    if count:
+        _warn(function.__name__, count, f"trainer.detach({function.__name__!r})", stacklevel=4)
+
+
+def _built_alike(one: object, other: object) -> bool:
+    """Whether two subscribers have the same files and settings, and act on the same objects."""
+    theirs, offers = getattr(other, "__dict__", {}), offers_of(one)
+    return offers.outputs == offers_of(other).outputs and all(
+        value == theirs[key] if isinstance(value, str | int | float) else value is theirs[key]
+        for key, value in getattr(one, "__dict__", {}).items()
+        if (isinstance(value, str | int | float) or is_stateful(value))
+        and type(value) is type(theirs.get(key))
+        and value is not offers.traits.stand_in
+    )
+
+
+def _warn(name: str, count: int, remedy: str, stacklevel: int) -> None:
+    warnings.warn(
+        f"{name} is now attached {count + 1} times, and each of them acts: rate factors multiply, "
+        f"and rows are written again. If a notebook cell was run again, first call {remedy}, or "
+        "build a new Engine.",
+        stacklevel=stacklevel,
+    )

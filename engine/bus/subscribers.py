@@ -1,18 +1,21 @@
-"""What makes an object a subscriber, and the checks that `attach` makes on it."""
+"""What makes an object a subscriber. No other module of the engine looks for its members."""
 
+import contextlib
 import difflib
 import functools
 import inspect
 import re
-from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from numbers import Real
 from pathlib import Path
-from typing import Any, Protocol, TypeGuard
+from typing import Any, TypeVar
 
 from engine import events
 from engine.commands import Command
-from engine.protocols import WritesFiles, is_stateful
+from engine.protocols import Traits, is_stateful
 
+T = TypeVar("T")
 Handler = Callable[[Any], Any]
 Route = tuple[tuple["Subscriber", Handler], ...]
 Answers = list[tuple[Handler, Command | list[Command] | None]]
@@ -30,18 +33,59 @@ LOOP_EVENTS = {
 }
 
 
-class Keeper(Protocol):
-    """A tracker's `_keeper`. It hears the same events on a thread of its own, and works out the
-    tracker's state from them, so that a checkpoint need not wait for the tracker's client."""
+_ONLY_ASYNC: dict[type, str] = {
+    events.Snapshot: "snapshots are completed in the background",
+    events.Logged: "logged values reach the host later",
+    events.Changed: "a change is told once it is on disk",
+}
+_ONLY_SYNC: dict[type, str] = {
+    events.Closed: "the background has ended by then",
+    events.Waiting: "the background is what is being waited for",
+}
 
-    def state_of_owner(self) -> object: ...
 
-    def load_state_of_owner(self, state: Any, /) -> None: ...
+@dataclass(frozen=True)
+class Offers:
+    """All that a subscriber offers besides its handlers. The manual describes each member."""
+
+    stateful: bool = False
+    flush: Callable[[], Awaitable[object]] | None = None
+    outputs: tuple[Path, ...] | None = None
+    """None for a subscriber that writes no files."""
+    subscribers: Iterable[object] | None = None
+    best_scores: Callable[[], object] | None = None
+    run_config: Mapping[str, Any] = field(default_factory=dict)
+    rollback_reach: int = 0
+    """Above 0 for a guard."""
+    traits: Traits = field(default_factory=Traits)
 
 
-def keeper_of(target: object) -> Keeper | None:
-    keeper = getattr(target, "_keeper", None)
-    return keeper if hasattr(type(keeper), "state_of_owner") else None
+def offers_of(target: object) -> Offers:
+    """A member of another type than the manual gives is the subscriber's own, and is left alone."""
+
+    def member(name: str, fits: Callable[[Any], bool], otherwise: object = None) -> Any:
+        with contextlib.suppress(Exception):  # A property may not be ready to answer.
+            if fits(found := getattr(target, name)):
+                return found
+        return otherwise
+
+    outputs = member("outputs", lambda each: type(each) is tuple)
+    return Offers(
+        stateful=is_stateful(target),
+        flush=member("flush", is_async),
+        outputs=outputs and tuple(each for each in outputs if isinstance(each, Path)),
+        subscribers=getattr(target, "subscribers", None),
+        best_scores=member("best_scores", lambda each: callable(each) and not is_async(each)),
+        run_config=member("run_config", lambda each: isinstance(each, Mapping), {}),
+        rollback_reach=member("rollback_reach", lambda each: type(each) is int, 0),
+        traits=member("traits", lambda each: isinstance(each, Traits), Traits()),
+    )
+
+
+def held_by(holder: object, kind: type[T]) -> list[T]:
+    """The object itself or its attributes, as far as they are of this kind."""
+    found = (*getattr(holder, "__dict__", {}).values(), holder)
+    return [each for each in found if isinstance(each, kind)]
 
 
 @dataclass(eq=False)
@@ -50,35 +94,42 @@ class Subscriber:
 
     target: Any
     name: str
+    offers: Offers = field(default_factory=Offers)
+    """Read at `attach`, and again when a run starts."""
     label: str = ""
     """Its name in errors, waits and checkpoints: `name`, and a number if others share that."""
     timer: str = ""
     parent: "Subscriber | None" = None
     attached: bool = True
     has_run: bool = False
+    takes: Mapping[str, type] = field(default_factory=dict)
+    """The event class of each of its handlers, as `check_subscriber` found them."""
 
     @property
-    def flush(self) -> Callable[[], Awaitable[object]] | None:
-        flush = getattr(self.target, "flush", None)
-        return flush if is_async(flush) else None
-
-    def declares(self, trait: str) -> bool:
-        """The built-in writers set two traits that are no public API.
-
-        `_expendable`: it only shows things, so it never fails a run, and loses events rather than
-        hold it. `_fork_safe`: it holds no lock that a loader worker could need.
-        """
-        return getattr(self.target, trait, None) is True
+    def has_state(self) -> bool:
+        """False for a stand-in, whose state is saved as its owner's."""
+        stands_in = self.parent is not None and self.parent.offers.traits.stand_in is self.target
+        return self.offers.stateful and not stands_in
 
     @property
-    def rollback_reach(self) -> int:
-        """Above 0 for a guard."""
-        reach = getattr(self.target, "rollback_reach", 0)
-        return reach if type(reach) is int else 0
+    def writes_files(self) -> bool:
+        return self.offers.outputs is not None
 
-    @property
-    def keeper(self) -> Keeper | None:
-        return keeper_of(self.target)
+    def handler_for(self, kind: type) -> Handler | None:
+        name = method_name(kind)
+        meant = self.takes.get(name, kind)
+        if kind is not meant and (_is_built_in(kind) or _is_built_in(meant)):
+            return None
+        method = getattr(self.target, name, None)
+        return method if callable(method) else None
+
+    def best_scores(self) -> dict[str, tuple[Any, Any]]:
+        """Empty unless it has the method, and that gives (value, step) pairs by name."""
+        with contextlib.suppress(Exception):  # Release 0.1 left the name to the subscriber.
+            scores: Any = self.offers.best_scores() if self.offers.best_scores else {}
+            pairs = {name: (value, step) for name, (value, step) in scores.items()}
+            return {name: pair for name, pair in pairs.items() if isinstance(pair[1], Real)}
+        return {}
 
     def is_named_by(self, given: object) -> bool:
         """Whether `detach(given)` means this one: the thing itself, its class or its name."""
@@ -93,7 +144,7 @@ def relabel(subscribers: Iterable[Subscriber], name: str) -> None:
     """Number those that share a name. State is saved by label, so where their files tell them
     apart, attach order has no say."""
     namesakes = [subscriber for subscriber in subscribers if subscriber.name == name]
-    namesakes.sort(key=lambda subscriber: outputs_of(subscriber.target))
+    namesakes.sort(key=lambda subscriber: subscriber.offers.outputs or ())
     for number, subscriber in enumerate(namesakes, 1):
         subscriber.label = name if number == 1 else f"{name}#{number}"
         subscriber.timer = f"subscriber:{subscriber.label}"
@@ -106,14 +157,6 @@ def label_of(target: object) -> str:
     return type(target).__name__ + (f"({name})" if isinstance(name, str) else "")
 
 
-def writes_files(target: object) -> TypeGuard[WritesFiles]:
-    return type(getattr(target, "outputs", None)) is tuple  # A user's own may be anything.
-
-
-def outputs_of(target: object) -> tuple[Path, ...]:
-    return tuple(p for p in target.outputs if isinstance(p, Path)) if writes_files(target) else ()
-
-
 def is_async(handler: Any) -> bool:
     while isinstance(handler, functools.partial):
         handler = handler.func
@@ -122,29 +165,44 @@ def is_async(handler: Any) -> bool:
     )
 
 
+def _is_built_in(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in ("engine", "sinks") and issubclass(
+        kind, events.Event
+    )
+
+
 def _with_subclasses(kind: type) -> list[type]:
     children: list[type] = kind.__subclasses__()
     return [found for child in children for found in (child, *_with_subclasses(child))]
 
 
-def check_subscriber(target: object, kinds: Iterable[type]) -> None:
-    """Refuse an object whose methods would never be called. `kinds` are the bus's event classes."""
+def check_subscriber(target: object, kinds: Iterable[type]) -> dict[str, type]:
+    """Refuse an object whose methods would never be called. `kinds` are the bus's event classes.
+
+    Returns the event class of each of its handlers.
+    """
     if isinstance(target, type):
         raise TypeError(f"attach takes instances: write {target.__name__}(...), not the class")
-    known = [*_with_subclasses(events.Event), *kinds, *LOOP_EVENTS]
-    methods = {method_name(kind): kind for kind in known}
+    # A program's own event may have the name of one that a later release has added, like `Saved`.
+    # The program's then keeps its handlers, but for those that are annotated with the other.
+    known = sorted([*_with_subclasses(events.Event), *kinds], key=_is_built_in, reverse=True)
+    methods = {method_name(kind): kind for kind in (*known, *LOOP_EVENTS)}
     label, found = label_of(target), {}
-    for name in dir(target):
-        if name in LOOP_EVENTS.values() or (name[:3] == "on_" and callable(getattr(target, name))):
-            if name not in methods:
-                (nearest,) = difflib.get_close_matches(name, methods, n=1, cutoff=0)
-                raise TypeError(
-                    f"{label}.{name} matches no event. Did you mean {nearest}? The loop's are "
-                    f"{', '.join(LOOP_EVENTS.values())}. An event of your own must inherit from "
-                    "Event, or be named first with trainer.bus.signal(MyEvent)."
-                )
-            found[name] = getattr(target, name)
-            check_handler(found[name], methods[name], f"{label}.{name}")
+    for name in (name for name in dir(target) if name.startswith("on_")):
+        handler, kind = getattr(target, name), methods.get(name)
+        if not callable(handler) and kind not in LOOP_EVENTS:
+            continue
+        if kind is None:
+            (nearest,) = difflib.get_close_matches(name, methods, n=1, cutoff=0)
+            raise TypeError(
+                f"{label}.{name} matches no event. Did you mean {nearest}? The loop's are "
+                f"{', '.join(LOOP_EVENTS.values())}. An event of your own must inherit from "
+                "Event, or be named first with trainer.bus.signal(MyEvent)."
+            )
+        hints = [] if kind in LOOP_EVENTS else getattr(handler, "__annotations__", {}).values()
+        kind = next((x for x in hints if x in known and method_name(x) == name), kind)
+        check_handler(handler, kind, f"{label}.{name}")
+        found[name] = kind
     if not found and not hasattr(target, "subscribers"):
         hint = "Give it one of " + ", ".join(LOOP_EVENTS.values())
         if inspect.isroutine(target):
@@ -158,7 +216,8 @@ def check_subscriber(target: object, kinds: Iterable[type]) -> None:
         elif hasattr(target, "optimizer") and hasattr(target, "step"):
             hint = "Wrap a torch scheduler: TorchScheduler(scheduler, Every(epochs=1))"
         raise TypeError(f"{label} has no handler. {hint}.")
-    writes, flush = any(map(is_async, found.values())), getattr(target, "flush", None)
+    writes = any(is_async(getattr(target, name)) for name in found)
+    flush = getattr(target, "flush", None)
     if callable(flush) and is_async(flush) != writes:
         raise TypeError(
             f"{label}.flush would never be called. It runs in the background after the "
@@ -170,6 +229,7 @@ def check_subscriber(target: object, kinds: Iterable[type]) -> None:
         is_async(getattr(target, name)) for name in ("state_dict", "load_state_dict")
     ):
         raise TypeError(f"{label}: state_dict and load_state_dict must be plain `def` methods")
+    return found
 
 
 def check_handler(handler: Handler, kind: type, label: str) -> None:
@@ -185,15 +245,9 @@ def check_handler(handler: Handler, kind: type, label: str) -> None:
         ) from None
     if inspect.isasyncgenfunction(handler):
         raise TypeError(f"{label} must not yield: an `async def` handler returns nothing")
-    if kind is events.Snapshot and not is_async(handler):
-        raise TypeError(f"{label} must be `async def`: snapshots are completed in the background")
-    if kind is events.Logged and not is_async(handler):
-        raise TypeError(f"{label} must be `async def`: logged values reach the host later")
-    if kind is events.Changed and not is_async(handler):
-        raise TypeError(f"{label} must be `async def`: a change is told once it is on disk")
-    if kind is events.Closed and is_async(handler):
-        raise TypeError(f"{label} must be a plain `def`: the background has ended by then")
-    if kind is events.Waiting and is_async(handler):
-        raise TypeError(
-            f"{label} must be a plain `def`: the background is what is being waited for"
-        )
+    if kind in _ONLY_ASYNC and not is_async(handler):
+        raise TypeError(f"{label} must be `async def`: {_ONLY_ASYNC[kind]}")
+    if getattr(kind, "PUBLISHED", None) is True and not is_async(handler):
+        raise TypeError(f"{label} must be `async def`: a writer sends it from the background")
+    if kind in _ONLY_SYNC and is_async(handler):
+        raise TypeError(f"{label} must be a plain `def`: {_ONLY_SYNC[kind]}")

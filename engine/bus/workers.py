@@ -8,18 +8,25 @@ queue four times a second instead.
 import asyncio
 import contextlib
 import logging
+import math
+import os
 import threading
+import weakref
 from collections import deque
-from collections.abc import Awaitable, Callable
-from concurrent.futures import Future, InvalidStateError
-from dataclasses import dataclass, field
-from time import monotonic, thread_time
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Collection
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from dataclasses import dataclass, field, is_dataclass
+from time import monotonic, sleep, thread_time
+from typing import Any, ParamSpec, TypeVar
 
-from engine.bus.executor import DaemonExecutor
-from engine.bus.subscribers import Handler, Subscriber
+from engine.bus.subscribers import Handler, Route, Subscriber
 from engine.commands import Command
-from engine.errors import SinkError
+from engine.errors import Failures, SinkError
+from engine.timers import Heartbeat, Timers
+from trainbus_common.threads import JobThread
+
+P = ParamSpec("P")
+
 
 T = TypeVar("T")
 
@@ -29,30 +36,55 @@ PAUSED_SHARE = 0.04
 BEHIND_SECONDS = 10.0
 """A handler that has more work waiting stops pausing after so long."""
 
+
+COMPLAIN_AFTER_SECONDS = 5.0
+FORK_WAIT_SECONDS = 3.0
+FORK_GAP_SECONDS = 0.1
+"""Writers start no call for so long after a fork, since a loader forks its workers one by one."""
+
 _log = logging.getLogger("trainbus")
+
+
+class DaemonExecutor(ThreadPoolExecutor):
+    """Gives each of a writer's I/O calls a daemon thread. asyncio accepts only this base class."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._name = name
+        self._running: list[JobThread] = []
+
+    def submit(self, call: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        thread = JobThread(self._name)
+        future = thread.submit(lambda: call(*args, **kwargs))
+        thread.close()
+        self._running = [*filter(JobThread.is_alive, self._running), thread]
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        for thread in self._running if wait else ():
+            thread.join()
 
 
 @dataclass(frozen=True)
 class Deferred:
-    """An event whose tensors are still being copied. The worker waits for it, not the loop."""
+    """An event that is not complete yet. The worker waits for it, not the loop."""
 
-    event: Callable[[], Awaitable[object]]
-    place: int | None = None
-    """Where in the outbox it is to go, if it is to overtake an event."""
-    nbytes: int = 0
-    step: int | None = 0
-    """The step that it tells of, if that is known. None for one that no roll-back undoes."""
+    event: Callable[[], Awaitable[Any]]
 
 
 @dataclass
 class Shared:
     """What the workers of one run and its training thread tell each other."""
 
-    errors: list[BaseException] = field(default_factory=list)
+    failures: Failures
+    publish: Callable[[object], None]
+    heartbeat: Heartbeat
     loop_is_waiting: bool = False
     progress: threading.Event = field(default_factory=threading.Event)
     """While the loop is waiting, a worker sets this after each call."""
+    draining: bool = False
     closing: bool = False
+    """Set once the drain has left every worker idle. They then end."""
     no_calls_until: float = 0.0
     """Set around a fork."""
 
@@ -64,8 +96,8 @@ class Worker(threading.Thread):
         # A daemon, so that a handler which never returns cannot keep the process alive.
         super().__init__(name=f"trainbus {subscriber.label}", daemon=True)
         self.subscriber, self.label, self.shared = subscriber, subscriber.label, shared
-        self.fork_safe = subscriber.target is None or subscriber.declares("_fork_safe")
-        self.expendable = subscriber.declares("_expendable")
+        self.fork_safe = subscriber.offers.traits.fork_safe
+        self.expendable = subscriber.offers.traits.expendable
         self.queue: deque[tuple[Handler, object]] = deque()
         self.large: deque[int] = deque()
         """The bytes of each large event that is queued or in hand."""
@@ -75,7 +107,8 @@ class Worker(threading.Thread):
         self.paused_at = 0.0
         self.takes_events = True
         self.cancelled = False
-        self._flush = subscriber.flush
+        self._busy = False
+        self._flush = subscriber.offers.flush
         self._futures: deque[Future[Any]] = deque()
         self._loop = asyncio.new_event_loop()
         self._loop.set_default_executor(DaemonExecutor(f"{self.name} I/O"))
@@ -84,6 +117,9 @@ class Worker(threading.Thread):
 
     def has_ended(self) -> bool:
         return not self.takes_events
+
+    def is_idle(self) -> bool:
+        return self.has_ended() or not (self.queue or self._busy)
 
     def seconds_in_call(self) -> float:
         began = self.call_began
@@ -148,7 +184,7 @@ class Worker(threading.Thread):
                 if self.expendable and not self.cancelled:
                     _log.warning("%s. The run goes on without it.", error)
                 elif not self.cancelled:
-                    self.shared.errors.append(error)
+                    self.shared.failures.add(error)
             finally:
                 self.call_began = None
                 self._end()
@@ -161,13 +197,14 @@ class Worker(threading.Thread):
     async def _serve(self) -> None:
         queue, shared = self.queue, self.shared
         while not (self.cancelled or (shared.closing and not queue)):
-            if not shared.closing:
+            if not (shared.closing or (shared.draining and queue)):
                 timer = self._loop.call_later(POLL_SECONDS, self._wake.set)
                 await self._wake.wait()
                 self._wake.clear()
                 timer.cancel()
             if not queue:
                 continue
+            self._busy = True
             # Only what is here now: a loop that is faster than the sink must not put off the flush.
             for _ in range(len(queue)):
                 handler, event = queue.popleft()
@@ -187,7 +224,9 @@ class Worker(threading.Thread):
             if self._flush:
                 await self._let_forks_pass()
                 await self._flush()
-            self.call_began = None
+            self.call_began, self._busy = None, False
+            if shared.loop_is_waiting:
+                shared.progress.set()
 
     async def _let_forks_pass(self) -> None:
         self.call_began = monotonic()
@@ -200,7 +239,7 @@ class Worker(threading.Thread):
         """Whether the loop is waiting, the run is over, or this writer is falling behind."""
         late = bool(self.queue) and self.seconds_in_call() > BEHIND_SECONDS
         behind = late or len(self.large) > 1 or len(self.queue) > 1000
-        return behind or self.shared.loop_is_waiting or self.shared.closing
+        return behind or self.shared.loop_is_waiting or self.shared.draining
 
 
 def _holds_a_command(answer: object) -> bool:
@@ -228,3 +267,196 @@ async def pause() -> None:
         while not worker.should_hurry() and (left := until - monotonic()) > 0:
             await asyncio.sleep(min(left, 0.05))
         worker.paused_at = thread_time()
+
+
+async def publish(event: object) -> None:
+    """From an `async def` handler, send an event to the `async def` handlers that take its class.
+
+    They get it in the background, after the events that they have been given so far. It is not
+    copied, so send a frozen value. Outside a run nobody hears it.
+
+    Args:
+        event: An instance of any dataclass.
+
+    Example:
+        >>> from dataclasses import dataclass
+        >>> @dataclass(frozen=True)
+        ... class Uploaded:
+        ...     step: int
+        >>> @trainer.on(EpochEnd)
+        ... async def upload(event):
+        ...     await publish(Uploaded(event.step))
+    """
+    if isinstance(event, type) or not is_dataclass(event):
+        raise TypeError(f"publish takes an instance of a dataclass; got {event!r:.60}")
+    worker = threading.current_thread()
+    if isinstance(worker, Worker) and not worker.cancelled:
+        worker.shared.publish(event)
+
+
+def heartbeat() -> Heartbeat | None:
+    """In an `async def` handler, a live view of the training thread, for any thread to read.
+
+    Its `seconds` are the time since a fetch, a step, a handler, a validation batch or a wait last
+    ended. Its `phase` is "starting", "opening" (an epoch's data), "loading", "stepping",
+    "handling", "validating", "voting" (with other ranks), "waiting" (for a writer) or "ending".
+    Anywhere else this returns None.
+
+    Example:
+        >>> @trainer.on(EpochEnd)
+        ... async def report(event):
+        ...     print(heartbeat().phase, heartbeat().seconds)
+    """
+    worker = threading.current_thread()
+    return worker.shared.heartbeat if isinstance(worker, Worker) else None
+
+
+class WorkerPool:
+    """The workers of one run, and every wait for them. For the training thread."""
+
+    def __init__(
+        self,
+        timers: Timers,
+        failures: Failures,
+        writers_of: Callable[[type], Route],
+        should_give_up: Callable[[list[Worker], float], bool],
+    ) -> None:
+        """`should_give_up(workers, seconds)` is asked again and again during a long wait."""
+        self._timers, self._writers_of, self._should_give_up = timers, writers_of, should_give_up
+        self._shared = Shared(failures, self._publish, Heartbeat(timers))
+        self._thread = threading.get_ident()
+        self.workers: dict[Subscriber, Worker] = {}
+        """A writer that publishes may add to this, so go through a copy."""
+        self._starting, self._published = threading.Lock(), 0
+        self._waited_at_fork: dict[Worker, float] = {}
+        _POOLS.add(self)
+
+    def worker(self, subscriber: Subscriber) -> Worker:
+        """Any thread may call this."""
+        with self._starting:
+            if subscriber not in self.workers:
+                worker = Worker(subscriber, self._shared)
+                worker.start()
+                self.workers[subscriber] = worker
+            return self.workers[subscriber]
+
+    def _publish(self, event: object) -> None:
+        for subscriber, handler in self._writers_of(type(event)):
+            if (worker := self.worker(subscriber)).takes_events:
+                worker.queue.append((handler, event))
+                worker.wake()
+        self._published += 1
+
+    def wake(self) -> None:
+        """Make every worker look at its queue now. Any thread may call this."""
+        for worker in list(self.workers.values()):
+            worker.wake()
+
+    def wait(self, done: Callable[[], bool], cause: str, workers: Collection[Worker]) -> None:
+        """Hold the loop until `done()`, which must hold once `workers` have ended.
+
+        A long wait says whom it is waiting for, and may give up on them.
+        """
+        if done():
+            return
+        shared, mark = self._shared, self._timers.mark()
+        began, patience = monotonic(), COMPLAIN_AFTER_SECONDS
+        phase, self._timers.phase, shared.loop_is_waiting = self._timers.phase, "waiting", True
+        try:
+            self.wake()
+            while not done():
+                seconds = monotonic() - began
+                slow = _holding_up(workers) if seconds >= COMPLAIN_AFTER_SECONDS else []
+                if slow and self._should_give_up(slow, seconds):
+                    _log.warning("Gave up on %s. What it had not written is lost.", _names(slow))
+                    for worker in slow:
+                        worker.cancel()
+                    began, patience = monotonic(), COMPLAIN_AFTER_SECONDS
+                    continue
+                if slow and seconds >= patience:
+                    patience = 4 * seconds
+                    message = "Still waiting for %s, after %.0f s. Press Ctrl-C to give up."
+                    _log.warning(message, _names(slow), seconds)
+                shared.progress.wait(POLL_SECONDS)
+                shared.progress.clear()  # Before `done` is asked again, so no progress is missed.
+        finally:
+            self._timers.phase, shared.loop_is_waiting = phase, False
+            self._timers.charge(cause, mark)
+
+    def drain(self) -> None:
+        """Let every worker finish. None ends while another may still publish something to it."""
+        self._shared.draining, published = True, None
+        while published != self._published:
+            published, workers = self._published, list(self.workers.values())
+            self.wake()
+            for worker in workers:
+                self._timers.add(f"drain:{worker.label}", 0.0)
+                self.wait(worker.is_idle, f"drain:{worker.label}", workers)
+        self._shared.closing = True
+        self.wake()
+        for worker in workers:
+            self.wait(worker.has_ended, f"drain:{worker.label}", workers)
+            worker.join(0.1 if worker.cancelled else None)
+        self.workers.clear()
+        self._shared.draining = self._shared.closing = False
+
+    def abandon(self) -> None:
+        """Drop what is queued. A handler stuck in a blocking call is left behind."""
+        for worker in list(self.workers.values()):
+            worker.cancel()
+        deadline = monotonic() + 1.0
+        for worker in list(self.workers.values()):
+            worker.join(max(0.0, deadline - monotonic()))
+        self.workers.clear()
+
+    def before_fork(self) -> None:
+        """Let the writers end the calls that they are in, and begin no other.
+
+        A child has only the thread that forked. A lock that a writer held at that moment, in a
+        storage library say, stays locked there for ever, and a loader worker hangs on it.
+        """
+        if threading.get_ident() != self._thread:
+            return
+        self._shared.no_calls_until = math.inf
+        deadline = monotonic() + FORK_WAIT_SECONDS
+        for worker in list(self.workers.values()):
+            began, mark = worker.call_began, self._timers.mark()
+            if began is None or worker.fork_safe or self._waited_at_fork.get(worker) == began:
+                continue
+            self._waited_at_fork[worker] = began  # A call that hangs is waited for only once.
+            while worker.call_began == began and monotonic() < deadline:
+                sleep(0.001)
+            self._timers.charge(f"fork:{worker.label}", mark)
+
+    def after_fork(self) -> None:
+        if threading.get_ident() == self._thread:
+            self._shared.no_calls_until = monotonic() + FORK_GAP_SECONDS
+
+
+def _holding_up(workers: Collection[Worker]) -> list[Worker]:
+    """Those that are in a call of their own. The others only wait for one of these."""
+    live = [worker for worker in workers if not worker.has_ended()]
+    return [w for w in live if w.call_began is not None and w.subscriber.target is not None]
+
+
+def _names(workers: Collection[Worker]) -> str:
+    return " and ".join(worker.label for worker in workers)
+
+
+_POOLS: weakref.WeakSet[WorkerPool] = weakref.WeakSet()
+
+
+def _on_every_pool(method: Callable[[WorkerPool], None]) -> Callable[[], None]:
+    def call() -> None:
+        for pool in list(_POOLS):
+            method(pool)
+
+    return call
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_on_every_pool(WorkerPool.before_fork),
+        after_in_parent=_on_every_pool(WorkerPool.after_fork),
+        after_in_child=_POOLS.clear,
+    )

@@ -6,7 +6,7 @@ That thread runs no sampler and no dataset, so it draws no random number.
 import contextlib
 import functools
 import queue
-import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -15,47 +15,24 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from engine.data.collating import Collated
-from engine.runtime.batches import map_tensors
+from engine.data.loader_workers import Collated
 from engine.runtime.device import Device
+from trainbus_common import torch_private
+from trainbus_common.threads import JobThread
+from trainbus_common.trees import map_tensors
 
 T = TypeVar("T")
 Staged = Callable[[], Any]
 """What `Device.stage` returns: the training thread calls it to get the batch on the device."""
 
+THREAD_NAME = "trainbus-batches"
+DYING_SECONDS = 0.5
 AHEAD = 2
 """How many batches are made ready, besides the one in use."""
 
 
 def is_accelerator(device: Device) -> bool:
     return device.where.type not in ("cpu", "meta")
-
-
-class _Thread:
-    """Unlike an executor's, it is a daemon: a worker that dies in mid-message blocks it forever."""
-
-    def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
-        self._jobs, self.closed = queue.SimpleQueue(), False
-        self._thread = threading.Thread(target=self._work, name="trainbus-batches", daemon=True)
-        self._thread.start()
-
-    def submit(self, job: Callable[[], T]) -> Future[T]:
-        future: Future[T] = Future()
-        self._jobs.put((future, job))
-        return future
-
-    def _work(self) -> None:
-        for future, job in iter(self._jobs.get, None):
-            try:
-                future.set_result(job())
-            except BaseException as error:
-                future.set_exception(error)
-
-    def close(self) -> None:
-        self.closed = True
-        self._jobs.put(None)
-        self._thread.join(timeout=5)
 
 
 def _stage(device: Device, batch: Any) -> Staged | None:
@@ -73,8 +50,9 @@ class Receiver:
     """
 
     def __init__(self, iterator: Any, device: Device) -> None:
-        self._iterator, self._device, self._thread = iterator, device, _Thread()
-        self._results, iterator._data_queue = iterator._data_queue, self
+        self._device, self._thread = device, JobThread(THREAD_NAME)
+        self.queues = torch_private.WorkerQueues(iterator)
+        self._results = self.queues.swap_results(self)
         self._coming: deque[Future[tuple[Any, Staged | None]]] = deque()
         self._early: dict[int, Any] = {}
         self._due = 0
@@ -83,7 +61,7 @@ class Receiver:
 
     def ask(self) -> None:
         """Have the next results received, if the workers owe any."""
-        while len(self._coming) < min(AHEAD, self._iterator._tasks_outstanding):
+        while len(self._coming) < min(AHEAD, self.queues.results_owed()):
             self._coming.append(self._thread.submit(self._receive))
 
     def get(self, timeout: float) -> Any:
@@ -100,9 +78,14 @@ class Receiver:
         while self._due not in self._early:
             if self._thread.closed:
                 raise queue.Empty
-            with contextlib.suppress(queue.Empty):
+            try:
                 number, result = self._results.get(timeout=0.02)
                 self._early[number] = result
+            except queue.Empty:
+                pass
+            except (OSError, EOFError):
+                time.sleep(DYING_SECONDS)  # torch names the worker, if it is dead by then.
+                raise
         number, self._due = self._due, self._due + 1
         result = self._early.pop(number)
         uploads = type(result) is Collated and is_accelerator(self._device)
@@ -110,14 +93,15 @@ class Receiver:
 
     def close(self) -> None:
         self._thread.close()
-        self._iterator._data_queue = self._results
+        self._thread.join(timeout=5)
+        self.queues.swap_results(self._results)
 
 
 class ListUploader:
     """Uploads a list's next batches. One that has changed by its turn is uploaded again."""
 
     def __init__(self, batches: Sequence[Any], device: Device) -> None:
-        self._batches, self._device, self._thread = batches, device, _Thread()
+        self._batches, self._device, self._thread = batches, device, JobThread(THREAD_NAME)
         self._coming: dict[int, tuple[list[Any], Future[Staged | None]]] = {}
 
     def take(self, place: int) -> Staged | None:
@@ -133,6 +117,7 @@ class ListUploader:
 
     def close(self) -> None:
         self._thread.close()
+        self._thread.join(timeout=5)
 
 
 class _Same:
@@ -162,7 +147,7 @@ def marks_of(batch: Any) -> list[Any] | None:
         return None
     if any(hasattr(each, "to") for each in others):
         return None
-    return [*map(_Same, (batch, *tensors, *others)), *(each._version for each in tensors)]
+    return [*map(_Same, (batch, *tensors, *others)), *map(torch_private.write_count, tensors)]
 
 
 def _counts_writes(tensor: Tensor) -> bool:

@@ -1,24 +1,198 @@
-"""Hands the loop its batches, and knows the place in the data. For the training thread."""
+"""Hands the loop its batches, and knows the place in the data. For the training thread.
+
+Only workers load a batch before the step that needs it, so loading and the step draw from the
+random streams in the same order as in a plain loop. A length only says where to look for the end.
+"""
 
 import contextlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, cast
 
 from engine import schema
-from engine.data import samplers
-from engine.data.bookmark import Streams
-from engine.data.eval_feed import EvalFeed
+from engine.data import loader_workers, samplers
+from engine.data.ahead import is_accelerator
+from engine.data.draws import Draws
 from engine.data.loader_state import LoaderState
-from engine.data.passes import END, Batches
-from engine.data.prefetch import Passes
-from engine.data.sources import StatefulSource
+from engine.data.prefetch import Passes, PrefetchSource, can_prefetch
+from engine.data.sources import (
+    DrawsSource,
+    IterableSource,
+    ListSource,
+    SamplerSource,
+    StatefulSource,
+    has_true_length,
+)
 from engine.errors import warn_inexact
+from engine.protocols import is_stateful
+from engine.ranks.collectives import Collectives
 from engine.runtime import rng
-from engine.runtime.checksums import checksum, fingerprint
-from engine.runtime.collectives import Collectives
+from engine.runtime.batches import size_of
+from engine.runtime.checksums import SAMPLE, checksum, fingerprint
 from engine.runtime.device import Device
+from engine.runtime.rng import Streams
+
+END: Any = object()
+
+
+class Batches:
+    """Passes over some data, with the same number of batches on every rank."""
+
+    def __init__(self, data: Any, device: Device, ranks: Collectives, limit: int | None) -> None:
+        self._source = _source_for(data, device, ranks.rank)
+        self._prefetched: Passes | None = None
+        self._device, self._ranks = device, ranks
+        self._limit = limit
+        """In a dry run, the number of batches after which a pass is cut short."""
+        self.can_fail = type(data) not in (list, tuple) or ranks.is_distributed
+        """False where a fetch runs no code that could raise."""
+        self._true_length = all(ranks.gather(has_true_length(data)))
+        self._measure()
+        self.taken = 0
+        self.size = 1
+        """The number of samples in the last batch."""
+        self.is_padding = False
+        """Whether the last batch was borrowed from another rank, and so counts for nothing."""
+
+    def _prefetch(self, passes: Passes) -> None:
+        if can_prefetch(data := self._source.data):
+            self._source = PrefetchSource(data, self._device, self._ranks.rank, passes)
+            self._prefetched = passes
+
+    @property
+    def prefetches(self) -> bool:
+        return self._prefetched is not None
+
+    def restart(self) -> None:
+        """Let go of the pass in hand and of any workers, so that a saved place can be loaded."""
+        self._source.close()
+        self._source = _source_for(self._source.data, self._device, self._ranks.rank)
+        self.taken, self.is_padding = 0, False
+        if self._prefetched:
+            self._prefetch(self._prefetched)
+
+    def _measure(self) -> None:
+        lengths = self._ranks.gather(_length(self._source.data))
+        known = [] if None in lengths else [length or 0 for length in lengths]
+        self.length = max(known, default=None)
+        """The number of batches that the data claims, on the rank that has most, or None."""
+        self._even = min(known) if known and self._true_length else 0
+        """The number of batches that every rank is sure to have."""
+
+    def _measure_again(self) -> None:
+        # A user's own `__len__` may be slow, or may shuffle, so it is called only once.
+        if self._true_length:
+            self._measure()
+
+    def next(self) -> Any:
+        """The next batch, on the device, or END."""
+        if self.taken == self._limit:
+            return END
+        if loader_workers.dead_workers and self.can_fail:
+            raise loader_workers.dead_workers.pop()
+        batch, self.is_padding = self._fetch(), False
+        if self._ranks.is_distributed and self.taken >= self._even:
+            batch, self.is_padding = self._even_out(batch)
+        if batch is END:
+            return END
+        self.taken += 1
+        staged = self._source.staged
+        batch = staged() if staged and not self.is_padding else self._device.upload(batch)
+        self.size = size_of(batch, None if self.is_padding else self._source.samples)
+        return batch
+
+    def _fetch(self) -> Any:
+        try:
+            return self._source.next()
+        except StopIteration:
+            return END
+
+    def _even_out(self, batch: Any) -> tuple[Any, bool]:
+        """Lend a batch to the ranks that have none left: they must still join each collective."""
+        some, short = self._ranks.any_rank(batch is not END, batch is END)
+        if some and short:
+            lender = self._ranks.gather(batch is not END).index(True)
+            lent = self._ranks.gather(batch if self._ranks.rank == lender else None)[lender]
+            if batch is END:
+                return lent, True
+        return batch, False
+
+    def close(self) -> None:
+        self._source.close()
+
+
+def _source_for(data: Any, device: Device, rank: int) -> IterableSource:
+    if type(data) in (list, tuple) and is_accelerator(device):
+        return ListSource(data, device)
+    if is_stateful(data):
+        return StatefulSource(data)
+    if isinstance(data, Draws):
+        return DrawsSource(data)
+    return SamplerSource(data, device, rank) if samplers.is_indexed(data) else IterableSource(data)
+
+
+def _length(data: Any) -> int | None:
+    try:
+        return len(data)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+class EvalFeed(Batches):
+    """A validation split. Unless it is isolated, each pass goes on from the one before."""
+
+    def __init__(
+        self,
+        data: Any,
+        device: Device,
+        ranks: Collectives,
+        limit: int | None,
+        state: Collection[object],
+        isolate: bool,
+    ) -> None:
+        super().__init__(data, device, ranks, limit)
+        self.loader_state, self._isolate = LoaderState(data, state), isolate
+        self._passes = 0
+        if not isolate:
+            self.loader_state.watch()
+
+    def prefetch(self) -> None:
+        self._prefetch(Passes(are_epochs=False, repeat=self._isolate))
+
+    def prepare(self) -> None:
+        """Have the first batches loaded before the first pass opens."""
+        if isinstance(self._source, PrefetchSource):
+            self._source.prepare(1 if self._isolate else self._passes + 1)
+
+    def open(self) -> None:
+        self._passes = 1 if self._isolate else self._passes + 1
+        self._measure_again()
+        self._source.open(self._passes)
+        self.taken = 0
+
+    def state_dict(self) -> schema.EvalFeedState:
+        state = cast(schema.EvalFeedState, self.loader_state.capture())
+        if not self._isolate:
+            state["passes"], state["values"] = self._passes, self.loader_state.unsaved_values()
+        if self._saves_source():
+            state["source"] = self._source.state_dict()
+        return state
+
+    def _saves_source(self) -> bool:
+        return self.prefetches or (not self._isolate and self._source.kind == schema.SAMPLER_SOURCE)
+
+    def load_state_dict(self, state: schema.EvalFeedState) -> list[str]:
+        """Returns what could not be restored, if that bears on training."""
+        problems = self.loader_state.mend(state)
+        if "source" in state and self._saves_source():
+            self._source.load_state_dict(state["source"])
+        if self._isolate:
+            return []
+        self._passes = state.get("passes", 0)
+        return problems + self.loader_state.check_values(state.get("values", {}))
+
 
 _REMEDY = "If it has state of its own, give it state_dict and load_state_dict methods"
+EPOCHS_REMEMBERED = 1000
 NO_GOING_BACK = (
     "A roll-back reads the data again, and a generator can be read only once. Pass a DataLoader, "
     "a list, or an object whose __iter__ starts afresh."
@@ -53,7 +227,10 @@ class Feed(Batches):
         self._opening: schema.EpochOpening | None = None
         self._look: tuple[int, schema.EpochOpening] | None = None
         """After how many batches the data was last asked for more, and how things stood then."""
-        self._may_be_spent = False
+        self._may_be_spent = self._at_first_batch = False
+        self._remembers = False
+        self._first_batches: dict[int, int] = {}
+        """By epoch, the checksum of its first batch, in a run that can be rolled back."""
         self._generators: list[rng.Generator] | None = None
         self._bookmark: tuple[Any, ...] | None = None
         self._before_opening: tuple[int | None, Any] | None = None
@@ -65,8 +242,18 @@ class Feed(Batches):
         for feed in self._evals.values():
             feed.prefetch()
 
+    def expect_rollbacks(self) -> None:
+        self._remembers = True
+
+    def note_skip(self) -> None:
+        """Batches are being passed over, so the later epochs will be shuffled otherwise."""
+        known = self._first_batches.items()
+        self._first_batches = {epoch: x for epoch, x in known if epoch <= (self._epoch or 0)}
+
     def restart(self) -> None:
-        if isinstance(self._source.data, Iterator):
+        if self._epoch is None and not any(feed.taken for feed in self._evals.values()):
+            return
+        if self._epoch is not None and isinstance(self._source.data, Iterator):
             raise ValueError(NO_GOING_BACK)
         super().restart()
         self._epoch = self._opening = self._look = self._generators = self._bookmark = None
@@ -94,7 +281,7 @@ class Feed(Batches):
         self._measure_again()
         self._source.open(epoch)
         self._prepare_evals()
-        self.taken, self._before_opening = 0, None
+        self.taken, self._before_opening, self._at_first_batch = 0, None, True
 
     def bookmark(self) -> None:
         """Note the place, for `go_back`."""
@@ -136,13 +323,26 @@ class Feed(Batches):
             batch = self._source.next()
         except StopIteration:
             batch = END
-        if self._may_be_spent:
-            # A loader with no length, saved after an epoch, may first finish that epoch.
-            self._may_be_spent = False
-            if batch is END and self._opening:
-                rng.restore(self._opening["streams"], self._device.where)
-                self._source.open(self._opening["epoch"])
-                return self._fetch()
+        return self._first_of_epoch(batch) if self._at_first_batch else batch
+
+    def _first_of_epoch(self, batch: Any) -> Any:
+        # A loader with no length, saved after an epoch, may first finish that epoch.
+        spent, self._may_be_spent = self._may_be_spent and batch is END, False
+        if spent and self._opening:
+            rng.restore(self._opening["streams"], self._device.where)
+            self._source.open(self._opening["epoch"])
+            return self._fetch()
+        self._at_first_batch, epoch = False, self._epoch or 0
+        if self._remembers:
+            now, known = checksum(batch, 4 * SAMPLE), self._first_batches
+            known.pop(epoch - EPOCHS_REMEMBERED, None)
+            before, known[epoch] = known.get(epoch, now), now
+            if before != now:
+                warn_inexact(
+                    f"after the roll-back, epoch {epoch} begins with another batch than before, so "
+                    f"the data was not put back. {_REMEDY}. If it can be read only once, open it "
+                    "in __iter__."
+                )
         return batch
 
     def has_next(self) -> bool:
@@ -195,12 +395,6 @@ class Feed(Batches):
             state["epoch"], state["outline"] = self._epoch, samplers.sampler_hash(source.data)
         return state
 
-    def rewind(self, state: schema.FeedState) -> None:
-        """Put the user's loaders and their generators back as they were before any epoch."""
-        self._load_evals(state)
-        self._source.load_state_dict(state["source"])
-        self.loader_state.load(state)
-
     def _load_evals(self, state: schema.FeedState) -> list[str]:
         saved = state.get("evals", {})
         return [
@@ -210,10 +404,11 @@ class Feed(Batches):
             for problem in feed.load_state_dict(saved[name])
         ]
 
-    def load_state_dict(self, state: schema.FeedState, unchanged: dict[str, bool]) -> None:
-        """Go back to the saved place. The caller restores the global streams afterwards.
+    def load_state_dict(self, state: schema.FeedState, unchanged: dict[str, bool]) -> list[str]:
+        """Go back to the saved place, and return the reasons why that may not be exact.
 
-        `unchanged` says which entries of `describe` are as they were.
+        `unchanged` says which entries of `describe` are as they were. The caller restores the
+        global streams afterwards.
         """
         source = self._source
         if unchanged[schema.LOADER_KIND]:
@@ -232,8 +427,7 @@ class Feed(Batches):
             causes, symptoms = [f"{why}. Pass prefetch={saved} to go on as it did"], []
         if self._opening:
             self._prepare_evals()
-        if all(unchanged.values()) and (problems := causes + symptoms):  # Else it has been said.
-            warn_inexact(". Also, ".join(problems[:3]) + ".")
+        return causes + symptoms
 
     def _stand_between_epochs(self, state: schema.FeedState) -> list[str]:
         data = self._source.data
@@ -261,6 +455,7 @@ class Feed(Batches):
         if then and now and not unchanged[schema.BATCHES]:  # The same share counts as done.
             self.taken = self.taken * now // then
         source.open(self._epoch, skip=self.taken)
+        self._at_first_batch = not self.taken
 
         problems = source.differences(state["source"]) if all(unchanged.values()) else []
         if look := state.get("look"):

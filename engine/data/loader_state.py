@@ -21,9 +21,8 @@ from engine.data.rank_split import RankSampler
 from engine.data.search import Found, attributes, has, search
 from engine.protocols import Stateful, is_stateful
 from engine.runtime import rng
-from engine.runtime.batches import map_tensors
 from engine.runtime.checksums import checksum
-from engine.runtime.trees import first_difference
+from trainbus_common.trees import first_difference, map_tensors
 
 _SAVABLE = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size}
 

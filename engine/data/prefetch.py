@@ -12,15 +12,15 @@ from itertools import islice
 from typing import Any, Self
 
 from engine.data import samplers
-from engine.data.collating import held_by_workers
-from engine.data.lengths import has_true_length
-from engine.data.sampler_source import SamplerSource
+from engine.data.loader_workers import held_by_workers
 from engine.data.samplers import ResumableSampler, Seeded
 from engine.data.search import has, search
+from engine.data.sources import SamplerSource, has_true_length
 from engine.protocols import is_stateful
 from engine.runtime import rng
 from engine.runtime.device import Device
-from engine.runtime.trees import first_difference
+from trainbus_common import torch_private
+from trainbus_common.trees import first_difference
 
 AT_A_TIME = 32
 """How many batches' indices are drawn for one swap of the random streams."""
@@ -102,7 +102,8 @@ class PrefetchSource(SamplerSource):
 
     def prepare(self, number: int) -> None:
         """Start the workers on a pass that will open later."""
-        if self._receiver is None and not self._needs_new_workers():
+        can_keep = torch_private.WorkerQueues.are_known() and not self._needs_new_workers()
+        if self._receiver is None and can_keep:
             self._workers_are_stale()
             self._order.tasks = self._noting(self._guess(number))
             self._start_workers(number)
@@ -126,7 +127,7 @@ class PrefetchSource(SamplerSource):
             self._start_workers(epoch)
         else:
             for _ in range(self._depth - len(guessed)):
-                self._iterator._try_put_index()  # type: ignore[attr-defined]
+                self._receiver.queues.hand_out_a_task()
             self._receiver.ask()
         self.last = order.skipped
 

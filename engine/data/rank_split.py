@@ -11,8 +11,8 @@ from torch.utils.data import DistributedSampler
 from engine.data.draws import Draws
 from engine.data.samplers import copy_loader, is_indexed, order_of, set_epoch
 from engine.protocols import is_stateful
+from engine.ranks.collectives import Collectives, join
 from engine.runtime import rng
-from engine.runtime.collectives import Collectives, join
 
 Data = TypeVar("Data", bound=Iterable[Any])
 

@@ -14,6 +14,7 @@ from engine.data.search import attributes, entries, has
 from engine.protocols import is_stateful
 from engine.runtime import rng
 from engine.runtime.checksums import fingerprint
+from trainbus_common import torch_private
 
 
 def is_plain_loader(data: object) -> bool:
@@ -34,7 +35,8 @@ def copy_loader(loader: Any, order: Any = None, **fields: Any) -> Any:
     clone = copy.copy(loader)
     if order is not None:
         fields["sampler" if loader.batch_sampler is None else "batch_sampler"] = order
-    vars(clone).update(fields, _iterator=None)  # DataLoader refuses plain assignment.
+    fields |= dict.fromkeys(torch_private.kept_iterators(loader))  # It gets its own workers.
+    vars(clone).update(fields)  # DataLoader refuses plain assignment.
     return clone
 
 

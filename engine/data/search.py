@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from engine.runtime import rng
+from trainbus_common import torch_private
 
 FEW = 32
 """Of a longer container, only datasets, transforms and the like are followed."""
@@ -32,8 +32,9 @@ MAX_FOUND = 50_000
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _PLAIN = {bool, int, float, str, bytes}
 _LEAVES = (torch.Tensor, np.ndarray, np.generic, rng.Generator, type, types.ModuleType)
-_IGNORED = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, _BaseDataLoaderIter)
+_IGNORED = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 _SOURCES = (Dataset, DataLoader, Sampler, rng.Generator)
+_OURS = ("engine", "sinks", "trainbus_common")
 _NAMESPACES = ("argparse", "collections", "types")
 _GLOBAL_STREAMS = (vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator)
 
@@ -62,7 +63,7 @@ def search(data: object, state: Collection[object] = ()) -> list[Found]:
             continue
         for step, value in references(parent.value):
             if type(value) not in _PLAIN:
-                if value is None or id(value) in seen or issubclass(type(value), _IGNORED):
+                if value is None or id(value) in seen or _is_ignored(type(value)):
                     continue
                 seen.add(id(value))
                 if id(value) in in_state and isinstance(value, torch.nn.Module):
@@ -119,7 +120,7 @@ def attributes(value: object) -> dict[str, Any]:
         return {}
     found: dict[str, Any] = {}
     for each in classes:
-        for name, member in vars(each).items():
+        for name, member in vars(each).copy().items():  # Another thread may add to a class.
             if isinstance(member, types.MemberDescriptorType):  # A slot.
                 with contextlib.suppress(AttributeError):
                     found[name] = member.__get__(value)
@@ -183,7 +184,7 @@ def _classes_to_read(kind: type) -> list[type] | None:
     package = module.partition(".")[0]
     if package in sys.stdlib_module_names and package not in _NAMESPACES:
         return None
-    if package in ("engine", "sinks") and not module.startswith("engine.data"):
+    if package in _OURS and not module.startswith("engine.data"):
         return None
     return [each for each in reversed(kind.__mro__) if _is_users_type(each)]
 
@@ -195,7 +196,11 @@ def _is_users_type(kind: type) -> bool:
 @functools.cache
 def _is_users(module: str) -> bool:
     package = module.partition(".")[0]
-    if package in sys.stdlib_module_names or package in ("engine", "sinks"):
+    if package in sys.stdlib_module_names or package in _OURS:
         return False
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     return module == "__main__" or not file.startswith(_LIBRARIES)
+
+
+def _is_ignored(kind: type) -> bool:
+    return issubclass(kind, _IGNORED) or torch_private.is_loader_iterator(kind)

@@ -1,19 +1,27 @@
 """Ways to go through an epoch, and to get back into the middle of one."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from itertools import islice
+from types import FunctionType
 from typing import Any
 
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
 from engine import schema
-from engine.data import samplers
-from engine.data.ahead import ListUploader, Staged, marks_of
-from engine.data.collating import Collated, Collator
-from engine.data.lengths import batch_sizes
-from engine.data.loader_state import read_back
-from engine.data.rank_split import RankIterable
-from engine.runtime import platform, rng
+from engine.data import loader_workers, samplers, unsaved
+from engine.data.ahead import ListUploader, Receiver, Staged, is_accelerator, marks_of
+from engine.data.draws import Draws
+from engine.data.loader_state import LoaderState, read_back
+from engine.data.loader_workers import Collated, Collator, held_by_workers
+from engine.data.rank_split import RankDraws, RankIterable, RankSampler
+from engine.data.samplers import ResumableSampler, is_indexed, order_of
+from engine.data.search import search
+from engine.runtime import rng
 from engine.runtime.device import Device
+from trainbus_common import torch_private
 
 
 class IterableSource:
@@ -75,7 +83,7 @@ class IterableSource:
     def _start(self) -> None:
         self._started = True
         if hasattr(self._running, "worker_init_fn") and hasattr(self._running, "num_workers"):
-            with platform.shielded(self._running), platform.bearing_a_closed_output():
+            with loader_workers.shielded(self._running), loader_workers.bearing_a_closed_output():
                 self._iterator = iter(self._running)
         else:
             self._iterator = iter(self._running)
@@ -116,10 +124,10 @@ class IterableSource:
     def close(self) -> None:
         """End any workers now. A traceback could keep their iterator alive for long."""
         own = self._running is not self.data or not getattr(self.data, "persistent_workers", False)
-        kept = self._running._iterator if samplers.is_plain_loader(self._running) else None
-        iterator = self._iterator if kept is None else kept
-        if own and (shut_down := getattr(iterator, "_shutdown_workers", None)):
-            shut_down()
+        plain = samplers.is_plain_loader(self._running)
+        kept = torch_private.kept_iterators(self._running).values() if plain else ()
+        for iterator in (*kept, self._iterator) if own else ():
+            torch_private.end_workers(iterator)
         self._iterator = iter(())
 
 
@@ -219,3 +227,166 @@ class StatefulSource(IterableSource):
 
     def differences(self, state: Any) -> list[str]:
         return read_back("data", self.data, state["loader"])
+
+
+class SamplerSource(IterableSource):
+    """An ordinary `DataLoader`. To resume, its sampler is replayed, and no sample is loaded."""
+
+    kind = schema.SAMPLER_SOURCE
+
+    def __init__(
+        self, data: Any, device: Device, rank: int, order: ResumableSampler | None = None
+    ) -> None:
+        if order is None:
+            order = ResumableSampler(samplers.order_of(data), data.num_workers > 0)
+        self._order = order
+        super().__init__(data)
+        self._device, self._rank = device, rank
+        self._receiver: Receiver | None = None
+        self._seed: int | None = None
+        self._sampler_first = not data.num_workers
+        self._changed_in_workers: str | None = None
+        self._given_to_workers: dict[str, object] | None = None
+
+    def _private_copy(self) -> Any:
+        loader = samplers.copy_loader(self.data, self._order, generator=torch.Generator())
+        if loader.num_workers:
+            collator = Collator(self.data)
+            loader.collate_fn, loader.worker_init_fn = collator, collator.start
+        return loader
+
+    def open(self, epoch: int, skip: int = 0) -> None:
+        # As iter(loader) does: call iter(sampler), which may shuffle at once, and then draw a seed.
+        order = self._order
+        self._stop_receiving()
+        order.begin(skip)
+        if self._sampler_first:
+            order.start()
+        if epoch == 1 or self._seed is None or not self.data.persistent_workers:
+            self._seed = self._draw_seed()
+        if self.data.num_workers:
+            order.seed = rng.mix(self._seed, epoch, self._rank)
+            self._running.generator.manual_seed(order.seed)
+        if self.data.persistent_workers and self._workers_are_stale():
+            self.close()
+            self._running = samplers.copy_loader(self._running)
+        self._start()
+        in_order = getattr(self.data, "in_order", True)
+        if self.data.num_workers and in_order and is_accelerator(self._device):
+            self._receive_ahead()
+        if skip:
+            order.advance()
+        self.last = order.skipped
+
+    def _draw_seed(self) -> int:
+        draw = torch.empty((), dtype=torch.int64, device="cpu")
+        return int(draw.random_(generator=self.data.generator))
+
+    def _receive_ahead(self) -> None:
+        if torch_private.WorkerQueues.are_known():
+            self._receiver = Receiver(self._iterator, self._device)
+            self._receiver.ask()
+
+    def _stop_receiving(self) -> None:
+        if self._receiver:
+            self._receiver.close()
+        self._receiver = self.staged = None
+
+    def _workers_are_stale(self) -> bool:
+        """Whether `set_epoch` or a handler has changed the dataset since this was last asked."""
+        held = held_by_workers(self.data.dataset, self.data.collate_fn)
+        found = search(held)
+        now: dict[str, object] = {
+            each.path: each.value if type(each.value) is FunctionType else type(each.value)
+            for each in found
+        }
+        now |= unsaved.checksums(found) | LoaderState(held).checksums()
+        before, self._given_to_workers = self._given_to_workers, now
+        return before not in (None, now)
+
+    def next(self) -> Any:
+        batch = next(self._iterator)
+        if self._receiver:
+            self.staged = self._receiver.staged
+            self._receiver.ask()
+        indices = self.last = self._order.issued.popleft()
+        if type(batch) is Collated:
+            self._changed_in_workers = self._changed_in_workers or batch.changed
+            batch, self.samples, _ = batch
+            if self.samples is not None:  # With in_order=False, `indices` are another batch's.
+                return batch
+        self.samples = len(indices) if type(indices) is list else self._count(indices)
+        return batch
+
+    def _count(self, indices: object) -> int | None:
+        """Without a batch sampler, an index may be one sample's, or stand for a whole batch."""
+        if isinstance(indices, torch.Tensor | np.ndarray):
+            return len(indices) if indices.ndim else None
+        batched = self.data.batch_sampler is not None and isinstance(indices, Sized)
+        return len(indices) if batched else None  # type: ignore[arg-type]
+
+    def has_next(self) -> bool:
+        return self._order.has_next()
+
+    def inexact_reason(self, mid_epoch: bool) -> str | None:
+        if not self.data.num_workers:
+            return None
+        if self._changed_in_workers and (mid_epoch or self.data.persistent_workers):
+            return (
+                f"{self._changed_in_workers} changes in the loader's workers, whose copies cannot "
+                "be saved. Set num_workers=0. If the dataset has a generator of its own, it can "
+                "draw from torch, random or numpy.random instead"
+            )
+        if not getattr(self.data, "in_order", True):
+            return "the loader has in_order=False, so its batches come in no fixed order"
+        return None
+
+    def close(self) -> None:
+        self._stop_receiving()
+        super().close()
+
+    def state_dict(self) -> Any:
+        return {
+            "seed": self._seed,
+            "share": getattr(self._order.inner, "seed", None),
+            "sampler_first": self._sampler_first,
+            "changed": self._changed_in_workers,
+        }
+
+    def load_state_dict(self, state: Any) -> None:
+        self._seed, self._sampler_first = state["seed"], state.get("sampler_first", False)
+        if isinstance(self._order.inner, RankSampler) and state["share"] is not None:
+            self._order.inner.seed = state["share"]
+        # Where the checkpoint does not say, a generator in the dataset is taken to be in use.
+        holds_generator = self.data.num_workers and rng.generators_in(self.data.dataset)
+        self._changed_in_workers = state.get("changed", "data.dataset" if holds_generator else None)
+
+
+def has_true_length(data: Any) -> bool:
+    """Whether `len` is sure to be right: no code of the user's decides how many batches come."""
+    if is_indexed(data):
+        return type(data).__len__ is DataLoader.__len__ and has_true_length(order_of(data))
+    if isinstance(data, RankSampler):
+        return has_true_length(data.inner)
+    if type(data) in (list, tuple, range, torch.Tensor, np.ndarray, Draws, RankDraws):
+        return True
+    if not type(data).__module__.startswith("torch.utils.data.") or isinstance(data, DataLoader):
+        return False
+    if isinstance(data, BatchSampler):
+        return has_true_length(data.sampler)
+    return isinstance(data, torch.utils.data.Sampler)
+
+
+def batch_sizes(data: Any, skip: int = 0) -> Iterator[int] | None:
+    """The samples in each batch of a `DataLoader` with its own `__iter__`, if that is known."""
+    if isinstance(data, RankIterable):
+        whole = batch_sizes(data.dataset)
+        return whole and islice(whole, data.rank + skip * data.world, None, data.world)
+    if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
+        return None
+    size, sampler = data.batch_size, data.sampler
+    is_torchs = type(sampler).__module__.startswith(("torch.", "torchdata."))
+    if not (size and is_torchs and isinstance(sampler, Sized)):
+        return None
+    total = len(sampler)
+    return (min(size, total - start) for start in range(skip * size, total, size))

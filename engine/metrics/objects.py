@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from engine.runtime.batches import map_tensors
-from engine.runtime.collectives import Collectives
+from engine.ranks.collectives import Collectives
+from trainbus_common.trees import map_tensors
 
 
 def compute(metric: Any, ranks: Collectives) -> Any:

@@ -7,18 +7,23 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from engine.errors import require_count, require_positive
 from engine.metrics.values import Mean, named
-from engine.optim import gradients
-from engine.optim.average import WeightAverage
-from engine.optim.averaging import Averaging
+from engine.optim import update
+from engine.optim.ema import WeightAverage
 from engine.optim.update import Update
-from engine.optim.window import Count, Window, is_zero
-from engine.runtime import parallel
+from engine.protocols import Stepper
+from engine.ranks import parallel
+from engine.ranks.reduction import Reduction
 from engine.runtime.batches import size_of
+from engine.runtime.device import Device, open_device
+from trainbus_common import torch_private
+from trainbus_common.checks import require_count, require_positive
+
+Count = Tensor | float
 
 _LABELS = "A Hugging Face model computes its loss only if it is given `labels`."
 _AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -29,9 +34,11 @@ class StepContext:
     """What the loop knows about the batch in hand. A `Backprop` reads it even from inside a
     custom step, which is why it travels in a context variable."""
 
-    backprops: Sequence["Backprop"] = ()
+    steppers: Sequence[Stepper] = ()
     saved: Collection[object] | None = None
     """The optimizers that the checkpoints hold, if there are checkpoints."""
+    clips_by_group: bool = False
+    """True in a run that was begun by a release which summed the norms group by group."""
     batch: Any = None
     size: int = 1
     """The number of samples in `batch`."""
@@ -39,7 +46,7 @@ class StepContext:
     """Whether the update is due with this batch, however few came before."""
     is_padding: bool = False
     """Whether the batch is borrowed from another rank, and so counts for nothing."""
-    reports: list[tuple["Backprop", dict[str, Mean]]] = field(default_factory=list)
+    reports: list[tuple[Stepper, dict[str, Mean]]] = field(default_factory=list)
     """What the updates have to report. It joins the step's metrics, whatever the step returns."""
 
 
@@ -106,8 +113,8 @@ class Backprop:
         self._parallel = parallel.parallel_modules(model)
         self._plain = accumulate == 1 and not self._parallel and self._autocast is None
         self._context: StepContext | None = None
-        self._averaging = Averaging(self._parallel, optimizers) if self._parallel else None
-        group = self._averaging.group if self._averaging else None
+        self._reduction = Reduction(self._parallel, optimizers) if self._parallel else None
+        group = self._reduction.group if self._reduction else None
         self._window = Window(accumulate, bool(self._parallel), group)
         average = None if ema is None else WeightAverage(model, ema)
         options = clip_norm, clip_value, skip_nonfinite, average, bool(self._parallel)
@@ -135,6 +142,9 @@ class Backprop:
             parts["scaler"] = self._scaler
         return parts
 
+    def user_function(self) -> Callable[[Any], Any]:
+        return self._loss
+
     def __call__(self, batch: Any) -> Any:
         """Returns what `loss` returned. Under fp16, an update also reports `skipped`, 0 or 1."""
         context = STEP_CONTEXT.get()
@@ -142,7 +152,7 @@ class Backprop:
             self._check_registered(context)
         if not self._window.taken:
             for optimizer in self.optimizers:
-                gradients.clear(optimizer)
+                update.clear(optimizer)
             if self._apply.skip_nonfinite:
                 self._apply.note_statistics()
         size = context.size if context is not None and batch is context.batch else size_of(batch)
@@ -162,7 +172,8 @@ class Backprop:
 
     def _check_registered(self, context: StepContext | None) -> None:
         """On the first call in a run, make sure that the engine knows enough of this step."""
-        if context is not None and self not in context.backprops:
+        known = context is not None and self in context.steppers
+        if context is not None and not known:
             saved = context.saved
             unsaved = saved is not None and any(each not in saved for each in self.optimizers)
             if (
@@ -176,17 +187,18 @@ class Backprop:
                     "to count its updates and save it: Engine(step, state={'main': backprop})."
                 )
         self._context, self._window.taken = context, 0
+        self._apply.in_model_order = not (context and known and context.clips_by_group)
         self._apply.places.clear()
-        if self._averaging:
-            self._averaging.forget()
+        if self._reduction:
+            self._reduction.forget()
 
     def _micro_batch(self, batch: Any, size: int, context: StepContext | None) -> Any:
         if context is None:
             self.parts_to_save()
             context = StepContext()
         last = context.is_last or self._window.taken + 1 == self.accumulate
-        if self._averaging:
-            self._averaging.before_forward(first=not self._window.taken)
+        if self._reduction:
+            self._reduction.before_forward(first=not self._window.taken)
         with parallel.no_sync(() if last else self._parallel):
             if self._autocast is None:
                 output = self._loss(batch)
@@ -194,8 +206,8 @@ class Backprop:
                 with torch.autocast(self._device.type, self._autocast):
                     output = self._loss(batch)
             self._backward(output, size, context, last)
-        if last and self._averaging:
-            self._averaging.finish(after_no_sync=False)
+        if last and self._reduction:
+            self._reduction.finish(after_no_sync=False)
         if last and (extra := self._update()):
             return {**named(output), **extra}
         return output
@@ -214,22 +226,25 @@ class Backprop:
         if self._scaler:
             loss = self._scaler.scale(loss)
         # In a GAN, this backward pass must not add to what the other half is accumulating.
-        others = any(other._window.taken and other is not self for other in context.backprops)
-        graphed = not last and device.type != "cpu" and gradients.may_be_in_graphs()
+        others = any(
+            isinstance(other, Backprop) and other._window.taken and other is not self
+            for other in context.steppers
+        )
+        graphed = not last and device.type != "cpu" and torch_private.may_use_cuda_graphs()
         fresh = [each for each in self._parameters() if each.grad is None] if graphed else ()
         with self._guard(loss, count):
             loss.backward(inputs=self._parameters() if others else None)
-        gradients.outlive_graphs(fresh)
+        update.outlive_graphs(fresh)
 
     def _guard(self, loss: Tensor, count: Count) -> contextlib.AbstractContextManager[None]:
         """Keeps an empty batch out of the gradient, where its backward pass cannot be skipped."""
         empty = is_zero(count)
         if empty:  # Every rank must join the reduction. FSDP2's leaves are found only by the graph.
-            leaves = {*gradients.leaves_of(loss), *self._parameters()}
-            return gradients.zeroed_unless(False, leaves)
+            leaves = {*update.leaves_of(loss), *self._parameters()}
+            return update.zeroed_unless(False, leaves)
         if empty is None and self._window.weighs:
             counts = torch.as_tensor(count).reshape(()) != 0
-            return gradients.zeroed_unless(counts, self._parameters())
+            return update.zeroed_unless(counts, self._parameters())
         return contextlib.nullcontext()
 
     def finish_window(self) -> dict[str, Any]:
@@ -237,8 +252,8 @@ class Backprop:
         if not self._window.taken:
             return {}
         self._window.close(self._device)
-        if self._averaging:
-            self._averaging.finish(after_no_sync=True)
+        if self._reduction:
+            self._reduction.finish(after_no_sync=True)
         return self._update()
 
     def _update(self) -> dict[str, Any]:
@@ -248,7 +263,7 @@ class Backprop:
         if window.is_empty():
             return {}
         if (correction := window.correction()) is not None:
-            gradients.rescale(self._parameters(), correction)
+            update.rescale(self._parameters(), correction)
         report = self._apply(self._scaler)
         returned = (
             {"skipped": report.pop("skipped")} if self._scaler and "skipped" in report else {}
@@ -311,3 +326,86 @@ def _check_parts(model: object, optimizers: Sequence[Any], loss: object) -> None
             "The optimizer holds none of the model's parameters. Build it from "
             "model.parameters(), after any call to distribute()."
         )
+
+
+def is_zero(count: Count) -> bool | None:
+    """None if only the device knows."""
+    return None if isinstance(count, Tensor) and not count.is_cpu else bool(count == 0)
+
+
+class Window:
+    """For the training thread. With `averaged`, all ranks of `group` must make the same calls."""
+
+    def __init__(self, length: int, averaged: bool, group: dist.ProcessGroup | None = None) -> None:
+        self._length, self._averaged, self._group = length, averaged, group
+        self.weighs = length > 1 or averaged
+        """Whether an update joins several batches."""
+        self.taken = 0
+        self._unit: Count = 1.0
+        self._counted: Count = 0.0
+        self._surely_counts = False
+        self._arriving: Callable[[], list[float]] | None = None
+        self._device: Device | None = None
+
+    def add(self, count: Count, where: torch.device) -> Count:
+        """Returns this micro-batch's weight, supposing that all are the size of the first.
+
+        Later counts are not known yet, so `correction` mends the guess. With equal batches it is
+        right, and the gradient is bit for bit that of `loss / accumulate`.
+        """
+        if isinstance(count, Tensor):
+            count = count.detach().reshape(()).float()
+        if not self.taken:
+            first = parallel.average(count, where, self._group) if self._averaged else count
+            self._unit = _or_one(first) * self._length
+            self._counted, self._surely_counts = first if self._length == 1 else count, False
+            self._arriving = None
+        else:
+            self._receive()
+            if not (self._averaged or self._surely_counts):
+                # The batches so far may have been empty. A unit of 1 would then overflow fp16.
+                unit = _or_one(count) * self._length
+                self._unit = unit * (self._counted == 0) + self._unit * (self._counted != 0)
+            self._counted = self._counted + count
+        self._surely_counts = self._surely_counts or is_zero(count) is False
+        if not self._averaged and isinstance(count, Tensor):
+            self._send_for(count)
+        self.taken += 1
+        return count / self._unit
+
+    def close(self, where: torch.device) -> None:
+        """No more batches come. Call it before the last backward pass, if there is one."""
+        if self._averaged:
+            if self._length > 1:
+                self._counted = parallel.average(self._counted, where, self._group)
+            self._send_for(self._counted)
+
+    def is_empty(self) -> bool:
+        """Whether no batch of the closed window counted for anything, on any rank."""
+        self._receive()
+        return not self._surely_counts and is_zero(self._counted) is not False
+
+    def _send_for(self, count: Count) -> None:
+        """Start the download of a count that is on the device, ahead of its backward pass.
+
+        `_receive` then waits only for the forward pass, while the device has more to work on.
+        """
+        if not self._surely_counts and isinstance(count, Tensor) and not count.is_cpu:
+            if self._device is None or self._device.where != count.device:
+                self._device = open_device(count.device)
+            self._arriving = self._device.download([count])
+
+    def _receive(self) -> None:
+        if self._arriving:
+            self._surely_counts, self._arriving = self._arriving() != [0], None
+
+    def correction(self) -> Count | None:
+        """The factor that the closed window's gradients still need, if any."""
+        if self._length == 1:
+            return None
+        factor = self._unit / _or_one(self._counted)
+        return factor if isinstance(factor, Tensor) or factor != 1 else None
+
+
+def _or_one(count: Count) -> Count:
+    return count + (count == 0)

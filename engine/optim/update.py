@@ -1,17 +1,23 @@
-"""What follows the backward pass: one clip, each optimizer's step, and the weight average."""
+"""What follows the backward pass: one clip, each optimizer's step, and the weight average.
 
-from collections.abc import Sequence
+Gradients may be sparse or sharded.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 
 from engine.metrics.values import Mean
-from engine.optim import gradients
-from engine.optim.average import WeightAverage
+from engine.optim.ema import WeightAverage
+from engine.ranks.replicas import graph_of
+from trainbus_common import torch_private
+from trainbus_common.tensors import is_shard
 
 
 @dataclass
@@ -25,7 +31,6 @@ class Update:
     sharded: bool
     """Whether some of the parameters may be DTensors."""
     in_model_order: bool = True
-    """False in a run that was begun by a release which summed the norms group by group."""
     places: dict[int, int] = field(default_factory=dict)
     _statistics: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
@@ -40,7 +45,9 @@ class Update:
 
     def note_statistics(self) -> None:
         """Before a window. A batch that is to be skipped must not leave NaN in a norm layer."""
-        layers = [m for m in self.model.modules() if isinstance(m, _NormBase) and m.training]
+        layers: list[Any] = [
+            m for m in self.model.modules() if isinstance(m, torch_private.NormLayer) and m.training
+        ]
         found = [each for m in layers for each in (m.running_mean, m.running_var)]
         made = [each for each in found if each is not None and not nn.parameter.is_lazy(each)]
         self._statistics = [(each, each.clone()) for each in made]
@@ -56,9 +63,9 @@ class Update:
             scaler.unscale_(optimizer)  # type: ignore[union-attr]
         norm = None
         if (checks and not self.clip_norm) or (self.clip_value and (checks or self.clip_norm)):
-            norm = gradients.total_norm(parameters, self.sharded)
+            norm = total_norm(parameters, self.sharded)
         if clips:
-            found = gradients.clip(parameters, self.clip_value, self.clip_norm, self.sharded)
+            found = clip(parameters, self.clip_value, self.clip_norm, self.sharded)
             norm = found if norm is None else norm
         if self.average:
             self.average.before_update()
@@ -124,4 +131,116 @@ class Update:
 def _skips_on_the_device(optimizer: Optimizer) -> bool:
     # Fused SGD fills its momentum buffers in its first step, even one that is skipped.
     unready = bool(optimizer.param_groups[0].get("momentum")) and not optimizer.state
-    return getattr(optimizer, "_step_supports_amp_scaling", False) and not unready
+    return torch_private.skips_on_the_device(optimizer) and not unready
+
+
+def clear(optimizer: Optimizer) -> None:
+    """What `zero_grad` does, without its profiler and compiler wrappers: 7% of a small step."""
+    if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
+        optimizer.zero_grad()  # The optimizer has its own, which may do more.
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
+def outlive_graphs(parameters: Iterable[Tensor]) -> None:
+    """Copy the gradients out of any CUDA graph's memory, which its next replay overwrites."""
+    for parameter in parameters:
+        if parameter.grad is not None:
+            parameter.grad = parameter.grad.clone()
+
+
+def rescale(parameters: Iterable[Tensor], factor: Tensor | float) -> None:
+    with torch.no_grad():
+        for parameter in parameters:
+            gradient: Any = parameter.grad
+            if gradient is not None:
+                (gradient.to_local() if is_shard(gradient) else gradient).mul_(factor)
+
+
+def _by_kind(tensors: list[Tensor], sharded: bool) -> list[list[Tensor]]:
+    """DTensors come apart, as torch cannot mix them with others."""
+    shards = list(filter(is_shard, tensors)) if sharded else []
+    plain = [each for each in tensors if not is_shard(each)] if shards else tensors
+    return [kind for kind in (shards, plain) if kind]
+
+
+def _whole(norm: Any) -> Tensor:
+    whole: Tensor = norm.full_tensor() if is_shard(norm) else norm
+    return whole
+
+
+def total_norm(parameters: Sequence[Tensor], sharded: bool) -> Tensor | None:
+    """The norm of all gradients together, the same on every rank. None if there is no gradient.
+
+    A sparse gradient is left as it is: an optimizer rounds differently once it is coalesced.
+    """
+    found = [each.grad for each in parameters if each.grad is not None]
+    dense = [each.coalesce().values() if each.is_sparse else each for each in found]
+    norms = [_whole(nn.utils.get_total_norm(kind)) for kind in _by_kind(dense, sharded)]
+    return functools.reduce(torch.hypot, norms) if norms else None
+
+
+def clip(
+    parameters: Sequence[Tensor], value: float | None, norm: float | None, sharded: bool
+) -> Tensor | None:
+    """Clip by value and then by norm, to the bits of torch's own two functions.
+
+    Returns the norm that was clipped. With `sharded`, some of the parameters may be DTensors.
+    """
+    kinds = _by_kind([_dense_holder(each) for each in parameters if each.grad is not None], sharded)
+    for kind in kinds if value else ():
+        nn.utils.clip_grad_value_(kind, value or 0)
+    if norm and len(kinds) == 1:
+        return _whole(nn.utils.clip_grad_norm_(kinds[0], norm))
+    if norm and (total := total_norm(parameters, sharded)) is not None:
+        rescale([*kinds[0], *kinds[1]], (norm / (total + 1e-6)).clamp(max=1))
+        return total
+    return None
+
+
+def _dense_holder(parameter: Tensor) -> Tensor:
+    """A tensor whose `grad` is dense, and shares its memory with this parameter's."""
+    gradient: Any = parameter.grad
+    if not gradient.is_sparse:
+        return parameter
+    parameter.grad = gradient.coalesce()  # A row that was looked up twice is there twice.
+    values: Tensor = parameter.grad.values()
+    holder = values.detach()
+    holder.grad = values
+    return holder
+
+
+@contextlib.contextmanager
+def zeroed_unless(counts: Tensor | bool, leaves: Iterable[Tensor]) -> Iterator[None]:
+    """Unless `counts` is true, a backward pass made inside adds zeros to the leaves' gradients.
+
+    A weight of 0 on the loss is not enough: the mean of nothing is NaN, and NaN times 0 is NaN.
+    """
+    hook = functools.partial(_masked, ~counts if isinstance(counts, Tensor) else not counts)
+    handles = [leaf.register_hook(hook) for leaf in leaves]
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+def _masked(empty: Tensor | bool, gradient: Tensor | None) -> Tensor | None:
+    if gradient is None:
+        return None
+    if isinstance(empty, Tensor):
+        mask = empty.to(gradient.device, non_blocking=True)
+    else:
+        mask = torch.full((), empty, device=gradient.device)
+    if not gradient.is_sparse:
+        return gradient.masked_fill(mask, 0)
+    gradient = gradient.clone()
+    torch_private.sparse_parts(gradient)[1].masked_fill_(mask, 0)
+    return gradient
+
+
+def leaves_of(loss: Tensor) -> list[Tensor]:
+    """The tensors that a backward pass from `loss` gives a gradient."""
+    return [node.variable for node in graph_of([loss]) if hasattr(node, "variable")]

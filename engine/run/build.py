@@ -1,32 +1,30 @@
-"""Wires the parts of one run together. Each part is given only what it works with."""
+"""Wires the parts of one attempt together. Each is given only what it works with."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
-from engine.bus.dispatch import Dispatcher
-from engine.bus.subscribers import outputs_of
 from engine.cadence import Every
 from engine.data.feed import Feed
-from engine.events import Frozen, RunStart
-from engine.metrics.buffer import MetricBuffer
-from engine.metrics.shared import SharedMetrics
-from engine.optim.backprop import Backprop
-from engine.optim.learning_rates import LearningRates
-from engine.run.checkpointing import Checkpointer
+from engine.events import RunStart
+from engine.metrics.buffer import MetricBuffer, SharedMetrics
+from engine.optim.backprop import StepContext
+from engine.ranks.collectives import Collectives
+from engine.rates.learning_rates import LearningRates
+from engine.rates.settings import Settings
+from engine.run import parts
+from engine.run.attempt import Attempt
 from engine.run.config import EngineConfig, FitConfig
 from engine.run.evaluation import Evaluator
 from engine.run.journal import Journal
-from engine.run.lifecycle import Run
 from engine.run.loop import TrainLoop
-from engine.run.rollback import Rollbacks
+from engine.run.position import Position, ValidationPlan
+from engine.run.run_state import RunState
 from engine.run.updater import Updater
-from engine.run.validation_plan import ValidationPlan
-from engine.runtime.collectives import Collectives
 from engine.runtime.device import open_device
-from engine.runtime.timers import Timers
-from engine.schema import Position
 from engine.state.snapshot import Snapshots
+from engine.state.subscriber_states import stateful_subscribers
+from engine.timers import Timers
+from trainbus_common.trees import ReadOnlyDict
 
 
 @dataclass(frozen=True)
@@ -37,17 +35,20 @@ class Miniature:
     eval_batches: int
 
 
-def build_run(
-    config: EngineConfig, fit: FitConfig, *, writes: bool = True, small: Miniature | None = None
-) -> Run:
-    """With `writes=False`, no `async def` handler runs and nothing is saved."""
+def build_attempt(
+    config: EngineConfig, fit: FitConfig, *, trial: bool = False, small: Miniature | None = None
+) -> Attempt:
+    """In a `trial`, no `async def` handler runs and nothing is saved."""
     state, bus = config.state, config.bus
     position, timers, ranks = Position(), Timers(), Collectives()
     device = open_device(state.device())
-    saves = writes and bool(bus.snapshot.async_handlers)
+    saves = not trial and bool(bus.snapshot.async_handlers)
 
-    dispatcher = Dispatcher(timers, device, config.queue_size, writes and not ranks.rank)
+    dispatcher = bus.new_dispatcher(timers, device, config.queue_size, not (trial or ranks.rank))
+    journal = Journal(bus, dispatcher, ranks)
     rates = LearningRates(state.optimizers)
+    holders = {label: each.target for label, each in stateful_subscribers(bus).items()}
+    settings = Settings(state, rates, holders | state.parts)
     metrics = (
         SharedMetrics(device, ranks, timers, on_arrival=dispatcher.release)
         if ranks.is_distributed
@@ -58,21 +59,23 @@ def build_run(
     feed = Feed(fit.data, device, ranks, limit, state.parts.values(), evaluator.feeds)
     if fit.prefetch:
         feed.prefetch(1 if small else fit.epochs or math.inf)
-    updater = Updater(config.step, state, feed, timers, saves, ranks.world)
-    snapshots = Snapshots(
-        state,
-        bus,
-        dispatcher.pool,
-        device,
-        ranks,
-        timers,
-        overlap=config.overlap_saves,
-        plain_step=isinstance(config.step, Backprop),
-        spare_bytes=config.spare_mb * 1e6,
-    )
-    journal = Journal(bus, dispatcher, ranks, writes)
-    parts = position, feed, metrics, rates, snapshots, journal
-    checkpointer = Checkpointer(state, bus, *parts, ranks, timers, device.where, saves)
+    if journal.stores:
+        feed.expect_rollbacks()
+    context = StepContext(state.steppers, state.optimizers.values() if saves else None)
+    overlap, spare_bytes = config.overlap_saves, config.spare_mb * 1e6
+    snapshots = Snapshots(state, bus, dispatcher, device, ranks, timers, overlap, spare_bytes)
+
+    streams, subscribers = parts.RandomStreams(ranks, device.where), snapshots.subscribers
+    in_order = [
+        parts.Structure(state, journal),
+        parts.Entries(state, context, ranks),
+        parts.Subscribers(bus, subscribers),
+        parts.Rates(rates, settings, state, bus, journal),
+        parts.Data(feed, position, state, bus, subscribers, ranks, timers, device.where),
+        streams,
+        parts.Progress(position, metrics, journal),
+    ]
+    saved_objects = state, bus, position, feed, metrics, snapshots, journal
     cadences = dict.fromkeys(fit.evals, Every(epochs=1)) if small else fit.cadences
     loop = TrainLoop(
         position=position,
@@ -83,43 +86,25 @@ def build_run(
         bus=bus,
         dispatcher=dispatcher,
         feed=feed,
-        updater=updater,
+        updater=Updater(config.step, state, context, feed, timers, saves, ranks.world),
         evaluator=evaluator,
         metrics=metrics,
         rates=rates,
-        checkpointer=checkpointer,
+        settings=settings,
+        run_state=RunState(in_order, streams, *saved_objects, ranks, timers, saves),
         journal=journal,
         ranks=ranks,
         timers=timers,
     )
-    return Run(
-        start=_start_event(config, fit, feed.length, dispatcher.writes, device.where.type),
-        loop=loop,
-        checkpointer=checkpointer,
-        position=position,
-        bus=bus,
-        dispatcher=dispatcher,
-        metrics=metrics,
-        rates=rates,
-        ranks=ranks,
-        timers=timers,
-        feeds=[feed, *evaluator.feeds.values()],
-        snapshots=snapshots,
-        journal=journal,
-        rollbacks=Rollbacks(position, bus, dispatcher, checkpointer, journal, ranks, timers),
-        fit=fit,
-        writes=writes,
+    return Attempt(
+        config, fit, _start_event(config, fit, loop, device.where.type), loop, device, trial
     )
 
 
-def _start_event(
-    config: EngineConfig, fit: FitConfig, length: int | None, writes: bool, device: str
-) -> RunStart:
-    per_epoch = math.ceil(length / config.state.accumulate) if length else None
+def _start_event(config: EngineConfig, fit: FitConfig, loop: TrainLoop, device: str) -> RunStart:
+    per_epoch = math.ceil(loop.feed.length / config.state.accumulate) if loop.feed.length else None
     by_epochs = fit.epochs * per_epoch if fit.epochs and per_epoch else None
-    outputs = {path for known in config.bus.subscribers for path in outputs_of(known.target)}
-    by_label = sorted(config.bus.subscribers, key=lambda known: known.label)
-    offered = [getattr(known.target, "run_config", None) for known in by_label]
+    offers = [each.offers for each in sorted(config.bus.subscribers, key=lambda each: each.label)]
     return RunStart(
         step=0,
         epoch=0,
@@ -127,11 +112,9 @@ def _start_event(
         total_epochs=fit.epochs,
         steps_per_epoch=per_epoch,
         splits=tuple(fit.evals),
-        outputs=tuple(sorted(outputs)),
-        writes=writes,
+        outputs=tuple(sorted({path for each in offers for path in each.outputs or ()})),
+        writes=loop.dispatcher.writes,
         device=device,
-        rollback_reach=max((known.rollback_reach for known in by_label), default=0),
-        config=Frozen(
-            item for each in offered if isinstance(each, Mapping) for item in each.items()
-        ),
+        rollback_reach=max((each.rollback_reach for each in offers), default=0),
+        config=ReadOnlyDict(item for each in offers for item in each.run_config.items()),
     )

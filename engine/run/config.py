@@ -7,9 +7,9 @@ from typing import Any
 from engine.bus.signals import Bus
 from engine.cadence import Every
 from engine.data.feed import require_iterable
-from engine.errors import require_count
 from engine.run.evaluation import Eval, check_evals
 from engine.state.registry import State
+from trainbus_common.checks import require_cadence, require_count
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,7 @@ class FitConfig:
         for name, limit in (("epochs", self.epochs), ("steps", self.steps)):
             if limit is not None:
                 require_count(name, limit)
-        if not isinstance(self.eval_every, Every):
-            raise TypeError(
-                f"eval_every needs a unit, like Every(steps=100); got {self.eval_every!r}"
-            )
+        require_cadence("eval_every", self.eval_every)
         if not isinstance(self.prefetch, bool):
             raise TypeError(
                 f"prefetch must be True or False; got {self.prefetch!r}. "

@@ -1,5 +1,6 @@
 """Warnings for jobs that would run, but not as their authors expect. For the training thread."""
 
+import logging
 import os
 import warnings
 from collections.abc import Collection, Iterator
@@ -7,24 +8,28 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from engine.bus.subscribers import Subscriber
 from engine.data.draws import is_endless
 from engine.data.feed import NO_GOING_BACK
+from engine.data.prefetch import NO_PREFETCH, can_prefetch
 from engine.errors import warn_inexact
 from engine.events import RunStart
 from engine.metrics.values import Mean, named
-from engine.optim.backprop import Backprop
-from engine.optim.gradients import leaves_of
+from engine.optim.update import leaves_of
+from engine.protocols import is_stepper
+from engine.ranks.collectives import Collectives
 from engine.run.config import FitConfig
-from engine.runtime.collectives import Collectives
-from engine.state.copying import local_part
 from engine.state.registry import State
+from trainbus_common.tensors import local_part
 
 NAME_THEM = "Engine(step, state={'model': model, 'optimizer': optimizer})"
 
 
-def warn_of_plan(start: RunStart, fit: FitConfig, state: State, saves: bool, ranks: int) -> None:
+def warn_of_plan(
+    start: RunStart, fit: FitConfig, state: State, saves: bool, ranks: Collectives
+) -> None:
     found, cadences = [], fit.cadences.values()
     if is_endless(fit.data) and fit.epochs:
         found.append(
@@ -48,18 +53,21 @@ def warn_of_plan(start: RunStart, fit: FitConfig, state: State, saves: bool, ran
         )
     if saves and not state.parts:
         found.append(f"Checkpoints will hold no weights. Name them: {NAME_THEM}.")
-    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["WORLD_SIZE"] != str(ranks):
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["WORLD_SIZE"] != str(ranks.world):
         found.append(
             "Each torchrun process is training alone. Use distribute(model) and split(loader)."
         )
     for message in found:
         warnings.warn(message, stacklevel=3)
+    unfit = fit.prefetch and isinstance(fit.data, DataLoader) and not can_prefetch(fit.data)
+    if unfit and not ranks.rank:
+        logging.getLogger("trainbus").warning(NO_PREFETCH)
 
 
 def check_guards(subscribers: Collection[Subscriber], data: object) -> None:
     """Refuse now a roll-back that could not be made later."""
-    guard = next((each.label for each in subscribers if each.rollback_reach), None)
-    if guard and not any(hasattr(each.target, "checkpoint_before") for each in subscribers):
+    guard = next((each.label for each in subscribers if each.offers.rollback_reach), None)
+    if guard and not any(each.offers.traits.store for each in subscribers):
         raise ValueError(f"{guard} goes back to a checkpoint. Attach a RunFolder or Checkpoints.")
     if guard and isinstance(data, Iterator):
         raise ValueError(NO_GOING_BACK)
@@ -98,7 +106,7 @@ def explain_first_failure(error: Exception, step: object, data: object) -> None:
     """Add the likely cause to an error that came before the first step was done."""
     if type(data).__name__.endswith("Dataset"):
         error.add_note("If this dataset gives single samples, put it into a DataLoader.")
-    if isinstance(step._loss if isinstance(step, Backprop) else step, nn.Module):
+    if isinstance(step.user_function() if is_stepper(step) else step, nn.Module):
         error.add_note(
             "A module was called with the whole batch. Pass a function that takes the batch apart, "
             "as in Engine(Backprop(model, optimizer, lambda batch: model(**batch).loss))."

@@ -1,6 +1,7 @@
-"""One pass over the validation splits. For the training thread."""
+"""One pass over some splits, for a validation or for `predict`. For the training thread."""
 
 import contextlib
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,18 +12,19 @@ from torch import Tensor
 
 from engine.cadence import Every
 from engine.data.draws import is_endless
-from engine.data.eval_feed import EvalFeed
-from engine.data.feed import require_iterable
+from engine.data.feed import END, EvalFeed, require_iterable
 from engine.data.loader_state import LoaderState
-from engine.data.passes import END
 from engine.media import Image
 from engine.metrics.objects import compute
 from engine.metrics.values import Reading, mean_of, merge, named, read, tensors_in
-from engine.run.records import Record, Records
+from engine.ranks.collectives import Collectives
 from engine.runtime import rng
-from engine.runtime.collectives import Collectives
-from engine.runtime.device import Device, using
+from engine.runtime.device import Device, Wait, using
 from engine.state.registry import State
+from trainbus_common.checks import require_cadence
+from trainbus_common.trees import map_tensors
+
+Record = dict[str, Any]
 
 MAX_MATRIX_METRICS = 256
 """A matrix of scores is logged as a table. Up to this size, each of its cells is a metric too."""
@@ -73,8 +75,8 @@ class Eval:
         return f"Eval({type(self.data).__name__}, {getattr(self.step, '__name__', 'step')})"
 
     def __post_init__(self) -> None:
-        if not isinstance(self.every, Every | None):
-            raise TypeError(f"every needs a unit, like Every(steps=100); got {self.every!r}")
+        if self.every is not None:
+            require_cadence("every", self.every)
         if not callable(self.step):
             raise TypeError(f"Eval takes (data, step); the step is a {type(self.step).__name__}")
         require_iterable("Eval's data", self.data)
@@ -276,3 +278,111 @@ def _flat(
             yield from _flat(value, media, split, f"{prefix}{key}/")
         else:
             yield f"{prefix}{key}", value
+
+
+MAX_PINNED_BYTES = 2**28
+"""With more than this on its way, the older batches are waited for and leave pinned memory."""
+
+
+class Records:
+    """Copies each batch's records, apart from any batch or buffer that the step may reuse."""
+
+    def __init__(self, split: str, device: Device) -> None:
+        self._split, self._device = split, device
+        self._batches: list[list[Record]] = []
+        self._arriving: deque[tuple[Wait | None, Tensor, list[Tensor]]] = deque()
+        """For each transfer: its wait, its buffer, and the records' tensors that it is to fill."""
+        self._pinned_bytes = 0
+
+    def add(self, records: Iterable[object]) -> None:
+        """The device's tensors of one dtype are joined, and so come down in one transfer."""
+        by_dtype: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+
+        def copy(tensor: Tensor) -> Tensor:
+            plain = type(tensor) is Tensor and tensor.layout is torch.strided
+            if not (self._device.streams(tensor) and plain) or tensor.is_nested:
+                return tensor.to("cpu", copy=True)
+            place = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            by_dtype[tensor.dtype].append((tensor, place))
+            return place
+
+        self._batches.append(
+            [
+                {key: map_tensors(value, copy, _copy_array) for key, value in record.items()}
+                for record in map(self._checked, records)
+            ]
+        )
+        while self._pinned_bytes > MAX_PINNED_BYTES:
+            self._unpack_oldest()
+        for pairs in by_dtype.values():
+            joined = torch.cat([tensor.reshape(-1) for tensor, _ in pairs])
+            buffer, arrive = self._device.copy_to_host(joined)
+            self._arriving.append((arrive, buffer, [place for _, place in pairs]))
+            self._pinned_bytes += buffer.nbytes
+
+    def on_host(self) -> list[list[Record]]:
+        """Each batch's records. A value that is a lone number has become one of Python's."""
+        if self._arriving and (newest := self._arriving[-1][0]):
+            newest()
+        while self._arriving:
+            self._unpack_oldest()
+        for records in self._batches:
+            for record in records:
+                for key, value in record.items():
+                    if isinstance(value, Tensor | np.ndarray | np.generic) and not value.ndim:
+                        record[key] = value if isinstance(value, str) else value.item()
+        return self._batches
+
+    def _unpack_oldest(self) -> None:
+        arrive, buffer, places = self._arriving.popleft()
+        if arrive:
+            arrive()
+        parts = torch.split(buffer, [place.numel() for place in places])
+        for place, part in zip(places, parts, strict=True):
+            place.view(-1).copy_(part)
+        self._pinned_bytes -= buffer.nbytes
+
+    def _checked(self, record: object) -> Mapping[str, Any]:
+        if not isinstance(record, Mapping):
+            raise TypeError(
+                f"The step of evals[{self._split!r}] returned a sequence of "
+                f"{type(record).__name__}. Return a mapping of metrics, or a list with one dict "
+                "for each sample."
+            )
+        return record
+
+
+def _copy_array(value: object) -> object:
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+_LONE = "a lone value"
+"""The key of the record that stands for an output which is no dict."""
+
+
+def as_split(data: Iterable[Any], step: Callable[[Any], Any]) -> Eval:
+    def records(batch: Any) -> list[Mapping[str, Any]]:
+        output = step(batch)
+        if isinstance(output, Mapping):
+            lengths = {key: len(_samples(column)) for key, column in output.items()}
+            if len(set(lengths.values())) > 1:
+                raise ValueError(f"predict's step gave columns of unequal lengths: {lengths}")
+            return [
+                dict(zip(output, row, strict=True)) for row in zip(*output.values(), strict=True)
+            ]
+        return [each if isinstance(each, Mapping) else {_LONE: each} for each in _samples(output)]
+
+    return Eval(data, records)
+
+
+def unwrapped(records: Iterable[Mapping[str, Any]]) -> list[Any]:
+    return [record.get(_LONE, record) for record in records]
+
+
+def _samples(value: Any) -> Any:
+    if isinstance(value, list | tuple) or (isinstance(value, Tensor | np.ndarray) and value.ndim):
+        return value
+    raise TypeError(
+        f"predict's step must return one item for each sample: a list, a tensor, or a dict of "
+        f"those. It gave {value!r:.60}"
+    )

@@ -1,16 +1,20 @@
 """What has been done to a run besides training. For the training thread.
 
-A checkpoint holds the entries that had been carried out when it was saved. A subscriber, the
-keeper, stores all of them as they are made. After a kill or a roll-back, the difference is
-*pending*, and is carried out again at the same steps.
+A checkpoint holds the entries that had been carried out when it was saved, and a `RunStore` holds
+all of them as they are made. After a kill or a roll-back, the difference is *pending*, and is
+carried out again at the same steps. Three rules keep that from doing harm:
+
+- The newest decision wins: a new entry replaces the pending ones of its kind at later steps.
+- A handler's change belongs to its step, so a roll-back over that step replaces it.
+- A handler that gives a pending change again adds no entry.
 """
 
 import asyncio
+import bisect
 import dataclasses
 import functools
 import logging
-import sys
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, wait
 from pathlib import Path
@@ -20,100 +24,151 @@ from typing import Any
 from engine.bus.dispatch import Dispatcher
 from engine.bus.signals import Bus
 from engine.bus.workers import POLL_SECONDS, Deferred, Worker
-from engine.commands import Change
-from engine.events import Changed, Frozen
-from engine.runtime.collectives import Collectives
+from engine.commands import Change, Rollback
+from engine.events import Changed
+from engine.ranks.collectives import Collectives
 from engine.schema import Contents, Edit
+from trainbus_common.trees import ReadOnlyDict
 
 
 class Journal:
     """All ranks must call each method together."""
 
-    def __init__(self, bus: Bus, dispatcher: Dispatcher, ranks: Collectives, writes: bool) -> None:
-        self._bus, self._dispatcher, self._ranks = bus, dispatcher, ranks
-        keepers = [each for each in bus.subscribers if hasattr(each.target, "write_journal")]
-        self._keepers = keepers if writes and not ranks.rank else []
-        self.entries: list[Changed] = []
-        self.pending: list[Changed] = []
-        """In the order of their steps."""
-        self.drops: Counter[int] = Counter()
+    def __init__(self, bus: Bus, dispatcher: Dispatcher, ranks: Collectives) -> None:
+        self._dispatcher, self._ranks = dispatcher, ranks
+        self.stores = {x: store for x in bus.subscribers if (store := x.offers.traits.store)}
+        self.entries: dict[int, Changed] = {}
+        """Those that are in force, by number."""
+        self.pending: deque[Changed] = deque()
+        """In the order in which they are carried out."""
+        self.factor = 1.0
+        """What the rates are multiplied by now."""
+        self.skips: Counter[int] = Counter()
         """For each step, how many steps' batches are skipped just before it."""
-        self.unannounced: list[Changed] = []
+        self._last_number = 0
+        self._may_come_again: Counter[object] = Counter()
+        self._unwritten: list[Changed] = []
+        self._unannounced: list[Changed] = []
         self._writes: dict[Worker, Future[Any]] = {}
 
-    def open(self, saved: Contents, source: Path | None) -> None:
-        """Take up the journal of a run that is resumed from `source`."""
+    def open(self, saved: Contents, source: Path | None, stored: bool) -> None:
+        """Take up the journal of a run that is resumed from `source`.
+
+        Without `stored`, it is only what the checkpoint holds.
+        """
         step, epoch = saved["step"], saved["epoch"]
-        read = [x for each in self._keepers for x in each.target.read_journal(step, source)]
-        read = self._ranks.gather(read)[0]
-        known = [*(x for x in read if isinstance(x, Changed)), *_entries_of(saved)]
-        by_number = {entry.number: entry for entry in known}
-        self.entries = [by_number[number] for number in sorted(by_number)]
+        stores = self.stores.values() if stored and not self._ranks.rank else ()
+        read = self._ranks.gather([x for each in stores for x in each.read_journal(step, source)])[
+            0
+        ]
+        done = {entry.number: entry for entry in _entries_of(saved)}
+        known = {x.number: x for x in read if isinstance(x, Changed)} | done
+        self._unwritten = [known[number] for number in sorted(known)]
+        self._last_number = max(known, default=0)
+        replaced = {number for entry in known.values() for number in entry.replaces} - done.keys()
+        self.entries = {x.number: x for x in self._unwritten if x.number not in replaced}
         for change in (x for x in read if isinstance(x, Change)):
             self.add(step, epoch, change.kind, change.text, change.details)
         self.stand_at(saved)
 
     def stand_at(self, saved: Contents) -> None:
         done = {entry.number for entry in _entries_of(saved)}
-        self.pending = _by_step(entry for entry in self.entries if entry.number not in done)
-        self.drops = Counter()
-        for entry in self.entries:
+        in_order = sorted(self.entries.values(), key=_turn_of)
+        self.pending = deque(entry for entry in in_order if entry.number not in done)
+        self._may_come_again = Counter(_essence(entry.step, entry) for entry in self.pending)
+        rates = [x.details["factor"] for x in in_order if x.kind == "lr" and x.number in done]
+        self.factor, self.skips = float(rates[-1]) if rates else 1.0, Counter()
+        for entry in self.entries.values():
             if entry.kind == "rollback":
-                self.drops = _with_drop(self.drops, entry.details["first"], entry.details["last"])
+                self.skips = _with_skip(self.skips, entry.details["first"], entry.details["last"])
+
+    def pending_of(self, *kinds: str) -> list[Changed]:
+        return [entry for entry in self.pending if entry.kind in kinds]
 
     def first_bad_step(self) -> int | None:
         """The first step that a pending roll-back passes over."""
-        firsts = (entry.details["first"] for entry in self.pending if entry.kind == "rollback")
-        return min(firsts, default=None)
+        return min((x.details["first"] for x in self.pending_of("rollback")), default=None)
 
     def planned_edits(self) -> list[Edit]:
-        return [edit for entry in self._planned() for edit in entry.details["edits"]]
+        return [edit for entry in self.pending_of("settings") for edit in entry.details["edits"]]
 
     def planned_state(self) -> list[str]:
-        return [name for entry in self._planned() for name in entry.details["new"]]
+        return [name for entry in self.pending_of("settings") for name in entry.details["new"]]
 
-    def _planned(self) -> list[Changed]:
-        return [entry for entry in self.pending if entry.kind == "settings"]
+    def add_change(self, step: int, epoch: int, change: Change) -> None:
+        """A handler's change of the rates leaves standing what a person has decided."""
+        if not change.outside and self._may_come_again[essence := _essence(step, change)]:
+            self._may_come_again[essence] -= 1
+            return
+        later = (x for x in self.pending if x.kind == "lr" and x.step > step)
+        beaten = [x for x in later if change.outside or x.by_handler] if change.kind == "lr" else []
+        text = change.text + _in_place_of(beaten)
+        self.add(step, epoch, change.kind, text, change.details, beaten, not change.outside)
 
-    def add(self, step: int, epoch: int, kind: str, text: str, details: Mapping[str, Any]) -> None:
-        number = self.entries[-1].number + 1 if self.entries else 1
+    def add_edits(
+        self, step: int, epoch: int, words: str, edits: list[Edit], new: list[str]
+    ) -> None:
+        """They are all that the script has changed since the checkpoint."""
+        beaten = self.pending_of("settings")
+        text = (words or "the saved settings hold") + _in_place_of(beaten)
+        self.add(step, epoch, "settings", text, {"edits": edits, "new": new}, beaten)
+
+    def add_rollback(self, step: int, epoch: int, rollback: Rollback, to: int) -> None:
+        first, last = int(rollback.first), int(rollback.last)
+        steps = f"step {first:,}" if first == last else f"steps {first:,} to {last:,}"
+        text = f"rolled back to step {to:,}, to skip the batches of {steps}"
+        text += f": {rollback.reason}" if rollback.reason else ""
+        undone = [x for x in self.entries.values() if x.by_handler and x.step >= first]
+        self.add(step, epoch, "rollback", text, {"first": first, "last": last, "to": to}, undone)
+
+    def add(
+        self,
+        step: int,
+        epoch: int,
+        kind: str,
+        text: str,
+        details: Mapping[str, Any],
+        replaces: Iterable[Changed] = (),
+        by_handler: bool = False,
+    ) -> None:
+        self._last_number += 1
+        gone = {entry.number: entry for entry in replaces}
+        for entry in gone.values():
+            del self.entries[entry.number]
+            self._may_come_again.pop(_essence(entry.step, entry), None)
+        if gone:
+            self.pending = deque(entry for entry in self.pending if entry.number not in gone)
+        fields = step, epoch, kind, text, ReadOnlyDict(details), self._last_number
         now = self._ranks.gather(time())[0]
-        entry = Changed(step, epoch, kind, text, Frozen(details), number, time=now)
-        self.entries.append(entry)
-        self.unannounced.append(entry)
-        self.pending = _by_step([*self.pending, entry])
-
-    def withdraw(self, *kinds: str) -> list[Changed]:
-        """Take back the latest entries, if they are of these kinds and nobody has heard of them."""
-        gone = [entry for entry in self.unannounced if entry.kind in kinds]
-        for entries in (self.entries, self.pending, self.unannounced):
-            entries[:] = [entry for entry in entries if entry not in gone]
-        return gone
+        entry = Changed(*fields, time=now, by_handler=by_handler, replaces=tuple(gone))
+        self.entries[entry.number] = entry
+        bisect.insort(self.pending, entry, key=_turn_of)
+        self._unwritten.append(entry)
+        self._unannounced.append(entry)
 
     def refuse(self, step: int, epoch: int, why: str, details: Mapping[str, Any]) -> None:
-        self.unannounced.append(Changed(step, epoch, "refused", why, Frozen(details)))
+        self._unannounced.append(Changed(step, epoch, "refused", why, ReadOnlyDict(details)))
 
     def take_due(self, step: int) -> list[Changed]:
-        """The pending entries up to this step. A roll-back is done once it is in `drops`."""
-        due = [x for x in self.pending if x.step <= step or x.kind == "rollback"]
-        if due:
-            self.pending = [entry for entry in self.pending if entry not in due]
+        """The pending entries up to this step."""
+        due = []
+        while self.pending and _turn_of(self.pending[0])[0] <= step:
+            due.append(entry := self.pending.popleft())
+            if entry.kind == "lr":
+                self.factor = float(entry.details["factor"])
         return due
 
-    def factor(self) -> float:
-        """What the rates are multiplied by now."""
-        done = _by_step(x for x in self.entries if x.kind == "lr" and x not in self.pending)
-        return float(done[-1].details["factor"]) if done else 1.0
-
     def state_dict(self) -> list[dict[str, Any]]:
-        done = (entry for entry in self.entries if entry not in self.pending)
+        pending = {entry.number for entry in self.pending}
+        done = (entry for number, entry in self.entries.items() if number not in pending)
         return [{**vars(entry), "details": dict(entry.details)} for entry in done]
 
     def write(self) -> None:
-        """Have the keepers store the entries, in the background."""
-        for keeper in self._keepers if self.entries and self._dispatcher.writes else ():
-            worker = self._dispatcher.pool.worker(keeper)
-            job = functools.partial(keeper.target.write_journal, tuple(self.entries))
+        """Have the stores take the new entries, in the background."""
+        entries, self._unwritten = tuple(self._unwritten), []
+        for subscriber, store in self.stores.items() if entries and self._dispatcher.writes else ():
+            worker = self._dispatcher.pool.worker(subscriber)
+            job = functools.partial(store.add_to_journal, entries)
             self._writes[worker] = worker.call_after_pending(job)
             worker.wake()
 
@@ -121,12 +176,13 @@ class Journal:
         for worker, write in self._writes.items():
             self._dispatcher.pool.wait(write.done, f"queue:{worker.label}", [worker])
 
-    def announce(self) -> None:
-        """Send `Changed` for the new entries.
+    def write_and_announce(self) -> None:
+        """Store the new entries, and send `Changed` for them.
 
         A writer that takes it waits until the entry is on disk. So no log can hold a step that
         felt a change which a kill would lose.
         """
+        self.write()
         writes = list(self._writes.values())
 
         async def once_written(entry: Changed) -> Changed:
@@ -137,12 +193,11 @@ class Journal:
                 return dataclasses.replace(entry, kind="refused", text=text)
             return entry
 
-        for entry in self.unannounced:
-            if not self._keepers and self._dispatcher.writes:  # A keeper would print it.
+        for entry in self._unannounced:
+            if not self.stores and self._dispatcher.writes:  # A store would print it.
                 logging.getLogger("trainbus").warning("Step %d: %s.", entry.step, entry.text)
-            event = functools.partial(once_written, entry)
-            self._bus.changed.send(Deferred(event, place=sys.maxsize, step=None))
-        self.unannounced = []
+            self._dispatcher.send_change(Deferred(functools.partial(once_written, entry)))
+        self._unannounced = []
         self._dispatcher.release()
 
 
@@ -150,14 +205,27 @@ def _entries_of(saved: Contents) -> list[Changed]:
     return [Changed(**fields) for fields in saved["loop"].get("journal", ())]
 
 
-def _by_step(entries: Iterable[Changed]) -> list[Changed]:
-    return sorted(entries, key=lambda entry: (entry.step, entry.number))
+def _turn_of(entry: Changed) -> tuple[int, int]:
+    """A roll-back is due at once, since it is done when it is in `skips`."""
+    return -1 if entry.kind == "rollback" else entry.step, entry.number
 
 
-def _with_drop(drops: Counter[int], first: int, last: int) -> Counter[int]:
+def _essence(step: int, change: Change | Changed) -> object:
+    """What is the same when a handler gives a change again. Its text may hold a clock reading."""
+    return step, change.kind, tuple(sorted((str(k), str(v)) for k, v in change.details.items()))
+
+
+def _in_place_of(entries: list[Changed]) -> str:
+    steps = ", ".join(f"{entry.step:,}" for entry in entries[:3]) + " and later" * (
+        len(entries) > 3
+    )
+    return f", in place of the change at step {steps}" if entries else ""
+
+
+def _with_skip(skips: Counter[int], first: int, last: int) -> Counter[int]:
     """Also pass over steps `first` to `last`. The batches of later steps then come earlier."""
     count = last - first + 1
     new = Counter({first: count})
-    for step, dropped in drops.items():
-        new[step if step < first else max(first, step - count)] += dropped
+    for step, skipped in skips.items():
+        new[step if step < first else max(first, step - count)] += skipped
     return new

@@ -50,10 +50,7 @@ class Result:
 def bests_of(subscribers: Iterable[Subscriber]) -> dict[str, Best]:
     """Where two watch one metric, that of the first label counts, so attach order has no say."""
     found: dict[str, Best] = {}
-    for subscriber in sorted(
-        subscribers, key=lambda each: (each.declares("_expendable"), each.label)
-    ):
-        if callable(scores := getattr(subscriber.target, "best_scores", None)):
-            for name, (value, step) in scores().items():
-                found.setdefault(name, Best(value, step))
+    for each in sorted(subscribers, key=lambda each: (each.offers.traits.expendable, each.label)):
+        for name, (value, step) in each.best_scores().items():
+            found.setdefault(name, Best(value, step))
     return found

@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from engine.data.feed import Feed
-from engine.data.passes import END
+from engine.data.feed import END, Feed
 from engine.metrics.values import Reading, joined, read
-from engine.optim.backprop import STEP_CONTEXT, Backprop, StepContext
+from engine.optim.backprop import STEP_CONTEXT, StepContext
 from engine.run.diagnostics import warn_of_first_output
-from engine.runtime.timers import Timers
 from engine.state.registry import State
+from engine.timers import Timers
 
 
 class Updater:
@@ -19,6 +18,7 @@ class Updater:
         self,
         step: Callable[[Any], Any],
         state: State,
+        context: StepContext,
         feed: Feed,
         timers: Timers,
         saves: bool,
@@ -27,14 +27,11 @@ class Updater:
         self._step, self._state, self._feed, self._timers = step, state, feed, timers
         self._saves, self._alone = saves, ranks == 1
         self._bookmarks = saves and feed.can_fail
-        self._loading, self._batches_run = False, 0
+        self._context, self._batches_run = context, 0
         self._cannot_undo: str | None = None
         self.failure: Exception | None = None
         """The loader's error when it was asked for more after a whole step."""
-        self._context = StepContext(state.backprops, state.optimizers.values() if saves else None)
-        self._updates_in_call = bool(state.backprops) and (
-            ranks > 1 or not isinstance(step, Backprop)
-        )
+        self._updates_in_call = bool(state.steppers) and (ranks > 1 or state.step is None)
         """Whether a short window's update must come inside its last call: a custom step goes on
         with the new weights, and DDP reduces during the backward pass."""
 
@@ -49,14 +46,14 @@ class Updater:
         if self._bookmarks:
             feed.bookmark()
         while len(readings) < accumulate:
-            self._loading, self._batches_run = True, len(readings)
+            timers.phase, self._batches_run = "loading", len(readings)
             batch = feed.next()
             if batch is END:
                 ended = True
                 break
             at_length, size = feed.taken == feed.length, feed.size
             context.is_last = at_length and self._closes_window(len(readings) + 1)
-            self._loading = False
+            timers.phase = "stepping"
             context.batch, context.size, context.is_padding = batch, size, feed.is_padding
             timers.charge("data", mark)
             outer = STEP_CONTEXT.set(context)
@@ -72,20 +69,22 @@ class Updater:
                 break
             if self.failure:
                 break
-        self._loading = False
+        timers.phase = "stepping"
         if not feed.taken:
             hint = "A generator can be read only once: pass a DataLoader or a list."
             if epoch == 1:
                 hint = "Check the dataset's length and drop_last."
             raise ValueError(f"The training data gave no batch in epoch {epoch}. {hint}")
         if readings and accumulate > 1:
-            readings += [read(step.finish_window(), 1, "train") for step in context.backprops]
+            readings += [read(step.finish_window(), 1, "train") for step in context.steppers]
         if context.reports:
             readings[-1] = joined(readings[-1], self._reported())
         return readings, ended
 
-    def drop(self) -> tuple[bool, bool]:
+    def skip(self) -> tuple[bool, bool]:
         """Pass over one step's batches. Returns whether there were any, and if the data ended."""
+        self._timers.beat()
+        self._feed.note_skip()
         for taken in range(self._state.accumulate):
             if self._feed.next() is END:
                 return bool(taken), True
@@ -98,8 +97,8 @@ class Updater:
         reports, prefixes = self._context.reports, self._state.prefixes
         several = len(prefixes) > 1
         metrics = {
-            (prefixes.get(backprop, "") if several else "") + name: value
-            for backprop, report in reports
+            (prefixes.get(stepper, "") if several else "") + name: value
+            for stepper, report in reports
             for name, value in report.items()
         }
         reports.clear()
@@ -110,7 +109,8 @@ class Updater:
         updated = self._context.is_last
         if updated and self._bookmarks:
             self._feed.bookmark()
-        self._loading, self._batches_run = not updated, 0 if updated else batches
+        self._timers.phase = "stepping" if updated else "loading"
+        self._batches_run = 0 if updated else batches
         try:
             return self._feed.exhausted()
         except Exception as error:
@@ -124,7 +124,7 @@ class Updater:
         """Go back to the end of the last whole step. Returns why that cannot be done, or None."""
         if self.failure:
             return self._cannot_undo
-        if not self._loading:
+        if self._timers.phase != "loading":
             return "the next one was under way"
         if self._batches_run and not self._only_gradients_change():
             return "part of the next one's batches had run, and may have changed buffers or state"
@@ -132,8 +132,8 @@ class Updater:
 
     def _only_gradients_change(self) -> bool:
         """Whether a batch that does not end its window leaves all saved state as it was."""
-        step = self._step
-        if not isinstance(step, Backprop) or self._state.parts.keys() - step.parts_to_save().keys():
+        step = self._state.step
+        if step is None or self._state.parts.keys() - step.parts_to_save().keys():
             return False
         parameters = len(list(step.model.named_parameters(remove_duplicate=False)))
         return not list(step.model.buffers()) and len(step.model.state_dict()) == parameters

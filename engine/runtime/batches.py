@@ -1,63 +1,14 @@
-"""Looking inside a batch of any shape: its tensors and its size."""
+"""The number of samples in a batch of any shape."""
 
-import copy
-import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from engine.events import Frozen
-
-MAX_NESTING = 32
-_LEAVES = (int, float, str, PackedSequence, np.ndarray, Tensor)
-
-
-def map_tensors(
-    batch: Any,
-    change: Callable[[Tensor], Any],
-    other: Callable[[Any], Any] = lambda value: value,
-    depth: int = 0,
-    *,
-    rebuild: bool = False,
-) -> Any:
-    """The batch with `change` applied to each tensor, and `other` to every other leaf.
-
-    Containers keep their types. One in which nothing changed is the same object, unless `rebuild`.
-    """
-    if isinstance(batch, Tensor):
-        return change(batch)
-    if isinstance(batch, PackedSequence):  # Part of it must stay on the host.
-        return other(batch)
-    if isinstance(batch, Mapping):
-        items = dict(batch.items())
-    elif isinstance(batch, list | tuple):
-        items = dict(enumerate(batch))
-    elif dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        items = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
-    else:
-        return other(batch)
-    _check_depth(depth)
-    new = {k: map_tensors(v, change, other, depth + 1, rebuild=rebuild) for k, v in items.items()}
-    if not rebuild and all(new[key] is value for key, value in items.items()):
-        return batch
-    if isinstance(batch, list | tuple):
-        kind: Any = type(batch)
-        return kind._make(new.values()) if hasattr(kind, "_make") else kind(new.values())
-    if isinstance(batch, Frozen):
-        return Frozen(new)
-    if isinstance(batch, Mapping) and not isinstance(batch, MutableMapping):
-        return new
-    clone = copy.copy(batch)  # Hugging Face's BatchEncoding keeps its other attributes this way.
-    for key, value in new.items():
-        if isinstance(clone, MutableMapping):
-            clone[key] = value
-        else:
-            object.__setattr__(clone, key, value)
-    return clone
+from trainbus_common.trees import check_depth, children, leaves
 
 
 def size_of(batch: Any, sampled: int | None = None) -> int:
@@ -90,30 +41,20 @@ def size_of(batch: Any, sampled: int | None = None) -> int:
         return first if overruled else sampled
     if _fits(batch, first, 1):
         return first
-    leaves = list(_leaves(batch))
+    arrays = [x for _, x in leaves(batch) if isinstance(x, Tensor | np.ndarray) and x.ndim]
     for size in _list_lengths(batch):
         if _fits(batch, size, 1):
             return size
-    votes = Counter([first] + [each.shape[0] for each in leaves])
-    votes[first] -= any(each.shape[0] == first for each in leaves)
+    votes = Counter([first] + [each.shape[0] for each in arrays])
+    votes[first] -= any(each.shape[0] == first for each in arrays)
     if len(votes) > 1:
         del votes[0]  # One empty field, such as an image's boxes, does not make an empty batch.
-    return _time_major_size(leaves) or votes.most_common(1)[0][0]
+    return _time_major_size(arrays) or votes.most_common(1)[0][0]
 
 
 def _fields(value: Any) -> Sequence[Any] | None:
     """What a container holds. None for anything else."""
-    if type(value) is dict:
-        return list(value.values())
-    if isinstance(value, _LEAVES):
-        return None
-    if isinstance(value, list | tuple):
-        return value
-    if isinstance(value, Mapping):
-        return list(value.values())
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [getattr(value, field.name) for field in dataclasses.fields(value)]
-    return None
+    return None if (inside := children(value)) is None else list(inside.values())
 
 
 def _own_size(leaf: Any) -> int | None:
@@ -132,7 +73,7 @@ def _first_size(batch: Any, depth: int = 0) -> int:
     for field in fields:
         if isinstance(field, Tensor | np.ndarray) and field.ndim:
             return field.shape[0]
-    _check_depth(depth)
+    check_depth(depth)
     for candidate in (batch, *fields):
         if _lists_samples(candidate):
             return len(candidate)
@@ -167,7 +108,7 @@ def _fits(value: Any, size: int, axes: int, depth: int = 0) -> bool:
             return True
         if _fields(value[0]) is None and _own_size(value[0]) is None:
             return False
-    _check_depth(depth)
+    check_depth(depth)
     return all(_fits(field, size, axes, depth + 1) for field in fields)
 
 
@@ -183,27 +124,12 @@ def _list_lengths(batch: Any) -> Iterator[int]:
             yield from _list_lengths(field)
 
 
-def _leaves(batch: Any) -> Iterator[Any]:
-    if isinstance(batch, Tensor | np.ndarray) and batch.ndim:
-        yield batch
-    for field in _fields(batch) or ():
-        yield from _leaves(field)
-
-
-def _time_major_size(leaves: Sequence[Any]) -> int | None:
+def _time_major_size(arrays: Sequence[Any]) -> int | None:
     """B, if each tensor is a sequence of shape (T, B, features), tokens (T, B) or labels (B,)."""
     sizes = set()
-    for each in leaves:
+    for each in arrays:
         is_float = each.is_floating_point() if isinstance(each, Tensor) else each.dtype.kind == "f"
         if each.ndim > 3 or (is_float and each.ndim < 3):
             return None
         sizes.add(each.shape[min(each.ndim - 1, 1)])
     return sizes.pop() if len(sizes) == 1 else None
-
-
-def _check_depth(depth: int) -> None:
-    if depth >= MAX_NESTING:
-        raise ValueError(
-            f"A batch is nested more than {MAX_NESTING} levels deep, or contains itself. "
-            "Flatten it in the loader's collate_fn."
-        )

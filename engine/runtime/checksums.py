@@ -1,10 +1,8 @@
 """Checksums of batches and other nested values. They are cheap at any size, and need no sync."""
 
-import dataclasses
 import math
 import zlib
 from collections import deque
-from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
@@ -12,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.runtime.batches import map_tensors
-from engine.runtime.trees import bytes_of
+from trainbus_common.tensors import bytes_of
+from trainbus_common.trees import children, map_tensors
 
 WHOLE = 2**16
 """An array of up to this many elements is read whole."""
@@ -38,10 +36,8 @@ def checksum(value: object, budget: int = WHOLE) -> int:
         if part.dtype.hasobject:
             return checksum(part.tolist(), budget // 2)
         return zlib.crc32(part.tobytes())
-    if isinstance(value, Mapping):
-        value = list(islice(value.values(), SAMPLE))
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if not isinstance(value, list | tuple) and (inside := children(value)) is not None:
+        value = list(islice(inside.values(), SAMPLE))
     if not isinstance(value, list | tuple | deque) or not budget:
         return 0
     items = spread(value, min(budget, SAMPLE))

@@ -5,8 +5,8 @@ values whatever is written to the original. The bytes are then copied out of the
 background. A CUDA tensor is copied in stream order. Anything else is copied at once.
 """
 
-from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterable
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -14,13 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine import arrays
-from engine.runtime import parallel
-from engine.runtime.device import Wait
-from engine.state.buffers import Buffers
-
-LAZY_CLONE_TESTED = (2, 11) <= tuple(map(int, torch.__version__.split(".")[:2])) <= (2, 14)
-"""`Tensor._lazy_clone` is private to torch, so it is used only where the tests have passed."""
+from engine import schema
+from engine.runtime.device import Device, Wait
+from trainbus_common import torch_private
+from trainbus_common.tensors import is_on_disk, is_shard, local_part
 
 SMALL_BYTES = 4096
 """Up to this size, a plain clone is as quick as a lazy one."""
@@ -47,9 +44,9 @@ class Copy:
     """
 
     def __init__(
-        self, buffers: Buffers | None = None, lazy: bool = False, fixed: Iterable[Tensor] = ()
+        self, buffers: "Buffers | None" = None, lazy: bool = False, fixed: Iterable[Tensor] = ()
     ) -> None:
-        self._buffers, self._lazy = buffers, lazy and LAZY_CLONE_TESTED
+        self._buffers, self._lazy = buffers, lazy
         self._seen: dict[tuple[object, ...], Tensor] = {}
         self._storages = [
             each.untyped_storage() for each in map(local_part, fixed) if _is_plain(each)
@@ -91,17 +88,17 @@ class Copy:
                 except Unsavable as error:
                     error.path = f".{key}{error.path}"
                     raise
-            if hasattr(value, "_metadata"):  # Module versions: fresh from each state_dict().
-                copy._metadata = value._metadata
+            if kind is OrderedDict:  # The versions are fresh from each state_dict().
+                torch_private.set_module_versions(copy, torch_private.module_versions(value))
             return copy
         if kind in (list, tuple, set):
             return kind([item if type(item) in _PLAIN else self._take(item) for item in value])
-        if parallel.is_shard(value):
+        if is_shard(value):
             return self._shard(value)
-        if parallel.is_on_disk(value):
+        if is_on_disk(value):
             return self._tensor(value)
         if kind in (np.ndarray, np.memmap) and not value.dtype.hasobject:
-            return self._take(arrays.encode(value))
+            return self._take(schema.encode_array(value))
         if isinstance(value, torch.nn.Parameter) and not torch.nn.parameter.is_lazy(value):
             return self._take(value.detach())
         if isinstance(value, np.generic) and type(value.item()) in _PLAIN:
@@ -143,15 +140,11 @@ class Copy:
         # Storage that is not resizable came from torch.load or is shared with NumPy. A lazy clone
         # of the first segfaults on the next write, and one of the second misses writes.
         fixed = id(storage) in self._fixed
-        if self._lazy and fixed and tensor.is_cpu and storage.resizable():
-            try:
-                clone: Tensor = tensor._lazy_clone()
-            except RuntimeError:
-                pass  # Shared or pinned memory.
-            else:
-                self._clones.append(clone)
-                self.shared.append(tensor)
-                return clone
+        lazily = self._lazy and fixed and tensor.is_cpu and storage.resizable()
+        if lazily and (clone := torch_private.lazy_clone(tensor)) is not None:
+            self._clones.append(clone)
+            self.shared.append(tensor)
+            return clone
         start = perf_counter()
         buffer = self._buffers.take(tensor).copy_(tensor)
         if fixed:
@@ -193,11 +186,6 @@ def savable(value: object, path: str) -> Any:
     return _NoCopy().take(value, path)
 
 
-def local_part(tensor: Any) -> Tensor:
-    local: Tensor = tensor.detach().to_local() if parallel.is_shard(tensor) else tensor
-    return local
-
-
 def _is_plain(tensor: Tensor) -> bool:
     plain = type(tensor) in (Tensor, torch.nn.Parameter)
     return plain and tensor.layout is torch.strided and tensor.is_cpu
@@ -206,10 +194,9 @@ def _is_plain(tensor: Tensor) -> bool:
 def is_finite(tensor: Any) -> bool:
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
         return True
-    if parallel.is_shard(tensor):
-        tensor = tensor.to_local()
+    tensor = local_part(tensor)
     if tensor.is_sparse:
-        tensor = tensor._values()
+        tensor = torch_private.sparse_parts(tensor)[1]
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     if not tensor.is_floating_point() or tensor.layout is not torch.strided:
@@ -218,3 +205,85 @@ def is_finite(tensor: Any) -> bool:
         return "float8" not in str(tensor.dtype) or is_finite(tensor.float())
     # A sum is the quickest look at every element, but a large one can overflow.
     return abs(tensor.sum().item()) < float("inf") or bool(tensor.isfinite().all())
+
+
+ALIGNMENT = 64
+
+
+class Buffers:
+    """Hands out the last snapshot's buffers again, since fresh memory is many times slower."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._spare: dict[object, list[Tensor]] = {}
+        self._used: dict[object, list[Tensor]] = defaultdict(list)
+        self.unpinned: list[tuple[Tensor, Tensor]] = []
+        """Buffers that have no memory until `pin` is called, each with the layout that it needs."""
+
+    def recycle(self) -> None:
+        """Begin a snapshot. Buffers that the last one had no use for are freed."""
+        self._spare, self._used = self._used, defaultdict(list)
+        for buffers in self._spare.values():
+            buffers.reverse()
+
+    def take(self, like: Tensor) -> Tensor:
+        streamed = self.device.streams(like)
+        key = like.shape, like.stride(), like.dtype, streamed
+        if spare := self._spare.get(key):
+            buffer = spare.pop()
+        elif streamed:
+            buffer = torch.empty(0, dtype=like.dtype, device="cpu")
+            self.unpinned.append((buffer, torch.empty_like(like, device="meta")))
+        else:
+            buffer = torch.empty_like(like, device="cpu")
+        self._used[key].append(buffer)
+        return buffer
+
+    def reserve(self, likes: Iterable[Tensor]) -> None:
+        """Allocate and touch memory ahead of the first snapshot, which then meets no page fault."""
+        for like in likes:
+            self.take(like).zero_()
+        self.pin()
+
+    def pin(self) -> None:
+        """Cut the new buffers from a few pinned slabs. It takes about a second a gigabyte."""
+        waiting, self.unpinned = self.unpinned, []
+        sizes = [-(-like.nbytes // ALIGNMENT) * ALIGNMENT for _, like in waiting]
+        for size, places in plan_slabs(sizes):
+            slab = self.device.host_buffer(torch.empty(size, dtype=torch.uint8, device="meta"))
+            memory = slab.untyped_storage()
+            for index, start in places:
+                # A storage of its own, or torch.save would write the whole slab for each.
+                buffer, like = waiting[index]
+                buffer.set_(memory[start : start + like.nbytes], 0, like.shape, like.stride())
+
+
+Slab = tuple[int, list[tuple[int, int]]]
+"""Its bytes, and the index and offset of each piece in it."""
+
+
+def plan_slabs(sizes: Sequence[int]) -> list[Slab]:
+    """Pack pieces into slabs whose sizes are powers of two, since torch rounds up to those.
+
+    Each slab is the largest that the remaining pieces nearly fill, or else the fullest.
+    """
+    left, little = sorted(range(len(sizes)), key=lambda index: -sizes[index]), sum(sizes) / 50
+    slabs: list[Slab] = []
+    while left:
+        size, tries = _round_up(sum(sizes[index] for index in left)), []
+        while size >= max(sizes[left[0]], 1):
+            places, used = [], 0
+            for index in left:
+                if used + sizes[index] <= size:
+                    places.append((index, used))
+                    used += sizes[index]
+            tries.append((1 if size - used <= little else used / size, (size, places)))
+            size //= 2
+        slabs.append(max(tries, key=lambda each: each[0])[1])
+        placed = {index for index, _ in slabs[-1][1]}
+        left = [index for index in left if index not in placed]
+    return slabs
+
+
+def _round_up(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()

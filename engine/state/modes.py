@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
-from engine.optim.average import WeightAverage
-from engine.runtime import parallel
-from engine.state.modules import plain_key, submodules, unwrapped
+from engine.optim.ema import WeightAverage
+from engine.ranks import parallel
+from trainbus_common import torch_private
+from trainbus_common.modules import plain_key, set_modes, submodules, unwrapped
 
 InEval = Mapping[str, Collection[str]]
 """For each module of `state`, the names of its submodules that are in eval mode."""
@@ -37,6 +37,10 @@ class Modes:
         """For each average and two-mode optimizer, `_versions` when the engine last let go."""
         self._stale: list[object] = []
 
+    def forget_validation(self) -> None:
+        """Other weights are about to be loaded."""
+        self.last_scored = {}
+
     def in_eval(self) -> dict[str, list[str]]:
         return {
             name: [key for key, each in submodules(module).items() if not each.training]
@@ -47,7 +51,7 @@ class Modes:
         for name in in_eval.keys() & self._modules.keys():
             module, keys = self._modules[name], set(in_eval[name])
             named = module.named_modules()
-            _switch((each, plain_key(module, key) not in keys) for key, each in named)
+            set_modes((each, plain_key(module, key) not in keys) for key, each in named)
 
     def edited(self, first: InEval, saved: InEval | None) -> dict[str, tuple[nn.Module, bool]]:
         """The submodules that the script now builds in a mode that they had neither at the start
@@ -85,7 +89,11 @@ class Modes:
             return
         for name, module in self._modules.items():
             for key, part in _outermost_in_eval(unwrapped(module), ""):
-                if not isinstance(part, _NormBase) and _mode_matters(part) and self._learns(part):
+                if (
+                    not isinstance(part, torch_private.NormLayer)
+                    and _mode_matters(part)
+                    and self._learns(part)
+                ):
                     path = f"{name}.{plain_key(unwrapped(module), key)}".rstrip(".")
                     warnings.warn(
                         f"{path} is being trained in eval mode, so its dropout is off and its "
@@ -101,7 +109,7 @@ class Modes:
         try:
             yield
         finally:
-            _switch(modes)
+            set_modes(modes)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[Callable[[], None]]:
@@ -155,7 +163,10 @@ class Modes:
             **{each: [weight for weight, _ in each.pairs()] for each in self._averages},
             **{each: _parameters_of([each]) for each in self._two_mode},
         }
-        return {each: [(id(p), p._version) for p in own] for each, own in covered.items()}
+        return {
+            each: [(id(p), torch_private.write_count(p)) for p in own]
+            for each, own in covered.items()
+        }
 
     @contextlib.contextmanager
     def _averages_in_the_models(self) -> Iterator[None]:
@@ -196,12 +207,6 @@ class Modes:
                 return self._averaged_weights()
         finally:
             undo()
-
-
-def _switch(modes: Iterable[tuple[nn.Module, bool]]) -> None:
-    for module, training in modes:  # Parents come first, so their children have the say.
-        if module.training != training:
-            module.train(training)
 
 
 def _backup(optimizers: Collection[Any], others: Iterable[Tensor] = ()) -> Callable[[], None]:
@@ -252,7 +257,7 @@ def _mode_matters(network: nn.Module) -> bool:
     """False only if it is made of torch's own layers, and none of them reads its mode."""
     return any(
         not type(part).__module__.startswith("torch.nn.")
-        or isinstance(part, _NormBase | nn.RReLU)
+        or isinstance(part, torch_private.NormLayer | nn.RReLU)
         or any(isinstance(rate := vars(part).get(key), float) and rate for key in ("p", "dropout"))
         for part in network.modules()
         if not part.training

@@ -7,41 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
-from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from engine.runtime import parallel
-
-
-def unwrapped(module: nn.Module) -> nn.Module:
-    while (inner := _wrapped_name(module)) is not None:
-        module = module.get_submodule(inner)
-    return module
-
-
-def _wrapped_name(module: nn.Module) -> str | None:
-    if isinstance(module, DistributedDataParallel | nn.DataParallel):
-        return "module"
-    return "_orig_mod" if "_orig_mod" in module._modules else None
-
-
-def plain_key(module: nn.Module, key: str) -> str:
-    """A dotted name without the parts that torch.compile and DDP put into it."""
-    if "_orig_mod" not in key and "module" not in key:
-        return key
-    kept, current = [], module
-    for part in key.split("."):
-        if part != _wrapped_name(current):
-            kept.append(part)
-        if (child := current._modules.get(part)) is not None:
-            current = child
-    return ".".join(kept)
-
-
-def submodules(module: nn.Module) -> dict[str, nn.Module]:
-    """By plain name, parents first. A wrapper gives way to what it wraps."""
-    named = module.named_modules(remove_duplicate=False)
-    return {plain_key(module, name): each for name, each in named}
+from engine.ranks import parallel
+from trainbus_common import torch_private
+from trainbus_common.modules import plain_key, submodules, unwrapped
+from trainbus_common.tensors import is_shard, share_of
 
 
 class SavedModule:
@@ -80,7 +51,7 @@ class SavedModule:
         return _renamed(state, names) if names else state
 
     def _plain_names(self, state: Any) -> dict[str, str]:
-        keys = (*state, *getattr(state, "_metadata", ()))
+        keys = (*state, *(torch_private.module_versions(state) or ()))
         return {key: plain for key in keys if (plain := plain_key(self._module, key)) != key}
 
     def misfits(self, name: str, saved: Mapping[str, Any], reshaped: Iterable[str]) -> list[str]:
@@ -95,7 +66,9 @@ class SavedModule:
                 continue
             if key not in live:
                 found.append(f"the model has no {name}.{key}")
-            elif isinstance(new, Tensor) and old.shape != new.shape and not _resizes_itself(owner):
+            elif torch_private.loads_in_its_own_way(owner):
+                continue
+            elif isinstance(new, Tensor) and old.shape != new.shape:
                 shapes = f"{tuple(old.shape)} there and {tuple(new.shape)} here"
                 found.append(f"{name}.{key} is {shapes}")
         return found
@@ -106,8 +79,8 @@ class SavedModule:
         live = self._module.state_dict()
         saved = _renamed(saved, {plain: key for key, plain in self._plain_names(live).items()})
         for key, tensor in live.items():
-            if parallel.is_shard(tensor):
-                saved[key] = parallel.like(saved[key], tensor)
+            if is_shard(tensor):
+                saved[key] = share_of(saved[key], tensor)
             elif is_lazy(tensor):
                 saved.setdefault(key, tensor)
         self._module.load_state_dict(parallel.in_memory(saved))
@@ -120,7 +93,7 @@ class SavedModule:
                 continue
             live, old = getattr(owner, name, None), saved.get(key)
             if old is None:
-                if name in owner._buffers and name not in owner._non_persistent_buffers_set:
+                if torch_private.saves_buffer(owner, name):
                     setattr(owner, name, None)
             elif live is None:
                 device = next(self._module.parameters(), old).device
@@ -130,16 +103,11 @@ class SavedModule:
                 live.data = torch.empty_like(old, device=live.device)
 
 
-def _resizes_itself(owner: nn.Module | None) -> bool:
-    """Whether a module loads in a way of its own, as quantization observers do."""
-    loads = (nn.Module if owner is None else type(owner))._load_from_state_dict
-    return not loads.__module__.startswith("torch.nn.")
-
-
 def _renamed(state: Any, names: Mapping[str, str]) -> Any:
     renamed: Any = OrderedDict((names.get(key, key), value) for key, value in state.items())
-    if hasattr(state, "_metadata"):
-        renamed._metadata = {names.get(key, key): value for key, value in state._metadata.items()}
+    if versions := torch_private.module_versions(state):
+        versions = {names.get(key, key): value for key, value in versions.items()}
+    torch_private.set_module_versions(renamed, versions)
     return renamed
 
 

@@ -1,4 +1,4 @@
-"""Loading an optimizer, or a wrapper around several, so that it is exactly what was saved.
+"""Loading an optimizer, or a wrapper around several, with the parameters that it trained.
 
 torch's `load_state_dict` matches state by position, casts it to each parameter's dtype, and
 replaces the groups and rate tensors that wrappers, schedulers and compiled steps refer to.
@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from engine.runtime import parallel
-from engine.runtime.batches import map_tensors
-from engine.runtime.trees import tensors_by_path
+from engine.ranks import parallel
+from engine.schema import ParamChangesState
+from trainbus_common import torch_private
+from trainbus_common.tensors import is_on_disk, is_shard, share_of
+from trainbus_common.trees import map_tensors, tensors_by_path
 
 Names = list[list[str]]
 """The names of the parameters in each group."""
@@ -36,7 +38,7 @@ def owned(saved: Any, leave_on_disk: bool = False) -> Any:
     copies: dict[int, Tensor] = {}
 
     def once(tensor: Tensor) -> Tensor:
-        if leave_on_disk and parallel.is_on_disk(tensor):
+        if leave_on_disk and is_on_disk(tensor):
             return tensor
         if id(tensor) not in copies:
             copies[id(tensor)] = tensor.clone()
@@ -98,31 +100,34 @@ def misfits(name: str, optimizer: Any, saved: Any, here: Names, there: Names | N
     return []
 
 
-def arrange(optimizer: Any, here: Names, there: Names) -> list[int] | None:
-    """Put the parameters in their saved places, so that torch matches the state rightly.
-
-    Returns where each group was before, or None if the script now groups them in another way.
-    """
+def order_of_groups(here: Names, there: Names) -> list[int] | None:
+    """Where the script has each saved group, or None if it groups the parameters otherwise."""
     if here == there:
         return list(range(len(here)))
+    places = {frozenset(names): index for index, names in enumerate(here)}
+    order = [places[key] for key in map(frozenset, there) if key in places]
+    return order if len(order) == len(there) else None
+
+
+def arrange(optimizer: Any, here: Names, there: Names) -> None:
+    """Put the parameters in their saved places, so that torch matches the state rightly."""
+    if here == there:
+        return
     groups = list(optimizer.param_groups)
     by_name = {
         name: parameter
         for names, group in zip(here, groups, strict=True)
         for name, parameter in zip(names, group["params"], strict=True)
     }
-    places = {frozenset(names): index for index, names in enumerate(here)}
-    order = [places[key] for key in map(frozenset, there) if key in places]
-    if len(order) == len(there):
+    if (order := order_of_groups(here, there)) is not None:
         optimizer.param_groups[:] = [groups[index] for index in order]
     for group, names in zip(optimizer.param_groups, there, strict=True):
         group["params"][:] = [by_name[name] for name in names]
-    return order if len(order) == len(there) else None
 
 
 def load(optimizer: Any, saved: Any, keep_dtypes: bool) -> None:
     """Without `keep_dtypes`, the state follows its parameters into a dtype that is new."""
-    parts = [each for each in (optimizer, *_inside(optimizer)) if _takes_hooks(each)]
+    parts = [each for each in (optimizer, *_inside(optimizer)) if torch_private.runs_hooks(each)]
     with contextlib.ExitStack() as stack:
         for part in parts:
             stack.enter_context(_loading_in_place(part))
@@ -137,13 +142,8 @@ def load(optimizer: Any, saved: Any, keep_dtypes: bool) -> None:
         optimizer.load_state_dict(saved)
     for path, tensor in tensors_by_path(optimizer.state_dict()).items() if keep_dtypes else ():
         old = wanted.get(path, tensor)
-        if old.dtype != tensor.dtype and not (parallel.is_shard(tensor) or path.endswith(".lr")):
+        if old.dtype != tensor.dtype and not (is_shard(tensor) or path.endswith(".lr")):
             tensor.data = old.to(tensor.device, copy=True)
-
-
-def _takes_hooks(optimizer: object) -> bool:
-    """A wrapper may inherit from `Optimizer` without having run its `__init__`."""
-    return "_optimizer_load_state_dict_pre_hooks" in vars(optimizer)
 
 
 def _inside(wrapper: object) -> list[Optimizer]:
@@ -174,8 +174,8 @@ def _loading_in_place(optimizer: Optimizer) -> Iterator[None]:
                     if isinstance(value, np.ndarray | str | bytes):  # torch would garble these.
                         withheld.append((parameter, key, value))
                         entry[key] = None
-                    elif parallel.is_shard(parameter) and _shape(value) == parameter.shape:
-                        entry[key] = parallel.like(value, parameter)
+                    elif is_shard(parameter) and _shape(value) == parameter.shape:
+                        entry[key] = share_of(value, parameter)
         return dict(parallel.in_memory({**saved, "state": entries}))
 
     def after(_: Optimizer) -> None:
@@ -216,3 +216,86 @@ def _keep_rate_tensors(live: Sequence[dict[str, Any]], loaded: Sequence[dict[str
                 chosen[key] = rate.to(tensor.device)
         if key in chosen and (isinstance(tensor, Tensor) or isinstance(rate, Tensor)):
             new["lr"] = chosen[key]
+
+
+class ExtraParameters:
+    """Parameters that an optimizer trains but no module in `state` holds, like a temperature."""
+
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self.parameters = parameters
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {str(index): each.detach() for index, each in enumerate(self.parameters)}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        with torch.no_grad():
+            for parameter, saved in zip(self.parameters, state.values(), strict=True):
+                parameter.copy_(saved)
+
+
+class ParamChanges:
+    """Notes parameters frozen or unfrozen, and groups added, since the job was built.
+
+    A resumed script builds the job as it was at step 0, so these changes must be made again.
+    Parameters are known by their place in the list.
+    """
+
+    def __init__(self, parameters: list[Tensor], optimizers: Mapping[str, Any]) -> None:
+        self._parameters = parameters
+        self._places = {id(each): place for place, each in enumerate(self._parameters)}
+        self._optimizers = optimizers
+        self._trained = [each.requires_grad for each in self._parameters]
+        self._groups = {name: len(each.param_groups) for name, each in optimizers.items()}
+
+    def state_dict(self) -> ParamChangesState:
+        flags = enumerate(zip(self._parameters, self._trained, strict=True))
+        return {
+            "flags": {place: not was for place, (each, was) in flags if each.requires_grad != was},
+            "groups": {
+                name: {
+                    index: [self._places.get(id(each)) for each in group["params"]]
+                    for index, group in enumerate(optimizer.param_groups)
+                    if index >= self._groups[name]
+                }
+                for name, optimizer in self._optimizers.items()
+            },
+        }
+
+    def undo(self) -> None:
+        """Make the job as it was built, so that an earlier checkpoint can be loaded."""
+        for parameter, trained in zip(self._parameters, self._trained, strict=True):
+            if parameter.requires_grad != trained:
+                parameter.requires_grad = trained
+            parameter.grad = None
+        for name, optimizer in self._optimizers.items():
+            del optimizer.param_groups[self._groups[name] :]
+
+    def renumbered(self, state: ParamChangesState, then: list[Tensor]) -> ParamChangesState:
+        """Saved changes, for a job that has more parameters now than the list `then`."""
+        now: dict[Any, int] = {old: self._places[id(each)] for old, each in enumerate(then)}
+        return {
+            "flags": {now[old]: flag for old, flag in state["flags"].items() if old in now},
+            "groups": {
+                name: {index: list(map(now.get, places)) for index, places in groups.items()}
+                for name, groups in state["groups"].items()
+            },
+        }
+
+    def missing_groups(self, state: ParamChangesState, name: str) -> list[list[Tensor]]:
+        """The groups that the run added to an optimizer, and that it does not have now."""
+        have, known = len(self._optimizers[name].param_groups), range(len(self._parameters))
+        return [
+            [self._parameters[place] for place in places if place is not None]
+            for index, places in state["groups"].get(name, {}).items()
+            if index >= have and all(place in known for place in places)
+        ]
+
+    def load_state_dict(self, state: ParamChangesState) -> None:
+        for place, flag in state["flags"].items():
+            if place < len(self._parameters):
+                self._parameters[place].requires_grad = flag  # A lazy one has no methods yet.
+                self._trained[place] = not flag
+        for name, optimizer in self._optimizers.items():
+            for parameters in self.missing_groups(state, name):
+                optimizer.add_param_group({"params": parameters})
+            self._groups[name] = min(state["groups"].get(name) or [self._groups[name]])

@@ -10,16 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from engine import schema
-from engine.optim.average import WeightAverage
-from engine.optim.backprop import Backprop
-from engine.protocols import is_stateful
-from engine.runtime.trees import tensors_by_path
+from engine.optim.ema import WeightAverage
+from engine.protocols import is_stateful, is_stepper
 from engine.schema import Layout
 from engine.state import optimizers
 from engine.state.modes import Modes
-from engine.state.modules import SavedModule, plain_key
-from engine.state.param_changes import ExtraParameters
+from engine.state.modules import SavedModule
+from engine.state.optimizers import ExtraParameters
 from engine.state.values import KINDS, Value
+from trainbus_common import torch_private
+from trainbus_common.modules import plain_key
+from trainbus_common.trees import tensors_by_path
 
 
 class State:
@@ -31,26 +32,26 @@ class State:
         if given is not None and not isinstance(given, Mapping):
             raise TypeError("state is a mapping, like {'model': model, 'optimizer': optimizer}")
         given = dict(given or {})
-        steps = {f"{name}_": each for name, each in given.items() if isinstance(each, Backprop)}
-        if isinstance(step, Backprop):
+        steps = {f"{name}_": each for name, each in given.items() if is_stepper(each)}
+        if is_stepper(step):
             steps = {"": step, **{key: each for key, each in steps.items() if each is not step}}
-        self.backprops = list(steps.values())
-        self.prefixes = {backprop: prefix for prefix, backprop in steps.items()}
+        self.steppers = list(steps.values())
+        self.step = step if is_stepper(step) else None
+        """The engine's step, unless that is a custom one, which may do anything."""
+        self.prefixes = {stepper: prefix for prefix, stepper in steps.items()}
         """What comes before the names of each one's parts."""
         self.parts = {
-            name: _as_part(name, each)
-            for name, each in given.items()
-            if not isinstance(each, Backprop)
+            name: _as_part(name, each) for name, each in given.items() if not is_stepper(each)
         }
-        lengths = {each.accumulate for each in self.backprops} or {1}
+        lengths = {each.accumulate for each in self.steppers} or {1}
         if len(lengths) > 1:
             raise ValueError(f"One step is one update, so accumulate must be equal; got {lengths}")
         (self.accumulate,) = lengths
 
-        for prefix, backprop in steps.items():
+        for prefix, stepper in steps.items():
             if device is not None:
-                backprop.model.to(device)
-            for name, part in backprop.parts_to_save().items():
+                stepper.model.to(device)
+            for name, part in stepper.parts_to_save().items():
                 named_already = prefix and any(part is known for known in self.parts.values())
                 if not named_already and self.parts.setdefault(prefix + name, part) is not part:
                     raise ValueError(f"state[{prefix + name!r}] is Backprop's. Use another name.")
@@ -89,20 +90,20 @@ class State:
 
         Wrapping it in a step of one's own, or unwrapping it, changes their names and nothing else.
         """
-        if len(self.backprops) != 1:
+        if len(self.steppers) != 1:
             return
-        (backprop,), unknown = self.backprops, [name for name in saved if name not in self.parts]
-        old = self.prefixes[backprop]
+        (stepper,), unknown = self.steppers, [name for name in saved if name not in self.parts]
+        old = self.prefixes[stepper]
         new = [name.removesuffix("model") for name in unknown if f"_{name}".endswith("_model")]
         if old + "model" in saved or len(new) != 1:
             return
-        names = {old + name: new[0] + name for name in backprop.parts_to_save()}
+        names = {old + name: new[0] + name for name in stepper.parts_to_save()}
         tables: list[dict[str, Any]] = [self.parts, self.modules, self.optimizers, self.averages]
         for table in (*tables, self.settings, self._scalers, self._saved_modules):
             renamed = {names.get(name, name): part for name, part in table.items()}
             table.clear()
             table.update(renamed)
-        self.prefixes[backprop] = new[0]
+        self.prefixes[stepper] = new[0]
 
     def _move(self, device: torch.device) -> None:
         lone = [each.value for each in self.values.values() if isinstance(each.value, Tensor)]
@@ -170,16 +171,8 @@ class State:
 
     def state_dict_without_sync(self) -> dict[str, Any]:
         """The same, but a loss scaler's two numbers are left as tensors, for `settle_scalers`."""
-        scalers = {k: v for k, v in self._scalers.items() if v._scale is not None}
-        found = self.state_dict({*self.parts, schema.EXTRA_PARAMETERS} - scalers.keys())
-        for name, scaler in scalers.items():
-            found[name] = {
-                "scale": scaler._scale,
-                "growth_factor": scaler.get_growth_factor(),
-                "backoff_factor": scaler.get_backoff_factor(),
-                "growth_interval": scaler.get_growth_interval(),
-                "_growth_tracker": scaler._growth_tracker,
-            }
+        found = self.state_dict({*self.parts, schema.EXTRA_PARAMETERS} - self._scalers.keys())
+        found |= {k: torch_private.scaler_state_without_sync(v) for k, v in self._scalers.items()}
         return {name: found[name] for name in self.parts}
 
     def settle_scalers(self, on_host: dict[str, Any]) -> None:
@@ -231,17 +224,28 @@ class State:
                 found += self.values[name].misfits(name, saved[name])
         return found
 
-    def arrange(self, layout: Layout) -> list[str]:
-        """Order the optimizers' parameters as they were. Returns those that were regrouped."""
-        names, regrouped = self.parameter_names(), []
-        for name in self.optimizers.keys() & layout["parameters"].keys():
-            order = optimizers.arrange(self.parts[name], names[name], layout["parameters"][name])
-            if order is None:
-                regrouped.append(name)
-            else:
-                built = self.settings[name]
-                self.settings[name] = [built[index] for index in order if index < len(built)]
-        return sorted(regrouped)
+    def group_orders(
+        self, layout: Layout, added: Mapping[str, list[list[Tensor]]] = {}
+    ) -> dict[str, list[int] | None]:
+        """Where the script has each saved group, or None if it groups an optimizer otherwise."""
+        here, there = self.parameter_names(added), layout["parameters"]
+        return {k: optimizers.order_of_groups(here[k], there[k]) for k in here if k in there}
+
+    def settings_in(
+        self, orders: Mapping[str, list[int] | None]
+    ) -> dict[str, list[dict[str, str]]]:
+        """`settings`, with the groups in these orders."""
+        return {
+            name: [built[n] for n in orders.get(name) or range(len(built)) if n < len(built)]
+            for name, built in self.settings.items()
+        }
+
+    def arrange(self, layout: Layout) -> None:
+        """Put the optimizers' groups and parameters in their saved places."""
+        names, orders = self.parameter_names(), self.group_orders(layout)
+        for name in orders:
+            optimizers.arrange(self.parts[name], names[name], layout["parameters"][name])
+        self.settings = self.settings_in(orders)
 
     def load_state_dict(self, saved: Mapping[str, Any], layout: Layout) -> None:
         """Load the parts that `saved` has. Modules come first: they may reshape a parameter."""

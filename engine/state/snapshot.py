@@ -7,6 +7,7 @@ and the writers' until all in its `busy` is done.
 """
 
 import asyncio
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -19,22 +20,22 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from engine.bus.dispatch import Later
-from engine.bus.pool import WorkerPool
+from engine.bus.dispatch import Dispatcher
+from engine.bus.outbox import SaveTurn
 from engine.bus.signals import Bus
-from engine.bus.subscribers import Subscriber
+from engine.bus.subscribers import Offers, Subscriber, held_by
 from engine.bus.workers import Deferred, Worker
-from engine.events import Frozen, Snapshot
-from engine.runtime.batches import map_tensors
-from engine.runtime.collectives import Collectives
+from engine.events import Snapshot
+from engine.protocols import Traits
+from engine.ranks.collectives import Collectives
+from engine.ranks.parallel import on_host
 from engine.runtime.device import Device, Wait
-from engine.runtime.parallel import is_shard, on_host
-from engine.runtime.timers import Timers
-from engine.runtime.trees import tensors_by_path
-from engine.state.buffers import Buffers
-from engine.state.copying import SMALL_BYTES, Copy, is_finite, local_part, savable
+from engine.state.copying import SMALL_BYTES, Buffers, Copy, is_finite, savable
 from engine.state.registry import State
 from engine.state.subscriber_states import Collected, SubscriberStates
+from engine.timers import Timers
+from trainbus_common.tensors import is_shard, local_part
+from trainbus_common.trees import ReadOnlyDict, map_tensors, tensors_by_path
 
 
 @dataclass
@@ -54,7 +55,7 @@ class Taken:
     contents: dict[str, Any]
     copy: Copy
     subscribers: Collected
-    waits: Frozen[float]
+    waits: ReadOnlyDict[float]
     time: float
     copied: threading.Event = field(default_factory=threading.Event)
     failure: BaseException | None = None
@@ -67,24 +68,26 @@ class Snapshots:
         self,
         state: State,
         bus: Bus,
-        pool: WorkerPool,
+        dispatcher: Dispatcher,
         device: Device,
         ranks: Collectives,
         timers: Timers,
-        *,
         overlap: bool,
-        plain_step: bool,
         spare_bytes: float,
     ) -> None:
-        self._state, self._bus, self._pool = state, bus, pool
+        self._state, self._bus, self._dispatcher = state, bus, dispatcher
+        self._pool = dispatcher.pool
         self._device, self._ranks, self._timers = device, ranks, timers
-        self._overlap, self._plain_step = overlap, plain_step
+        self._overlap = overlap
         self._sets = [BufferSet(Buffers(device))]
         """The one in use comes last. There is a second once the disk has fallen behind."""
         self._spare_bytes, self._bytes = spare_bytes, 0
-        self._unsent: Later | None = None
-        self._copier = Subscriber(None, "snapshot", label="snapshot")
-        self.subscribers = SubscriberStates(bus, pool, writers_run=not ranks.rank)
+        self._unsent = False
+        """Whether a snapshot is waiting for its turn among the events."""
+        self._copier = Subscriber(
+            None, "snapshot", Offers(traits=Traits(fork_safe=True)), "snapshot"
+        )
+        self.subscribers = SubscriberStates(bus, self._pool, writers_run=not ranks.rank)
         self._hooks: list[RemovableHandle] = []
         self._pending: tuple[threading.Event, Wait, list[Tensor]] | None = None
         modules = state.modules.values()
@@ -122,7 +125,7 @@ class Snapshots:
 
     def needs_all_metrics(self) -> bool:
         """Whether every step's metrics must have arrived before `take`."""
-        return self._unsent is not None or self.subscribers.need_all_events()
+        return self._unsent or self.subscribers.need_all_events()
 
     def _free_buffers(self) -> Buffers:
         """If only the disk is behind, a second set of buffers spares the loop the wait."""
@@ -143,7 +146,7 @@ class Snapshots:
         self.before_update()
 
     def forget_unsent(self) -> None:
-        self._unsent = None
+        self._unsent = False
 
     def _wait_for(self, used: BufferSet) -> None:
         busy, used.busy = used.busy, []
@@ -152,11 +155,8 @@ class Snapshots:
         if any(worker.cancelled for *_, worker in busy):  # It may yet wake, and read the buffers.
             used.buffers = Buffers(self._device)
 
-    def take(self, head: Mapping[str, Any], scored: Mapping[str, object], later: Later) -> None:
-        """Snapshot the state, with `head`, the loop's own part of a checkpoint, and `scored`.
-
-        It is sent once `later` is ready, by when `head` must be complete.
-        """
+    def take(self, step: int, head: Future[dict[str, Any]], scored: Mapping[str, object]) -> None:
+        """Snapshot the state and `scored`. It is sent once `head` has the rest of a checkpoint."""
         signal = self._bus.snapshot
         if (self._ranks.rank and not self._sharded) or signal.is_muted or not signal.receivers:
             return
@@ -185,21 +185,23 @@ class Snapshots:
             self._hooks = [
                 optimizer.register_step_pre_hook(lambda *_: self.before_update())
                 for optimizer in self._state.optimizers.values()
-                if hasattr(optimizer, "_optimizer_step_pre_hooks")  # A wrapper may have none.
+                if _takes_hooks(optimizer)
             ]
-        taken = Taken(contents, copy, subscribers, Frozen(self._timers.longest_first()), time())
+        taken = Taken(
+            contents, copy, subscribers, ReadOnlyDict(self._timers.longest_first()), time()
+        )
         self._pending = taken.copied, copy.launch(self._untouched(live)), copy.shared
         self._bytes = copy.nbytes
         self._on_copier(self._copy, taken)
         if copy.seconds_at_once:
             self._timers.add("snapshot:copied at once", copy.seconds_at_once)
-        later.action, self._unsent = functools.partial(self._send, taken, head), later
-        assert self._bus.dispatcher
-        self._bus.dispatcher.in_turn(later)
+        self._unsent = True
+        turn = SaveTurn(head.done, lambda: self._send(taken, head.result()))
+        self._dispatcher.save_in_turn(step, turn)
         self._timers.charge("snapshot", mark)
 
     def _send(self, taken: Taken, head: Mapping[str, Any]) -> None:
-        signal, busy, self._unsent = self._bus.snapshot, self._sets[-1].busy, None
+        signal, busy, self._unsent = self._bus.snapshot, self._sets[-1].busy, False
         taken.contents = {**head, **taken.contents}
         self.subscribers.take_turns(taken.subscribers)
         for turn in taken.subscribers.turns:
@@ -211,7 +213,7 @@ class Snapshots:
             worker.call_after_pending(
                 functools.partial(setattr, worker, "saving_bytes", self._bytes)
             )
-        signal.send(Deferred(lambda: asyncio.wrap_future(event)))
+        self._dispatcher.send_snapshot(Deferred(lambda: asyncio.wrap_future(event)))
         self._on_copier(self._finish, taken, event)
         for worker in writers:
             done = worker.call_after_pending(functools.partial(setattr, worker, "saving_bytes", 0))
@@ -221,10 +223,8 @@ class Snapshots:
         """The optimizers' state, and the parameters of every module, a weight average's too."""
         holders = [*self._state.parts.values(), *(each.target for each in self._bus.subscribers)]
         for holder in holders:
-            is_module = isinstance(holder, torch.nn.Module)
-            for part in [holder] if is_module else getattr(holder, "__dict__", {}).values():
-                if isinstance(part, torch.nn.Module):
-                    yield from part.parameters()
+            for module in held_by(holder, torch.nn.Module):
+                yield from module.parameters()
         for name in (*self._state.optimizers, *self._state.averages):
             yield from tensors_by_path(live[name]).values()
 
@@ -234,7 +234,7 @@ class Snapshots:
         A forward pass may write to weights and buffers, and a custom step to anything.
         """
         hooked = len(self._hooks) == len(self._state.optimizers)
-        if not (hooked and self._overlap and self._plain_step and self._device.where.type != "cpu"):
+        if not (hooked and self._overlap and self._state.step and self._device.where.type != "cpu"):
             return set()
         moments = tensors_by_path([live[name] for name in self._state.optimizers]).values()
         return {id(local_part(tensor).untyped_storage()) for tensor in moments if tensor.ndim}
@@ -276,7 +276,11 @@ class Snapshots:
             if self._sharded:
                 ruined = next(filter(None, self._ranks.gather(ruined, self._group)), None)
                 contents = _with_shards(contents, taken.copy.shards, self._group)
-            step, epoch, metrics = contents["step"], contents["epoch"], Frozen(contents["metrics"])
+            step, epoch, metrics = (
+                contents["step"],
+                contents["epoch"],
+                ReadOnlyDict(contents["metrics"]),
+            )
             group, waits = self._group, taken.waits
             event.set_result(
                 Snapshot(step, epoch, metrics, contents, ruined, group, waits, time=taken.time)
@@ -291,7 +295,7 @@ class Snapshots:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        self._sets, self._pending, self._unsent = [BufferSet(Buffers(self._device))], None, None
+        self._sets, self._pending, self._unsent = [BufferSet(Buffers(self._device))], None, False
 
 
 def _with_shards(contents: dict[str, Any], shards: dict[int, Any], group: Any) -> dict[str, Any]:
@@ -303,3 +307,10 @@ def _with_shards(contents: dict[str, Any], shards: dict[int, Any], group: Any) -
         return wrapped.get(id(tensor), tensor)
 
     return dict(map_tensors(contents, wrap))
+
+
+def _takes_hooks(optimizer: Any) -> bool:
+    """A wrapper may have none, or pass them on to the optimizer inside."""
+    with contextlib.suppress(AttributeError), optimizer.register_step_pre_hook(lambda *_: None):
+        return True
+    return False

@@ -14,21 +14,19 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
-from engine.bus.executor import DaemonExecutor
-from engine.bus.pool import WorkerPool
 from engine.bus.signals import Bus
-from engine.bus.subscribers import Subscriber, is_async, writes_files
-from engine.bus.workers import POLL_SECONDS, Worker
-from engine.protocols import is_stateful
+from engine.bus.subscribers import Subscriber, is_async
+from engine.bus.workers import POLL_SECONDS, Worker, WorkerPool
 from engine.state.copying import Copy, savable
 from engine.state.optimizers import owned
+from trainbus_common.threads import in_background
 
 HUNG_SECONDS = 10.0
 """A writer that has been in one call for so long is taken to hang."""
 
 
 def stateful_subscribers(bus: Bus) -> dict[str, Subscriber]:
-    found = {known.label: known for known in bus.subscribers if is_stateful(known.target)}
+    found = {known.label: known for known in bus.subscribers if known.has_state}
     return dict(sorted(found.items()))
 
 
@@ -42,7 +40,7 @@ class Turn:
 
     def is_over(self) -> bool:
         hangs = self.worker.seconds_in_call() > HUNG_SECONDS
-        return self.result.done() or (hangs and not writes_files(self.owner.target))
+        return self.result.done() or (hangs and not self.owner.writes_files)
 
     def was_reached(self) -> bool:
         return self.result.done() and not self.result.cancelled()
@@ -68,14 +66,16 @@ class SubscriberStates:
     def _decides(self, subscriber: Subscriber) -> bool:
         return not all(map(is_async, self._bus.handlers_of(subscriber)))
 
+    def _stand_in(self, subscriber: Subscriber) -> Subscriber | None:
+        return self._bus.find(subscriber.offers.traits.stand_in)
+
     def _turn(self, subscriber: Subscriber, reads: bool) -> Turn:
-        keeper = self._bus.find(subscriber.keeper) if subscriber.keeper else None
-        worker = self._pool.worker(keeper or subscriber)
+        worker = self._pool.worker(self._stand_in(subscriber) or subscriber)
         read = functools.partial(_state_of, subscriber) if reads else lambda: None
         return Turn(worker, worker.call_after_pending(read), subscriber)
 
     def check(self) -> None:
-        """Refuse what cannot be saved. A writer's refusal comes as its failure, in its turn."""
+        """Refuse what cannot be saved. A writer's state is tried on its thread, and fails there."""
         for label, subscriber in stateful_subscribers(self._bus).items():
             if not self._writes(subscriber):
                 savable(subscriber.target.state_dict(), label)
@@ -84,8 +84,7 @@ class SubscriberStates:
 
     def _is_shared(self, subscriber: Subscriber) -> bool:
         """Whether both its threads change its state."""
-        stateful = is_stateful(subscriber.target)
-        return stateful and self._writes(subscriber) and self._decides(subscriber)
+        return subscriber.has_state and self._writes(subscriber) and self._decides(subscriber)
 
     def need_all_events(self) -> bool:
         """Whether `begin` needs the writers to have been given every event so far."""
@@ -97,10 +96,8 @@ class SubscriberStates:
         for label, subscriber in stateful_subscribers(self._bus).items():
             if label not in states:
                 continue
-            loads = [(subscriber, subscriber.target.load_state_dict)]
-            if subscriber.keeper and (keeper := self._bus.find(subscriber.keeper)):
-                loads.append((keeper, subscriber.keeper.load_state_of_owner))
-            for owner, load in loads:
+            for owner in filter(None, (subscriber, self._stand_in(subscriber))):
+                load = owner.target.load_state_dict
                 state, worker = deepcopy(owned(states[label])), self._pool.workers.get(owner)
                 if worker is None or not self._writes(owner):
                     load(state)
@@ -121,7 +118,7 @@ class SubscriberStates:
                 turn = self._turn(subscriber, reads=False)
                 self._pool.wait(turn.is_over, f"queue:{label}", [turn.worker])
                 found.behind += [] if turn.was_reached() else [label]
-            elif self._writes(subscriber) or subscriber.rollback_reach:
+            elif self._writes(subscriber) or subscriber.offers.rollback_reach:
                 continue
             found.states[label] = copy.take(subscriber.target.state_dict(), label)
         return found
@@ -129,11 +126,13 @@ class SubscriberStates:
     def take_turns(self, found: Collected) -> None:
         """On the training thread, when the writers have been given just the snapshot's events."""
         for subscriber in self._bus.subscribers:
-            stateful = is_stateful(subscriber.target)
-            waited_for = stateful or writes_files(subscriber.target)
+            stateful = subscriber.has_state
+            waited_for = stateful or subscriber.writes_files
             if subscriber.label in found.states:
                 continue
-            if stateful and subscriber.rollback_reach:  # Only now has it heard of the last steps.
+            if (
+                stateful and subscriber.offers.rollback_reach
+            ):  # Only now has it heard of the last steps.
                 found.states[subscriber.label] = _state_of(subscriber)
             elif waited_for and self._writes(subscriber):
                 found.turns.append(self._turn(subscriber, reads=stateful))
@@ -144,7 +143,7 @@ class SubscriberStates:
             while not turn.is_over():
                 wait([turn.result], POLL_SECONDS)
             label = turn.owner.label
-            if is_stateful(turn.owner.target):
+            if turn.owner.has_state:
                 if turn.was_reached():
                     self._last_known[label] = turn.result.result()
                 else:
@@ -162,11 +161,11 @@ class SubscriberStates:
 
     def _read_out_of_turn(self, subscriber: Subscriber) -> None:
         """On a thread of its own, since this may hang or fail for the same reason as the writer."""
-        reading = DaemonExecutor("trainbus state").submit(_state_of, subscriber)
+        reading = in_background(functools.partial(_state_of, subscriber), "trainbus state")
         if wait([reading], 1.0).done and reading.exception() is None:
             self._last_known[subscriber.label] = reading.result()
 
 
 def _state_of(subscriber: Subscriber) -> Any:
-    read = subscriber.keeper.state_of_owner if subscriber.keeper else subscriber.target.state_dict
-    return Copy().take(read(), subscriber.label)
+    source = subscriber.offers.traits.stand_in or subscriber.target
+    return Copy().take(source.state_dict(), subscriber.label)

@@ -1,12 +1,11 @@
-"""torch's zip files: writing one durably, checking it, and walking the values that it holds."""
+"""torch's zip files: writing one durably, reading it and checking it."""
 
-import copy
 import errno
 import os
 import shutil
 import sys
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,7 +15,6 @@ from sinks.support.files import atomic_path
 from sinks.support.platform import is_utf8
 
 T = TypeVar("T")
-IsLeaf = Callable[[object], bool]
 
 
 def write(path: Path, contents: Mapping[str, Any]) -> None:
@@ -99,30 +97,3 @@ def check(path: Path) -> None:
         flagged = next((m.filename for m in archive.infolist() if m.external_attr), None)
         if bad := flagged or archive.testzip():
             raise ValueError(f"{bad} fails its checksum")
-
-
-def leaves(value: Any, is_leaf: IsLeaf | None = None) -> Iterator[Any]:
-    """All that is inside lists, tuples and dicts. A dict that `is_leaf` is not looked into."""
-    if type(value) in (list, tuple) or (
-        isinstance(value, dict) and not (is_leaf and is_leaf(value))
-    ):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from leaves(each, is_leaf)
-    else:
-        yield value
-
-
-def replace(
-    value: Any, change: Callable[[Any, str], Any], is_leaf: IsLeaf | None = None, where: str = ""
-) -> Any:
-    """The same structure, with `change(leaf, its dotted path)` for each of its `leaves`."""
-    if type(value) in (list, tuple):
-        return type(value)(
-            replace(each, change, is_leaf, f"{where}.{i}") for i, each in enumerate(value)
-        )
-    if not isinstance(value, dict) or (is_leaf and is_leaf(value)):
-        return change(value, where.lstrip("."))
-    new = copy.copy(value)
-    for key, each in value.items():
-        new[key] = replace(each, change, is_leaf, f"{where}.{key}")
-    return new

@@ -11,9 +11,8 @@ import torch
 
 from engine import Snapshot
 from sinks.checkpoints import archive, frozen, shards
-from sinks.checkpoints.loading import load_weights
 from sinks.checkpoints.ranking import Places
-from sinks.checkpoints.weights import named_weights
+from sinks.checkpoints.weights import load_weights, named_weights
 from sinks.support import aio
 from sinks.support.files import StrPath, resolve
 

@@ -13,8 +13,9 @@ from typing import Any, TypedDict
 
 from torch import Tensor
 
-from sinks.checkpoints import archive
-from sinks.checkpoints.shard_reader import PieceReader, StoredTensor
+from sinks.checkpoints import archive, shards
+from sinks.checkpoints.shards import PieceReader
+from trainbus_common.trees import leaves, map_leaves
 
 NAME = r"frozen-[0-9a-f]{16}\.tensors"
 _GUARD = {"folder": "frozen", "crc32": {"(upgrade trainbus to read this checkpoint)": 0}}
@@ -74,7 +75,7 @@ def keys_by_file(contents: Mapping[str, Any]) -> dict[str, set[str]]:
 
 
 def _references(contents: Mapping[str, Any]) -> Iterator[Reference]:
-    return filter(is_reference, archive.leaves(dict(contents), is_reference))
+    return (each for _, each in leaves(contents, is_reference) if is_reference(each))
 
 
 def needed_by(path: Path) -> frozenset[str]:
@@ -131,7 +132,7 @@ def assemble(path: Path, contents: dict[str, Any], lazily: bool = False) -> dict
     # A failed read of a mapped file kills the process, so files are mapped only to spare each rank
     # the others' shards.
     maps = lazily and any(
-        _stands_in(each) and "pieces" in each for each in archive.leaves(contents, _stands_in)
+        _stands_in(each) and "pieces" in each for _, each in leaves(contents, _stands_in)
     )
     for file in map(path.with_name, keys_by_file(contents)):
         stored |= archive.peek(file) if maps else archive.load(file)
@@ -147,16 +148,16 @@ def assemble(path: Path, contents: dict[str, Any], lazily: bool = False) -> dict
         reader = PieceReader([(start, stored[each["key"]]) for start, each in value["pieces"]])
         block = "", [0] * len(value["shape"]), value["shape"]
         dtype = stored[value["pieces"][0][1]["key"]].dtype
-        return StoredTensor(reader, *block, dtype) if lazily else reader.read(*block)
+        return shards.stored(reader, *block, dtype) if lazily else reader.read(*block)
 
-    def fetch(value: Any, where: str) -> Any:
+    def fetch(value: Any) -> Any:
         if not _stands_in(value):
             return value
         if value["tie"] not in ties:
             ties[value["tie"]] = build(value)
         return ties[value["tie"]]
 
-    whole: dict[str, Any] = archive.replace(contents, fetch, _stands_in)
+    whole: dict[str, Any] = map_leaves(contents, fetch, _stands_in)
     del whole["frozen"]
     return whole
 

@@ -2,66 +2,100 @@
 
 import json
 import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from engine import Change, Changed, RunStart
+from engine import Change, Changed, RunStart, Traits
+from sinks.checkpoints.checkpoint import Checkpoint
 from sinks.checkpoints.store import Store
 from sinks.support import aio
+from sinks.support.appending import AppendFile
 from sinks.support.console import say
-from sinks.support.files import atomic_write, set_aside
-from sinks.support.layout import RECORD
+from sinks.support.files import JOURNAL, OWNER, RECORD, atomic_write, set_aside
 from sinks.support.text import printable, to_json
 
-_FIELDS = {"number": int, "step": int, "epoch": int, "kind": str, "text": str, "details": dict}
+_FIELDS = {"number": int, "step": int, "epoch": int, "details": dict}
 
 
-class Journal:
-    """Stores the entries, and prints each new one. The file is replaced whole, so none is torn."""
+class JournalFile:
+    """The run's store, beside a `Checkpoints`. It also prints each new entry.
 
-    _fork_safe = True
+    It is a subscriber of its own, so that no entry has to wait for a checkpoint to be written.
+    """
 
-    def __init__(self, path: Path, store: Store, run_folder: Path | None = None) -> None:
+    def __init__(self, checkpoints: Path, run_folder: Path | None) -> None:
         """Only a run with a `run_folder` can be a fork."""
-        self._path, self._store, self._run_folder = path, store, run_folder
+        self.traits = Traits(fork_safe=True, store=self)
+        self._store, self._run_folder = Store(checkpoints), run_folder
+        self._file = AppendFile((run_folder or checkpoints) / JOURNAL)
+        self._lines: list[bytes] = []
+        """All that this `fit` has put on record, in case the file is replaced under it."""
         self._continues = False
+
+    def checkpoint_before(self, step: int) -> Checkpoint | None:
+        return aio.retry(self._store.latest, step)
 
     def read_journal(self, step: int, source: Path | None) -> Sequence[Changed | Change]:
         self._continues = aio.retry(self._store.holds, step, source)
-        if not self._continues and source and self._run_folder:
-            above = source.parent.parent
-            parent = above if (above / RECORD).is_file() else source.parent
-            if parent != self._run_folder:
-                places = {"parent": parent, "checkpoint": source, "folder": self._run_folder}
-                details = {name: str(place) for name, place in places.items()}
-                return [Change("fork", f"forked from {parent}", details)]
-        return aio.retry(_read, self._path) if self._continues else []
+        if self._continues:
+            return aio.retry(_read, self._file.path)
+        if (folder := self._run_folder) is None:
+            return []
+        if source is None:
+            fork = Change("fork", "forked from a checkpoint's contents")
+            return [] if (folder / RECORD).exists() else [fork]
+        parent = aio.retry(_run_folder_of, source)
+        details = {"parent": str(parent), "checkpoint": str(source), "folder": str(folder)}
+        return [] if parent == folder else [Change("fork", f"forked from {parent}", details)]
 
-    def write_journal(self, entries: Sequence[Changed]) -> None:
-        lines = b"".join(to_json(as_dict(entry)) + b"\n" for entry in entries)
-        aio.retry(atomic_write, self._path, lines)
+    def add_to_journal(self, entries: Sequence[Changed]) -> None:
+        lines = [to_json(as_dict(entry)) + b"\n" for entry in entries]
+        may_append = bool(self._lines)
+
+        def write() -> None:
+            nonlocal may_append
+            appends, may_append = may_append and self._file.is_intact(), False
+            if appends:
+                self._file.append(b"".join(lines))
+                self._file.sync()
+            else:  # Also after an error, which leaves it unknown how much was added.
+                atomic_write(self._file.path, b"".join(self._lines + lines))
+                self._file.adopt()
+
+        aio.retry(write)
+        self._lines += lines
 
     async def on_run_start(self, event: RunStart) -> None:
-        if not (event.rolled_back or (event.resumed and self._continues)):
-            await aio.run(lambda: self._path.exists() and set_aside(self._path))
-        rates = [x for x in event.journal if x.kind == "lr" and not event.rolled_back]
-        last = max((x for x in rates if x not in event.pending), key=_order, default=None)
+        if event.rolled_back:
+            return
+        self._lines, path = [], self._file.path
+        if not (event.resumed and self._continues):
+            await aio.run(lambda: path.exists() and set_aside(path))
+        pending = [x for x in event.pending if x.kind == "lr"]
+        done = [x for x in event.journal if x.kind == "lr" and x not in pending]
+        last = max(done, key=lambda entry: (entry.step, entry.number), default=None)
         if last and (factor := last.details["factor"]) != 1:
             say(f"Since step {last.step:,}, every rate is {factor:g} times the script's.")
-        for entry in (x for x in rates if x in event.pending):
+        for entry in pending:
             say(f"Step {entry.step:,} will repeat a change: {printable(entry.text)}.")
 
     async def on_changed(self, event: Changed) -> None:
         say(f"Step {event.step:,}: {printable(event.text)}.")
 
 
-def _order(entry: Changed) -> tuple[int, int]:
-    return entry.step, entry.number
+def _run_folder_of(checkpoint: Path) -> Path:
+    """The checkpoint's own folder, if it belongs to no run folder."""
+    note = checkpoint.with_name(OWNER)
+    folder = Path(os.fsdecode(note.read_bytes())) if note.exists() else checkpoint.parent.parent
+    return folder if (folder / RECORD).is_file() else checkpoint.parent
 
 
 def as_dict(entry: Changed) -> dict[str, Any]:
-    return {name: getattr(entry, name) for name in (*_FIELDS, "time")}
+    names = ("number", "step", "epoch", "kind", "text", "details", "time")
+    optional = {"by_handler": entry.by_handler, "replaces": entry.replaces}
+    return {name: getattr(entry, name) for name in names} | {k: v for k, v in optional.items() if v}
 
 
 def _read(path: Path) -> list[Changed]:
@@ -82,7 +116,14 @@ def _read(path: Path) -> list[Changed]:
 def _entry(fields: dict[str, Any]) -> Changed:
     if wrong := [name for name, kind in _FIELDS.items() if type(fields[name]) is not kind]:
         raise TypeError(f"{wrong[0]} is {fields[wrong[0]]!r:.40}")
-    entry = Changed(**{name: fields[name] for name in _FIELDS}, time=float(fields["time"]))
+    entry = Changed(
+        **{name: fields[name] for name in _FIELDS},
+        kind=str(fields["kind"]),
+        text=str(fields["text"]),
+        time=float(fields["time"]),
+        by_handler=bool(fields.get("by_handler")),
+        replaces=tuple(map(int, fields.get("replaces", ()))),
+    )
     details = entry.details
     if entry.kind == "lr" and not 0 <= details["factor"] < math.inf:
         raise ValueError(f"the factor is {details['factor']}")

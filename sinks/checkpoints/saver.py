@@ -1,20 +1,52 @@
 """When to save: the `Checkpoints` subscriber."""
 
+import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
-from engine import Closed, EpochEnd, Every, IterEnd, RunStart, Save, Snapshot, ValEnd
+from engine import (
+    Closed,
+    EpochEnd,
+    Event,
+    Every,
+    IterEnd,
+    RunStart,
+    Save,
+    Snapshot,
+    Traits,
+    ValEnd,
+    publish,
+)
 from sinks.checkpoints import archive, ranking
 from sinks.checkpoints.checkpoint import Checkpoint
-from sinks.checkpoints.journal import Journal
+from sinks.checkpoints.journal import JournalFile
 from sinks.checkpoints.sharing import Sharing
 from sinks.checkpoints.store import WEIGHTS, WHOLE, Store
 from sinks.checkpoints.weights import without_optimizers
 from sinks.control.monitor import Monitor, Watcher, monitors
-from sinks.support import aio, changes, checks, layout
+from sinks.support import aio, changes
 from sinks.support.console import logger
-from sinks.support.files import StrPath, resolve
+from sinks.support.files import OWNER, StrPath, atomic_write, resolve
+from trainbus_common.checks import require_cadence, require_count
+
+
+@dataclass(frozen=True)
+class Saved(Event):
+    """A checkpoint is whole on disk. `Checkpoints` publishes this, to `async def` handlers only.
+
+    Example:
+        >>> @trainer.on(Saved)
+        ... async def tell(event):
+        ...     print(event.path.name)
+    """
+
+    PUBLISHED = True
+
+    path: Path
+    """The `.pt` file. It stays until a later save prunes it."""
 
 
 class Checkpoints(Watcher):
@@ -33,6 +65,8 @@ class Checkpoints(Watcher):
         best_weights_only: Keep a best as a second, smaller file without the optimizers.
         frozen: With "once", tensors whose bytes do not change are written once, into a file that
             the checkpoints share. With "each", every checkpoint holds them itself.
+        run_folder: The folder of the whole run, if `folder` is only a part of that. The journal is
+            then kept there, and a resume from another run's checkpoint makes this run a fork.
 
     Example:
         >>> from sinks import Checkpoints, Monitor
@@ -43,7 +77,7 @@ class Checkpoints(Watcher):
         2
     """
 
-    _fork_safe = True
+    traits = Traits(fork_safe=True)
 
     def __init__(
         self,
@@ -55,11 +89,12 @@ class Checkpoints(Watcher):
         keep_best: int = 1,
         best_weights_only: bool = False,
         frozen: Literal["each", "once"] = "each",
+        run_folder: StrPath | None = None,
     ) -> None:
         super().__init__(*monitors(best))
         if keep is not None:
-            checks.number("keep", keep, 1, whole=True)
-        checks.number("keep_best", keep_best, 1, whole=True)
+            require_count("keep", keep)
+        require_count("keep_best", keep_best)
         if frozen not in ("each", "once"):
             raise ValueError(f'frozen must be "each" or "once"; got {frozen!r}')
         self._shares = frozen == "once"
@@ -67,17 +102,17 @@ class Checkpoints(Watcher):
         if self._store.folder.is_file():
             raise NotADirectoryError(f"Checkpoints takes a folder, and {folder} is a file")
         self.outputs = (self._store.folder,)
-        self._every = None if every is None else checks.cadence("every", every)
-        self._clock = every.start() if every else None
+        if every is not None:
+            require_cadence("every", every)
+        self._every, self._clock = every, every.start() if every else None
         self._keep, self._keep_best, self._weights_only = keep, keep_best, best_weights_only
         # Training runs ahead of the disk, so each thread has its own ranking. The training
         # thread's says when to ask for a save, and the writer's which files to keep.
         self._decided: ranking.Places = {}
         self._written: ranking.Places = {}
         self._prune_failed = False
-        self.subscribers = (Journal(self._store.folder / layout.JOURNAL, self._store),)
-        self._on_saved: Callable[[int, str | None], None] = lambda step, problem: None
-        """Set by a `RunFolder`. It is told of each snapshot, and why it was not saved, if so."""
+        self._run_folder = None if run_folder is None else resolve(run_folder)
+        self.subscribers = (JournalFile(self._store.folder, self._run_folder),)
 
     def latest(self) -> Checkpoint | None:
         """The newest whole checkpoint, or None if there is none yet. Works from any process."""
@@ -92,7 +127,7 @@ class Checkpoints(Watcher):
         return aio.retry(self._store.best, name.name if isinstance(name, Monitor) else name)
 
     def checkpoint_before(self, step: int) -> Checkpoint | None:
-        """The newest whole checkpoint before a step, for a roll-back."""
+        """The newest whole checkpoint before a step."""
         return aio.retry(self._store.latest, step)
 
     def best_scores(self) -> dict[str, tuple[float, int]]:
@@ -110,8 +145,8 @@ class Checkpoints(Watcher):
         self._clock = self._every.start() if self._every else None
         self._sharing = Sharing(self._store) if self._shares else None
         self._reach, self._floor = event.rollback_reach, changes.earliest_return(event)
-        parent = changes.in_parent(event, self._store.folder)
-        self._parent = Store(parent) if parent else None
+        parent = changes.parents_checkpoints(event)
+        self._parent = Store(parent) if parent and self._run_folder else None
         if event.writes and event.rolled_back:
             aio.retry(self._store.drop_after, event.step)
         elif event.writes:
@@ -123,17 +158,31 @@ class Checkpoints(Watcher):
                     "ends, save by Every(steps=...) or Every(seconds=...).",
                     stacklevel=2,
                 )
-        if event.resumed:  # Forget the bests whose files have been deleted.
-            stores = filter(None, (self._store, self._parent))
-            found = (aio.retry(each.files, kind) for each in stores for kind in (WHOLE, WEIGHTS))
-            on_disk = {step for files in found for step in files}
-            self._decided = ranking.among(self._decided, on_disk)
-        self._written = {m.name: self._decided.get(m.name, []) for m in self.monitors}
-        if not self._reach:
-            return None
-        # A guard needs a checkpoint to go back to from the very first step.
         held = event.resumed and aio.retry(self._store.holds, event.step, event.resumed_from)
-        return None if held else Save()
+        if event.resumed:
+            self._find_bests(event, held)
+        self._written = {m.name: self._decided.get(m.name, []) for m in self.monitors}
+        # A guard needs a checkpoint to go back to from the very first step.
+        return Save() if self._reach and not held else None
+
+    def _find_bests(self, event: RunStart, held: bool) -> None:
+        """Forget the bests whose files are gone. A fork takes its parent's after its first save."""
+        wanted = ranking.ranked_steps(self._decided)
+        if self._parent and held and event.writes:  # A kill may have come in between.
+            aio.retry(self._store.copy_from, self._parent, wanted)
+        stores = filter(None, (self._store, self._parent))
+        found = (aio.retry(each.files, kind) for each in stores for kind in (WHOLE, WEIGHTS))
+        on_disk = {step for steps in found for step in steps}
+        if self._run_folder and any(entry.kind == "fork" for entry in event.pending):
+            on_disk.add(event.step)  # It is saved at once.
+            if event.writes and (lost := sorted(wanted - on_disk)):
+                warnings.warn(
+                    f"The fork starts without its parent's best checkpoints, of the steps {lost}, "
+                    "so its own best may be a worse one. To take them along, resume from a "
+                    "Checkpoint that is in the parent's folder.",
+                    stacklevel=2,
+                )
+        self._decided = ranking.among(self._decided, on_disk)
 
     def _claim(self, event: RunStart) -> None:
         """Lock the folder, and make sure that any checkpoints in it are this run's."""
@@ -162,6 +211,8 @@ class Checkpoints(Watcher):
                 "choose another folder."
             )
         aio.retry(store.clear_after, event.step)
+        if self._run_folder not in (None, store.folder.parent):
+            aio.retry(atomic_write, store.folder / OWNER, os.fsencode(str(self._run_folder)))
 
     def on_iter_end(self, event: IterEnd) -> Save | None:
         if not (self._clock and self._clock.at_step(event.step)):
@@ -181,7 +232,7 @@ class Checkpoints(Watcher):
             logger.warning(
                 "Step %d is not saved, since %s is not finite.", event.step, event.ruined
             )
-            return self._on_saved(event.step, f"{event.ruined} is not finite")
+            return
         for monitor in self.monitors:
             value = event.metrics.get(monitor.name, monitor.worst)
             ranking.offer(self._written, monitor, event.step, value, self._keep_best)
@@ -194,7 +245,7 @@ class Checkpoints(Watcher):
             await run(store.commit, WEIGHTS, without_optimizers(contents), event.shard_group)
         await run(store.commit, WHOLE, contents, event.shard_group)
         if store.lock.held:  # With a sharded model every rank gets here, and one holds the lock.
-            self._on_saved(event.step, None)
+            await publish(Saved(event.step, event.epoch, store.path_of(WHOLE, event.step)))
             parent, self._parent = self._parent, None
             if parent:  # A fork takes its bests along.
                 await aio.run(store.copy_from, parent, best)

@@ -4,22 +4,26 @@ The `.pt` file holds everything else, a reference in place of each sharded tenso
 each file in the folder. It is committed last, so it marks the whole checkpoint as complete.
 """
 
+import io
+import pickle
 import secrets
 import shutil
 import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sinks.checkpoints import archive
-from sinks.checkpoints.shard_reader import ShardReader, StoredTensor
 from sinks.support import aio
 from sinks.support.platform import fsync
+from trainbus_common import torch_private
+from trainbus_common.tensors import is_shard
+from trainbus_common.trees import dotted, leaves, map_leaves
 
 _written: Any = WeakIdKeyDictionary()
 """For the first tensor of each live snapshot, its shards' entry by the checkpoint's path."""
@@ -32,16 +36,12 @@ def write(path: Path, contents: Mapping[str, Any], group: dist.ProcessGroup) -> 
     never raises one, and a second call for the same contents and path writes nothing.
     """
     tensors: dict[str, Any] = {}
-    keys: dict[int, str] = {}
-
-    def refer(value: Any, where: str) -> Any:
-        if type(value).__name__ != "DTensor":
-            return value
-        key = keys.setdefault(id(value), where)  # Tied weights are written once.
-        tensors[key] = value
-        return {"sharded": key, "shape": list(value.shape), "dtype": value.dtype}
-
-    rest = archive.replace(dict(contents), refer)
+    references: dict[int, object] = {}
+    for where, value in leaves(contents):
+        if is_shard(value) and id(value) not in references:  # Tied weights are written once.
+            tensors[key := dotted(where)] = value
+            references[id(value)] = {"sharded": key, "shape": [*value.shape], "dtype": value.dtype}
+    rest = map_leaves(contents, lambda value: references.get(id(value), value))
     if not tensors:
         return dict(contents)
     done = _written.setdefault(next(iter(tensors.values())), {})
@@ -126,18 +126,16 @@ def assemble(path: Path, contents: dict[str, Any], lazily: bool = False) -> dict
     reader = ShardReader(folder)
     tensors: dict[str, torch.Tensor] = {}
 
-    def fetch(value: Any, where: str) -> Any:
+    def fetch(value: Any) -> Any:
         if not _is_reference(value):
             return value
         key, shape = value["sharded"], value["shape"]
         if key not in tensors:
             block = key, [0] * len(shape), shape
-            tensors[key] = (
-                StoredTensor(reader, *block, value["dtype"]) if lazily else reader.read(*block)
-            )
+            tensors[key] = stored(reader, *block, value["dtype"]) if lazily else reader.read(*block)
         return tensors[key]
 
-    whole: dict[str, Any] = archive.replace(contents, fetch, _is_reference)
+    whole: dict[str, Any] = map_leaves(contents, fetch, _is_reference)
     del whole["shards"]
     return whole
 
@@ -158,3 +156,108 @@ def _crc(file: Path) -> int:
         while block := stream.read(1 << 22):
             crc = zlib.crc32(block, crc)
     return crc
+
+
+class BlockReader(Protocol):
+    def read(self, key: str, start: Sequence[int], shape: Sequence[int]) -> Tensor: ...
+
+
+class ShardReader:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._index = _MetadataUnpickler(io.BytesIO((folder / ".metadata").read_bytes())).load()
+
+    def read(self, key: str, start: Sequence[int], shape: Sequence[int]) -> Tensor:
+        """The block of this shape that begins at `start`. Only pieces that overlap it are read."""
+        from torch.distributed.checkpoint.metadata import MetadataIndex
+
+        entry = self._index.state_dict_metadata[key]
+        block = torch.empty(tuple(shape), dtype=entry.properties.dtype, device="cpu")
+        for chunk in entry.chunks:
+            if (overlap := _overlap(start, shape, chunk.offsets, chunk.sizes)) is not None:
+                place = self._index.storage_data[MetadataIndex(key, chunk.offsets)]
+                with (self._folder / place.relative_path).open("rb") as file:
+                    file.seek(place.offset)
+                    data = io.BytesIO(file.read(place.length))  # torch would hide an I/O error.
+                piece = torch.load(data, map_location="cpu", weights_only=True)
+                block[_slices(overlap, start)] = piece[_slices(overlap, chunk.offsets)]
+        return block
+
+
+class PieceReader:
+    """One tensor, from pieces that are at hand: each with the index of its first element."""
+
+    def __init__(self, pieces: Sequence[tuple[Sequence[int], Tensor]]) -> None:
+        self._pieces = pieces
+
+    def read(self, key: str, start: Sequence[int], shape: Sequence[int]) -> Tensor:
+        block = self._pieces[0][1].new_empty(tuple(shape))
+        for offsets, piece in self._pieces:
+            if overlap := _overlap(start, shape, offsets, piece.shape):
+                block[_slices(overlap, start)] = piece[_slices(overlap, offsets)]
+        return block
+
+
+def _slices(spans: Sequence[tuple[int, int]], origin: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(a - at, b - at) for (a, b), at in zip(spans, origin, strict=True))
+
+
+def _overlap(*starts_and_shapes: Sequence[int]) -> list[tuple[int, int]] | None:
+    """What two blocks have in common in each dimension, or None if they do not meet."""
+    spans = [(max(a, b), min(a + m, b + n)) for a, m, b, n in zip(*starts_and_shapes, strict=True)]
+    return spans if all(first < end for first, end in spans) else None
+
+
+class StoredTensor(Tensor):
+    """A tensor that stays on disk. `narrow` gives another, and any other operation reads it."""
+
+    on_disk = True
+    __torch_function__ = torch_private.NO_TORCH_FUNCTION
+    place: tuple[BlockReader, str, Sequence[int]]
+    """Its reader, its key there, and the index of its first element."""
+
+    def narrow(self, dim: int, start: Any, length: Any) -> Tensor:
+        reader, key, first = self.place
+        corner, shape = list(first), list(self.shape)
+        corner[dim], shape[dim] = corner[dim] + start, length
+        return stored(reader, key, corner, shape, self.dtype)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        def read(value: object) -> object:
+            if not isinstance(value, StoredTensor):
+                return value
+            reader, key, start = value.place
+            return aio.retry(reader.read, key, start, value.shape)
+
+        args, kwargs = map_leaves((args, kwargs or {}), read)
+        return func(*args, **kwargs)
+
+
+def stored(
+    reader: BlockReader, key: str, start: Sequence[int], shape: Sequence[int], dtype: torch.dtype
+) -> Tensor:
+    """A block as a `StoredTensor`. If torch cannot make one, the block is read now."""
+    tensor = torch_private.tensor_without_storage(StoredTensor, shape, dtype)
+    if not isinstance(tensor, StoredTensor):
+        return reader.read(key, start, shape)
+    tensor.place = reader, key, start
+    return tensor
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """The folder's index is a plain pickle. This admits the few harmless classes that one holds."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch.distributed.checkpoint.metadata":
+            known = getattr(super().find_class(module, name), "__module__", None) == module
+        elif module == "torch":
+            known = name == "Size" or isinstance(getattr(torch, name, None), torch.dtype)
+        else:
+            known = (module.removesuffix("._local"), name) in {
+                *torch_private.SHARD_INDEX_CLASSES,
+                ("pathlib", "PosixPath"),
+            }
+        if not known or "." in name:
+            raise pickle.UnpicklingError(f"The shards' index names {module}.{name}: refused.")
+        return super().find_class(module, name)

@@ -18,6 +18,9 @@ from sinks.checkpoints import archive, frozen, shards
 from sinks.checkpoints.store import WHOLE, Store
 from sinks.checkpoints.weights import without_optimizers
 from sinks.support.console import logger
+from trainbus_common import torch_private
+from trainbus_common.tensors import is_shard
+from trainbus_common.trees import leaves, map_leaves
 
 PARTS = ("state", "scored", "subscribers")
 SMALLEST_BYTES = 256
@@ -50,7 +53,7 @@ class Sharing:
         contents, and writing those shows whether the disk is gone.
         """
         parts = {name: contents[name] for name in PARTS if name in contents}
-        found = {id(each): each for each in archive.leaves(parts) if isinstance(each, Tensor)}
+        found = {id(each): each for _, each in leaves(parts) if isinstance(each, Tensor)}
         own = {i: each for i, each in found.items() if self._store.lock.held and _can_share(each)}
         keys = {identity: _key_of(tensor) for identity, tensor in own.items()}
         sharded = {i: each for i, each in found.items() if _is_large_shard(each)}
@@ -75,7 +78,10 @@ class Sharing:
         }
         stand_ins: dict[int, object] = {i: r for i, r in references.items() if i not in sharded}
         if group is not None:
-            mine = [[(_start(t), references.get(i))] * (i in own) for i, t in sharded.items()]
+            mine = [
+                [(torch_private.shard_offsets(t), references.get(i))] * (i in own)
+                for i, t in sharded.items()
+            ]
             for identity, *by_rank in zip(sharded, *shards.gather(mine, group), strict=True):
                 placed, shape = [p for each in by_rank for p in each], list(found[identity].shape)
                 if all(reference for _, reference in placed):
@@ -88,7 +94,7 @@ class Sharing:
                 self._files.setdefault(homes[keys[identity]], set()).add(keys[identity])
         if not stand_ins:
             return contents
-        parts = archive.replace(parts, lambda value, _: stand_ins.get(id(value), value))
+        parts = map_leaves(parts, lambda value: stand_ins.get(id(value), value))
         return {**contents, **parts, "frozen": {}}
 
     def _place(
@@ -158,7 +164,7 @@ def _can_share(value: object) -> TypeGuard[Tensor]:
 
 
 def _is_large_shard(tensor: Any) -> bool:
-    return type(tensor).__name__ == "DTensor" and tensor.numel() >= SMALLEST_BYTES
+    return is_shard(tensor) and tensor.numel() >= SMALLEST_BYTES
 
 
 def _own_piece(shard: Any) -> Tensor:
@@ -167,10 +173,6 @@ def _own_piece(shard: Any) -> Tensor:
     is_spare = any(placement.is_replicate() and index for placement, index in places)
     piece: Tensor = shard.to_local()
     return piece.new_empty(0) if is_spare else piece
-
-
-def _start(shard: Any) -> list[int]:
-    return list(shard.__create_chunk_list__()[0].offsets)
 
 
 def _hash(text: str) -> str:
@@ -200,4 +202,4 @@ def _untrained(contents: Mapping[str, Any]) -> set[int]:
             trained |= {name for name, index in pairs if index in saved.get("state", ())}
     weights = {f"{m}.{key}": each for m in contents["modules"] for key, each in state[m].items()}
     rest = without_optimizers({**contents, "scored": {}})
-    return {id(each) for each in archive.leaves(rest)} - {id(weights.get(n)) for n in trained}
+    return {id(each) for _, each in leaves(rest)} - {id(weights.get(n)) for n in trained}

@@ -15,8 +15,7 @@ from torch.distributed import ProcessGroup
 from sinks.checkpoints import archive, frozen, shards
 from sinks.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint, ranking_of
 from sinks.support import aio
-from sinks.support.files import PARTIAL, atomic_copy, set_aside
-from sinks.support.layout import LOCK
+from sinks.support.files import LOCK, PARTIAL, atomic_copy, set_aside
 from sinks.support.platform import RunLock
 
 WHOLE, WEIGHTS = "step", "best"
@@ -50,6 +49,9 @@ class Store:
         """The committed files of one kind, by step, newest first."""
         found = {int(m[2]): path for path, m in self._matching(_FILE) if m[1] == kind}
         return dict(sorted(found.items(), reverse=True))
+
+    def path_of(self, kind: str, step: int) -> Path:
+        return self.folder / f"{kind}-{step:08d}.pt"
 
     def shared_files(self) -> list[Path]:
         return sorted(path for path, _ in self._matching(_SHARED))
@@ -119,7 +121,7 @@ class Store:
 
         Without one it is safe to repeat. With one it is a collective, and retries its last part.
         """
-        path = self.folder / f"{kind}-{contents['step']:08d}.pt"
+        path = self.path_of(kind, contents["step"])
         if shard_group is None:
             self._write(path, contents)
         else:

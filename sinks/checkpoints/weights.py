@@ -1,10 +1,16 @@
-"""Which parts of a checkpoint's contents are weights, and which weights validation scored."""
+"""The weights in a checkpoint: which they are, which validation scored, and loading them."""
 
 import copy
-from collections.abc import Mapping
+from collections import OrderedDict
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+
+from sinks.support.text import printable
+from trainbus_common import torch_private
+from trainbus_common.modules import plain_key, set_modes, submodules
+from trainbus_common.tensors import is_shard
 
 Contents = Mapping[str, Any]
 StateDict = dict[str, Any]
@@ -82,3 +88,72 @@ def without_averaging(weights: StateDict) -> StateDict:
     if "n_averaged" in weights and all(key.startswith("module.") for key in keys):
         return {key.removeprefix("module."): weights[key] for key in keys}
     return weights
+
+
+def load_weights(
+    model: nn.Module, weights: StateDict, in_eval: Collection[str] | None, source: str
+) -> None:
+    """Load strictly, or raise before anything is changed.
+
+    Some layers change their weights in `train()` and `eval()`. So the model loads in the modes in
+    which it was saved, with the submodules named `in_eval` in eval mode. Then it gets its own back.
+    """
+    live = model.state_dict()
+    keys = {plain_key(model, key): key for key in live}
+    versions = torch_private.module_versions(weights)
+    if "n_averaged" not in keys and (inner := without_averaging(weights)) is not weights:
+        weights, versions, in_eval = inner, None, None
+    # The engine saves modules under plain names, but a subscriber saves its copy as it is.
+    weights = {
+        key.replace(f"{torch_private.COMPILED_MODULE}.", ""): value
+        for key, value in weights.items()
+    }
+
+    problems = [f"it lacks {key}" for key in keys if key not in weights]
+    problems += [f"the model has no {key}" for key in weights if key not in keys]
+    problems += [
+        f"{plain} is {_shape(weights[plain])} there and {_shape(live[key])} here"
+        for plain, key in keys.items()
+        if plain in weights and not _fits(model, key, live[key], weights[plain])
+    ]
+    if problems:
+        more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
+        raise ValueError(
+            f"{source} does not fit this model: {printable('; '.join(problems[:5]))}{more}. "
+            "Nothing was changed. Build the model as it was trained, or name other weights."
+        )
+
+    state: Any = OrderedDict((key, _like(weights[plain], live[key])) for plain, key in keys.items())
+    own = (torch_private.module_versions(live) or {}).items()
+    versions = {name: (versions or {}).get(plain_key(model, name), each) for name, each in own}
+    torch_private.set_module_versions(state, versions)
+    own_modes = [(module, module.training) for module in model.modules()]
+    try:
+        if in_eval is not None:
+            modules = model.named_modules()
+            set_modes((each, plain_key(model, name) not in in_eval) for name, each in modules)
+        model.load_state_dict(state)
+    finally:
+        set_modes(own_modes)
+
+
+def _shape(value: object) -> object:
+    return tuple(value.shape) if isinstance(value, Tensor) else f"a {type(value).__name__}"
+
+
+def _fits(model: nn.Module, key: str, live: object, saved: object) -> bool:
+    if not isinstance(live, Tensor) or nn.parameter.is_lazy(live) or _shape(live) == _shape(saved):
+        return True
+    owner, _, last = plain_key(model, key).rpartition(".")
+    return last == "_extra_state" or torch_private.loads_in_its_own_way(
+        submodules(model).get(owner)
+    )
+
+
+def _like(saved: Any, live: Any) -> Any:
+    """For a tensor that FSDP2 has sharded, this rank's share. No rank waits for another."""
+    if not is_shard(live):
+        return saved
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(saved, live.device_mesh, live.placements, src_data_rank=None)

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from engine import EpochEnd, RunStart, ValEnd
-from sinks.support import checks
+from engine import EpochEnd, RunStart, Traits, ValEnd
+from trainbus_common.checks import require_number
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Monitor:
             raise ValueError(f"mode must be 'min' or 'max'; got {self.mode!r}")
         if self.ties not in ("first", "last"):
             raise ValueError(f"ties must be 'first' or 'last'; got {self.ties!r}")
-        checks.number("min_delta", self.min_delta)
+        require_number("min_delta", self.min_delta)
 
     @property
     def worst(self) -> float:
@@ -140,10 +140,9 @@ class Bests(Watcher):
     The class's name is a key in checkpoints, so it must not change.
     """
 
-    _expendable = False
-
-    def __init__(self, best: Monitor | Iterable[Monitor]) -> None:
+    def __init__(self, best: Monitor | Iterable[Monitor], *, expendable: bool = False) -> None:
         super().__init__(*monitors(best))
+        self.traits = Traits(expendable=expendable, fork_safe=True)
         self.rows: dict[str, dict[str, float]] = {}
 
     def reset(self) -> None:

@@ -9,8 +9,8 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from engine import EpochEnd, Every, IterEnd, RunStart, ScaleLR, ValEnd
 from sinks.control.monitor import Monitor, Watcher, one_monitor
-from sinks.support import checks
 from sinks.support.console import logger
+from trainbus_common.checks import require_cadence, require_count, require_number
 
 
 class WarmupCosine:
@@ -45,16 +45,16 @@ class WarmupCosine:
         total_steps: int | None = None,
         optimizer: Optimizer | str | None = None,
     ) -> None:
-        checks.number("warmup_epochs", warmup_epochs)
-        checks.number("warmup_steps", warmup_steps, whole=True)
-        checks.number("start_factor", start_factor, 0, 1)
-        checks.number("min_lr_ratio", min_lr_ratio, 0, 1)
+        require_number("warmup_epochs", warmup_epochs)
+        require_number("warmup_steps", warmup_steps, whole=True)
+        require_number("start_factor", start_factor, 0, 1)
+        require_number("min_lr_ratio", min_lr_ratio, 0, 1)
         if total_epochs is not None and total_steps is not None:
             raise ValueError("WarmupCosine takes total_epochs or total_steps, not both")
         if total_epochs is not None:
-            checks.number("total_epochs", total_epochs)
+            require_number("total_epochs", total_epochs)
         if total_steps is not None:
-            checks.number("total_steps", total_steps, 1, whole=True)
+            require_count("total_steps", total_steps)
         self._warmup_epochs, self._warmup_steps = warmup_epochs, warmup_steps
         self._total_epochs, self._total_steps = total_epochs, total_steps
         self._start, self._floor, self._optimizer = start_factor, min_lr_ratio, optimizer
@@ -146,10 +146,10 @@ class Plateau(Watcher):
         optimizer: Optimizer | str | None = None,
     ) -> None:
         super().__init__(one_monitor(monitor))
-        checks.number("factor", factor, 0, 1)
-        checks.number("patience", patience, whole=True)
-        checks.number("min_lr_ratio", min_lr_ratio, 0, 1)
-        checks.number("cooldown", cooldown, whole=True)
+        require_number("factor", factor, 0, 1)
+        require_number("patience", patience, whole=True)
+        require_number("min_lr_ratio", min_lr_ratio, 0, 1)
+        require_number("cooldown", cooldown, whole=True)
         self.name, self._floor, self._cooldown = monitor.name, min_lr_ratio, cooldown
         self._factor, self._patience, self._optimizer = factor, patience, optimizer
         self.reset()
@@ -213,7 +213,8 @@ class TorchScheduler:
         if not (hasattr(scheduler, "step") and hasattr(scheduler, "optimizer")):
             raise TypeError(f"Expected a torch.optim.lr_scheduler; got {type(scheduler).__name__}")
         self.name = type(scheduler).__name__
-        self._scheduler, self._every = scheduler, checks.cadence("every", every)
+        require_cadence("every", every)
+        self._scheduler, self._every = scheduler, every
         self._clock = every.start()
 
     def on_run_start(self, event: RunStart) -> None:

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from engine import IterEnd, Rollback, RunStart, Stop
-from sinks.support import changes, checks
+from sinks.support import changes
+from trainbus_common.checks import require_count, require_number
 
 WINDOW = 100
 """A value is compared with so many before it."""
@@ -55,10 +56,10 @@ class RollBackOnSpike:
     ) -> None:
         if not (isinstance(name, str) and name.startswith("train/")):
             raise ValueError(f'name is a metric of the step, like "train/loss"; got {name!r}')
-        checks.number("skip", skip, 1, whole=True)
-        checks.number("tries", tries, 1, whole=True)
+        require_count("skip", skip)
+        require_count("tries", tries)
         if threshold != math.inf:
-            checks.number("threshold", threshold)
+            require_number("threshold", threshold)
         self.name, self._skip, self._tries, self._threshold = name, skip, tries, threshold
         self.rollback_reach = tries * (skip - 1) + 1
         self._points: list[Point] = []
@@ -76,8 +77,8 @@ class RollBackOnSpike:
                 last = entry.details["last"]
                 self._tried = 1 if last > self._furthest else self._tried + 1
                 self._furthest = max(self._furthest, last)
-            elif entry.kind in ("lr", "settings", "fork"):  # Someone has tried a remedy.
-                self._tried = 0
+            elif entry.kind in ("lr", "settings", "fork") and not entry.by_handler:
+                self._tried = 0  # Someone has tried a remedy.
 
     def on_iter_end(self, event: IterEnd) -> Rollback | Stop | None:
         points, step = self._points, event.step
@@ -97,9 +98,11 @@ class RollBackOnSpike:
         reason = f"{self.name} was {value:.4g} at step {step:,}"
         reason += f", after {points[-1].value:.4g}" if points else ""
         if step <= self._furthest and self._tried >= self._tries:
-            return Stop(
-                f"diverged: {reason}, and {self._tries} roll-backs did not help", save=False
-            )
+            reason += f", and {self._tries} roll-backs did not help"
+            if not math.isfinite(value):  # A NaN gradient shows only in the next step's loss.
+                reason += ". If the harm is done a step earlier, raise skip="
+                reason += " or pass Backprop(skip_nonfinite=True)"
+            return Stop(f"diverged: {reason}", save=False)
         kept_for = min(step, self._furthest - self.rollback_reach + 1)
         return Rollback(max(step - self._skip + 1, self._earliest, kept_for), step, reason)
 

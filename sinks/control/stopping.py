@@ -21,8 +21,8 @@ from engine import (
     Waiting,
 )
 from sinks.control.monitor import Monitor, Watcher, one_monitor
-from sinks.support import checks
 from sinks.support.platform import STOP_SIGNALS
+from trainbus_common.checks import require_count, require_number
 
 GRACE_SECONDS = 10.0
 SLOWEST_DISK = 5e6
@@ -60,10 +60,10 @@ class EarlyStopping(Watcher):
         min_epochs: int = 0,
     ) -> None:
         super().__init__(one_monitor(monitor))
-        checks.number("patience", patience, whole=True)
-        checks.number("interval", interval, 1, whole=True)
-        checks.number("min_steps", min_steps, whole=True)
-        checks.number("min_epochs", min_epochs, whole=True)
+        require_number("patience", patience, whole=True)
+        require_count("interval", interval)
+        require_number("min_steps", min_steps, whole=True)
+        require_number("min_epochs", min_epochs, whole=True)
         self.name, self._min_steps, self._min_epochs = monitor.name, min_steps, min_epochs
         self._patience, self._check_finite, self._interval = patience, check_finite, interval
         self.reset()
@@ -156,7 +156,7 @@ class TimeLimit:
     """
 
     def __init__(self, seconds: float) -> None:
-        checks.number("seconds", seconds)
+        require_number("seconds", seconds)
         self._seconds, self._deadline = seconds, math.inf
 
     def on_run_start(self, event: RunStart) -> None:

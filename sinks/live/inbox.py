@@ -14,12 +14,24 @@ from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
-from engine import Change, Changed, Closed, IterEnd, RunEnd, RunStart, Save, Stop, ValBatch
+from engine import (
+    Change,
+    Changed,
+    Closed,
+    IterEnd,
+    RunEnd,
+    RunStart,
+    Save,
+    Snapshot,
+    Stop,
+    Traits,
+    ValBatch,
+)
+from sinks.checkpoints.saver import Saved
 from sinks.live.sender import tidy
 from sinks.support import aio
 from sinks.support.console import logger
-from sinks.support.files import atomic_write
-from sinks.support.layout import COMMANDS
+from sinks.support.files import CHECKPOINTS, COMMANDS, atomic_write, resolve
 from sinks.support.text import printable, to_json
 
 POLL_SECONDS = 0.25
@@ -41,11 +53,10 @@ class Ticket:
 class Inbox:
     """Its own thread reads and answers. The training thread only takes commands from a deque."""
 
-    _fork_safe = True
-    _expendable = True
+    traits = Traits(expendable=True, fork_safe=True)
 
     def __init__(self, run_folder: Path) -> None:
-        self._root = run_folder / COMMANDS
+        self._root, self._checkpoints = run_folder / COMMANDS, resolve(run_folder / CHECKPOINTS)
         self._commands: deque[object] = deque()
         self._tickets: dict[str, Ticket] = {}
         self._seen: set[str] = set()
@@ -111,10 +122,19 @@ class Inbox:
             ticket.problem = event.text if event.kind == "refused" else None
             ticket.step = event.step
 
-    def note_save(self, step: int, problem: str | None) -> None:
-        """For the thread that writes the checkpoints."""
-        self._last_save = step, problem and f"step {step:,} is not saved, since {problem}"
-        self._has_checkpoint |= not problem
+    async def on_saved(self, event: Saved) -> None:
+        if event.path.parent == self._checkpoints:
+            self._note_save(event.step, None)
+            self._has_checkpoint = True
+
+    async def on_snapshot(self, event: Snapshot) -> None:
+        if event.ruined:
+            problem = f"step {event.step:,} is not saved, since {event.ruined} is not finite"
+            self._note_save(event.step, problem)
+
+    def _note_save(self, step: int, problem: str | None) -> None:
+        if self._last_save is None or step >= self._last_save[0]:  # `Saved` may come late.
+            self._last_save = step, problem
 
     def _answer(self, folder: Path, end: RunEnd | None = None) -> None:
         for name, ticket in list(self._tickets.items()):
@@ -149,7 +169,7 @@ class Inbox:
 def _change_for(action: object, factor: object, name: str) -> Change:
     if action == "lr" and isinstance(factor, int | float):
         words = f"every rate is now {factor:g} times the script's"
-        return Change("lr", words, {"factor": factor, "id": name})
+        return Change("lr", words, {"factor": factor, "id": name}, outside=True)
     if action in ("save", "stop"):
-        return Change(str(action), f"asked to {action}", {"id": name})
+        return Change(str(action), f"asked to {action}", {"id": name}, outside=True)
     raise ValueError(f"the action is {action!r:.40}, with the factor {factor!r:.40}")

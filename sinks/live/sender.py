@@ -11,8 +11,7 @@ import time
 from pathlib import Path
 
 from sinks.reports.record import read_record
-from sinks.support.files import atomic_write
-from sinks.support.layout import CHECKPOINTS, COMMANDS, LOCK
+from sinks.support.files import CHECKPOINTS, COMMANDS, LOCK, atomic_write
 from sinks.support.platform import RunLock
 from sinks.support.text import to_json
 

@@ -1,22 +1,23 @@
 """`trainbus watch`: a run's state and curves in the terminal, until the run ends."""
 
+import codecs
 import contextlib
+import json
 import sys
 import time
 from collections import deque
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from sinks.live.tail import LogTail
+from sinks.control.monitor import Monitor
 from sinks.logs.windows import is_rate
-from sinks.reports.curves import Curve, thinned
-from sinks.reports.overview import overview
 from sinks.reports.record import read_record
-from sinks.reports.summary import Summary, monitors_of, summarise
+from sinks.reports.summary import Curve, Curves, Summary, monitors_of, overview, summarise, thinned
 from sinks.support import aio, packages
 from sinks.support.console import say
-from sinks.support.layout import LOG, RECORD
+from sinks.support.files import LOG, RECORD
 from sinks.support.text import printable
 
 with packages.keeping_random_state():
@@ -142,3 +143,36 @@ def _plot(name: str, curve: Curve, last_step: int, width: int, plain: bool) -> T
         drawn = "".join(" " if not n else "*" if plain else chr(0x2800 + n) for n in row)
         text.append(f"\n{label:>{LABEL_WIDTH}} ", "dim").append(drawn, "cyan")
     return text
+
+
+SAMPLE_BYTES = 1024
+
+
+class LogTail:
+    def __init__(self, path: Path, monitors: Sequence[Monitor]) -> None:
+        self._path, self._monitors = path, monitors
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self.curves = Curves(self._monitors)
+        self._offset, self._last_bytes = 0, b""
+
+    def read(self) -> None:
+        """A log that was cut back or replaced is read again from its start."""
+        with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(self._offset - len(self._last_bytes))
+            if file.read(len(self._last_bytes)) != self._last_bytes:
+                self._start_over()
+                file.seek(0)
+            while lines := file.readlines(1 << 20):
+                whole = [line for line in lines if line.endswith(b"\n")]
+                rows = b",".join(x for x in whole if x.strip()).removeprefix(codecs.BOM_UTF8)
+                try:
+                    self.curves.add(json.loads(b"[%s]" % rows))
+                except (ValueError, LookupError) as error:
+                    raise ValueError(f"{self._path} is damaged, or is no JsonlLog") from error
+                data = b"".join(whole)
+                self._offset += len(data)
+                self._last_bytes = (self._last_bytes + data)[-SAMPLE_BYTES:]
+                if len(whole) < len(lines):  # The run is in the middle of that line.
+                    return

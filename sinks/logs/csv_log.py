@@ -8,8 +8,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import BinaryIO
 
-from sinks.logs.earlier_rows import LoggedRow
 from sinks.logs.file_log import FileLog
+from sinks.logs.redone import LoggedRow
 from sinks.logs.row_file import Line, RowFile
 from sinks.logs.windows import ROW_KEYS, Row, is_rate
 from sinks.support.spreadsheet import Sheet, find_columns

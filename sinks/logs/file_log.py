@@ -3,16 +3,14 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from engine import Changed, Closed, EpochEnd, IterEnd, RunEnd, RunStart, ValEnd
-from sinks.logs.earlier_rows import EarlierRows
+from engine import Changed, Closed, EpochEnd, IterEnd, RunEnd, RunStart, ValEnd, publish
 from sinks.logs.metric_log import MetricLog
-from sinks.logs.redone import RedoneSteps
+from sinks.logs.redone import EarlierRows, RedoneSteps, ResumeCompared, announce
 from sinks.logs.row_file import RowFile
-from sinks.logs.verdict import Verdict, announce
 from sinks.logs.windows import Reach, Row
 from sinks.support import aio, changes
 from sinks.support.appending import LogCalls
@@ -33,7 +31,7 @@ class FileLog(MetricLog):
     The state has a row count only during a run that writes the file. A state taken at any other
     time, as by a dry run, says nothing of the file, and so cannot make a resume cut it.
 
-    The rows that a resume cuts are compared with the steps as they are made again.
+    The rows that a resume or a roll-back cuts are compared with the steps as they are made again.
     """
 
     _fork_safe = True
@@ -53,26 +51,21 @@ class FileLog(MetricLog):
         """The length of the run that made the latest step."""
         self._planned_steps: int | None = None
         self._redone: RedoneSteps | None = None
-        self._on_verdict: Callable[[Verdict], None] | None = None
         self._reported_steps, self._reported_at = 0, 0.0
 
     async def on_run_start(self, event: RunStart) -> None:
         await super().on_run_start(event)
         await self._end_comparison()
         file, continues = self._format(self.path), event.resumed and self._rows_known
-        earlier = EarlierRows(self.path, sum(entry.kind == "lr" for entry in event.journal))
+        earlier = EarlierRows(self.path, event)
         self._planned_steps = event.total_steps
         parents = await aio.run(changes.in_parent, event, self.path) if continues else None
         if parents:
             await aio.run(self._inherit, file, parents)
         after = await aio.run(self._prepare, file, continues, earlier)
         self._file, self._rows_known = file, True
-        edited = (entry.step for entry in event.pending if entry.kind in ("settings", "fork"))
-        self._same_until = min([changes.first_bad_step(event) - 1, *edited])
-        """The earlier rows after this step may be of a run that went another way."""
         if parents:
             await aio.run(lambda: file.cut_path.unlink(missing_ok=True))
-        if parents or event.rolled_back:
             await aio.run(earlier.discard)
         # A subclass's own `write` may change the values, as by rounding them.
         elif event.resumed and self.write.__module__.startswith("sinks."):
@@ -124,8 +117,6 @@ class FileLog(MetricLog):
 
     async def on_iter_end(self, event: IterEnd) -> None:
         self._total_steps = self._planned_steps
-        if self._redone and event.step > self._same_until:
-            await self._end_comparison()
         if self._redone and not self._redone.verdict["complete"]:
             await self._redone.on_step(event, self._open_window())
         await super().on_iter_end(event)
@@ -150,14 +141,11 @@ class FileLog(MetricLog):
                 await self._report(redone)
 
     async def _report(self, redone: RedoneSteps) -> None:
-        """Put the verdict so far on record. A complete one ends the comparison."""
+        """Publish the verdict so far. A complete one ends the comparison."""
         verdict = redone.verdict.copy()
         self._reported_steps, self._reported_at = verdict["steps"], time.monotonic()
-        try:
-            if self._on_verdict:
-                await aio.run(self._on_verdict, verdict)
-        except OSError as error:
-            logger.warning("The comparison of the redone steps is not on record yet: %r", error)
+        if not (start := redone.start).rolled_back:
+            await publish(ResumeCompared(start.step, start.epoch, self.path, verdict))
         if verdict["complete"]:
             self._redone = None
             await aio.run(redone.rows.discard)

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import IO
 
-from sinks.logs.earlier_rows import LoggedRow
 from sinks.logs.file_log import FileLog
+from sinks.logs.redone import LoggedRow
 from sinks.logs.row_file import Line, RowFile
 from sinks.logs.windows import ROW_KEYS, Row
 from sinks.support.files import StrPath, resolve

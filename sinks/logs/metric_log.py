@@ -1,16 +1,17 @@
 """`MetricLog`, which turns events into rows of windowed means."""
 
 import contextlib
+import functools
 import inspect
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
-from engine import EpochEnd, Every, IterEnd, Logged, RunEnd, RunStart, ValEnd
-from sinks.logs.outgoing import Outgoing
-from sinks.logs.windows import Row, Sums, WindowKeeper, Windows
-from sinks.support import changes, checks
+from engine import EpochEnd, Every, IterEnd, Logged, RunEnd, RunStart, Traits, ValEnd
+from sinks.logs.windows import Reach, Row, Sums, Windows, WindowStandIn
+from sinks.support import changes
 from sinks.support.console import logger
+from trainbus_common.checks import require_cadence
 
 
 class MetricLog:
@@ -40,6 +41,7 @@ class MetricLog:
 
     _resends = False
     """Whether checkpoints hold the latest rows, for a resume to write again."""
+    _fork_safe = False
 
     def __init__(
         self,
@@ -53,25 +55,26 @@ class MetricLog:
             raise TypeError(f"{type(self).__name__} needs a method `async def write(self, rows)`")
         if errors not in ("raise", "warn"):
             raise ValueError(f"errors must be 'raise' or 'warn'; got {errors!r}")
-        self.__windows = Windows(
-            checks.cadence("every", every), per_epoch, drop_last, self._resends
-        )
-        self.__keeper = WindowKeeper(Windows(every, per_epoch, drop_last, self._resends))
+        require_cadence("every", every)
+        self.__windows = Windows(every, per_epoch, drop_last, self._resends)
+        self.__stand_in = WindowStandIn(Windows(every, per_epoch, drop_last, self._resends))
         self.__errors, self.__lost = errors, 0
         self.__outgoing, self.__step = Outgoing(), math.inf
         self._row_times: list[float] = []
         """For `write`: the time of the event that ended each of its rows."""
 
-    @property
-    def _expendable(self) -> bool:
-        return self.__errors == "warn" and not hasattr(self, "outputs")
+    @functools.cached_property
+    def traits(self) -> Traits:
+        expendable = self.__errors == "warn" and not hasattr(self, "outputs")
+        stand_in = self.__stand_in if self._is_plain else None
+        return Traits(expendable=expendable, fork_safe=self._fork_safe, stand_in=stand_in)
 
     @property
-    def _keeper(self) -> WindowKeeper | None:
-        """None if the keeper could not know this log's state, or a checkpoint must wait anyway."""
+    def _is_plain(self) -> bool:
+        """False if a stand-in could not know this log's state, or a checkpoint must wait anyway."""
         names = ("state_dict", "on_iter_end", "on_logged", "on_val_end", "on_epoch_end")
         plain = all(getattr(type(self), name) is getattr(MetricLog, name) for name in names)
-        return self.__keeper if plain and not hasattr(self, "outputs") else None
+        return plain and not hasattr(self, "outputs")
 
     def _began(self) -> float:
         return self.__windows.began
@@ -100,7 +103,7 @@ class MetricLog:
         self.__step = event.step
         # A subclass that sees the start for itself may cut its own rows back.
         self.__outgoing.begin(event, type(self).on_run_start is MetricLog.on_run_start)
-        if self.__outgoing.sent_bad_steps and self._keeper:
+        if self.__outgoing.sent_bad_steps and self._is_plain:
             self._has_bad_steps(int(changes.first_bad_step(event)))
 
     def _has_bad_steps(self, first: int) -> None:
@@ -140,12 +143,12 @@ class MetricLog:
         windows = self.__windows
         rows, self._row_times = windows.rows, windows.times
         windows.rows, windows.times = [], []
-        if self._keeper:  # It has no file or state of its own to cut back.
+        if self._is_plain:  # It has no file or state of its own to cut back.
             rows, self._row_times = self.__outgoing.pass_on(rows, self._row_times, self.__step)
         if rows:
             with self._outliving_errors(len(rows)):
                 await self.write(rows)
-                self.__keeper.sent_until = self._row_times[-1]
+                self.__stand_in.sent_until = self._row_times[-1]
         self._row_times = []
 
     @contextlib.contextmanager
@@ -165,3 +168,40 @@ class MetricLog:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.__windows.restore(state)
+
+
+class Outgoing:
+    """Holds the rows that a guard may yet roll back, and leaves out those that are made twice."""
+
+    def __init__(self) -> None:
+        self.begin(RunStart(0, 0), drops_repeats=False)
+
+    def begin(self, start: RunStart, drops_repeats: bool) -> None:
+        self._lag, self._bad_from = max(start.rollback_reach - 1, 0), changes.first_bad_step(start)
+        if not start.rolled_back:
+            self._held: list[tuple[Row, float]] = []
+            self._sent = Reach()
+        self._held = [(row, time) for row, time in self._held if row["step"] <= start.step]
+        self.sent_bad_steps = self._sent.step >= self._bad_from
+        self._redone_from = start.step if drops_repeats and start.rolled_back else math.inf
+        self._was_sent = Reach(self._sent.step, self._sent.kinds).covers()
+        if self.sent_bad_steps:
+            self._sent = Reach(int(self._bad_from) - 1)
+
+    def may_be_undone(self, step: int, now: float) -> bool:
+        """Whether a guard may yet roll `step` back, when the run has made step `now`."""
+        return self._lag > 0 and step > now - self._lag
+
+    def pass_on(
+        self, rows: list[Row], times: list[float], step: float
+    ) -> tuple[list[Row], list[float]]:
+        """The rows to write now that the run is at `step`, each with its time."""
+        for row, time in zip(rows, times, strict=True):
+            again = self._redone_from < row["step"] < self._bad_from
+            if not (again and self._was_sent(row["event"], row["step"])):
+                self._held.append((row, time))
+        ready = [each for each in self._held if each[0]["step"] <= step - self._lag]
+        del self._held[: len(ready)]
+        for row, _ in ready:
+            self._sent.add(row["event"], row["step"])
+        return [row for row, _ in ready], [time for _, time in ready]

@@ -2,12 +2,13 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from itertools import islice
 from time import monotonic
+from typing import Any
 
-from engine import Closed, EpochEnd, IterEnd, RunEnd, RunStart, ValBatch, ValEnd
+from engine import Closed, EpochEnd, IterEnd, RunEnd, RunStart, Traits, ValBatch, ValEnd
 from sinks.control.monitor import Bests, Monitor
 from sinks.support import packages, timing
 from sinks.support.console import describe_best, output_failed, say, table_lines
@@ -42,8 +43,7 @@ class Progress:
         >>> result = trainer.attach(progress).fit(train_loader, epochs=2, evals=evals)
     """
 
-    _fork_safe = True
-    _expendable = True
+    traits = Traits(expendable=True, fork_safe=True)
 
     def __init__(self, *, best: Monitor | Iterable[Monitor] = ()) -> None:
         self._bests = Bests(best)
@@ -51,8 +51,7 @@ class Progress:
         self._started = False
         self._live: Live | None = None
         self._in_notebook, self._bar_width = False, 0
-        self._time_spent: Callable[[RunEnd], timing.TimeSpent] | None = None
-        """Set by a `RunFolder`, which knows the earlier attempts."""
+        self._earlier: Sequence[Mapping[str, Any]] = ()
 
     async def on_run_start(self, event: RunStart) -> None:
         if event.rolled_back:
@@ -72,6 +71,9 @@ class Progress:
             if console.is_interactive and sys.stdout.isatty():
                 self._live = Live(console=console, auto_refresh=False, transient=True)
                 self._live.start()
+
+    async def on_attempt_opened(self, event: timing.AttemptOpened) -> None:
+        self._earlier = event.earlier
 
     async def on_iter_end(self, event: IterEnd) -> None:
         self._latest, self._validating = event, None
@@ -163,14 +165,14 @@ class Progress:
         for name, row in self._bests.rows.items():
             say(f"  best {describe_best(name, row)}")
         if not idle:
-            spent = (self._time_spent or self._stopwatch.spent)(event)
+            spent = self._stopwatch.spent(event, self._earlier)
             say(f"  time: {spent}")
             if spent.remedy:
                 say(f"  {spent.remedy}")
 
     def on_closed(self, event: Closed) -> None:
         self._stop_drawing()
-        self._started = False
+        self._started, self._earlier = False, ()
         timing.fit_has_ended()
 
     @contextlib.contextmanager

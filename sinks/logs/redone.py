@@ -1,14 +1,131 @@
-"""Compares the steps that a resumed run makes again with the rows that the log had for them."""
+"""Compares the steps that a run makes again with the rows that the log had for them.
 
+The rows that a resume or a roll-back cuts from a log wait in `.NAME.redo` beside it, each as a line
+of JSON under a header. That file outlives a second crash, so the next resume can go on comparing.
+"""
+
+import contextlib
+import itertools
+import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+import threading
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple, TypedDict
+from weakref import WeakValueDictionary
 
 import torch
 
-from engine import EpochEnd, IterEnd, RunStart, ValEnd
-from sinks.logs.earlier_rows import EarlierRows, LoggedRow
-from sinks.logs.verdict import Cause, Verdict
+from engine import EpochEnd, Event, IterEnd, ResumeWarning, RunStart, ValEnd
 from sinks.logs.windows import Sums, add_step, is_rate, means_of
+from sinks.support import aio, changes
+from sinks.support.console import logger
+from sinks.support.files import atomic_path
+from sinks.support.text import printable
+
+BATCH_LINES = 256
+Cause = Literal["unknown", "kernels", "length"]
+
+
+class LoggedRow(NamedTuple):
+    kind: str
+    step: int
+    values: dict[str, float]
+    rounding: dict[str, float]
+    """For the values that a spreadsheet may have rounded, how far off they can be."""
+
+
+class Header(TypedDict):
+    after: int
+    """The step of the last `iter_end` row before these, after which their first window starts."""
+    total_steps: int | None
+    """The length of the run that wrote them, as far as it is known."""
+
+
+class EarlierRows:
+    """For a log's own thread. It holds at most `BATCH_LINES` rows in memory."""
+
+    def __init__(self, log: Path, start: RunStart) -> None:
+        self._rate_change = max((x.number for x in start.journal if x.kind == "lr"), default=0)
+        """Rows that were kept before the journal's last change of the rates are of no use."""
+        edited = (entry.step for entry in start.pending if entry.kind in ("settings", "fork"))
+        self._same_until = min([changes.first_bad_step(start) - 1, *edited])
+        """The rows after this step may be of a run that went another way."""
+        self._path = log.with_name(f".{log.name}.redo")
+        self._batch: deque[LoggedRow] = deque()
+        self._offset: int | None = None
+        self.header: Header = {"after": 0, "total_steps": None}
+
+    def keep(self, tail: Iterable[LoggedRow | None], header: Header) -> None:
+        """Take the rest of the log, `tail`, before it is cut. None, for a damaged line, ends it.
+
+        A file that an unfinished comparison left agrees with the log and reaches further. So it
+        stays, and only what comes before its start is taken from the log.
+        """
+        kept = self._read_header()
+        if kept and kept["after"] <= header["after"]:
+            self._write(kept, self._stored_rows())
+        elif (first := next(rows := iter(tail), None)) is not None:
+            until = kept["after"] if kept else math.inf
+            own = itertools.takewhile(
+                lambda x: x and x.step <= until, itertools.chain([first], rows)
+            )
+            self._write(header, itertools.chain(own, self._stored_rows() if kept else ()))
+        else:
+            return self.discard()
+        self.header = self._read_header() or header
+        with self._path.open("rb") as file:
+            self._offset = len(file.readline())
+
+    def _write(self, header: Header, rows: Iterable[LoggedRow | None]) -> None:
+        with atomic_path(self._path) as partial, partial.open("wb") as new:
+            new.write(json.dumps({**header, "changes": self._rate_change}).encode() + b"\n")
+            for row in rows:
+                if row is None or row.step > self._same_until:
+                    break
+                new.write(json.dumps(row).encode() + b"\n")
+
+    def _stored_rows(self) -> Iterator[LoggedRow]:
+        with contextlib.suppress(ValueError, TypeError), self._path.open("rb") as file:
+            yield from (LoggedRow(*json.loads(line)) for line in itertools.islice(file, 1, None))
+
+    def _read_header(self) -> Header | None:
+        try:
+            with self._path.open("rb") as file:
+                found = json.loads(file.readline())
+            if found.get("changes", 0) != self._rate_change:
+                return None
+            return {"after": int(found["after"]), "total_steps": found["total_steps"]}
+        except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
+            return None
+
+    async def peek(self) -> LoggedRow | None:
+        """The next row, or None if there are no more."""
+        if not self._batch and self._offset is not None:
+            await aio.run(self._read_batch, self._offset)
+        return self._batch[0] if self._batch else None
+
+    def pop(self) -> None:
+        self._batch.popleft()
+
+    def _read_batch(self, offset: int) -> None:
+        rows, following = [], None
+        with (
+            contextlib.suppress(FileNotFoundError, ValueError, TypeError),
+            self._path.open("rb") as file,
+        ):
+            file.seek(offset)
+            for _ in range(BATCH_LINES):  # The file's end, or damage, ends this with an error.
+                rows.append(LoggedRow(*json.loads(file.readline())))
+            following = file.tell()
+        self._batch += rows
+        self._offset = following
+
+    def discard(self) -> None:
+        self._path.unlink(missing_ok=True)
 
 
 class RedoneSteps:
@@ -18,7 +135,7 @@ class RedoneSteps:
     So it does not matter where the windows of the resumed log fall.
 
     Args:
-        start: The event that began the resumed run.
+        start: The event that followed the resume or the roll-back.
         rows: The earlier rows.
         column: The name under which the file holds a metric.
         drops: Whether the log drops the steps that are left over at an epoch's end.
@@ -126,3 +243,81 @@ def _copy(sums: Sums) -> Sums:
 
 def _same(one: float, other: float, rounding: float) -> bool:
     return one == other or abs(one - other) <= rounding or (math.isnan(one) and math.isnan(other))
+
+
+class Difference(TypedDict):
+    step: int
+    metric: str
+    before: float
+    now: float
+    cause: Cause
+
+
+class Verdict(TypedDict):
+    """`run.json` stores this for each resume, so its keys and the causes never change."""
+
+    steps: int
+    """The number of steps from the checkpoint to the last row that was the same."""
+    complete: bool
+    """False while there are earlier rows that the run has not reached."""
+    difference: Difference | None
+
+
+@dataclass(frozen=True)
+class ResumeCompared(Event):
+    """A log publishes its verdict so far. The step is that of the checkpoint."""
+
+    log: Path
+    verdict: Verdict
+
+
+_CAUSES: dict[Cause, str] = {
+    "unknown": "some state is unsaved, a kernel is not deterministic, or the script changed",
+    "kernels": "as expected on a GPU without torch.use_deterministic_algorithms(True)",
+    "length": "the run's length has changed, and its rates with it",
+}
+
+_announced: WeakValueDictionary[int, RunStart] = WeakValueDictionary()
+"""The runs whose difference has been told, by id. All logs of a run get the same `RunStart`."""
+_announcing = threading.Lock()
+
+
+def announce(difference: Difference, start: RunStart) -> None:
+    """Tell of a difference, unless another log of the same run has done so."""
+    with _announcing:
+        if id(start) in _announced:
+            return
+        _announced[id(start)] = start
+    what = "roll-back to" if start.rolled_back else "resume from"
+    words = f"The {what} step {start.step} {_describe_difference(difference)}."
+    if difference["cause"] != "unknown":
+        logger.warning("%s", words)
+        return
+    warnings.warn(
+        f"{words} Put all that changes during a run into Engine(state=...) or a subscriber's "
+        "state_dict; verify_resume helps to find it. If the metric reads a clock, name it "
+        "time/NAME.",
+        ResumeWarning,
+        stacklevel=1,
+    )
+
+
+def describe(verdict: Verdict | None) -> str:
+    """A few words for `trainbus show` and the report. None stands for no verdict on record."""
+    if verdict is None:
+        return "not compared"
+    steps = verdict["steps"]
+    verified = f"verified on {steps:,} step{'' if steps == 1 else 's'}"
+    if difference := verdict["difference"]:
+        return (f"{verified}, then " if steps else "") + _describe_difference(difference)
+    if not verdict["complete"]:
+        return f"{verified}, with more still to compare"
+    return verified if steps else "nothing to compare"
+
+
+def _describe_difference(difference: Difference) -> str:
+    return printable(
+        f"first differs at step {difference['step']}, where {difference['metric']} was "
+        f"{difference['before']} and is now {difference['now']}: "
+        f"{_CAUSES.get(difference['cause'], difference['cause'])}"
+    )

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, ClassVar, NamedTuple
 
-from sinks.logs.earlier_rows import EarlierRows, LoggedRow
+from sinks.logs.redone import EarlierRows, LoggedRow
 from sinks.logs.windows import Reach, Row
 from sinks.support.appending import AppendFile
 from sinks.support.console import logger

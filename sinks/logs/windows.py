@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from engine import EpochEnd, Every, IterEnd, Logged, RunEnd, RunStart, ValEnd
+from engine import EpochEnd, Every, IterEnd, Logged, RunEnd, RunStart, Traits, ValEnd
 
 Row = dict[str, Any]
 _Moment = IterEnd | ValEnd | EpochEnd | RunEnd
@@ -84,7 +84,8 @@ class Windows:
         """The numbers for the row of the validation or epoch that comes next."""
         if not event.resumed:
             self.restore({"sums": {}, "open": False, "rates": {}, "epoch_start": 0})
-        self.began = self.began or event.time
+        if not event.rolled_back:
+            self.began = self._saved_began or event.time
         self.rows, self._to_resend = self._to_resend, []
         self.times = [event.time] * len(self.rows)
 
@@ -150,18 +151,22 @@ class Windows:
             "open": self._open,
             "rates": dict(self._rates),
             "epoch_start": self._epoch_start,
-        } | ({"began": self.began, "recent": self._to_resend} if self.resends else {})
+        } | (
+            {"began": self._saved_began or self.began, "recent": self._to_resend}
+            if self.resends
+            else {}
+        )
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.sums, self._open = copy.deepcopy(state["sums"]), state["open"]
         self._rates, self._epoch_start = state["rates"], state["epoch_start"]
-        self.began, self._to_resend = state.get("began", 0.0), list(state.get("recent", ()))
+        self._saved_began, self._to_resend = state.get("began", 0.0), list(state.get("recent", ()))
 
 
-class WindowKeeper:
+class WindowStandIn:
     """Keeps a tracker's window a second time, on a thread that the tracker's client cannot hold."""
 
-    _fork_safe = True
+    traits = Traits(fork_safe=True)
 
     def __init__(self, windows: Windows) -> None:
         self.windows = windows
@@ -193,10 +198,10 @@ class WindowKeeper:
             recent.popleft()
         windows.rows, windows.times = [], []
 
-    def load_state_of_owner(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.windows.restore(state)
 
-    def state_of_owner(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         state = self.windows.saved()
         if self.windows.resends:
             state["recent"] = [row for _, row in self._recent]

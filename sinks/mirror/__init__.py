@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from engine import Closed, RunEnd, RunStart
+from engine import Changed, Closed, RunEnd, RunStart, Traits
 from sinks.mirror import download
 from sinks.mirror.remote import Remote
 from sinks.mirror.upload import AnotherRun, Uploader, Withheld
@@ -27,10 +27,10 @@ BEHIND_ROUNDS = 3
 class Mirror:
     """Keeps a copy of the run's files on any fsspec file system. It needs the `mirror` extra.
 
-    A new checkpoint goes up within about a second, after the logs that precede it. Other changes go
-    up once a minute, and everything at the end. It deletes only what this run has superseded. An
-    outage is logged and retried, and fails nothing. Uploads run in the background, except for the
-    last one, which holds `fit`.
+    A new checkpoint goes up within about a second, after the logs that precede it, and so does a
+    change of the rates. Other files go up once a minute, and everything at the end. It deletes only
+    what this run has superseded. An outage is logged and retried, and fails nothing. Uploads run in
+    the background, except for the last one, which holds `fit`.
 
     Args:
         url: Where the copy goes, such as `s3://bucket/run` or a path.
@@ -42,11 +42,13 @@ class Mirror:
         >>> result = trainer.fit(train_loader, epochs=2)
     """
 
-    _fork_safe = True
+    traits = Traits(fork_safe=True)
 
     def __init__(self, url: str, **options: Any) -> None:
         self._remote = Remote(str(url), options)
-        self._folder: Path | None = None
+        self.folder: Path | None = None
+        """The local folder that the URL stands for. `restore` and `RunFolder` set it."""
+        self._has_news = False
         self._found_nothing = False
         self._uploader: Uploader | None = None
         self._uploading = threading.Lock()
@@ -61,8 +63,8 @@ class Mirror:
         Args:
             folder: The local folder of the run.
         """
-        self._folder = resolve(folder)
-        self._found_nothing = download.restore(self._remote, self._folder)
+        self.folder = resolve(folder)
+        self._found_nothing = download.restore(self._remote, self.folder)
 
     async def on_run_start(self, event: RunStart) -> None:
         if not event.outputs:
@@ -71,7 +73,7 @@ class Mirror:
             )
         if event.rolled_back:
             await self.on_run_end(event)
-        uploader = Uploader(self._remote, event, self._folder, self._found_nothing)
+        uploader = Uploader(self._remote, event, self.folder, self._found_nothing)
         self._uploader, self._trouble, self._found_nothing = None, None, False
         try:
             await asyncio.to_thread(self._call, uploader.claim)
@@ -85,6 +87,10 @@ class Mirror:
         self._uploader, self._ending = uploader, asyncio.Event()
         self._watching = asyncio.create_task(self._watch(uploader))
 
+    async def on_changed(self, event: Changed) -> None:
+        """A resume on another machine needs the entries that steer the run. Notes can wait."""
+        self._has_news |= event.kind in ("lr", "rollback", "settings", "reopen")
+
     async def _watch(self, uploader: Uploader) -> None:
         uploaded_at, delay, overtaken = time.monotonic(), POLL_SECONDS, 0
         while True:
@@ -93,10 +99,12 @@ class Mirror:
             if self._ending.is_set():
                 return
             try:
-                due = self._trouble or time.monotonic() - uploaded_at > LOG_SECONDS
+                due = (
+                    self._trouble or self._has_news or time.monotonic() - uploaded_at > LOG_SECONDS
+                )
                 if not (due or await asyncio.to_thread(uploader.has_new_checkpoint)):
                     continue
-                began = time.monotonic()
+                began, self._has_news = time.monotonic(), False
                 await asyncio.to_thread(self._upload, uploader)
                 uploaded_at, delay = time.monotonic(), POLL_SECONDS
                 slow = uploaded_at - began > POLL_SECONDS

@@ -21,8 +21,7 @@ from sinks.mirror.manifest import OUTSIDE, Manifest, newest_step, owner_of, resu
 from sinks.mirror.remote import BLOCK, Remote
 from sinks.support import aio
 from sinks.support.console import logger
-from sinks.support.files import atomic_write, set_aside
-from sinks.support.layout import CHECKPOINTS, JOURNAL, LOCK
+from sinks.support.files import CHECKPOINTS, JOURNAL, LOCK, atomic_write, set_aside
 from sinks.support.platform import Lock, RunLock, fsync
 
 PLAN = ".plan.json"

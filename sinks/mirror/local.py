@@ -11,8 +11,7 @@ from pathlib import Path
 from sinks.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint
 from sinks.checkpoints.store import checkpoint_of, is_checkpoint
 from sinks.mirror.manifest import OUTSIDE, Listing, Manifest, derived_id, newest_step, step_of
-from sinks.support.files import atomic_write
-from sinks.support.layout import COMMANDS, LOCK, RECORD
+from sinks.support.files import COMMANDS, LOCK, RECORD, atomic_write
 
 NOTE, STAGING = ".mirror.json", ".download"
 _SET_ASIDE = re.compile(r"\.old\d*$")

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from sinks.checkpoints.store import WHOLE, checkpoint_of, is_checkpoint
 from sinks.mirror.remote import Remote
-from sinks.support.layout import RECORD
+from sinks.support.files import RECORD
 
 FORMAT = 1
 MANIFEST, IDENTITY = "mirror.json", ".run-id"

@@ -4,7 +4,6 @@ import contextlib
 import re
 import secrets
 import shutil
-import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
@@ -14,6 +13,7 @@ from typing import Any, BinaryIO, TypeVar
 from sinks.support import jitter, packages
 from sinks.support.console import logger
 from sinks.support.files import PARTIAL
+from trainbus_common.threads import in_background
 
 T = TypeVar("T")
 BLOCK = 1 << 23
@@ -162,17 +162,9 @@ class Remote:
 
     def wait_for(self, call: Callable[[], T], patience: float, announce: bool = True) -> T:
         """Announce a long wait, and give up after `patience` seconds in which nothing has moved."""
-        result: futures.Future[T] = futures.Future()
-
-        def run() -> None:
-            try:
-                result.set_result(call())
-            except BaseException as error:
-                result.set_exception(error)
-
         self._heard_at = time.monotonic()
         announce_at = self._heard_at + ANNOUNCE_SECONDS
-        threading.Thread(target=run, name="trainbus Mirror", daemon=True).start()
+        result = in_background(call, "trainbus Mirror")
         while not futures.wait([result], 0.25).done:
             if time.monotonic() - self._heard_at > patience:
                 raise TimeoutError(f"The mirror {self} has not answered for {patience:g} seconds")

@@ -71,6 +71,7 @@ class Uploader:
             later = [p for p in aside if aside[p] > start.step and p.name not in note.set_aside]
             if any(map(local.is_whole, later)):
                 note.rewound, note.known = max(time.time_ns(), note.rewound + 1), set()
+            note.rewound += start.rolled_back  # It is the latest, even if this clock is behind.
             for entry in start.journal:
                 if entry.kind == "rollback":
                     note.rewound = max(note.rewound, int(entry.time * 1e9))

@@ -10,8 +10,7 @@ from pathlib import Path
 from sinks.reports.summary import Summary, monitors_of, summarise
 from sinks.support import aio
 from sinks.support.console import logger
-from sinks.support.files import resolve
-from sinks.support.layout import RECORD
+from sinks.support.files import RECORD, resolve
 from sinks.support.text import escape_formula, flattened, printable
 
 Cells = dict[str, str | int | float]

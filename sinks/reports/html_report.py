@@ -18,13 +18,11 @@ import numpy as np
 
 from sinks.logs.windows import is_rate
 from sinks.reports.comparison import Comparison, as_text
-from sinks.reports.curves import Curve, thinned
 from sinks.reports.media import read_media
-from sinks.reports.summary import Summary, summarise
+from sinks.reports.summary import Curve, Summary, summarise, thinned
 from sinks.support import aio
 from sinks.support.console import logger
-from sinks.support.files import StrPath, atomic_write
-from sinks.support.layout import MEDIA, PREDICTIONS, REPORT
+from sinks.support.files import MEDIA, PREDICTIONS, REPORT, StrPath, atomic_write
 
 MAX_CHARTS = 24
 MAX_POINTS, POINTS_IN_A_CHART = 4000, 40_000

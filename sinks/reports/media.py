@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from engine import Logged, RunStart, pause
+from engine import Logged, RunStart, Traits, pause
 from sinks.support import aio, pictures
 from sinks.support.files import set_aside
 from sinks.support.text import to_json
@@ -19,7 +19,7 @@ SLICE_ROWS = 50
 class MediaFiles:
     """Writes `NAME-stepN.png`, `.txt` or `.json`. A redone step writes its files again."""
 
-    _fork_safe = True
+    traits = Traits(fork_safe=True)
 
     def __init__(self, folder: Path) -> None:
         self.outputs = (folder,)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from engine import RunStart, ValEnd, pause
+from engine import RunStart, Traits, ValEnd, pause
 from sinks.support import aio, changes
 from sinks.support.files import StrPath, resolve
 from sinks.support.text import to_json
@@ -34,7 +34,7 @@ class Predictions:
         >>> result = trainer.fit(train_loader, epochs=1, evals={"val": Eval(val_loader, predict)})
     """
 
-    _fork_safe = True
+    traits = Traits(fork_safe=True)
 
     def __init__(self, template: StrPath) -> None:
         template = os.fspath(template)

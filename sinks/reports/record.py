@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sinks.support.files import atomic_write
-from sinks.support.layout import RECORD
+from sinks.support.files import RECORD, atomic_write
 from sinks.support.text import to_json
 
 if TYPE_CHECKING:  # It needs torch, which a command to a live run does without.
@@ -55,25 +54,23 @@ def add_scores(folder: Path, scores: Mapping[str, float]) -> None:
 class LiveRecord:
     """Writes `run.json` during an attempt. Any thread may call it.
 
-    The attempt is opened on the run folder's thread, and the log adds its verdict on another.
-    Either may come first, so what is added early waits for `open`.
+    The log's verdict may come before the attempt is opened, and then waits for `open`.
     """
 
     def __init__(self, folder: Path) -> None:
         self._path, self._lock = folder / RECORD, threading.Lock()
         self._record: dict[str, Any] | None = None
         self._added: dict[str, object] = {}
+        self._changes: dict[int, Mapping[str, Any]] = {}
 
     @property
     def is_open(self) -> bool:
         return self._record is not None
 
-    def earlier_attempts(self) -> list[dict[str, Any]]:
-        return self._record["attempts"][:-1] if self._record else []
-
     def open(self, record: dict[str, Any]) -> None:
         """Write a record whose last attempt is the live one."""
         self._record = record
+        self._changes = {entry["number"]: entry for entry in record.get("changes", ())}
         self.add({})
 
     def add(self, fields: Mapping[str, object]) -> None:
@@ -83,12 +80,11 @@ class LiveRecord:
             self._write()
 
     def add_change(self, entry: Mapping[str, Any]) -> None:
-        """One that the start of the attempt has brought already is not added again."""
+        """It is in the file after the next write."""
         with self._lock:
-            changes = self._record.setdefault("changes", []) if self._record else []
-            if all(each["number"] != entry["number"] for each in changes):
-                changes.append(entry)
-            self._write()
+            self._changes[entry["number"]] = entry
+            for number in entry.get("replaces", ()):
+                self._changes.pop(number, None)
 
     def note_time(self, stopwatch: "Stopwatch") -> None:
         """Bring the live attempt's `time` up to date. A call that comes after its end is void."""
@@ -100,6 +96,7 @@ class LiveRecord:
     def _write(self) -> None:
         if (record := self._record) is not None:
             record["attempts"][-1].update(self._added)
+            record |= {"changes": list(self._changes.values())} if self._changes else {}
             atomic_write(self._path, to_json(record, unknown=str, indent=1) + b"\n")
 
     def close(self) -> None:

@@ -13,8 +13,7 @@ from engine import RunEnd, RunStart
 from sinks.control.monitor import Bests, Monitor
 from sinks.support import aio, changes, spreadsheet
 from sinks.support.console import say
-from sinks.support.files import StrPath, atomic_path, atomic_write, resolve
-from sinks.support.layout import RECORD
+from sinks.support.files import RECORD, StrPath, atomic_path, atomic_write, resolve
 from sinks.support.platform import Lock, fsync
 from sinks.support.text import as_text, brief, plain, printable
 
@@ -38,8 +37,6 @@ class ResultsTable(Bests):
         >>> table = ResultsTable("results.csv", best=Monitor("val/acc", "max"), extra={"seed": 0})
         >>> result = trainer.attach(table).fit(train_loader, epochs=2, evals=evals)
     """
-
-    _fork_safe = True
 
     def __init__(
         self,

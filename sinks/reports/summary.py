@@ -1,19 +1,73 @@
 """Reads a run folder, whether its run has finished, is live or has crashed."""
 
 import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from engine import EpochEnd, ValEnd
 from sinks.checkpoints.store import WEIGHTS, WHOLE, Store
-from sinks.control.monitor import Monitor
+from sinks.control.monitor import Bests, Monitor
 from sinks.logs.jsonl import read_rows
-from sinks.logs.verdict import describe
-from sinks.reports.curves import Curve, Curves
+from sinks.logs.redone import describe
+from sinks.logs.windows import Row, is_rate
 from sinks.reports.record import read_record
-from sinks.support.files import StrPath, resolve
-from sinks.support.layout import CHECKPOINTS, LOG
+from sinks.support.console import describe_best
+from sinks.support.files import CHECKPOINTS, LOG, StrPath, resolve
+from sinks.support.text import brief, pace, printable
 from sinks.support.timing import TimeSpent, time_spent
+
+Curve = tuple[list[int], list[float]]
+Arrays = tuple[NDArray[np.int64], NDArray[np.float64]]
+
+
+class Curves:
+    def __init__(self, monitors: Iterable[Monitor]) -> None:
+        self.by_name: dict[str, Curve] = defaultdict(lambda: ([], []))
+        """Steps and values: the log's windows for training, and each validation."""
+        self.bests = Bests(monitors)
+        self.step = self.epoch = 0
+
+    def add(self, rows: Iterable[Row]) -> None:
+        """Each row loses its `event`, `step` and `epoch`, which spares a copy of a long log."""
+        for row in rows:
+            kind, self.step, self.epoch = row.pop("event"), row.pop("step"), row.pop("epoch")
+            for name, value in row.items():
+                if kind == "iter_end" or _is_its_own(kind, name, self.by_name, self.step):
+                    steps, values = self.by_name[name]
+                    steps.append(self.step)
+                    values.append(float(value))
+            if kind != "iter_end":
+                # A monitored metric that the row lacks counts as NaN, which is never a best.
+                metrics = {m.name: float(row.get(m.name, math.nan)) for m in self.bests.monitors}
+                event = (ValEnd if kind == "val_end" else EpochEnd)(self.step, self.epoch, metrics)
+                self.bests.on_val_end(event)
+
+
+def _is_its_own(kind: str, name: str, curves: dict[str, Curve], step: int) -> bool:
+    """An epoch's row repeats the training means and the validation. It may add logged numbers."""
+    if is_rate(name) or (kind == "epoch_end" and name.startswith("train/")):
+        return False
+    return kind == "val_end" or name not in curves or curves[name][0][-1] < step
+
+
+def thinned(curve: Curve | Arrays, most: int) -> Arrays:
+    """About `most` of its points: the lowest and highest of each stretch, so no spike is lost."""
+    steps, values = np.array(curve[0], np.int64), np.array(curve[1], np.float64)
+    if len(steps) <= most:
+        return steps, values
+    width = -(-len(steps) // (most // 2))
+    stretches = np.pad(values, (0, -len(values) % width), mode="edge").reshape(-1, width)
+    starts = np.arange(len(stretches)) * width
+    picks = [starts + stretches.argmin(1), starts + stretches.argmax(1), [0, len(steps) - 1]]
+    kept = np.unique(np.concatenate(picks))
+    return steps[kept], values[kept]
 
 
 @dataclass
@@ -116,3 +170,29 @@ def summarise(folder: StrPath, curves: Curves | None = None) -> Summary:
 
 def monitors_of(record: dict[str, Any]) -> list[Monitor]:
     return [Monitor(**options) for options in record["best"]]
+
+
+MAX_CHANGES = 20
+
+
+def overview(run: Summary, speed: float | None) -> list[tuple[str, str]]:
+    """Each line's title and text."""
+    reason, total = run.ending.get("reason", run.status), run.total_steps
+    lines: list[tuple[str, object]] = [
+        ("run", run.folder),
+        ("status", reason if reason.startswith(run.status) else f"{run.status} ({reason})"),
+        ("logged to", f"step {run.step:,}{f' of {total:,}' if total else ''}, epoch {run.epoch}"),
+        ("speed", ", ".join(pace(speed, run.step, total)) if speed else ""),
+        ("last logged", brief(run.latest)),
+        ("best", ", ".join(describe_best(name, row) for name, row in run.bests.items())),
+        ("scores", brief(run.scores)),
+        ("checkpoints", " ".join(path.name for path in run.checkpoints)),
+        ("time", run.time if run.time.total else ""),
+        ("", run.time.remedy),
+        ("config", "  ".join(f"{name}={value}" for name, value in run.config.items())),
+    ]
+    lines += [("resumed", f"from step {step:,}: {words}") for step, words in run.resumes]
+    if (earlier := len(run.changes) - MAX_CHANGES) > 0:
+        lines.append(("changed", f"{earlier:,} times before these, which the journal has"))
+    lines += [("changed", f"at step {n:,}: {text}") for n, _, text in run.changes[-MAX_CHANGES:]]
+    return [(title, printable(value)) for title, value in lines if value]

@@ -16,8 +16,8 @@ def first_bad_step(start: RunStart) -> float:
 
 
 def earliest_return(start: RunStart) -> int:
-    """No roll-back goes back past this step, where the run was forked or its script changed."""
-    steps = (x.step for x in start.journal if x.kind in ("fork", "settings"))
+    """No roll-back goes back past this step, where the run was forked, edited or reopened."""
+    steps = (x.step for x in start.journal if x.kind in ("fork", "settings", "reopen"))
     return max((step for step in steps if step <= start.step), default=0)
 
 
@@ -34,6 +34,13 @@ def in_parent(start: RunStart, path: Path) -> Path | None:
             theirs = Path(entry.details["parent"], path.relative_to(folder))
             return theirs if theirs.exists() else None
     return None
+
+
+def parents_checkpoints(start: RunStart) -> Path | None:
+    """The folder of the checkpoint that the run was forked from, until it has gone past that."""
+    forks = (x for x in start.journal if x.kind == "fork" and x.step == start.step)
+    sources = [Path(x.details["checkpoint"]) for x in forks if "checkpoint" in x.details]
+    return sources[-1].parent if sources else None
 
 
 def config_in_use(

@@ -1,4 +1,4 @@
-"""Files that survive a crash: atomic writes, and moving old data out of the way."""
+"""A run folder's file names, and files that survive a crash."""
 
 import contextlib
 import itertools
@@ -8,6 +8,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sinks.support.platform import fsync
+
+RECORD, LOG, REPORT = "run.json", "log.jsonl", "report.html"
+JOURNAL, COMMANDS = "journal.jsonl", "commands"
+COMPARISON = "comparison.html"
+CHECKPOINTS, PREDICTIONS, MEDIA = "checkpoints", "predictions", "media"
+LOCK = ".lock"
+"""In a folder of checkpoints."""
+OWNER = ".run-folder"
+"""In a folder of checkpoints that a run folder links to. It holds the run folder's path."""
+
 
 StrPath = str | os.PathLike[str]
 PARTIAL = ".partial"

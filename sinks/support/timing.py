@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from engine import RunEnd, RunStart, Snapshot
+from engine import Event, RunEnd, RunStart, Snapshot
 from sinks.support.platform import process_start
 from sinks.support.text import printable
 
@@ -47,6 +47,14 @@ def fit_has_ended() -> None:
     _last_fit_ended = time.time()
 
 
+@dataclass(frozen=True)
+class AttemptOpened(Event):
+    """A `RunFolder` publishes this once `run.json` has the new attempt."""
+
+    earlier: Sequence[Mapping[str, Any]]
+    """The attempts before it."""
+
+
 class Stopwatch:
     """One attempt's notes. Their seconds count from its `RunStart`."""
 
@@ -61,9 +69,8 @@ class Stopwatch:
     def seconds(self) -> float:
         return max(0.0, (self._ended or time.time()) - self._began)
 
-    def stop(self) -> None:
-        """Only the first call counts, so that all who report on the attempt agree."""
-        self._ended = self._ended or time.time()
+    def stop(self, end: RunEnd) -> None:
+        self._ended = end.time
 
     def note(self, save: Snapshot) -> None:
         self._waits = save.waits
@@ -79,7 +86,7 @@ class Stopwatch:
 
     def spent(self, end: RunEnd, earlier: Sequence[Mapping[str, Any]] = ()) -> "TimeSpent":
         """The time of this attempt, and of the `earlier` ones in `run.json`."""
-        self.stop()
+        self.stop(end)
         ending = {"step": end.step, "final": end.final, "waits": end.waits}
         return time_spent([*earlier, {"step": self._step, "time": self.notes(), "end": ending}])
 

@@ -10,7 +10,7 @@ from engine import Logged, RunEnd, RunStart
 from sinks.logs.metric_log import MetricLog
 from sinks.logs.windows import Row, Scalars
 from sinks.support import changes, jitter
-from sinks.support.layout import CHECKPOINTS
+from sinks.support.files import CHECKPOINTS
 from sinks.support.text import to_json
 
 T = TypeVar("T")

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from engine import Engine, Save, Snapshot
-from engine.runtime.trees import tensors_by_path
 from tests.simulated_gpu import COMPUTE, HOST, LOG, SIM, Event, Stream, seen
 from tests.support import job
+from trainbus_common.trees import tensors_by_path
 
 
 def faults(monkeypatch):

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from engine.runtime.batches import map_tensors
 from tests.random_jobs import check, compose
 from tests.simulated_gpu import LOG, SIM
 from tests.support import assert_same
+from trainbus_common.trees import map_tensors
 
 
 def runs_here(plan):

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from engine import Backprop, Engine, Eval, Mean, ResumeWarning, verify_resume
-from engine.runtime.batches import map_tensors
 from sinks import Checkpoints
 from tests.simulated_gpu import SIM, Api, Event, memory
 from tests.support import StopAt, assert_same, job, state_of
+from trainbus_common.trees import map_tensors
 
 
 def on_host(run):

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 from engine import Backprop, Engine, EpochEnd, Every, IterEnd, Snapshot
-from engine.runtime.trees import tensors_by_path
 from sinks import Checkpoint, Checkpoints, RunFolder
 from tests.simulated_gpu import LOG, SIM, pinned_bytes, seen
 from tests.support import At, assert_same, read_log
+from trainbus_common.trees import tensors_by_path
 
 
 def build(width=16, **options):
@@ -26,7 +26,7 @@ def test_saves_and_epoch_ends_make_no_sync_and_pin_no_buffer_in_the_loop(
 ):
     (trainer, data), found = build(precision=precision), []
     trainer.attach(RunFolder(tmp_path, save_every=every, report=False), At(1, LOG.clear))
-    trainer.attach(At(15, lambda: found.extend([seen("sync"), seen("pin", "buffers.py")])))
+    trainer.attach(At(15, lambda: found.extend([seen("sync"), seen("pin", "copying.py")])))
     trainer.fit(data, epochs=3)
     assert found == [{}, {}] and not seen("race", thread=None)
 
@@ -60,7 +60,7 @@ def test_buffers_come_from_a_few_slabs_of_about_the_states_size(tmp_path):
     trainer.fit(data, steps=1)
     ((state, pinned),) = sizes
     assert pinned - before <= 1.1 * state
-    assert sum(seen("pin", "buffers.py", thread=None).values()) <= 6
+    assert sum(seen("pin", "copying.py", thread=None).values()) <= 6
     assert (tmp_path / "step-00000001.pt").stat().st_size < 1.2 * state
 
 
@@ -70,7 +70,7 @@ def test_state_that_grows_gets_pinned_buffers_beside_a_host_tensor_of_its_shape(
         lambda _: state["later"].append(torch.ones(40, 40, device=SIM)), state=state, device=SIM
     )
     trainer.attach(saver := Checkpoints(tmp_path, every=Every(steps=1)), At(1, LOG.clear))
-    trainer.attach(At(5, lambda: found.extend([seen("sync"), seen("pin", "buffers.py")])))
+    trainer.attach(At(5, lambda: found.extend([seen("sync"), seen("pin", "copying.py")])))
     trainer.fit(range(5), epochs=1)
     assert found == [{}, {}]
     assert_same(saver.latest().load()["state"]["later"], [torch.ones(40, 40)] * 5)

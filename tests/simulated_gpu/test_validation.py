@@ -44,7 +44,7 @@ def test_each_split_makes_one_sync():
 
 @pytest.mark.parametrize("limit", [2**28, 0])
 def test_records_come_to_the_host_as_they_were_returned(monkeypatch, limit):
-    monkeypatch.setattr("engine.run.records.MAX_PINNED_BYTES", limit)
+    monkeypatch.setattr("engine.run.evaluation.MAX_PINNED_BYTES", limit)
     reused, found = torch.zeros(6, 2, device=SIM), []
 
     def step(x):

@@ -37,13 +37,13 @@ from engine import (
     distribute,
     split,
 )
-from engine.runtime import collectives
-from engine.runtime.collectives import Collectives, join
-from engine.runtime.parallel import is_shard
+from engine.ranks import collectives
+from engine.ranks.collectives import Collectives, join
 from sinks import Checkpoints, EarlyStopping, Monitor, RollBackOnSpike, RunFolder, WarmupCosine
 from sinks.live.sender import send
 from sinks.support import aio
 from tests.support import At, Noisy, Once, Rows, StopAt, assert_same, read_log, seed
+from trainbus_common.tensors import is_shard
 
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 LOSS = Monitor("val/loss", "min")

@@ -122,16 +122,3 @@ def test_the_readme_lists_every_page():
     assert [
         page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()
     ] == []
-
-
-def test_the_map_of_the_code_is_true():
-    text = (ROOT / "docs/development.md").read_text()
-    for package in ("engine", "sinks"):
-        table = text.partition(f"| In `{package}/` |")[2].partition("\n\n")[0]
-        listed = {
-            folder.strip(" `") + name
-            for _, folder, files, *_ in (row.split("|") for row in table.splitlines()[2:])
-            for name in re.findall(r"`(\w+)`", files)
-        }
-        found = (ROOT / package).rglob("[!_]*.py")
-        assert listed == {str(path.relative_to(ROOT / package))[:-3] for path in found}

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from engine import Every, IterEnd, RunEnd, SinkError, Stop, Waiting
-from engine.bus import pool
+from engine.bus import workers
 from engine.state import subscriber_states
 from sinks import Checkpoints, JsonlLog, StopOnSignal
 from sinks.control import stopping
@@ -17,7 +17,7 @@ from tests.support import At, Gate, Rows, StopAt, assert_same, counter, job, sta
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(pool, "COMPLAIN_AFTER_SECONDS", 0.05)
+    monkeypatch.setattr(workers, "COMPLAIN_AFTER_SECONDS", 0.05)
 
 
 @pytest.fixture

@@ -20,12 +20,12 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import BatchSampler, DataLoader
 
 from engine import Backprop, Engine, Eval, ResumeWarning, distribute, split
+from engine.ranks.collectives import Collectives, join
 from engine.runtime import rng
-from engine.runtime.collectives import Collectives, join
-from engine.runtime.parallel import is_shard
 from sinks import Checkpoint, Checkpoints
 from sinks.checkpoints import shards
 from tests.support import StopAt, assert_same, seed
+from trainbus_common.tensors import is_shard
 
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 

@@ -21,7 +21,7 @@ from engine import (
     ValEnd,
     pause,
 )
-from engine.bus import dispatch, pool, workers
+from engine.bus import outbox, workers
 from tests.support import At, Gate, Rows, counter
 
 
@@ -135,7 +135,7 @@ def test_the_steps_error_stays_the_main_one():
 
 
 def test_a_handler_that_never_returns_is_named_and_ctrl_c_ends_the_drain(monkeypatch):
-    monkeypatch.setattr(pool, "COMPLAIN_AFTER_SECONDS", 0.05)
+    monkeypatch.setattr(workers, "COMPLAIN_AFTER_SECONDS", 0.05)
     trainer, said = counter(), []
 
     class PressCtrlC(logging.Handler):
@@ -170,7 +170,7 @@ def test_a_backlog_is_bounded_in_bytes(monkeypatch):
     class Picture:
         pixels: torch.Tensor
 
-    monkeypatch.setattr(dispatch, "BACKLOG_BYTES", 1_000_000)
+    monkeypatch.setattr(outbox, "BACKLOG_BYTES", 1_000_000)
     trainer, written, leads = counter(), [], []
 
     @trainer.on(Picture)
@@ -204,7 +204,7 @@ def test_a_writer_that_is_behind_does_not_pause(monkeypatch):
 
 @pytest.mark.parametrize("hangs", [False, True])
 def test_a_fork_waits_briefly_for_a_writers_call_and_charges_it(hangs, monkeypatch):
-    monkeypatch.setattr(pool, "FORK_WAIT_SECONDS", 0.05 if hangs else 60)
+    monkeypatch.setattr(workers, "FORK_WAIT_SECONDS", 0.05 if hangs else 60)
     trainer, lock, inside, gate, seen = counter(), threading.Lock(), Gate(), Gate(), []
 
     @trainer.on(RunStart)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from engine import Backprop, Draws, Engine, Eval, ResumeWarning, distribute, split
-from engine.runtime.collectives import Collectives, join
+from engine.ranks.collectives import Collectives, join
 from sinks import Checkpoints
 from tests.support import StopAt, assert_same, seed
 

@@ -9,9 +9,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from engine import Backprop, Draws, Engine, Eval, Every, Mean, Stop, ValBatch, ValEnd
 from engine.runtime import rng
-from engine.runtime.trees import first_difference
 from sinks import Checkpoints, TorchScheduler
 from tests.support import Noisy, StopAt, assert_same, job, seed, state_of
+from trainbus_common.trees import first_difference
 
 VALUES = torch.tensor([0.0, 0, 0, 0, 10])
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from engine import Backprop, Draws, Engine, Eval, Every, IterEnd, RunEnd, SinkError
-from engine.runtime import platform
+from engine.data import loader_workers
 from sinks import Checkpoints
 from tests.support import Noisy, assert_same, job, seed, state_of
 
@@ -125,7 +125,7 @@ def test_a_worker_that_dies_in_a_step_lets_the_step_finish(tmp_path):
         if len(calls) == 2:
             (worker,) = set(multiprocessing.active_children()) - before
             os.kill(worker.pid, 9)
-            while not platform.dead_workers:
+            while not loader_workers.dead_workers:
                 threading.Event().wait(0.01)
 
     before = set(multiprocessing.active_children())

@@ -8,7 +8,8 @@ from torch.nn.utils.rnn import pack_sequence
 from engine import (
     Engine,
 )
-from engine.runtime.batches import map_tensors, size_of
+from engine.runtime.batches import size_of
+from trainbus_common.trees import map_tensors
 
 
 def test_objects_move_themselves():

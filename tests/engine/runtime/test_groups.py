@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from engine.runtime import groups
+from engine.ranks import groups
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from engine.state.snapshot import Snapshots
 from sinks import Checkpoints, Monitor
 from sinks.checkpoints.store import Store
 from tests.support import At, Gate, Holder, assert_same, job, scripted
+from trainbus_common import torch_private
 
 
 class Restless(nn.Module):
@@ -44,7 +45,7 @@ def test_a_snapshot_never_tears(storage, fused, monkeypatch, tmp_path):
         torch.save(model.state_dict(), tmp_path / "w")
         model.load_state_dict(torch.load(tmp_path / "w"), assign=True)
     if storage == "untested torch":
-        monkeypatch.setattr(copying, "LAZY_CLONE_TESTED", False)
+        monkeypatch.setattr(torch_private, "IS_TESTED", False)
     complete = copying.Copy.complete
     monkeypatch.setattr(copying.Copy, "complete", lambda self: (gate.wait(60), complete(self)))
     monkeypatch.setattr(Snapshots, "before_update", lambda self: None)

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis.extra import numpy as arrays_of
 
-from engine import IterEnd, arrays
-from engine.run.dry_run import through_a_file
+from engine import IterEnd, schema
+from engine.run.trial import through_a_file
 from engine.state.copying import Copy
 from sinks import Checkpoints
 from tests.support import Holder, StopAt, assert_same, job
@@ -21,7 +21,7 @@ from tests.support import Holder, StopAt, assert_same, job
 )
 def test_any_array_comes_back_from_a_safe_file(array):
     state = {"plain": array, "views": [array.T, (array[::-2] if array.ndim else array,)]}
-    assert_same(arrays.decode(through_a_file(Copy().take(state))), state)
+    assert_same(schema.decode_arrays(through_a_file(Copy().take(state))), state)
 
 
 def test_an_array_is_saved_as_it_was_and_loaded_as_an_array(tmp_path):

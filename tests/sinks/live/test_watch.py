@@ -14,7 +14,7 @@ from types import SimpleNamespace
 from engine import Every, IterEnd, Stop
 from sinks import Monitor, RunFolder, cli
 from sinks.live import watch
-from sinks.live.tail import LogTail
+from sinks.live.watch import LogTail
 from tests.support import ENV, job
 
 

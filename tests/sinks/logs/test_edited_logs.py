@@ -13,14 +13,21 @@ import pytest
 
 from engine import Closed, IterEnd, RunStart
 from sinks import CsvLog, JsonlLog, TensorBoardLog
-from sinks.logs import row_file
+from sinks.logs import file_log, row_file
 from sinks.logs.jsonl import read_rows
 from sinks.support import aio
 from tests.sinks.logs.test_redone import EACH, verified
 
+VERDICTS = []
+
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
+    async def note(event):  # No run is there to carry what the log publishes.
+        VERDICTS.append(event.verdict)
+
+    VERDICTS.clear()
+    monkeypatch.setattr(file_log, "publish", note)
     monkeypatch.setattr(row_file, "SETTLE_SECONDS", 0)
     monkeypatch.setattr(aio, "RETRY_SECONDS", 0.1)
 
@@ -29,8 +36,6 @@ async def begin(kind, path, state=None, step=0, **options):
     log = kind(path, every=EACH, **options)
     if state:
         log.load_state_dict(json.loads(state))
-    log.verdicts = []
-    log._on_verdict = log.verdicts.append
     await log.on_run_start(RunStart(step, 1, resumed=bool(state)))
     return log
 
@@ -74,7 +79,7 @@ async def test_a_csv_log_is_extended_as_a_spreadsheet_saved_it(resumed, encoding
     if resumed:
         log = await begin(CsvLog, path, state, 2)
         await write(log, 3, 5)
-        assert log.verdicts[-1] == verified(2)  # A last line with no end may be torn.
+        assert VERDICTS[-1] == verified(2)  # A last line with no end may be torn.
     await write(log, 6, 6)
     await write(log, 7, 7, new=0.5)
     lines = path.read_bytes().decode(encoding).split("\r\n")
@@ -98,7 +103,7 @@ async def test_a_jsonl_log_that_an_editor_saved(encoding, tmp_path):
     path.write_bytes(whole.decode().strip().replace("\n", "\r\n\r\n").encode(encoding))
     assert [row["step"] for row in read_rows(path)] == [1, 2, 3, 4, 5]
     await write(log := await begin(JsonlLog, path, state, 2), 3, 5)
-    assert (path.read_bytes(), log.verdicts[-1]) == (whole, verified(3))
+    assert (path.read_bytes(), VERDICTS[-1]) == (whole, verified(3))
 
 
 @pytest.mark.parametrize("kind", [JsonlLog, CsvLog, TensorBoardLog])

@@ -10,7 +10,8 @@ import torch
 
 from engine import Engine, Eval, Every, IterEnd, Mean, ResumeWarning, RunEnd, RunStart, SinkError
 from sinks import Checkpoint, Checkpoints, CsvLog, JsonlLog, RunFolder, WarmupCosine, cli
-from sinks.logs import earlier_rows
+from sinks.logs import redone
+from sinks.logs.redone import ResumeCompared
 from tests.support import At, Gate, StopAt, job, python, read_log
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(is later than step|hold no weights|Glyph)")
@@ -31,9 +32,12 @@ def fit(folder, values=value, *extra, crash_at=None, length=30, epochs=1, scores
     kinds, fitting = options.pop("kinds", [JsonlLog]), options.pop("fitting", {})
     logs = [kind(folder / kind.__name__, **{"every": EACH, **options}) for kind in kinds]
     verdicts = []
-    for log in logs:
-        log._on_verdict = verdicts.append
     trainer = Engine(values).attach(saver, *logs, *extra, crash(crash_at))
+
+    @trainer.on(ResumeCompared)
+    async def note(event):
+        verdicts.append(event.verdict)
+
     evals = {"val": Eval([0], scores)} if scores else {}
     with pytest.raises(ZeroDivisionError) if crash_at else contextlib.nullcontext():
         fitting = {"resume": saver.latest(), **fitting}
@@ -159,7 +163,7 @@ def test_a_second_crash_keeps_the_earlier_rows(second, goes_back, kinds, tmp_pat
         fitting = {"resume": name and Checkpoint.read(tmp_path / f"k/step-{name:08}.pt")}
         return fit(tmp_path, length=60, kinds=kinds, saver=saver, fitting=fitting, **options)
 
-    monkeypatch.setattr(earlier_rows, "BATCH_LINES", 2)
+    monkeypatch.setattr(redone, "BATCH_LINES", 2)
     go(None, crash_at=55, every=Every(steps=4))
     assert go(20, crash_at=33, every=second) == verified(12, complete=False)
     start = 10 if goes_back else 30
@@ -183,14 +187,14 @@ def test_a_warning_that_is_an_error_fails_the_run(tmp_path):
 
 
 def test_a_comparison_that_is_held_holds_no_step(tmp_path, monkeypatch):
-    gate, peek = Gate(), earlier_rows.EarlierRows.peek
+    gate, peek = Gate(), redone.EarlierRows.peek
 
     async def held(self):
         await gate.passed()
         return await peek(self)
 
     fit(tmp_path, crash_at=17)
-    monkeypatch.setattr(earlier_rows.EarlierRows, "peek", held)
+    monkeypatch.setattr(redone.EarlierRows, "peek", held)
     assert fit(tmp_path, value, At(19, gate.set)) == verified(7)
 
 

@@ -13,7 +13,7 @@ import torch
 
 from engine import Change, Eval, Every, Rollback
 from sinks import Monitor, RunFolder, cli
-from sinks.reports.curves import thinned
+from sinks.reports.summary import thinned
 from tests.support import Once, StopAt, job
 
 EVIL = "</script><script>$\\frac{$"

@@ -1,0 +1,146 @@
+"""The commands that handlers have given, and what they come to at a boundary."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from engine.bus.subscribers import Subscriber
+from engine.commands import (
+    Change,
+    Command,
+    Log,
+    Rollback,
+    Save,
+    ScaleLR,
+    Stop,
+    commands_in,
+    merge_stops,
+)
+
+Scales = list[tuple[Subscriber, ScaleLR | None]]
+"""None in place of a command says that the subscriber has been detached."""
+Logs = dict[Subscriber, dict[str, object]]
+"""What each subscriber has logged during one event."""
+
+ROLLING_BACK = Stop("rolling back", final=False, save=False)
+"""Ends this pass of the loop. The caller goes back to a checkpoint, and runs it again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """What is to be done at a boundary: by one rank, or once they have agreed, by all."""
+
+    save: bool = False
+    stop: Stop | None = None
+    changes: tuple[Change, ...] = ()
+    validate: frozenset[str] = frozenset()
+    """The splits that a rank's own clock has called for."""
+    failure: str | None = None
+    """What went wrong first, on any rank."""
+    unsavable: bool = False
+
+
+NOTHING = Decision()
+
+
+def merged(decisions: Sequence[Decision]) -> Decision:
+    """All do what any rank asks for."""
+    changes = [change for each in decisions for change in each.changes]
+    return Decision(
+        save=any(each.save for each in decisions),
+        stop=merge_stops(*(each.stop for each in decisions)),
+        changes=tuple(x for n, x in enumerate(changes) if x not in changes[:n]),
+        validate=frozenset[str]().union(*(each.validate for each in decisions)),
+        failure=next((each.failure for each in decisions if each.failure), None),
+        unsavable=any(each.unsavable for each in decisions),
+    )
+
+
+class Commands:
+    """Holds commands until the loop has carried them out. Only its methods change it."""
+
+    def __init__(self) -> None:
+        self.stop: Stop | None = None
+        self.rollbacks: tuple[Rollback, ...] = ()
+        self.is_empty = True
+        """True if there is nothing to decide. It leaves the factors on the rates out."""
+        self._save: Save | None = None
+        self._scales: Scales = []
+        self._changes: dict[Subscriber, list[Change]] = {}
+
+    def add(self, subscriber: Subscriber, answer: object, logs: Logs) -> Command | list[Command]:
+        """Take what a handler returned. Returns it, with anything nested as one flat list."""
+        if isinstance(answer, ScaleLR):
+            if subscriber.attached:
+                self._scales.append((subscriber, answer))
+        elif isinstance(answer, Log):
+            logs.setdefault(subscriber, {}).update(answer.values)
+        elif isinstance(answer, Stop | Save | Rollback):
+            self.ask(answer)
+        elif isinstance(answer, Change):
+            self._changes.setdefault(subscriber, []).append(answer)
+            self.is_empty = False
+        else:
+            commands = commands_in(answer, subscriber.label)
+            # A change that comes with a roll-back is the remedy, and must not go with the step.
+            remedy = any(isinstance(each, Rollback) for each in commands)
+            for each in commands:
+                if remedy and isinstance(each, Change):
+                    each = replace(each, outside=True)
+                self.add(subscriber, each, logs)
+            return commands
+        return answer
+
+    def ask(self, command: Stop | Save | Rollback | None) -> None:
+        """Take a command for which it makes no difference who gave it."""
+        if isinstance(command, Stop):
+            self.stop = merge_stops(self.stop, command)
+        elif isinstance(command, Rollback):
+            self.rollbacks += (command,)
+        elif command is not None and (command.wait or self._save is None):
+            self._save = command
+        self._note_emptiness()
+
+    def _note_emptiness(self) -> None:
+        self.is_empty = not (self.stop or self.rollbacks or self._save or self._changes)
+
+    def drop_factors_of(self, subscriber: Subscriber) -> None:
+        self._scales.append((subscriber, None))
+
+    def take_scales(self) -> Scales:
+        scales, self._scales = self._scales, []
+        return scales
+
+    @property
+    def forbids_saving(self) -> bool:
+        """Whether a stop has said that the weights are bad."""
+        return self.stop is not None and not self.stop.save
+
+    def decide(self, may_pause: bool, disk_is_free: bool) -> Decision:
+        """Without `may_pause`, a stop that is not final and a save that can wait are put off."""
+        stop = self.stop if self.stop and (may_pause or self.stop.final) else None
+        save = self._save is not None and (self._save.wait or (may_pause and disk_is_free))
+        # The last change of the rates counts, so their order must not be that of attaching.
+        given = sorted(self._changes.items(), key=lambda each: (each[0].name, repr(each[1])))
+        changes = sorted((x for _, own in given for x in own), key=lambda each: each.outside)
+        return Decision(save, ROLLING_BACK if self.rollbacks else stop, tuple(changes))
+
+    def note_saved(self) -> None:
+        self._save = None
+        self._note_emptiness()
+
+    def note_changed(self, done: Sequence[Change]) -> None:
+        left = {by: [x for x in own if x not in done] for by, own in self._changes.items()}
+        self._changes = {by: own for by, own in left.items() if own}
+        self._note_emptiness()
+
+    def drop_rollbacks(self) -> None:
+        self.rollbacks = ()
+        self._note_emptiness()
+
+    def forget_undone_steps(self) -> None:
+        """After a roll-back, keep only what came from outside: a pause, and people's changes."""
+        self._scales, self._save = [], None
+        if self.stop and (self.stop.final or not self.stop.save):
+            self.stop = None
+        self.note_changed([x for own in self._changes.values() for x in own if not x.outside])
+        self.drop_rollbacks()

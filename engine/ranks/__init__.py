@@ -1,0 +1,1 @@
+"""Several processes as one run: their group, their messages, and a model spread over them."""

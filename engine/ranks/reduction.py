@@ -1,0 +1,86 @@
+"""Sees that each gradient of an update is averaged over the ranks, whoever holds its parameter."""
+
+from collections.abc import Iterable, Sequence
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from engine.ranks import parallel
+from engine.ranks.replicas import WRAPPERS, Replicated, average_gradients
+from trainbus_common import torch_private
+from trainbus_common.tensors import is_shard
+
+
+class Reduction:
+    """For the training thread. All ranks must make the same calls."""
+
+    def __init__(self, parts: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+        self._optimizers = optimizers
+        self.group = parallel.group_of(parts[0])
+        self._wrappers = [each for each in parts if isinstance(each, DistributedDataParallel)]
+        self._held = {id(p) for each in (*self._wrappers, *WRAPPERS) for p in _held_by(each)}
+        self._outside: list[Tensor] = []
+        """What the optimizer trains beside the wrapped modules, such as a loss's temperature."""
+
+    def forget(self) -> None:
+        """A new run begins, and may have loaded other values on each rank."""
+        self._outside = []
+
+    def before_forward(self, first: bool) -> None:
+        """Before each micro-batch, of which `first` begins a window."""
+        if first:
+            self._find_outside()
+        for wrapper in self._wrappers:
+            if isinstance(wrapper, Replicated):
+                wrapper.synced = False
+
+    def _find_outside(self) -> None:
+        """Parameters that are new to the ranks start from the first one's."""
+        known, held = set(map(id, self._outside)), self._held
+        self._outside = [
+            each
+            for group in [group for each in self._optimizers for group in each.param_groups]
+            for each in group["params"]
+            if id(each) not in held and not is_shard(each) and not is_lazy(each)
+        ]
+        if new := [each for each in self._outside if id(each) not in known]:
+            shapes: list[object] = [None] * dist.get_world_size(self.group)
+            dist.all_gather_object(shapes, [tuple(each.shape) for each in new], self.group)
+            if any(each != shapes[0] for each in shapes):
+                raise ValueError(
+                    "The optimizer's parameters outside the distributed model differ in shape "
+                    f"between the ranks: {shapes}. Build the same ones on every rank."
+                )
+            for each in new:
+                parallel.broadcast(each.detach(), each.device.type, self.group)
+
+    def finish(self, after_no_sync: bool) -> None:
+        """After a window's last backward pass, average whatever that pass has left local."""
+        for wrapper in self._wrappers:
+            if after_no_sync or (isinstance(wrapper, Replicated) and not wrapper.synced):
+                groups = [group for each in self._optimizers for group in each.param_groups]
+                ours = self._held & {id(each) for group in groups for each in group["params"]}
+                left = [
+                    each for each in torch_private.parameters_of_ddp(wrapper) if id(each) in ours
+                ]
+                average_gradients(_trainable(left), wrapper.process_group)
+        average_gradients(_trainable(self._outside), self.group)
+
+
+def _trainable(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [each for each in parameters if each.requires_grad]
+
+
+def _held_by(wrapper: DistributedDataParallel) -> list[Tensor]:
+    """The parameters that it averages, and those that it was told to leave to the user."""
+    named = wrapper.module.named_parameters()
+    ignored: list[Tensor] = [p for name, p in named if name in wrapper.parameters_to_ignore]
+    known = torch_private.parameters_of_ddp(wrapper)
+    if isinstance(wrapper, Replicated):
+        return [*ignored, *known]
+    # torch's own keeps no list. If the number is not what it was, any of them may be new to it.
+    count = torch_private.count_reduced_by(wrapper)
+    return ignored + (_trainable(known) if count == len(_trainable(known)) else [])

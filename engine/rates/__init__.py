@@ -1,0 +1,1 @@
+"""The learning rates and the other settings of optimizers and schedulers."""

@@ -1,0 +1,298 @@
+"""Starts a run, rolls it back, and ends it in good order whatever goes wrong.
+
+It is all for the training thread, and all ranks must make the same calls.
+"""
+
+import contextlib
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from time import time
+from typing import cast
+
+from engine.commands import Rollback, Save, Stop, merge_stops
+from engine.data import loader_workers
+from engine.errors import Abort
+from engine.events import Closed, RunEnd, RunStart
+from engine.ranks.collectives import RankError
+from engine.run.config import EngineConfig, FitConfig
+from engine.run.diagnostics import explain_first_failure, first_nan, warn_of_rnn_dropout
+from engine.run.loop import TrainLoop, stop_for
+from engine.run.parts import Restore
+from engine.run.result import Result, bests_of
+from engine.run.run_state import contents_of
+from engine.runtime.device import Device, using
+from engine.schema import Contents, Edit
+from trainbus_common.trees import ReadOnlyDict
+
+ROLLED_BACK = "rolled back"
+"""The key in `waits` for the steps that were undone, and for going back."""
+
+
+@dataclass
+class Attempt:
+    """One call of `fit`: from a fresh start or a checkpoint, to a stop."""
+
+    config: EngineConfig
+    fit: FitConfig
+    start: RunStart
+    loop: TrainLoop
+    device: Device
+    is_trial: bool
+
+    def __post_init__(self) -> None:
+        loop = self.loop
+        self.position, self.journal, self.run_state = loop.position, loop.journal, loop.run_state
+        self.ranks, self.timers, self.metrics = loop.ranks, loop.timers, loop.metrics
+        self.bus, self.dispatcher = loop.bus, loop.dispatcher
+        self.commands, self.failures = loop.commands, loop.failures
+        self._unapplied: list[Edit] = []
+
+    def execute(self, saved: Contents | None, source: Path | None = None) -> Result:
+        resumed, where = saved is not None, self.device.where
+        with using(where), self.ranks.failing_together():
+            if saved is None:
+                self.run_state.start_afresh()
+            else:
+                source = self._resume(saved, source)
+        del saved  # It is as large as the state.
+        started, ruined = False, None
+        with (
+            using(where),
+            self.bus.running(self.dispatcher),
+            loader_workers.deferring_dead_workers(),
+        ):
+            try:
+                with self.metrics.running():
+                    self._send_start(resumed, source)
+                    started = True
+                    stop = self._train()
+                    if ruined := first_nan(self.config.state, self.ranks):
+                        stop = _diverged(stop, ruined)
+            except BaseException as error:
+                self._end_early(self.ranks.explain(error))
+            if (main := self.failures.main) is not None:
+                stop = stop_for(main)
+            failed = main is not None
+            result = self._send_end(stop, started, failed, ruined)
+        # A signal that a handler passes on after a good end is no failure of this rank.
+        failure = self.failures.first_besides(() if failed else (SystemExit, KeyboardInterrupt))
+        self.ranks.close(failure)  # Rank 0's files are whole before any rank goes on.
+        self.failures.raise_any()
+        return result
+
+    def _resume(self, saved: Contents, source: Path | None) -> Path | None:
+        """Returns the path of the checkpoint that was loaded."""
+        self.journal.open(saved, source, stored=source is not None or not self.is_trial)
+        first = self.journal.first_bad_step()
+        if first is not None and first <= saved["step"]:
+            # A kill came between a roll-back's entry and the deletion of the later checkpoints.
+            saved, source = self._checkpoint_before(first)
+        restore = self.run_state.restore(saved, self.fit.apply_changes)
+        warn_of_rnn_dropout(self.config.state)
+        self._take_changes(restore)
+        self._save_changes()
+        return source
+
+    def _take_changes(self, restore: Restore) -> None:
+        """Journal what the script asks for. The loop carries it out, as it does a repeat."""
+        position, journal = self.position, self.journal
+        reopened_after = position.final_reason if self.fit.reopen else None
+        if reopened_after is not None:
+            position.reopen()
+        self._unapplied = restore.edits
+        asks = restore.to_apply or reopened_after is not None or journal.pending_of("fork")
+        if self.loop.is_over():  # No step would use them, so a later resume must not find them.
+            remedy = (
+                "Raise epochs or steps" if self.loop.finished() else "Pass fit(..., reopen=True)"
+            )
+            if asks and not self.ranks.rank:
+                logging.getLogger("trainbus").warning(
+                    "The run had ended at step %d, so it makes no step and takes no edit. %s.",
+                    *(position.step, remedy),
+                )
+            return
+        if restore.to_apply:
+            new, self._unapplied = restore.new_in(self.config.state), []
+            words = [self.loop.settings.words_for(edit, applied=True) for edit in restore.edits]
+            words += [f"{name!r} is new in state" for name in new]
+            journal.add_edits(position.step, position.epoch, "; ".join(words), restore.edits, new)
+        if reopened_after is not None:
+            text = f"reopened after: {reopened_after}"
+            journal.add(position.step, position.epoch, "reopen", text, {})
+
+    def _save_changes(self) -> None:
+        """What a script has changed is saved at once, so that no roll-back need undo it."""
+        changes = self.journal.pending_of("settings", "reopen", "fork")
+        if any(entry.step <= self.position.step for entry in changes):
+            self.commands.ask(Save())
+
+    def _train(self) -> Stop:
+        """Run the loop, and again after each roll-back."""
+        began_at = self.position.step
+        while True:
+            self.dispatcher.release()
+            self.journal.write_and_announce()
+            self.loop.rates.steer(self.journal.factor)
+            stop = self.loop.run()
+            self.metrics.flush()  # The guards hear of the last steps only now.
+            if not (wanted := self._rollbacks_wanted()):
+                return cast(Stop, self.commands.stop) if self.commands.forbids_saving else stop
+            if self.is_trial:
+                return Stop(f"step {wanted[-1].first} would be rolled back")
+            source = self._roll_back(wanted, began_at)
+            self._send_start(True, source, rolled_back=True)
+
+    def _rollbacks_wanted(self) -> list[Rollback]:
+        """Those of all ranks, the latest steps first. A run that is failing makes none."""
+        everyone = self.ranks.gather((self.commands.rollbacks, self.failures.main is not None))
+        if any(failing for _, failing in everyone):
+            return []
+        return _joined(each for rollbacks, _ in everyone for each in rollbacks)
+
+    def _roll_back(self, wanted: list[Rollback], began_at: int) -> Path | None:
+        """Put them on record and load the checkpoint, whose path is returned.
+
+        `began_at` is the step from which the time in "step" has been counted.
+        """
+        step, epoch, snapshots = self.position.step, self.position.epoch, self.run_state.snapshots
+        mark, self.timers.phase = self.timers.mark(), "starting"
+        snapshots.settle()
+        self.ranks.barrier()  # Rank 0's checkpoints are on disk.
+        try:
+            saved, source = self._checkpoint_before(wanted[-1].first)
+        except ValueError:
+            self.commands.drop_rollbacks()
+            self.dispatcher.release()
+            self.run_state.save()
+            raise
+        self.dispatcher.forget_undone_steps()
+        snapshots.forget_unsent()
+        for each in wanted:
+            self.journal.add_rollback(step, epoch, each, to=saved["step"])
+        self.journal.write()
+        self.journal.wait_until_written()  # Only then may the later checkpoints be deleted.
+        self.run_state.restore(saved)
+        self._save_changes()
+        self.timers.charge(ROLLED_BACK, mark)
+        undone = (step - saved["step"]) / max(step - began_at, 1)
+        self.timers.move("step", ROLLED_BACK, share=min(undone, 1.0))
+        return source
+
+    def _checkpoint_before(self, step: int) -> tuple[Contents, Path | None]:
+        found = [store.checkpoint_before(step) for store in self.journal.stores.values()]
+        newest = max(filter(None, found), key=lambda each: getattr(each, "step", 0), default=None)
+        if newest is None:
+            remedy = "Keep more, with keep=..., or give the subscriber a rollback_reach."
+            raise ValueError(
+                f"Cannot roll back over step {step}: there is no checkpoint before it. "
+                + (remedy if found else "Attach a RunFolder or Checkpoints.")
+            )
+        return contents_of(newest), getattr(newest, "path", None)
+
+    def _end_early(self, error: BaseException) -> None:
+        """Tell the other ranks, and save the last whole step if that would resume exactly."""
+        position, run_state, place, why_not = self.position, self.run_state, None, None
+        worth_saving = isinstance(error, Exception) and run_state.saves and position.step > 0
+        in_step = self.loop.is_in_a_step()
+        if in_step and not position.step and isinstance(error, Exception):
+            explain_first_failure(error, self.config.step, self.fit.data)
+        try:
+            try:
+                if worth_saving and not (why_not := self.loop.undo(cast(Exception, error))):
+                    place = (
+                        position.step,
+                        position.epoch,
+                        position.validation_due,
+                        position.in_epoch,
+                    )
+            finally:
+                together = self.ranks.fail(error, place, in_step)
+            if together:
+                self.loop.rates.apply(self.commands.take_scales())
+                stop = merge_stops(*self.ranks.gather(self.commands.stop))
+                if stop and stop.final:
+                    position.note_stop(stop)
+                with self.metrics.running():
+                    run_state.save()
+            elif worth_saving and run_state.saved_step != position.step:
+                why_not = why_not or "the ranks could not all go back to it"
+                error.add_note(f"Step {position.step} is not saved, since {why_not}.")
+        except BaseException as second:
+            self.failures.add(second)
+            if isinstance(second, Abort):
+                self.dispatcher.abandon()
+        self._note_failure(error)
+
+    def _send_start(self, resumed: bool, source: Path | None, rolled_back: bool = False) -> None:
+        """No rank goes on, and no writer touches a file, until every rank has accepted the run."""
+        start = replace(
+            self.start,
+            step=self.position.step,
+            epoch=self.position.epoch,
+            time=time(),
+            resumed=resumed,
+            resumed_from=source,
+            rolled_back=rolled_back,
+            journal=tuple(self.journal.entries.values()),
+            pending=tuple(self.journal.pending),
+            unapplied=tuple(self._unapplied),
+        )
+        for subscriber in self.bus.subscribers:
+            subscriber.has_run = True
+        with self.dispatcher.holding():
+            self.bus.run_start.send(start)
+            self.loop.rates.apply(self.commands.take_scales())
+            self.commands.ask(merge_stops(*self.ranks.gather(self.commands.stop)))
+
+    def _note_failure(self, error: BaseException) -> None:
+        # This rank's own failure says more than word of another's.
+        self.failures.add(error, main=not isinstance(error, RankError))
+        if isinstance(error, Abort):
+            self.dispatcher.abandon()
+        elif not self.ranks.is_distributed:
+            with contextlib.suppress(Exception):  # The device itself may be what failed.
+                self.metrics.flush()
+
+    def _send_end(self, stop: Stop, started: bool, failed: bool, ruined: str | None) -> Result:
+        position, self.timers.phase = self.position, "ending"
+        step, epoch, means = position.step, position.epoch, self.metrics.epoch.means()
+        metrics = (
+            (means or position.epoch_means) | position.earlier_validation | position.validation
+        )
+        self.loop.rates.steer(1.0)
+        saved = self.run_state.saved_step == step and stop.save
+        if self.commands.rollbacks:  # The run has failed before it could go back.
+            self.dispatcher.forget_undone_steps()
+            saved = False
+        try:
+            for feed in (self.loop.feed, *self.loop.evaluator.feeds.values()):
+                feed.close()
+        except BaseException as error:  # Ctrl-C, while a loader's workers are ending.
+            self._note_failure(error)
+        if started:
+            numbers = ReadOnlyDict(metrics), ReadOnlyDict(self.timers.longest_first())
+            end = RunEnd(step, epoch, stop.reason, stop.final, failed, *numbers, saved, ruined)
+            self.bus.run_end.send(end)
+        self.bus.closed.send(Closed(step, epoch))
+        self.dispatcher.drain()  # Those two signals may be muted, or their handlers may emit.
+        self.run_state.snapshots.close()
+        waits, bests = self.timers.longest_first(), bests_of(self.bus.subscribers)
+        return Result(step, epoch, stop.reason, metrics, waits, bests)
+
+
+def _diverged(stop: Stop, ruined: str) -> Stop:
+    """Any other stop has a reason of its own, which its subscriber may look for."""
+    return Stop(f"diverged: {ruined} is NaN") if stop.reason == "finished" else stop
+
+
+def _joined(rollbacks: Iterable[Rollback]) -> list[Rollback]:
+    """Ranges that overlap become one. With the latest first, none renumbers the next."""
+    joined: list[Rollback] = []
+    for each in sorted(rollbacks, key=lambda each: (each.first, each.last, each.reason)):
+        if joined and each.first <= joined[-1].last:
+            joined[-1] = replace(joined[-1], last=max(joined[-1].last, each.last))
+        else:
+            joined.append(each)
+    return joined[::-1]

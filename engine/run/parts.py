@@ -1,0 +1,443 @@
+"""The parts of a run that a checkpoint holds. `RunState` takes each through the same steps."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine import schema
+from engine.bus.signals import Bus
+from engine.bus.subscribers import is_async
+from engine.data.feed import Feed
+from engine.metrics.buffer import MetricBuffer
+from engine.metrics.values import Sums
+from engine.optim.backprop import StepContext
+from engine.ranks.collectives import Collectives
+from engine.ranks.parallel import parallel_modules
+from engine.ranks.replicas import regroups_gradients
+from engine.rates.learning_rates import LearningRates
+from engine.rates.settings import Settings
+from engine.run.journal import Journal
+from engine.run.position import Position
+from engine.runtime import rng
+from engine.runtime.checksums import digest
+from engine.state.copying import Copy, savable
+from engine.state.modules import undo_of_lazy
+from engine.state.optimizers import ParamChanges
+from engine.state.registry import State
+from engine.state.subscriber_states import SubscriberStates, stateful_subscribers
+from engine.timers import Timers
+from trainbus_common.trees import MISSING, Difference, differences, dotted, size_in_bytes
+
+SMALL_STATE_BYTES = 1_000_000
+_RATE_KEYS = {"lr", "base_lr", "scaled_lr"}
+
+
+@dataclass
+class Draft:
+    """A checkpoint in the making, without the large states, which `Snapshots` copies."""
+
+    top: dict[str, Any] = field(default_factory=dict)
+    loop: dict[str, Any] = field(default_factory=lambda: {"setup": {}})
+    own: dict[str, Any] = field(default_factory=dict)
+    """This rank's entry in the loop's `ranks`."""
+    progress: Future[dict[str, Any]] = field(default_factory=Future)
+    """The entries that need every step's metrics. To wait for those would leave the device idle."""
+
+
+@dataclass
+class Restore:
+    """One checkpoint on its way in, and what the parts find out about it."""
+
+    saved: schema.Contents
+    """With this rank's own entries of `state`."""
+    own: schema.RankState
+    is_first: bool
+    """True if the objects are as the script built them, and False if they have trained since."""
+    apply_changes: bool
+    warn: Callable[[str], None]
+    changes: list[str] = field(default_factory=list)
+    """How the script differs from the one that saved. It is one warning, before any load."""
+    remedy: str = ""
+    orders: Mapping[str, list[int] | None] = field(default_factory=dict)
+    """Where the script has each saved group of each optimizer."""
+    edits: list[schema.Edit] = field(default_factory=list)
+    to_apply: bool = False
+    """Whether the edits and the new entries of `state` are to go into the journal."""
+    not_as_saved: dict[str, str] = field(default_factory=dict)
+    """For each state that did not come back, its first difference."""
+
+    @property
+    def layout(self) -> schema.Layout:
+        none = schema.Layout(parameters={}, reshaped={}, replaced={})
+        return self.saved["loop"].get("layout", none)
+
+    def new_in(self, state: State) -> list[str]:
+        return [name for name in state.parts if name not in self.saved["state"]]
+
+    def cannot_put_back(self, names: list[str]) -> None:
+        if names:
+            self.warn(
+                f"the checkpoint of step {self.saved['step']} is from before {' and '.join(names)} "
+                "joined the run, so the roll-back could not put that back."
+            )
+
+
+class Part:
+    """A restore calls `reset` on all parts, then `check` on all, and so on."""
+
+    def save(self, draft: Draft) -> None:
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        """Forget what this attempt has done, so that a roll-back meets what a resume meets."""
+
+    def check(self, restore: Restore) -> None:
+        """Raise if the checkpoint does not fit, and note what differs. It changes nothing."""
+
+    def load(self, restore: Restore) -> None:
+        """Before `RunStart`."""
+
+    def finish(self, restore: Restore) -> None:
+        """After `RunStart`, whose handlers may draw random numbers, and before the first batch."""
+
+
+class Structure(Part):
+    """Which parameters exist, which are trained, and in which groups."""
+
+    def __init__(self, state: State, journal: Journal) -> None:
+        self._state, self._journal = state, journal
+        self._changes = ParamChanges(list(state.named_tensors().values()), state.optimizers)
+        self._undo_lazy = undo_of_lazy(state.modules.values())
+
+    def save(self, draft: Draft) -> None:
+        draft.loop.update(tuning=self._changes.state_dict(), layout=self._state.layout())
+
+    def reset(self) -> None:
+        self._undo_lazy()
+        self._changes.undo()
+
+    def _saved_changes(self, restore: Restore) -> schema.ParamChangesState:
+        saved, new = restore.saved["loop"]["tuning"], restore.new_in(self._state)
+        then = list(self._state.named_tensors(without=new).values())
+        return self._changes.renumbered(saved, then) if new else saved
+
+    def check(self, restore: Restore) -> None:
+        state, saved = self._state, self._saved_changes(restore)
+        added = {name: self._changes.missing_groups(saved, name) for name in state.optimizers}
+        problems = state.misfits(restore.saved["state"], restore.layout, added)
+        remedy = "Build the job as it was, or start a new run in another folder."
+        new = [name for name in restore.new_in(state) if name not in self._journal.planned_state()]
+        if new and not restore.apply_changes:
+            problems = [f"it has no state for {name!r}" for name in new] + problems
+            remedy += " To start new entries afresh, pass fit(..., apply_changes=True)."
+        if problems:
+            more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
+            raise ValueError(
+                f"The checkpoint does not fit this job: {'; '.join(problems[:5])}{more}. Nothing "
+                f"was changed. {remedy}"
+            )
+        restore.orders = state.group_orders(restore.layout, added)
+        regrouped = sorted(name for name, order in restore.orders.items() if order is None)
+        restore.changes += [f"{name} had other groups, and those hold" for name in regrouped]
+
+    def load(self, restore: Restore) -> None:
+        self._changes.load_state_dict(self._saved_changes(restore))
+        self._state.arrange(restore.layout)
+
+
+class Entries(Part):
+    """The entries of the engine's `state`, and the modules' modes."""
+
+    def __init__(self, state: State, context: StepContext, ranks: Collectives) -> None:
+        self._state, self._context, self._ranks = state, context, ranks
+        self._scripts_modes = self._first_modes = state.modes.in_eval()
+        """As this script built the job, and as the run's first script did."""
+        self._as_built: dict[str, Any] = {}
+        """The entries that a checkpoint has lacked. They start afresh after each such load."""
+
+    def save(self, draft: Draft) -> None:
+        state = self._state
+        draft.top.update(modules=list(state.modules), modes=state.modes.in_eval())
+        draft.loop["built_in_eval"] = self._first_modes
+        draft.loop["clips_by_group"] = self._context.clips_by_group
+        if self._ranks.is_distributed and (entries := self._unlike_rank_0s()):
+            draft.own.update(state=entries, replaced=draft.loop["layout"]["replaced"])
+
+    def _unlike_rank_0s(self) -> dict[str, Any]:
+        """Replicas share their models and optimizers, but each may have a simulator or a carry."""
+        state = self._state
+        rest = state.parts.keys() - {*state.modules, *state.optimizers, *state.averages}
+        if not rest:
+            return {}
+        entries = savable(state.state_dict(rest), "state")
+        sums = {name: digest(entry) for name, entry in entries.items()}
+        first = self._ranks.gather(sums)[0]
+        return {name: entry for name, entry in entries.items() if sums[name] != first.get(name)}
+
+    def reset(self) -> None:
+        self._state.modes.set(self._scripts_modes)
+        self._state.modes.forget_validation()
+
+    def check(self, restore: Restore) -> None:
+        state, saved = self._state, restore.saved
+        for name, module in state.modules.items() if saved["step"] else ():
+            if any(map(regroups_gradients, parallel_modules(module))):
+                restore.changes.append(
+                    f"{name} is in a DDP that regroups its gradients after its first step, which "
+                    "changes their rounding (to avoid that, use find_unused_parameters=True and no "
+                    "static_graph)"
+                )
+        gone = [name for name in saved["state"] if name not in state.parts]
+        restore.changes += [f"state no longer has {name!r}" for name in gone]
+        first = saved["loop"].get("built_in_eval", self._first_modes)
+        self._switched = state.modes.edited(first, saved.get("modes"))
+        for name in list(self._switched)[:1]:
+            restore.changes.append(f"{name} is built in another mode, which holds")
+
+    def load(self, restore: Restore) -> None:
+        state, saved = self._state, restore.saved
+        new = restore.new_in(state)
+        afresh = {name: self._as_built[name] for name in new if name in self._as_built}
+        if restore.is_first:
+            self._as_built = Copy().take(state.state_dict(new), "state")
+        else:
+            restore.cannot_put_back([name for name in new if name not in afresh])
+        state.modes.start_training()
+        state.modes.set(saved.get("modes", {}))
+        state.load_state_dict(schema.decode_arrays(afresh) | saved["state"], restore.layout)
+        for module, training in self._switched.values():
+            module.train(training)
+        self._first_modes = self._first_modes | saved["loop"].get("built_in_eval", {})
+        self._context.clips_by_group = saved["loop"].get("clips_by_group", True)
+
+    def finish(self, restore: Restore) -> None:
+        """Capture the state again, and name whatever is not as it was saved."""
+        restore.not_as_saved |= _unlike_saved(self._state.state_dict(), restore.saved["state"])
+        if restore.not_as_saved:
+            restore.warn(
+                f"not all of the state came back as it was saved: "
+                f"{'; '.join(restore.not_as_saved.values())}. Either its load_state_dict does not "
+                "restore it, a RunStart handler changed it, or the script now builds it otherwise."
+            )
+
+
+class Subscribers(Part):
+    """The subscribers' states. `Snapshots` collects them, since each has its own thread."""
+
+    def __init__(self, bus: Bus, states: SubscriberStates) -> None:
+        self._bus, self._states = bus, states
+        self._as_built: dict[str, Any] = {}
+        """What a subscriber starts from again after a roll-back to before it was attached."""
+
+    def save(self, draft: Draft) -> None:
+        draft.top["subscribers"] = {}
+
+    def check(self, restore: Restore) -> None:
+        attached, saved = stateful_subscribers(self._bus), restore.saved["subscribers"]
+        for name, kept in saved.items():
+            if name not in attached and not (isinstance(kept, dict) and not kept):
+                restore.changes.append(f"{name} is no longer attached")
+        for name in restore.saved.get("behind", ()):
+            restore.changes.append(
+                f"{name} had failed or hung when this was saved, so its state is an earlier step's"
+            )
+        for name, subscriber in attached.items():
+            if name not in saved and not subscriber.offers.traits.expendable:
+                restore.changes.append(f"{name} is new, and starts afresh")
+
+    def load(self, restore: Restore) -> None:
+        attached, saved = stateful_subscribers(self._bus), restore.saved["subscribers"]
+        if restore.is_first:
+            for label, subscriber in attached.items():
+                with contextlib.suppress(Exception):  # It may have no state before `RunStart`.
+                    state = subscriber.target.state_dict()
+                    if label not in saved or size_in_bytes(state) < SMALL_STATE_BYTES:
+                        self._as_built[label] = schema.decode_arrays(Copy().take(state, label))
+        else:
+            saved = self._as_built | saved
+            restore.cannot_put_back([label for label in attached if label not in saved])
+        loaded = {label: each.state_dict() for label, each in self._states.load(saved).items()}
+        restore.not_as_saved |= _unlike_saved(loaded, restore.saved["subscribers"])
+
+
+class Rates(Part):
+    """The subscribers' factors, and the settings that a script may have edited."""
+
+    def __init__(
+        self, rates: LearningRates, settings: Settings, state: State, bus: Bus, journal: Journal
+    ) -> None:
+        self._rates, self._settings, self._state = rates, settings, state
+        self._bus, self._journal, self._first_rates = bus, journal, rates.initial()
+
+    def save(self, draft: Draft) -> None:
+        draft.loop.update(factors=self._rates.state_dict(), settings=self._settings.of_groups)
+        draft.loop["schedulers"] = self._settings.of_schedulers()
+        draft.loop["setup"][schema.STARTING_RATE] = self._first_rates
+
+    def check(self, restore: Restore) -> None:
+        saved, settings, journal = restore.saved, self._settings, self._journal
+        script, new = self._state.settings_in(restore.orders), restore.new_in(self._state)
+        restore.edits = settings.edits(saved, script, journal.planned_edits())
+        if restore.apply_changes:
+            if restore.edits or not set(new) <= set(journal.planned_state()):
+                restore.edits, restore.to_apply = settings.edits(saved, script, ()), True
+        elif restore.edits:
+            restore.changes += [settings.words_for(edit, applied=False) for edit in restore.edits]
+            restore.remedy = " For the script's values, pass fit(..., apply_changes=True)."
+
+    def load(self, restore: Restore) -> None:
+        self._settings.load(restore.saved)
+        self._rates.load_state_dict(restore.saved["loop"]["factors"], self._bus.subscribers)
+        self._first_rates = restore.saved["loop"]["setup"][schema.STARTING_RATE]
+
+
+@dataclass
+class Data(Part):
+    """The place in the data, and all that decides which batches a step gets."""
+
+    feed: Feed
+    position: Position
+    state: State
+    bus: Bus
+    subscribers: SubscriberStates
+    ranks: Collectives
+    timers: Timers
+    device: torch.device
+
+    def _setup(self) -> dict[str, Any]:
+        return {
+            schema.RANKS: self.ranks.world,
+            schema.DEVICE: self.device.type,
+            schema.ACCUMULATE: self.state.accumulate,
+            **self.feed.describe(),
+        }
+
+    def save(self, draft: Draft) -> None:
+        mid_epoch = self.position.in_epoch and not self.position.data_ended
+        draft.own["feed"] = self.feed.state_dict(mid_epoch)
+        draft.loop["setup"].update(self._setup())
+
+    def reset(self) -> None:
+        self.feed.restart()
+
+    def check(self, restore: Restore) -> None:
+        setup, before = self._setup(), restore.saved["loop"]["setup"]
+        self._unchanged = {key: before.get(key, now) == now for key, now in setup.items()}
+        changed = (key for key, same in self._unchanged.items() if not same)
+        restore.changes += [f"{key} was {before[key]} and is {setup[key]}" for key in changed]
+
+    def finish(self, restore: Restore) -> None:
+        """Replaying the data runs the user's code, which may advance a simulator that is saved."""
+        state, saved = self.state, restore.saved["state"]
+        deciders = {
+            label: each.target
+            for label, each in stateful_subscribers(self.bus).items()
+            if not (each.writes_files or any(map(is_async, self.bus.handlers_of(each))))
+        }
+        before = {label: Copy().take(each.state_dict(), label) for label, each in deciders.items()}
+        mark = self.timers.mark()
+        problems = self.feed.load_state_dict(copy.deepcopy(restore.own["feed"]), self._unchanged)
+        self.timers.charge("start-up", mark)
+        if problems and all(self._unchanged.values()):  # Otherwise the cause has been named.
+            restore.warn(". Also, ".join(problems[:3]) + ".")
+        intact = saved.keys() - restore.not_as_saved.keys()
+        moved = _unlike_saved(state.state_dict(intact if self.position.in_epoch else ()), saved)
+        state.load_state_dict({name: saved[name] for name in moved}, restore.layout)
+        others = _unlike_saved({k: each.state_dict() for k, each in deciders.items()}, before)
+        self.subscribers.load({label: schema.decode_arrays(before[label]) for label in others})
+        if moved or others:
+            restore.warn(
+                f"replaying the epoch's data changed {' and '.join([*moved, *others])}. That is "
+                "put back, but the replay began from a later state than the epoch did. Give the "
+                "data state_dict and load_state_dict methods, or save only at the ends of epochs."
+            )
+
+
+@dataclass
+class RandomStreams(Part):
+    """It comes after `Data`, since finding the place there draws from the streams."""
+
+    ranks: Collectives
+    device: torch.device
+
+    def save(self, draft: Draft) -> None:
+        draft.own["streams"] = rng.capture(self.device)
+
+    def finish(self, restore: Restore) -> None:
+        rng.restore(restore.own["streams"], self.device)
+        if self.ranks.rank >= len(restore.saved["loop"]["ranks"]):
+            self._set_apart()
+
+    def start_afresh(self) -> None:
+        rank, streams = self.ranks.rank, self.ranks.gather(torch.get_rng_state())
+        if rank and torch.equal(streams[0], streams[rank]):
+            self._set_apart()
+
+    def _set_apart(self) -> None:
+        """With another rank's streams, this one would draw the same dropout and augmentation."""
+        seed = rng.mix(int(torch.randint(2**62, ())), self.ranks.rank)
+        torch.manual_seed(seed)
+        rng.seed_host(seed)
+
+
+@dataclass
+class Progress(Part):
+    """The position, the epoch's sums, and the journal's entries that have been carried out."""
+
+    position: Position
+    metrics: MetricBuffer
+    journal: Journal
+
+    def save(self, draft: Draft) -> None:
+        position = copy.copy(self.position)
+        draft.top.update(step=position.step, epoch=position.epoch)
+        if done := self.journal.state_dict():
+            draft.loop["journal"] = done
+
+        def add_metrics() -> None:
+            position.note_means(self.position.epoch_means)
+            loop = {"position": position.state_dict(), "sums": self.metrics.epoch.sums}
+            draft.progress.set_result(Copy().take({"metrics": position.scores(), "loop": loop}))
+
+        self.metrics.when_arrived(add_metrics)
+
+    def load(self, restore: Restore) -> None:
+        loop = restore.saved["loop"]
+        self.position.load_state_dict(loop["position"])
+        self.metrics.epoch = Sums(copy.deepcopy(loop["sums"]))
+        if any(entry.step == self.position.step for entry in self.journal.pending_of("reopen")):
+            self.position.reopen()
+
+
+def _unlike_saved(live: Mapping[str, object], saved: Mapping[str, object]) -> dict[str, str]:
+    """For each state that is not as it was saved, its first difference in words."""
+    found = {}
+    for name in (name for name in live if name in saved):
+        pair = savable(live[name], name), savable(saved[name], name)
+        if first := next(filter(_matters, differences(*pair, (name,))), None):
+            found[name] = f"{dotted(first.path)} {_in_words(first.one, first.other)}"
+    return found
+
+
+def _matters(difference: Difference) -> bool:
+    """Newer libraries add keys as they load, and subscribers set the rates as a run starts."""
+    path = difference.path
+    is_rate = path[-1] in _RATE_KEYS and "param_groups" in path[-3:]
+    return difference.other is not MISSING and not is_rate
+
+
+def _in_words(live: object, saved: object) -> str:
+    if live is MISSING:
+        return "is missing"
+    if isinstance(live, list | tuple) and isinstance(saved, list | tuple):
+        return f"has {len(live)} items, not {len(saved)}"
+    if isinstance(live, Tensor) and isinstance(saved, Tensor):
+        same_type = live.dtype == saved.dtype
+        return "has other values" if same_type else f"is {live.dtype}, not {saved.dtype}"
+    return f"is {live!r:.40}, not {saved!r:.40}"

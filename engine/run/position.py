@@ -1,0 +1,149 @@
+"""Where a run stands, and which validations are due there. For the training thread."""
+
+import copy
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import cast
+
+from engine.cadence import Every
+from engine.commands import Stop
+from engine.ranks.collectives import Collectives
+from engine.schema import StoredPosition
+
+
+@dataclass
+class Position:
+    """Only its own methods change it."""
+
+    step: int = 0
+    epoch: int = 0
+    in_epoch: bool = False
+    """True from an epoch's `EpochStart` until its `EpochEnd`."""
+    data_ended: bool = False
+    """The epoch has no more batches, and its `EpochEnd` is still to be sent."""
+    validation_due: bool = False
+    validated_step: int = -1
+    validation: dict[str, float] = field(default_factory=dict)
+    epoch_means: dict[str, float] = field(default_factory=dict)
+    final_reason: str | None = None
+    due_splits: list[str] | None = None
+    validated_splits: list[str] | None = None
+    """Those of `validation`. In both lists, None stands for every split."""
+    earlier_validation: dict[str, float] = field(default_factory=dict)
+    """The latest metrics of the other splits."""
+    dropped: int = 0
+    """For how many steps the batches have been passed over since the last step, by a roll-back."""
+
+    def state_dict(self) -> StoredPosition:
+        return cast(
+            StoredPosition, {key: getattr(self, key) for key in StoredPosition.__annotations__}
+        )
+
+    def load_state_dict(self, state: StoredPosition) -> None:
+        vars(self).update(vars(Position()), **copy.deepcopy(state))
+
+    def start_epoch(self) -> None:
+        self.epoch += 1
+        self.in_epoch = True
+
+    def note_update(self, stepped: bool, data_ended: bool) -> None:
+        self.data_ended = data_ended
+        if stepped:
+            self.step += 1
+            self.dropped = 0
+
+    def note_skip(self, any_batch: bool, data_ended: bool) -> None:
+        self.dropped += any_batch
+        self.data_ended = data_ended
+
+    def note_due(self, splits: list[str]) -> None:
+        self.validation_due, self.due_splits = bool(splits), splits or None
+
+    def note_validation(self, splits: list[str], metrics: dict[str, float]) -> None:
+        """`splits` are all that have been validated at this step."""
+        latest = (self.earlier_validation | self.validation).items()
+        self.earlier_validation = {k: v for k, v in latest if k.partition("/")[0] not in splits}
+        self.validation = self.validation_here() | metrics
+        self.validated_step, self.validated_splits = self.step, splits
+        self.note_due([])
+
+    def end_epoch(self) -> None:
+        self.in_epoch = self.data_ended = False
+
+    def note_means(self, means: dict[str, float]) -> None:
+        """The last epoch's training means, which may reach the host after that epoch's end."""
+        self.epoch_means = means
+
+    def note_stop(self, stop: Stop) -> None:
+        self.final_reason = stop.reason if stop.final and stop.save else None
+
+    def reopen(self) -> None:
+        self.final_reason = None
+
+    def validation_here(self) -> dict[str, float]:
+        """The validation of this very step."""
+        return self.validation if self.validated_step == self.step else {}
+
+    def scores(self) -> dict[str, float]:
+        """The epoch means and validation that belong to this very step."""
+        return ({} if self.in_epoch else self.epoch_means) | self.validation_here()
+
+
+class ValidationPlan:
+    """Says which splits are due."""
+
+    def __init__(self, cadences: Mapping[str, Every], first: bool, ranks: Collectives) -> None:
+        """With `first`, a fresh run validates every split before its first step."""
+        self.splits, self._cadences, self._ranks = tuple(cadences), cadences, ranks
+        self._first = first
+        self._by_vote = {
+            name for name, every in cadences.items() if every.seconds and ranks.is_distributed
+        }
+        """Each rank has a clock of its own, so these splits go to the vote."""
+        self.overdue: frozenset[str] = frozenset()
+        """Those that this rank's clock has called for, and the others have yet to hear of."""
+
+    def start(self, position: Position) -> None:
+        self._clocks = {every: every.start() for every in self._cadences.values()}
+        if self._first and not position.epoch:
+            self.make_due(position, self.splits)
+
+    def after_step(self, position: Position, stepped: bool, at_an_end: bool) -> None:
+        struck = [
+            every
+            for every, clock in self._clocks.items()
+            if (stepped and clock.at_step(position.step))
+            or (position.data_ended and clock.at_epoch(position.epoch))
+        ]
+        if not (struck or self._by_vote):
+            return
+        due = {name for name, every in self._cadences.items() if every in struck}
+        self.overdue |= due & self._by_vote
+        due -= self._by_vote
+        if self._by_vote and at_an_end:
+            due = due.union(*self._ranks.gather(self.overdue))
+        self.make_due(position, due)
+
+    def make_due(self, position: Position, splits: Collection[str]) -> None:
+        """No split is validated twice at one step."""
+        done = self._done(position)
+        waiting = self.due(position) if position.validation_due else ()
+        due = [s for s in self.splits if s in waiting or (s in splits and s not in done)]
+        position.note_due(due)
+        self.overdue = self.overdue.difference(splits)
+        for name in self._by_vote.intersection(splits):
+            self._clocks[self._cadences[name]] = self._cadences[name].start()
+
+    def due(self, position: Position) -> tuple[str, ...]:
+        return self._known(position.due_splits)
+
+    def _known(self, splits: list[str] | None) -> tuple[str, ...]:
+        """None stands for all, as in a checkpoint from before splits had cadences."""
+        return tuple(name for name in self.splits if splits is None or name in splits)
+
+    def _done(self, position: Position) -> tuple[str, ...]:
+        here = position.validated_step == position.step
+        return self._known(position.validated_splits) if here else ()
+
+    def note_done(self, position: Position, metrics: dict[str, float]) -> None:
+        position.note_validation([*self.due(position), *self._done(position)], metrics)

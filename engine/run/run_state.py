@@ -1,0 +1,183 @@
+"""Saving and restoring a run as a whole. For the training thread."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from engine import schema
+from engine.bus.signals import Bus
+from engine.data.feed import Feed
+from engine.errors import warn_inexact
+from engine.metrics.buffer import MetricBuffer
+from engine.protocols import Loadable
+from engine.ranks.collectives import Collectives
+from engine.run.journal import Journal
+from engine.run.parts import Draft, Part, RandomStreams, Restore
+from engine.run.position import Position
+from engine.schema import FORMAT, Contents
+from engine.state.copying import Copy, savable
+from engine.state.registry import State
+from engine.state.snapshot import Snapshots
+from engine.state.subscriber_states import stateful_subscribers
+from engine.timers import Timers
+
+
+@dataclass
+class RunState:
+    """All ranks must call each method together.
+
+    A resume, a fork, a roll-back and the end of a trial all go through `restore`. It changes the
+    objects in place, so whoever holds one sees the restored run.
+    """
+
+    parts: Sequence[Part]
+    """In the order in which they are loaded."""
+    streams: RandomStreams
+    state: State
+    bus: Bus
+    position: Position
+    feed: Feed
+    metrics: MetricBuffer
+    snapshots: Snapshots
+    journal: Journal
+    ranks: Collectives
+    timers: Timers
+    saves: bool
+    """Whether anyone takes the snapshots."""
+    saved_step: int | None = field(init=False, default=None)
+    """The step of the latest snapshot, or of the checkpoint that was restored."""
+
+    def __post_init__(self) -> None:
+        self._unfinished: Restore | None = None
+        self._has_started = False
+        self._said: set[str] = set()
+
+    def after_first_step(self) -> None:
+        """Find now what would go wrong at the first save, and get ready for it."""
+        self.state.modes.warn_of_eval_mode()
+        if self.saves:
+            mid_epoch = self.position.in_epoch and not self.position.data_ended
+            savable({"feed": self.feed.state_dict(mid_epoch)}, "the loader's state")
+            self.snapshots.prepare()
+
+    def disk_is_free(self) -> bool:
+        return self.snapshots.is_free()
+
+    def save(self) -> None:
+        """Start a snapshot, which is completed and written in the background."""
+        if not self.saves:
+            return
+        if self.snapshots.needs_all_metrics():
+            self.metrics.flush()
+        mark, step, modes = self.timers.mark(), self.position.step, self.state.modes
+        head = self._head()
+        just_scored = self.position.validated_step == step and modes.last_scored
+        scored = just_scored or modes.scored_weights()
+        self.timers.charge("snapshot", mark)
+        self.snapshots.take(step, head, scored)
+        self.saved_step = step
+
+    def capture(self) -> Contents:
+        """A whole checkpoint, copied at once. Only for a run whose writers are not running."""
+        self.metrics.flush()
+        contents = cast(Contents, self._head().result())
+        contents["state"] = Copy().take(self.state.state_dict(), "state")
+        for label, subscriber in stateful_subscribers(self.bus).items():
+            contents["subscribers"][label] = Copy().take(subscriber.target.state_dict(), label)
+        return contents
+
+    def _head(self) -> Future[dict[str, Any]]:
+        """A checkpoint without its large states. It is whole once the last metrics have arrived."""
+        draft, head = Draft(), Future[dict[str, Any]]()
+        for part in self.parts:
+            part.save(draft)
+        own_state = draft.own.pop("state", None)
+        own = Copy().take(draft.own, "the loader's state")
+        own |= {"state": Copy().take(own_state, "state")} if own_state else {}
+        loop = Copy().take({**draft.loop, "ranks": self.ranks.gather(own)})
+
+        def complete(progress: Future[dict[str, Any]]) -> None:
+            late = progress.result()
+            head.set_result({"format": FORMAT, **draft.top, **late, "loop": late["loop"] | loop})
+
+        draft.progress.add_done_callback(complete)
+        return head
+
+    def start_afresh(self) -> None:
+        self._require_one_step(None)
+        self.state.modes.forget_validation()
+        self.state.modes.start_training()
+        self._has_started = True
+
+    def restore(self, saved: Contents, apply_changes: bool = False, quiet: bool = False) -> Restore:
+        """Load all but the place in the data and the random streams: see `finish_restore`."""
+        self._require_one_step(saved["step"])
+        saved = cast(Contents, schema.decode_arrays(saved))
+        loop, is_first = saved["loop"], not self._has_started
+        own = loop["ranks"][self.ranks.rank % len(loop["ranks"])]
+        if "state" in own:
+            loop = {**loop, "layout": {**loop["layout"], "replaced": own["replaced"]}}
+            saved = {**saved, "state": saved["state"] | own["state"], "loop": loop}
+        warn = (lambda reason: None) if quiet else self._warn_once
+        restore = Restore(saved, own, is_first, apply_changes, warn)
+        self.journal.stand_at(saved)
+        for part in self.parts:
+            part.reset()
+        for part in self.parts:
+            part.check(restore)
+        if changes := [each for each in dict.fromkeys(restore.changes) if each not in self._said]:
+            self._said.update(changes)
+            warn(f"{'; '.join(changes)}.{restore.remedy}")
+        for part in self.parts:
+            part.load(restore)
+        self._unfinished, self._has_started, self.saved_step = restore, True, saved["step"]
+        return restore
+
+    def finish_restore(self) -> None:
+        restore, self._unfinished = self._unfinished, None
+        if restore is None:
+            return self.streams.start_afresh()
+        for part in self.parts:
+            part.finish(restore)
+
+    def _warn_once(self, reason: str) -> None:
+        """A roll-back may meet the cause that the resume has named already."""
+        if reason not in self._said:
+            self._said.add(reason)
+            warn_inexact(reason)
+
+    def _require_one_step(self, step: int | None) -> None:
+        steps = self.ranks.gather(step)
+        if len(set(steps)) > 1:
+            raise ValueError(
+                f"The ranks resume from different steps: {steps}. They must all see one folder."
+            )
+
+
+def contents_of(resume: Loadable | Mapping[str, Any]) -> Contents:
+    load = getattr(resume, "load_lazily", None) or getattr(resume, "load", None)
+    contents = load() if load else resume
+    if not isinstance(contents, Mapping):
+        raise TypeError(
+            f"resume takes a Checkpoint or None; got {resume!r:.80}. "
+            "Use run.latest(), or Checkpoint.read(path) for one file."
+        )
+    if "format" not in contents:
+        raise ValueError("resume was given no trainbus checkpoint. Use model.load_state_dict.")
+    if contents["format"] > FORMAT:
+        raise ValueError(
+            f"This checkpoint has format {contents['format']}, and this trainbus reads up to "
+            f"{FORMAT}. Upgrade trainbus."
+        )
+    if "frozen" in contents:
+        raise ValueError(
+            "This checkpoint shares its frozen tensors with others, in a file beside it. "
+            "Pass resume=Checkpoint.read(path)."
+        )
+    if "loop" not in contents:
+        raise ValueError(
+            "This checkpoint holds weights only, so a run cannot resume from it. "
+            "Use .latest(), or load the weights into the model and start a new run."
+        )
+    return cast(Contents, dict(contents))

@@ -1,0 +1,74 @@
+"""Where the training thread's time goes, and what it is doing now."""
+
+from collections import defaultdict
+from time import perf_counter
+from typing import Literal
+
+Phase = Literal[
+    "starting",
+    "opening",
+    "loading",
+    "stepping",
+    "handling",
+    "validating",
+    "voting",
+    "waiting",
+    "ending",
+]
+
+
+class Timers:
+    """Seconds by cause. For the training thread.
+
+    `mark` reads a clock from which all charged time is taken out. So a span inside another, such
+    as a wait for a writer inside a step, is counted once. And `charge` puts that clock back to the
+    mark, so the same mark serves for the span that follows.
+    """
+
+    def __init__(self) -> None:
+        self._seconds: dict[str, float] = defaultdict(float, data=0.0, step=0.0, evaluation=0.0)
+        self._charged = 0.0
+        self.phase: Phase = "starting"
+        """It also says what an error has interrupted, and so whether the run can still be saved."""
+        self.advanced_at = perf_counter()
+        """When a span last ended."""
+
+    def mark(self) -> float:
+        return perf_counter() - self._charged
+
+    def charge(self, cause: str, mark: float) -> None:
+        self.advanced_at = now = perf_counter()
+        seconds = now - self._charged - mark
+        self._seconds[cause] += seconds
+        self._charged += seconds
+
+    def beat(self) -> None:
+        """Note some progress inside a long span."""
+        self.advanced_at = perf_counter()
+
+    def add(self, cause: str, seconds: float) -> None:
+        self._seconds[cause] += seconds
+        self._charged += seconds
+
+    def move(self, cause: str, to: str, share: float) -> None:
+        seconds = self._seconds[cause] * share
+        self._seconds[cause] -= seconds
+        self._seconds[to] += seconds
+
+    def longest_first(self) -> dict[str, float]:
+        return dict(sorted(self._seconds.items(), key=lambda item: -item[1]))
+
+
+class Heartbeat:
+    """A live view of the training thread, which any thread may read."""
+
+    def __init__(self, timers: Timers) -> None:
+        self._timers = timers
+
+    @property
+    def phase(self) -> Phase:
+        return self._timers.phase
+
+    @property
+    def seconds(self) -> float:
+        return perf_counter() - self._timers.advanced_at

@@ -1,0 +1,1 @@
+"""What both `engine` and `sinks` are built on. It imports neither, and none of it is public."""
