@@ -9,6 +9,7 @@ from engine.cadence import Every
 from engine.commands import Change, Log, Rollback, Save, ScaleLR, Stop
 from engine.data.draws import Draws
 from engine.data.rank_split import split
+from engine.data.repeat import Repeat
 from engine.errors import Abort, ResumeWarning, SinkError
 from engine.events import (
     Changed,
@@ -53,6 +54,7 @@ __all__ = [
     "Log",
     "Logged",
     "Mean",
+    "Repeat",
     "Result",
     "ResumeWarning",
     "Rollback",

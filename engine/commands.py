@@ -22,6 +22,8 @@ class Stop:
         reason: Shown at the end, and kept in `Result.reason`.
         final: Whether the stop still holds after a resume.
         save: With False there is no last snapshot, as when the weights have gone bad.
+        witness: Once the last checkpoint is on disk, make one more update and put the state back.
+            No handler hears of that step, but the resume is compared with its metrics.
 
     Example:
         >>> trainer.on(IterEnd)(lambda event: Stop("enough") if event.step == 2 else None)
@@ -31,6 +33,7 @@ class Stop:
     reason: str
     final: bool = True
     save: bool = field(default=True, kw_only=True)
+    witness: bool = field(default=False, kw_only=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.reason, str):

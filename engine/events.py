@@ -95,6 +95,15 @@ class RunStart(Event):
     """The entries that the restored state does not hold yet. Each is carried out at its step."""
     unapplied: tuple[schema.Edit, ...] = field(default=(), repr=False)
     """The settings that the script has edited, and that keep their saved values."""
+    step_limit: int | None = field(default=None, repr=False, kw_only=True)
+    """`fit`'s `steps`."""
+    first_steps_per_epoch: int | None = field(default=None, repr=False, kw_only=True)
+    """`steps_per_epoch` as it was at the run's very start."""
+    paced_step: float | None = field(default=None, repr=False, kw_only=True)
+    """As in `IterEnd`."""
+    loading: str = field(default="other", repr=False, kw_only=True)
+    """How the batches come: "no workers", "workers" or "prefetch" for a `DataLoader` over an
+    indexed dataset, and else "other"."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +124,9 @@ class IterEnd(Event):
     """The weight behind each metric: samples, or the count of its `Mean`."""
     rates: Mapping[str, float]
     """The learning rates that this update used."""
+    paced_step: float | None = field(default=None, repr=False, kw_only=True)
+    """None until an epoch's length changes. Then it is the step at which the run would have come
+    as far through its data, had every epoch kept the first one's length."""
 
     def __init__(
         self,
@@ -125,11 +137,14 @@ class IterEnd(Event):
         rates: Mapping[str, float] = _NOTHING,
         *,
         time: float | None = None,
+        paced_step: float | None = None,
     ) -> None:
         # One is made for every step, and a frozen dataclass's own __init__ is three times slower.
         own = self.__dict__
         own["step"], own["epoch"], own["time"] = step, epoch, now() if time is None else time
         own["metrics"], own["counts"], own["rates"] = metrics, counts, rates
+        if paced_step is not None:
+            own["paced_step"] = paced_step
 
     @property
     def ready(self) -> bool:
@@ -250,6 +265,8 @@ class RunEnd(Event):
     """True if a snapshot was taken at this step, or the run was resumed from one."""
     ruined: str | None = None
     """The name of a trained weight that is NaN, if any is."""
+    witness: Mapping[str, float] | None = field(default=None, repr=False, kw_only=True)
+    """After `Stop(witness=True)`, the metrics that an exact resume's first step will have."""
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,9 @@ class StoredPosition(TypedDict):
     validated_splits: NotRequired[list[str] | None]
     earlier_validation: NotRequired[dict[str, float]]
     dropped: NotRequired[int]
+    first_epoch_steps: NotRequired[int | None]
+    epoch_steps: NotRequired[int | None]
+    length_changed_at: NotRequired[tuple[int, float] | None]
 
 
 class LoaderParts(TypedDict):
@@ -78,30 +81,50 @@ class EvalFeedState(LoaderParts):
     passes: NotRequired[int]
     """This and the rest are there for a split that is not isolated. `source` also with prefetch."""
     source: NotRequired[Any]
-    values: NotRequired[dict[str, int]]
+
+
+class FirstBatch(TypedDict):
+    """What the latest epoch began with. A resume reads it again, from the epoch's `opening`."""
+
+    fingerprint: int
+    settings: int
+    """`LoaderState.settings` at that time."""
+    set_at_start: bool
+    """Whether `EpochStart` handlers edit the loader."""
+    opening: NotRequired[EpochOpening]
+    """This and the epoch's number of batches are there between epochs."""
+    batches: NotRequired[int]
 
 
 class FeedState(LoaderParts):
     source: Any
     values: NotRequired[dict[str, int]]
-    """Checksums, by path, of plain values in the loader. They are compared, and never restored."""
+    """Checksums, by path, of the indices of `Subset`s. Any other path in here is passed over."""
+    first: NotRequired[FirstBatch]
+    settings: NotRequired[int]
     evals: NotRequired[dict[str, EvalFeedState]]
     prefetch: NotRequired[bool]
     """True, where `prefetch=True` had an effect on any loader."""
     opening: NotRequired[EpochOpening]
-    """This and all up to `look` belong to mid-epoch. The last two are there between epochs."""
+    """This and all up to `look` belong to mid-epoch. `epoch` is there between epochs."""
     taken: NotRequired[int]
     length: NotRequired[int | None]
     """The number of batches as the loader was built."""
     epoch_length: NotRequired[int | None]
     mark: NotRequired[int | None]
-    """A `fingerprint` of the last batch taken. It is None where there is a `checksum`."""
+    """A `mark_of` of the last batch taken. It is None where there is a `checksum`."""
     checksum: NotRequired[int]
     look: NotRequired[EpochOpening]
     """It is there if the data has been asked for more at its claimed end, and had more."""
     epoch: NotRequired[int]
-    outline: NotRequired[int]
-    """A hash of the counters that a user's sampler keeps."""
+
+
+class Unlisted(TypedDict, total=False):
+    """What a run has changed in a module, and its state dict leaves out. All are by dotted name."""
+
+    buffers: dict[str, torch.Tensor]
+    metrics: dict[str, dict[str, Any]]
+    """Each torchmetrics object's "state", and its number of "updates"."""
 
 
 class RankState(TypedDict):
@@ -110,6 +133,8 @@ class RankState(TypedDict):
     state: NotRequired[dict[str, Any]]
     """The entries of `state` in which this rank differs from the first, and `Layout.replaced`."""
     replaced: NotRequired[dict[str, dict[str, str]]]
+    unlisted: NotRequired[dict[str, Unlisted]]
+    """With several ranks, it is here and not in `Contents`."""
 
 
 class ParamChangesState(TypedDict):
@@ -160,6 +185,10 @@ class Loop(TypedDict):
     """True, or absent, in a run begun by a release that summed the gradient norms by group."""
     schedulers: NotRequired[dict[str, dict[str, str]]]
     """Each torch scheduler's `last_epoch`, and the settings that the run has not changed."""
+    accumulate: NotRequired[int]
+    """It is there if the run has changed it. `setup` has the script's."""
+    optimizers: NotRequired[dict[str, str]]
+    """The name of each optimizer's class."""
 
 
 class Contents(TypedDict):
@@ -172,6 +201,8 @@ class Contents(TypedDict):
     """For each of `modules`, the submodules in eval mode, as `named_modules` names them."""
     scored: NotRequired[dict[str, dict[str, Any]]]
     """For each of `modules`, the entries of its state that validation sees with other values."""
+    unlisted: NotRequired[dict[str, Unlisted]]
+    """For those of `modules` that have any."""
     behind: NotRequired[list[str]]
     """Subscribers that both decide and write, and were saved before they had caught up."""
     loop: Loop

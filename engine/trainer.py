@@ -1,26 +1,28 @@
 """`Engine`, the class that users hold."""
 
 import contextlib
+import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from engine.bus.signals import Bus
 from engine.cadence import Every
 from engine.protocols import Loadable
 from engine.ranks.collectives import Collectives
-from engine.run import evaluation
 from engine.run.build import build_attempt
 from engine.run.config import EngineConfig, FitConfig
 from engine.run.diagnostics import check_guards, warn_of_plan
 from engine.run.evaluation import Eval, Evaluator, Scores, check_evals
+from engine.run.predictions import PerSample, unwrapped
 from engine.run.result import Result
-from engine.run.run_state import contents_of
+from engine.run.run_state import checkpoint_at, contents_of
 from engine.run.trial import run_dry
+from engine.runtime import rng
 from engine.runtime.device import choose, open_device
 from engine.state.registry import State
 from engine.timers import Timers
@@ -29,8 +31,21 @@ from trainbus_common.checks import require_count, require_positive
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+class _FromPosition:
+    """A field of the run's position. Unlike a property, it lets a subclass use the name itself."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, engine: "Engine | None", owner: type | None = None) -> int:
+        return 0 if engine is None else int(getattr(engine._config.position, self._name))
+
+
 class Engine:
     """Runs `step(batch)` over the data, and tells its subscribers what happened.
+
+    Its attribute `step` is the number of updates done, and `epoch` the current epoch, from 1. Both
+    are right inside the step, and after a resume or a roll-back.
 
     Args:
         step: Returns a scalar, a `Mean`, a mapping of those, or None. Usually a `Backprop`.
@@ -47,6 +62,9 @@ class Engine:
         >>> trainer = Engine(Backprop(model, optimizer, loss))
         >>> trainer.fit(train_loader, epochs=2, evals=evals)
     """
+
+    step = _FromPosition()
+    epoch = _FromPosition()
 
     def __init__(
         self,
@@ -69,7 +87,9 @@ class Engine:
         self.bus = Bus()
         parts = State(step, state, None if device is None else choose(device))
         for name, part in parts.parts.items():
-            if parts.step and isinstance(part, LRScheduler):
+            # A ReduceLROnPlateau is here so that a handler can step it with a metric.
+            by_cadence = isinstance(part, LRScheduler) and not isinstance(part, ReduceLROnPlateau)
+            if parts.step and by_cadence:
                 warnings.warn(
                     f"state[{name!r}] is saved, but the engine does not step it. "
                     "For that, attach TorchScheduler(scheduler, every).",
@@ -128,7 +148,7 @@ class Engine:
         steps: int | None = None,
         evals: Mapping[str, Eval] | None = None,
         eval_every: Every = Every(epochs=1),
-        resume: Loadable | Mapping[str, Any] | None = None,
+        resume: Loadable | Mapping[str, Any] | str | os.PathLike[str] | None = None,
         dry_run: bool = False,
         prefetch: bool = False,
         eval_first: bool = False,
@@ -146,17 +166,20 @@ class Engine:
             steps: The update after which the run ends.
             evals: The splits to validate on, by name.
             eval_every: How often to validate.
-            resume: A `Checkpoint`, the contents of one, or None to start afresh.
+            resume: A `Checkpoint`, its path or its contents, or None to start afresh.
             dry_run: Try a few batches, a save and a load, write no file, and put everything back.
             prefetch: Start each loader's workers once, and let them load across the ends of epochs
                 and validations. Shuffles and seeds then come from the run's seed and the epoch.
             eval_first: Also validate every split before the first step.
             whole_epochs: Put off until the epoch's end any stop that is not final, such as a
-                signal's, and any timed save. It is for data that cannot be replayed.
+                signal's, and any save. It is for data that cannot be replayed.
             reopen: Go on although the resumed run had come to a final stop, such as an early one.
             apply_changes: Use the rates and the optimizer and scheduler settings that the script
-                has edited since the checkpoint, and start new entries of `state` afresh.
+                has edited since the checkpoint, and start new entries of `state` afresh. It also
+                takes another optimizer, or other groups.
         """
+        if isinstance(resume, str | os.PathLike):
+            resume = checkpoint_at(resume)
         if self._config.step is _no_step:
             _no_step(None)
         options = eval_every, prefetch, eval_first, whole_epochs, reopen, apply_changes
@@ -213,13 +236,32 @@ class Engine:
         Args:
             data: The batches. On several ranks, pass `split(data)`: every rank gets all records.
             step: `step(batch)` returns a list with one item for each sample, a tensor with one row
-                for each, or a dict of such.
+                for each, or a dict of such. A tuple of such gives a tuple for each sample.
 
         Example:
             >>> guesses = trainer.predict(val_loader, lambda batch: model(batch[0]).argmax(1))
         """
-        found = self.evaluate({"predict": evaluation.as_split(data, step)})
-        return evaluation.unwrapped(found.records.get("predict", ()))
+        found = self.evaluate({"predict": Eval(data, lambda batch: PerSample(step(batch)))})
+        return unwrapped(found.records.get("predict", ()))
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Inside, the models are as in a validation: in eval mode, averaged, and with no gradients.
+
+        Training's weights, modes and random streams come back afterwards. During `fit`, it is for
+        `def` handlers.
+
+        Example:
+            >>> with trainer.evaluating():
+            ...     guesses = model(next(iter(val_loader))[0])
+        """
+        state = self._config.state
+        with self._using_the_model(), contextlib.ExitStack() as stack:
+            if self.bus.dispatcher is None:
+                stack.enter_context(state.modes.between_runs())
+            stack.enter_context(rng.forked(state.device()))
+            stack.callback(stack.enter_context(state.modes.evaluating()))
+            yield
 
     def __repr__(self) -> str:
         attached = [each.label for each in self.bus.subscribers if not each.parent]

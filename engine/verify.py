@@ -13,8 +13,11 @@ from torch import Tensor
 
 from engine.cadence import Every
 from engine.commands import Stop
+from engine.data.repeat import is_endless
+from engine.data.samplers import is_one_shot
 from engine.events import IterEnd
 from engine.protocols import is_stateful, is_stepper
+from engine.run.build import Miniature
 from engine.run.config import FitConfig
 from engine.run.trial import through_a_file, trial_of
 from engine.runtime import rng
@@ -40,7 +43,8 @@ _OURS = (
 def verify_resume(build: Callable[[], tuple[Any, ...]], *, steps: int = 6) -> None:
     """Raise AssertionError, naming the first difference, unless the job resumes exactly.
 
-    The job is run unbroken, and again with a stop halfway. Besides what a checkpoint holds, the
+    The job is run unbroken, and again with a stop in mid-epoch. Its epochs are cut to a third of
+    `steps`, so that one ends before the stop and one after it. Besides what a checkpoint holds, the
     tensors and modules that the step and the subscribers refer to are compared, which finds things
     left out of `state`. No writer runs, and no file is touched.
 
@@ -61,7 +65,7 @@ def verify_resume(build: Callable[[], tuple[Any, ...]], *, steps: int = 6) -> No
         raise ValueError("verify_resume needs steps=2 or more, to have somewhere to stop")
     with rng.all_forked():
         unbroken = _run(build, steps)[1]
-        saved = _run(build, steps, stop_at=steps // 2)[0]
+        saved = _run(build, steps, stop_at=(stop_at := _where_to_stop(steps)))[0]
         resumed = _run(build, steps, saved=through_a_file(saved))[1]
         difference = first_difference(unbroken, resumed)
         if difference is None:
@@ -72,9 +76,18 @@ def verify_resume(build: Callable[[], tuple[Any, ...]], *, steps: int = 6) -> No
                 "seed any generator of its own, and see torch.use_deterministic_algorithms."
             )
     raise AssertionError(
-        f"Stopped at step {steps // 2} and resumed, the run differs at step {steps}: {difference}. "
+        f"Stopped at step {stop_at} and resumed, the run differs at step {steps}: {difference}. "
         "Whatever changes in training belongs in Engine(state=...) or in a subscriber's state_dict."
     )
+
+
+def _steps_per_epoch(steps: int) -> int:
+    return max(2, steps // 3)
+
+
+def _where_to_stop(steps: int) -> int:
+    half = steps // 2
+    return half + (half % _steps_per_epoch(steps) == 0)
 
 
 def _run(
@@ -102,12 +115,17 @@ def _run(
     in_state = [*config.state.parts.values(), *(v.value for v in config.state.values.values())]
     config.bus.read_offers_again()
     with config.bus.iter_end.connected_to(interrupt), trial_of(config, fit) as trial:
-        result, contents = trial.run(saved)
+        batches = _steps_per_epoch(steps) * config.state.batches_per_update()
+        has_epochs = not (is_one_shot(data) or is_endless(data))
+        result, contents = trial.run(
+            saved, small=Miniature(batches if has_epochs else None, None, False)
+        )
         # Causes come before their effects: what was left out, then the streams, then the weights.
         return contents, {
             "outside the saved state": dict(_unsaved(roots, in_state)),
             "random streams": [rank["streams"] for rank in contents["loop"]["ranks"]],
             "state": contents["state"],
+            "buffers and metrics": contents["unlisted"],
             "metrics": result.metrics,
             "position": contents["loop"]["position"],
         }

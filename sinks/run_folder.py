@@ -23,9 +23,9 @@ from sinks.control.stopping import StopOnSignal
 from sinks.live.inbox import Inbox
 from sinks.logs.jsonl import JsonlLog
 from sinks.logs.progress import Progress
-from sinks.logs.redone import ResumeCompared
 from sinks.mirror import Mirror
 from sinks.mirror.local import NOTE
+from sinks.reports.config_changes import ConfigChanges
 from sinks.reports.html_report import write_report
 from sinks.reports.media import MediaFiles
 from sinks.reports.predictions import Predictions
@@ -33,6 +33,7 @@ from sinks.reports.record import RECORD_FORMAT, DamagedRecord, LiveRecord, add_s
 from sinks.support import aio, changes, files, packages, timing
 from sinks.support.console import logger
 from sinks.support.files import StrPath, resolve, set_aside
+from sinks.support.verdicts import ResumeCompared
 from trainbus_common.checks import require_cadence
 
 NOTE_SECONDS = 0.5, 30.0
@@ -124,6 +125,7 @@ class RunFolder:
             Predictions(predictions + "/{split}-epoch{epoch}-step{step}.json"),
             MediaFiles(self.path / files.MEDIA),
             Inbox(self.path),
+            ConfigChanges(self.path, self._config) if self._config else None,
             Progress(best=self._best) if progress else bests,
         ]
         self.subscribers = tuple(part for part in parts if part is not None)
@@ -141,6 +143,11 @@ class RunFolder:
         """
         self._restore()
         return self._checkpoints.best(name)
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """All that the run can resume from, oldest first. It reads every file, to verify it."""
+        self._restore()
+        return self._checkpoints.checkpoints()
 
     def add_scores(self, scores: Mapping[str, float]) -> None:
         """Record scores from after training in `run.json`, for `show`, `compare` and the report.
@@ -176,6 +183,7 @@ class RunFolder:
         if event.rolled_back:
             return
         self._stopwatch, self._saved = timing.Stopwatch(event), asyncio.Event()
+        self._verdict_says = False, 0
         record = await aio.run(self._new_record, event)
         await aio.run(self._record.open, record)
         await publish(timing.AttemptOpened(event.step, event.epoch, record["attempts"][:-1]))
@@ -189,7 +197,11 @@ class RunFolder:
                 await self._add_to_record({})
 
     async def on_resume_compared(self, event: ResumeCompared) -> None:
-        if event.log == self._log:
+        """After a crash the log has steps to compare, and after a signal the witness has one."""
+        ours = event.log == self._log or event.log.parent == self.path / files.CHECKPOINTS
+        says = bool(event.verdict["difference"]), event.verdict["steps"]
+        if ours and says >= self._verdict_says:
+            self._verdict_says = says
             await self._add_to_record({"verified": event.verdict})
 
     async def _add_to_record(self, fields: Mapping[str, object]) -> None:

@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from itertools import islice
 from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
 import numpy as np
@@ -137,7 +138,8 @@ def size_in_bytes(value: object, depth: int = 8) -> int:
     if isinstance(value, list | tuple):
         count, some = len(value), list(value[:: len(value) // 16 + 1])
     else:
-        count = len(some := list((children(value) or {}).values()))
+        inner = children(value) or {}
+        count, some = len(inner), list(islice(inner.values(), 256))
     inside = sum(size_in_bytes(each, depth - 1) for each in some) if depth else 0
     return sys.getsizeof(value) + inside * count // max(len(some), 1)
 

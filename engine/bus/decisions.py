@@ -64,6 +64,7 @@ class Commands:
         self.is_empty = True
         """True if there is nothing to decide. It leaves the factors on the rates out."""
         self._save: Save | None = None
+        self._is_put_off = False
         self._scales: Scales = []
         self._changes: dict[Subscriber, list[Change]] = {}
 
@@ -97,7 +98,7 @@ class Commands:
         elif isinstance(command, Rollback):
             self.rollbacks += (command,)
         elif command is not None and (command.wait or self._save is None):
-            self._save = command
+            self._save, self._is_put_off = command, False
         self._note_emptiness()
 
     def _note_emptiness(self) -> None:
@@ -119,10 +120,15 @@ class Commands:
         """Without `may_pause`, a stop that is not final and a save that can wait are put off."""
         stop = self.stop if self.stop and (may_pause or self.stop.final) else None
         save = self._save is not None and (self._save.wait or (may_pause and disk_is_free))
+        save = save and (may_pause or not self._is_put_off)
         # The last change of the rates counts, so their order must not be that of attaching.
         given = sorted(self._changes.items(), key=lambda each: (each[0].name, repr(each[1])))
         changes = sorted((x for _, own in given for x in own), key=lambda each: each.outside)
         return Decision(save, ROLLING_BACK if self.rollbacks else stop, tuple(changes))
+
+    def put_off_save(self) -> None:
+        """Any save that has been asked for so far now waits for `may_pause`."""
+        self._is_put_off = True
 
     def note_saved(self) -> None:
         self._save = None

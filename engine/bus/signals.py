@@ -178,6 +178,14 @@ class Bus:
         finally:
             self.dispatcher = None
 
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for signal in self.signals.values():
+                if not signal.is_muted:
+                    stack.enter_context(signal.muted())
+            yield
+
     def _connect_method(self, subscriber: Subscriber, kind: type) -> None:
         if (handler := subscriber.handler_for(kind)) is not None:
             self.signals[kind].add(subscriber, handler)

@@ -44,7 +44,3 @@ class Draws(Generic[Batch]):
 
     def __bool__(self) -> bool:
         return True
-
-
-def is_endless(data: object) -> bool:
-    return isinstance(data, Draws) and data.count is None

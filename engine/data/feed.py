@@ -5,8 +5,12 @@ random streams in the same order as in a plain loop. A length only says where to
 """
 
 import contextlib
+import math
+import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, cast
+
+from torch.utils.weak import WeakIdKeyDictionary
 
 from engine import schema
 from engine.data import loader_workers, samplers
@@ -14,6 +18,7 @@ from engine.data.ahead import is_accelerator
 from engine.data.draws import Draws
 from engine.data.loader_state import LoaderState
 from engine.data.prefetch import Passes, PrefetchSource, can_prefetch
+from engine.data.repeat import EMPTY_PASS, Repeat
 from engine.data.sources import (
     DrawsSource,
     IterableSource,
@@ -21,13 +26,15 @@ from engine.data.sources import (
     SamplerSource,
     StatefulSource,
     has_true_length,
+    is_from_hugging_face,
+    keeps_its_place,
 )
 from engine.errors import warn_inexact
 from engine.protocols import is_stateful
 from engine.ranks.collectives import Collectives
 from engine.runtime import rng
 from engine.runtime.batches import size_of
-from engine.runtime.checksums import SAMPLE, checksum, fingerprint
+from engine.runtime.checksums import checksum, fingerprint, mark_of
 from engine.runtime.device import Device
 from engine.runtime.rng import Streams
 
@@ -47,6 +54,7 @@ class Batches:
         """False where a fetch runs no code that could raise."""
         self._true_length = all(ranks.gather(has_true_length(data)))
         self._measure()
+        self._fields = _fields_of(data)
         self.taken = 0
         self.size = 1
         """The number of samples in the last batch."""
@@ -62,6 +70,11 @@ class Batches:
     def prefetches(self) -> bool:
         return self._prefetched is not None
 
+    @property
+    def knows_size(self) -> bool:
+        """Whether the loader has counted the last batch's samples."""
+        return not self.is_padding and self._source.samples is not None
+
     def restart(self) -> None:
         """Let go of the pass in hand and of any workers, so that a saved place can be loaded."""
         self._source.close()
@@ -69,6 +82,14 @@ class Batches:
         self.taken, self.is_padding = 0, False
         if self._prefetched:
             self._prefetch(self._prefetched)
+
+    def _follow_edits(self) -> None:
+        """Before a pass. A source works on a copy of a `DataLoader`, which a handler may edit."""
+        before, self._fields = self._fields, _fields_of(self._source.data)
+        if any(before.get(name) is not value for name, value in self._fields.items()):
+            state = self._source.state_dict()
+            Batches.restart(self)
+            self._source.load_state_dict(state)
 
     def _measure(self) -> None:
         lengths = self._ranks.gather(_length(self._source.data))
@@ -123,17 +144,23 @@ class Batches:
 def _source_for(data: Any, device: Device, rank: int) -> IterableSource:
     if type(data) in (list, tuple) and is_accelerator(device):
         return ListSource(data, device)
-    if is_stateful(data):
+    if keeps_its_place(data):
         return StatefulSource(data)
     if isinstance(data, Draws):
         return DrawsSource(data)
     return SamplerSource(data, device, rank) if samplers.is_indexed(data) else IterableSource(data)
 
 
+def _fields_of(data: Any) -> dict[str, object]:
+    if not samplers.is_plain_loader(data) or is_stateful(data):
+        return {}
+    return {name: value for name, value in vars(data).items() if not name.startswith("_")}
+
+
 def _length(data: Any) -> int | None:
     try:
         return len(data)
-    except (TypeError, NotImplementedError):
+    except Exception:  # Libraries have their own ways to say that it is not known.
         return None
 
 
@@ -152,8 +179,6 @@ class EvalFeed(Batches):
         super().__init__(data, device, ranks, limit)
         self.loader_state, self._isolate = LoaderState(data, state), isolate
         self._passes = 0
-        if not isolate:
-            self.loader_state.watch()
 
     def prefetch(self) -> None:
         self._prefetch(Passes(are_epochs=False, repeat=self._isolate))
@@ -165,6 +190,7 @@ class EvalFeed(Batches):
 
     def open(self) -> None:
         self._passes = 1 if self._isolate else self._passes + 1
+        self._follow_edits()
         self._measure_again()
         self._source.open(self._passes)
         self.taken = 0
@@ -172,7 +198,7 @@ class EvalFeed(Batches):
     def state_dict(self) -> schema.EvalFeedState:
         state = cast(schema.EvalFeedState, self.loader_state.capture())
         if not self._isolate:
-            state["passes"], state["values"] = self._passes, self.loader_state.unsaved_values()
+            state["passes"] = self._passes
         if self._saves_source():
             state["source"] = self._source.state_dict()
         return state
@@ -188,11 +214,20 @@ class EvalFeed(Batches):
         if self._isolate:
             return []
         self._passes = state.get("passes", 0)
-        return problems + self.loader_state.check_values(state.get("values", {}))
+        return problems
 
 
 _REMEDY = "If it has state of its own, give it state_dict and load_state_dict methods"
 EPOCHS_REMEMBERED = 1000
+SHORT_EPOCH = 100
+"""An epoch of an iterable that has ended is read again only if it has fewer batches than this."""
+_OTHER_DATA = (
+    "If the script splits or shuffles its data at random, seed the split. If the data keeps a "
+    "count or a place of its own, or a handler edits it, give it state_dict and "
+    "load_state_dict methods"
+)
+_READ_HERE: Any = WeakIdKeyDictionary()
+"""For each dataset that this process has trained on, its latest epoch and first batch."""
 NO_GOING_BACK = (
     "A roll-back reads the data again, and a generator can be read only once. Pass a DataLoader, "
     "a list, or an object whose __iter__ starts afresh."
@@ -221,16 +256,16 @@ class Feed(Batches):
     ) -> None:
         self.loader_state = LoaderState(data, state, by_position=True)
         super().__init__(data, device, ranks, limit)
-        self.loader_state.watch()
         self._evals, self._first_length = evals or {}, self.length
         self._epoch: int | None = None
         self._opening: schema.EpochOpening | None = None
         self._look: tuple[int, schema.EpochOpening] | None = None
         """After how many batches the data was last asked for more, and how things stood then."""
         self._may_be_spent = self._at_first_batch = False
-        self._remembers = False
+        self._remembers = self._rereads = self._set_at_start = self._has_loaded = False
+        self._first: schema.FirstBatch | None = None
         self._first_batches: dict[int, int] = {}
-        """By epoch, the checksum of its first batch, in a run that can be rolled back."""
+        """By epoch, the fingerprint of its first batch, to compare after a roll-back."""
         self._generators: list[rng.Generator] | None = None
         self._bookmark: tuple[Any, ...] | None = None
         self._before_opening: tuple[int | None, Any] | None = None
@@ -242,8 +277,26 @@ class Feed(Batches):
         for feed in self._evals.values():
             feed.prefetch()
 
-    def expect_rollbacks(self) -> None:
-        self._remembers = True
+    def expect_restores(self, can_be_read_again: bool) -> None:
+        """Keep a fingerprint of each epoch's first batch, by which a restore checks the data."""
+        self._remembers, self._rereads = True, can_be_read_again
+
+    @contextlib.contextmanager
+    def noting_edits(self) -> Iterator[None]:
+        """Around the `EpochStart` handlers. What they set need not outlive its epoch."""
+        watches = self._remembers and not self._set_at_start
+        before = self.loader_state.settings() if watches else None
+        yield
+        self._set_at_start |= watches and before != self.loader_state.settings()
+
+    @property
+    def ends_at(self) -> int | None:
+        """The value of `taken` at which the epoch claims to end."""
+        return self.length
+
+    @property
+    def can_go_back(self) -> bool:
+        return not samplers.is_one_shot(self._source.data)
 
     def note_skip(self) -> None:
         """Batches are being passed over, so the later epochs will be shuffled otherwise."""
@@ -253,10 +306,11 @@ class Feed(Batches):
     def restart(self) -> None:
         if self._epoch is None and not any(feed.taken for feed in self._evals.values()):
             return
-        if self._epoch is not None and isinstance(self._source.data, Iterator):
+        if self._epoch is not None and not self.can_go_back:
             raise ValueError(NO_GOING_BACK)
         super().restart()
         self._epoch = self._opening = self._look = self._generators = self._bookmark = None
+        self._first = None
         for feed in self._evals.values():
             feed.restart()
 
@@ -278,10 +332,11 @@ class Feed(Batches):
         self._epoch, self._look, self._opening, self._generators = epoch, None, None, None
         self._opening = self._moment()
         samplers.set_epoch(self._source.data, epoch)
+        self._follow_edits()
         self._measure_again()
         self._source.open(epoch)
         self._prepare_evals()
-        self.taken, self._before_opening, self._at_first_batch = 0, None, True
+        self.taken, self._before_opening, self._at_first_batch, self._first = 0, None, True, None
 
     def bookmark(self) -> None:
         """Note the place, for `go_back`."""
@@ -332,18 +387,28 @@ class Feed(Batches):
             rng.restore(self._opening["streams"], self._device.where)
             self._source.open(self._opening["epoch"])
             return self._fetch()
-        self._at_first_batch, epoch = False, self._epoch or 0
-        if self._remembers:
-            now, known = checksum(batch, 4 * SAMPLE), self._first_batches
-            known.pop(epoch - EPOCHS_REMEMBERED, None)
-            before, known[epoch] = known.get(epoch, now), now
-            if before != now:
-                warn_inexact(
-                    f"after the roll-back, epoch {epoch} begins with another batch than before, so "
-                    f"the data was not put back. {_REMEDY}. If it can be read only once, open it "
-                    "in __iter__."
-                )
+        self._at_first_batch = False
+        if not self._has_loaded:
+            self._has_loaded = True
+            _warn_of_single_rows(self._source.data, batch)
+            self.loader_state.search_again()
+        if self._remembers and batch is not END:
+            self._note_first(fingerprint(batch))
         return batch
+
+    def _note_first(self, now: int) -> None:
+        epoch, known, settings = self._epoch or 0, self._first_batches, self.loader_state.settings()
+        self._first = {"fingerprint": now, "settings": settings, "set_at_start": self._set_at_start}
+        with contextlib.suppress(TypeError):  # A list cannot be referred to weakly.
+            _READ_HERE[_dataset_of(self._source.data)] = epoch, now
+        known.pop(epoch - EPOCHS_REMEMBERED, None)
+        before, known[epoch] = known.get(epoch, now), now
+        if before != now:
+            warn_inexact(
+                f"after the roll-back, epoch {epoch} begins with another batch than before, so the "
+                f"data was not put back. {_REMEDY}. If it can be read only once, open it in "
+                "__iter__."
+            )
 
     def has_next(self) -> bool:
         """Whether any rank has another batch. This may load it, so ask only at the claimed end."""
@@ -362,6 +427,13 @@ class Feed(Batches):
                 self._source.next()
         return True
 
+    @property
+    def loading(self) -> str:
+        """As `RunStart.loading` gives it."""
+        if self.prefetches or self._source.kind != schema.SAMPLER_SOURCE:
+            return "prefetch" if self.prefetches else "other"
+        return "workers" if can_prefetch(self._source.data) else "no workers"
+
     def describe(self) -> dict[str, Any]:
         """What must be the same for a resume to be exact."""
         data = self._source.data
@@ -379,7 +451,11 @@ class Feed(Batches):
         state = cast(
             schema.FeedState, {"source": source.state_dict(), **self.loader_state.capture()}
         )
-        state["values"] = self.loader_state.unsaved_values()
+        state["values"] = self.loader_state.splits()
+        if self._first:
+            state["first"], state["settings"] = self._first.copy(), self.loader_state.settings()
+            if self._opening and not mid_epoch:
+                state["first"].update({"opening": self._opening, "batches": self.taken})
         state["evals"] = {name: feed.state_dict() for name, feed in self._evals.items()}
         if self._any_prefetches():
             state["prefetch"] = True
@@ -392,7 +468,7 @@ class Feed(Batches):
             if self._look and self._look[0] == self.taken:
                 state["look"] = self._look[1]
         elif self._epoch is not None:
-            state["epoch"], state["outline"] = self._epoch, samplers.sampler_hash(source.data)
+            state["epoch"] = self._epoch
         return state
 
     def _load_evals(self, state: schema.FeedState) -> list[str]:
@@ -404,22 +480,39 @@ class Feed(Batches):
             for problem in feed.load_state_dict(saved[name])
         ]
 
-    def load_state_dict(self, state: schema.FeedState, unchanged: dict[str, bool]) -> list[str]:
+    def load_state_dict(
+        self, state: schema.FeedState, unchanged: dict[str, bool], is_new: bool
+    ) -> list[str]:
         """Go back to the saved place, and return the reasons why that may not be exact.
 
-        `unchanged` says which entries of `describe` are as they were. The caller restores the
-        global streams afterwards.
+        `unchanged` says which entries of `describe` are as they were, and `is_new` that no batch
+        has been taken yet. The caller restores the global streams afterwards.
         """
-        source = self._source
+        self.loader_state.search_again()
+        self._follow_edits()
+        self._first = first = state.get("first")
+        self._set_at_start |= bool(first and first["set_at_start"])
         if unchanged[schema.LOADER_KIND]:
-            source.load_state_dict(state["source"])
+            self._source.load_state_dict(state["source"])
+        same_job = (
+            all(unchanged.values()) and state.get("prefetch", False) == self._any_prefetches()
+        )
+        checks = bool(first) and self._rereads and same_job and self.can_go_back
+        checks = checks and not self.loader_state.follows_the_run()
         self._opening = state.get("opening")
         if self._opening:
-            symptoms = self._replay(state, self._opening, unchanged)
+            symptoms = self._replay(state, self._opening, unchanged, checks)
+            reread = self._source.reread
         else:
-            symptoms = self._stand_between_epochs(state)
-        causes = self.loader_state.mend(state) + self._load_evals(state)
-        causes += self.loader_state.check_values(state.get("values", {}))
+            reread = self._read_last_epoch_again(state) if checks and is_new else []
+            symptoms = []
+            self._stand_between_epochs(state)
+        source = self._source
+        causes = self.loader_state.mend(state)
+        if isinstance(source, StatefulSource):  # It restores its own parts, when it sees fit.
+            causes = []
+        causes += self._load_evals(state)
+        symptoms = self._check_data(state, reread) or symptoms
         if reason := source.inexact_reason(mid_epoch=bool(self._opening)):
             causes.insert(0, reason)
         if (saved := state.get("prefetch", False)) != self._any_prefetches():
@@ -429,32 +522,90 @@ class Feed(Batches):
             self._prepare_evals()
         return causes + symptoms
 
-    def _stand_between_epochs(self, state: schema.FeedState) -> list[str]:
-        data = self._source.data
+    def _check_data(self, state: schema.FeedState, reread: list[int]) -> list[str]:
+        """Compare what the data gives now with what it gave."""
+        saved, first = state.get("values", {}), state.get("first")
+        for path, now in self.loader_state.splits().items():
+            if saved.get(path, now) != now and (self._opening or not self._set_at_start):
+                return [f"{path} are not those that the run trained on. {_OTHER_DATA}"]
+        if not (first and reread):
+            return []
+        if len(set(reread)) > 1:
+            return [
+                "the same samples gave two different batches, so the dataset keeps state that is "
+                f"not saved, or draws from a generator that is not. {_REMEDY}"
+                + ", and set num_workers=0"
+                * bool(getattr(self._source.data, "num_workers", 0))
+            ]
+        # An edit since the first batch explains the difference, if that edit has come back.
+        edited = first["settings"] != state["settings"] == self.loader_state.settings()
+        if reread[0] == first["fingerprint"] or edited:
+            return []
+        return [f"epoch {self._epoch} now begins with another batch than it did. {_OTHER_DATA}"]
+
+    def _read_last_epoch_again(self, state: schema.FeedState) -> list[int]:
+        """Between epochs, the fingerprints of the last one's first batch, if it is safe to read.
+
+        The pass is gone through to its end, where a sampler or an iterable may rewind itself. Of
+        an indexed dataset, nothing else is loaded.
+        """
+        first, source = state["first"], self._source
+        if "opening" not in first or self._set_at_start or source.inexact_reason(mid_epoch=False):
+            return []
+        opening, batches, read_here = first["opening"], first["batches"], None
+        with contextlib.suppress(TypeError):
+            read_here = _READ_HERE.get(_dataset_of(source.data))
+        short = source.kind == schema.ITERABLE_SOURCE and batches + 1 < SHORT_EPOCH
+        can_be_read = short or source.kind == schema.SAMPLER_SOURCE
+        if not can_be_read or read_here == (opening["epoch"], first["fingerprint"]):
+            return []
+        try:
+            self._go_to(opening)
+            source.resumes_in_the_pass = False
+            source.open(opening["epoch"], batches + 1, self._same_moment)
+            return source.reread
+        except Exception:  # If the cause lasts, the next epoch raises it.
+            return []
+        finally:
+            Batches.restart(self)
+            self._source.load_state_dict(state["source"])
+
+    @contextlib.contextmanager
+    def _same_moment(self) -> Iterator[None]:
+        moment = self._moment()
+        yield
+        self.loader_state.mend(moment)
+        rng.restore(moment["streams"], self._device.where)
+
+    def _go_to(self, opening: schema.EpochOpening) -> None:
+        rng.restore(opening["streams"], self._device.where)
+        self.loader_state.load(opening, parts=not isinstance(self._source, StatefulSource))
+        samplers.set_epoch(self._source.data, opening["epoch"])
+
+    def _stand_between_epochs(self, state: schema.FeedState) -> None:
         self._may_be_spent = isinstance(self._source, StatefulSource)
         self.loader_state.load(state, parts=not self._may_be_spent)
         self._epoch = state.get("epoch")
         if self._epoch is not None:
-            samplers.set_epoch(data, self._epoch)
-            if not self._may_be_spent and state["outline"] != samplers.sampler_hash(data):
-                return ["the sampler or iterable is not as the run left it. " + _REMEDY]
-        return []
+            samplers.set_epoch(self._source.data, self._epoch)
 
     def _replay(
-        self, state: schema.FeedState, opening: schema.EpochOpening, unchanged: dict[str, bool]
+        self,
+        state: schema.FeedState,
+        opening: schema.EpochOpening,
+        unchanged: dict[str, bool],
+        checks: bool,
     ) -> list[str]:
         """Start the epoch as it was started, and pass over the batches that are done."""
         source, self._epoch = self._source, opening["epoch"]
-        rng.restore(opening["streams"], self._device.where)
-        self.loader_state.load(opening, parts=not isinstance(source, StatefulSource))
-        samplers.set_epoch(source.data, self._epoch)
+        self._go_to(opening)
         self._measure_again()
         self.taken, then, now = state["taken"], state["length"], self._first_length
         if "epoch_length" in state:
             then, now = state["epoch_length"], self.length
         if then and now and not unchanged[schema.BATCHES]:  # The same share counts as done.
             self.taken = self.taken * now // then
-        source.open(self._epoch, skip=self.taken)
+        source.open(self._epoch, self.taken, self._same_moment if checks else None)
         self._at_first_batch = not self.taken
 
         problems = source.differences(state["source"]) if all(unchanged.values()) else []
@@ -468,9 +619,61 @@ class Feed(Batches):
         if "checksum" in state:
             met = state["checksum"] == checksum(source.last)
         else:
-            met = state["mark"] in (None, fingerprint(source.last))
+            met = state["mark"] in (None, mark_of(source.last))
         if not met:
             problems.append(
-                f"replaying the data did not lead to the batch last trained on. {_REMEDY}"
+                f"replaying the data did not lead to the batch last trained on. {_OTHER_DATA}"
             )
         return problems
+
+
+class RepeatFeed(Feed):
+    """For `Repeat`. The run has one endless epoch, and what `Feed` calls an epoch is a pass."""
+
+    def __init__(self, data: Repeat[Any], *arguments: Any) -> None:
+        super().__init__(data.loader, *arguments)
+        self._left, self._limit = self._limit or -1, None
+        """In a dry run, how many more batches there are, over all passes."""
+
+    @property
+    def ends_at(self) -> None:
+        return None
+
+    def prefetch(self, last_epoch: float) -> None:
+        super().prefetch(math.inf)
+
+    def open(self, epoch: int) -> None:
+        super().open((self._epoch or 0) + 1)
+
+    def next(self) -> Any:
+        if not self._left:
+            return END
+        self._left -= 1
+        if (batch := super().next()) is END:
+            self._bookmark = None
+            self.open(1)
+            if (batch := super().next()) is END:
+                raise ValueError(EMPTY_PASS)
+        return batch
+
+    def exhausted(self) -> bool:
+        return False
+
+    def go_back(self) -> str | None:
+        return super().go_back() if self._bookmark else "a new pass over the data had begun"
+
+
+def _dataset_of(data: object) -> object:
+    return getattr(data, "dataset", data)
+
+
+def _warn_of_single_rows(data: object, batch: object) -> None:
+    """Unlike torch's datasets, those of Hugging Face can be iterated, and so pass for batches."""
+    if is_from_hugging_face(data) and isinstance(batch, Mapping):
+        columns = batch.values()
+        if any(isinstance(x, int | float | str) or getattr(x, "ndim", 1) == 0 for x in columns):
+            warnings.warn(
+                f"The training data is a {type(data).__name__}, so each step gets a single row, in "
+                "a fixed order. Put it into a DataLoader, with a batch_size.",
+                stacklevel=1,
+            )

@@ -1,29 +1,37 @@
 """The state inside a loader: its random generators, and its parts, which have a `state_dict`.
 
 Those close to the loader are stored by position, as the first release stored them. All others are
-stored by path, and looked for afresh each time, since a run may replace them.
+stored by path. Nothing else in a loader is saved or judged: `Feed` checks the batches instead.
 """
 
+import contextlib
 import copy
+import marshal
+import pickle
 import random
+import zlib
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset
 
 from engine import schema
-from engine.data import samplers, unsaved
-from engine.data.rank_split import RankSampler
-from engine.data.search import Found, attributes, has, search
+from engine.data import samplers
+from engine.data.search import Found, are_in_place, attributes, has, installed_globals, search
 from engine.protocols import Stateful, is_stateful
 from engine.runtime import rng
-from engine.runtime.checksums import checksum
-from trainbus_common.trees import first_difference, map_tensors
+from engine.runtime.checksums import SAMPLE, WHOLE, checksum, spread
+from trainbus_common import torch_private
+from trainbus_common.trees import first_difference, map_tensors, size_in_bytes
 
+NEAR = 300
+"""A loader that holds more objects than this is searched only once, unless a part is replaced."""
+READ_WHOLE_BYTES = 20_000_000
 _SAVABLE = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size}
 
 
@@ -37,10 +45,57 @@ class LoaderState:
         near = samplers.parts_of(data) if by_position and not is_stateful(data) else []
         self._parts: list[Stateful] = list(filter(is_stateful, near))
         self.positions = len(self._generators) + len(self._parts)
-        self._as_built: dict[str, int] = {}
+        self.search_again()
+
+    def search_again(self) -> None:
+        """Loading may have made a generator that was not there at first."""
+        self._found = search(self._data, self._state)
+        self._installed = [x for x in installed_globals(self._found) if self._has_state(x.value)]
+        self._with_state = [x for x in self._found if self._has_state(x.value)] + self._installed
+
+    def _has_state(self, value: object) -> bool:
+        return _is_generator(value) or self._is_part(value)
 
     def _search(self) -> list[Found]:
-        return search(self._data, self._state)
+        """The generators and the parts."""
+        if len(self._found) < NEAR and are_in_place(self._installed):
+            self._found = search(self._data, self._state)
+            self._with_state = [
+                x for x in self._found if self._has_state(x.value)
+            ] + self._installed
+        elif not are_in_place(self._with_state):
+            self.search_again()
+        return self._with_state
+
+    def holds(self, test: Callable[[Any], bool]) -> str | None:
+        """The path of the nearest object in the loader that passes a test."""
+        return next((each.path for each in self._found if test(each.value)), None)
+
+    def follows_the_run(self) -> bool:
+        """Whether its batches may depend on the model, on the rest of `state` or on the step."""
+        ours = {*map(id, self._state), *(id(getattr(x, "value", x)) for x in self._state)}
+
+        def changes(value: object) -> bool:
+            trained = type(value) is nn.Parameter and value.requires_grad
+            is_engine = any(each.__module__ == "engine.trainer" for each in type(value).__mro__)
+            return trained or is_engine or id(value) in ours
+
+        return self.holds(changes) is not None
+
+    def settings(self) -> int:
+        """A checksum of the numbers, text, vectors and classes near the top of the loader.
+
+        It can show that a handler has edited the loader, and so excuse a batch that differs. It is
+        never a reason to warn, since tallies and caches change it too.
+        """
+        found = [] if type(self._data) in (list, tuple) else search(self._data, self._state, NEAR)
+        return zlib.crc32(repr([_setting(each.value) for each in found]).encode())
+
+    def splits(self) -> dict[str, int]:
+        """Checksums of the indices of the nearest few `Subset`s, by path."""
+        subsets = [each for each in self._found[:NEAR] if issubclass(type(each.value), Subset)]
+        sums = {f"{x.path}.indices": _of_indices(x.value.indices) for x in subsets[:4]}
+        return {path: each for path, each in sums.items() if each is not None}
 
     def generators(self) -> list[rng.Generator]:
         found = [each.value for each in self._search() if _is_generator(each.value)]
@@ -109,7 +164,8 @@ class LoaderState:
         problems = []
         for path, kind, live, saved in self._match(state):
             if live is None:
-                problems.append(f"the saved state of {path} has no {kind} to go to")
+                if path.startswith("data"):  # An installed package may not be imported yet.
+                    problems.append(f"the saved state of {path} has no {kind} to go to")
             elif kind == "generator":
                 rng.set_states([live], [saved])
             elif _difference(live.state_dict(), saved):
@@ -123,46 +179,66 @@ class LoaderState:
             if kind == "part" and (live is None or _difference(live.state_dict(), saved)):
                 return path
         apart = {id(getattr(each, "value", each)) for each in self._state} | {*map(id, self._state)}
-        held = (each for each in self._search() if not isinstance(each.value, nn.Module))
-        return next((each.path for each in held if id(each.value) in apart), None)
-
-    def watch(self) -> None:
-        """Note the plain values as they are now, for `unsaved_values`."""
-        self._as_built = unsaved.checksums(self._search())
-
-    def unsaved_values(self) -> dict[str, int]:
-        """Checksums, by path, of the plain values that a resume must meet again."""
-        found = self._search()
-        owners = {id(each.owner): each.owner for each in found}
-        trusted = {key for key, owner in owners.items() if self._saves_itself(owner)}
-        watched = [each for each in found if id(each.owner) not in trusted]
-        # A split that is drawn without a seed is another split in each process.
-        splits = [x for x in found if isinstance(x.owner, Subset) and x.path.endswith(".indices")]
-        return unsaved.checksums(splits) | unsaved.changed(self._as_built, found, watched)
-
-    def _saves_itself(self, owner: Any) -> bool:
-        if isinstance(owner, RankSampler):  # Its source saves its seed.
-            return True
-        if isinstance(owner, nn.Module) and not _defines_its_state(owner):
-            return False
-        if owner is self._data or any(owner is each for each in self._parts):
-            return is_stateful(owner)
-        return self._is_part(owner) and _savable_state(owner) is not None
-
-    def check_values(self, saved: Mapping[str, int]) -> list[str]:
-        """Names the values that are not as they were when `unsaved_values` returned `saved`."""
-        now = unsaved.checksums(each for each in self._search() if each.path in saved)
-        if not (paths := [path for path, value in saved.items() if now.get(path) != value]):
-            return []
-        more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
-        return [
-            f"the run had another value in {', '.join(paths[:3])}{more}, which no checkpoint "
-            "holds. Give the object that keeps it state_dict and load_state_dict methods"
-        ]
+        return self.holds(lambda value: id(value) in apart and not isinstance(value, nn.Module))
 
     def checksums(self) -> dict[str, int]:
         """One for each generator and each part that is stored by path."""
         return {path: checksum(each) for path, each in self.capture().get("by_path", {}).items()}
+
+
+def _setting(value: Any) -> object:
+    kind = type(value)
+    if kind in (bool, int, float, str):
+        return value
+    if kind is FunctionType:
+        return value.__qualname__
+    if kind in (Tensor, np.ndarray) and value.ndim < 2:
+        return checksum(value, SAMPLE)
+    if kind is list and value and type(value[0]) in (int, float):
+        return len(value), checksum(value, 32)
+    return kind.__qualname__
+
+
+def _of_indices(indices: object) -> int | None:
+    """Stored files hold this, so it cannot change."""
+    if type(indices) is list:
+        return checksum((len(indices), spread(indices, SAMPLE)), 64 * SAMPLE)
+    return checksum(indices) if isinstance(indices, Tensor | np.ndarray) else None
+
+
+class Outline:
+    """What workers were given. It differs from a later one if the dataset was edited or replaced.
+
+    A table or list of up to `READ_WHOLE_BYTES` is read whole, and a larger one by a sample.
+    """
+
+    def __init__(self, held: object) -> None:
+        self._found = search(held)  # Kept alive, so that their ids stay their own.
+        self._marks = [(each.path, _mark(each.value)) for each in self._found[1:]]
+        self._states = LoaderState(held).checksums()
+
+    def differs_from(self, other: "Outline") -> bool:
+        return (self._marks, self._states) != (other._marks, other._states)
+
+
+def _mark(value: Any) -> object:
+    kind = type(value)
+    if kind in (bool, int, float, str, bytes) or issubclass(kind, np.generic):
+        return repr(value) if kind is float else value
+    if issubclass(kind, Tensor):
+        writes = 0 if value.is_inference() else torch_private.write_count(value)
+        return id(value), writes, checksum(value, WHOLE if value.ndim == 1 else SAMPLE)
+    if has(value, "iloc", "memory_usage"):  # A pandas table.
+        step = 1 + int(np.sum(value.memory_usage())) // READ_WHOLE_BYTES
+        with contextlib.suppress(Exception):
+            return id(value), zlib.crc32(pickle.dumps(value.iloc[::step]))
+    if kind in (list, dict, tuple, np.ndarray):
+        if size_in_bytes(value) < READ_WHOLE_BYTES:
+            with contextlib.suppress(ValueError, BufferError):  # It holds more than plain values.
+                return zlib.crc32(marshal.dumps(value, 2))
+        items = spread(value, WHOLE) if kind is list else ()
+        return id(value), hash(tuple(map(id, items))), checksum(value, 32 if items else SAMPLE)
+    return id(value)
 
 
 def read_back(path: str, part: Stateful, saved: Any) -> list[str]:
@@ -212,7 +288,7 @@ def _defines_its_state(module: nn.Module) -> bool:
 
 
 def _savable_state(part: Stateful) -> Any:
-    """None if a checkpoint could not hold it. The part's attributes are then watched instead."""
+    """None if a checkpoint could not hold it. The part then counts as any other object."""
     try:
         state = part.state_dict()
     except Exception:  # It is some library's object, which the user never asked to have saved.

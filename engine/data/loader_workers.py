@@ -25,7 +25,7 @@ class Collated(NamedTuple):
     batch: Any
     samples: int | None
     changed: str | None
-    """The path of some state that has changed in the worker."""
+    """The path of a generator or a stateful part that has changed in the worker."""
 
 
 class Collator:
@@ -43,15 +43,16 @@ class Collator:
             self._init(worker)
         if info := get_worker_info():
             self._state = LoaderState(held_by_workers(info.dataset, self._collate))
-            self._state.watch()
-            self._at_start = self._state.unsaved_values() | self._state.checksums()
+            self._at_start = self._state.checksums()
 
     def __call__(self, samples: Any) -> Collated:
         count = len(samples) if self._batches and type(samples) is list else None
         batch = self._collate(samples)
         self._calls += 1
+        if self._state and self._calls == 1:
+            self._state.search_again()
         if self._state and (self._calls < CHECKS or self._calls % CHECKS == 0):
-            now = self._state.unsaved_values() | self._state.checksums()
+            now = self._state.checksums()
             self._changed = next((k for k in now if now[k] != self._at_start.get(k)), None)
             if self._changed:
                 self._state = None

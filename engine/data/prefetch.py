@@ -15,7 +15,7 @@ from engine.data import samplers
 from engine.data.loader_workers import held_by_workers
 from engine.data.samplers import ResumableSampler, Seeded
 from engine.data.search import has, search
-from engine.data.sources import SamplerSource, has_true_length
+from engine.data.sources import SameMoment, SamplerSource, has_true_length
 from engine.protocols import is_stateful
 from engine.runtime import rng
 from engine.runtime.device import Device
@@ -52,7 +52,7 @@ def _drawn_apart(sampler: Iterable[Any], seed: int) -> Iterator[Any]:
     """A sampler's indices, drawn with the global streams seeded, and then put back."""
     with rng.forked():
         rng.seed_host(seed)
-        rest = iter(sampler)
+        rest = (each for each in sampler)  # So that `islice` cannot make it rewind.
         some, streams = list(islice(rest, AT_A_TIME)), rng.capture()
     yield from some
     while len(some) == AT_A_TIME:
@@ -108,13 +108,13 @@ class PrefetchSource(SamplerSource):
             self._order.tasks = self._noting(self._guess(number))
             self._start_workers(number)
 
-    def open(self, epoch: int, skip: int = 0) -> None:
+    def open(self, epoch: int, skip: int = 0, check: SameMoment | None = None) -> None:
         order = self._order
         # A replay of the first epoch draws it again, since the shuffle may share its generator.
         if self._seed is None or (epoch == 1 and self._passes.are_epochs):
             self._seed = self._draw_seed()
         keep = not (self._workers_are_stale() or self._needs_new_workers() or order.issued)
-        order.begin(skip)
+        order.begin(skip, self._rereads() if check and skip else 0)
         order.seed = self._seed_of(epoch)
         tasks = order.this_pass()
         first = list(islice(tasks, self._depth))
@@ -129,7 +129,10 @@ class PrefetchSource(SamplerSource):
             for _ in range(self._depth - len(guessed)):
                 self._receiver.queues.hand_out_a_task()
             self._receiver.ask()
-        self.last = order.skipped
+        self._pass_over(skip, check)
+
+    def _keeps_workers(self) -> bool:
+        return not self._needs_new_workers()
 
     def _seed_of(self, number: int) -> int:
         return rng.mix(self._seed or 0, number, self._rank)

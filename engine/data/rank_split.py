@@ -1,18 +1,22 @@
 """Gives each rank its own share of a loader's batches."""
 
 import contextlib
+import warnings
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from itertools import islice
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, Subset
 
 from engine.data.draws import Draws
+from engine.data.repeat import Repeat
 from engine.data.samplers import copy_loader, is_indexed, order_of, set_epoch
+from engine.data.search import search
 from engine.protocols import is_stateful
 from engine.ranks.collectives import Collectives, join
 from engine.runtime import rng
+from engine.runtime.checksums import checksum
 
 Data = TypeVar("Data", bound=Iterable[Any])
 
@@ -118,8 +122,8 @@ def split(loader: Data) -> Data:
     The ranks take batches in turn, so one step covers `world_size` batches. No sample is repeated.
 
     Args:
-        loader: A `DataLoader`, a list, `Draws`, or any iterable that gives every rank the same
-            order.
+        loader: A `DataLoader`, a list, `Draws`, `Repeat`, or any iterable that gives every rank
+            the same order.
 
     Example:
         >>> trainer.fit(split(train_loader), epochs=1)
@@ -128,11 +132,9 @@ def split(loader: Data) -> Data:
         return loader
     data: Any = loader
     group = Collectives()
-    if isinstance(getattr(data, "sampler", None), DistributedSampler) or (
-        isinstance(data, RankIterable | RankDraws)
-        or isinstance(getattr(data, "batch_sampler", None), RankSampler)
-    ):
-        raise ValueError("This loader is split already. Drop its DistributedSampler, or split().")
+    if isinstance(data, Repeat):
+        return Repeat(split(data.loader))  # type: ignore[return-value]
+    _check_is_whole(data, group)
     if is_indexed(data):
         data = copy_loader(data, RankSampler(order_of(data), group))
     elif isinstance(data, Draws):
@@ -142,3 +144,29 @@ def split(loader: Data) -> Data:
     else:
         data = RankIterable(data, group)
     return data  # type: ignore[no-any-return]
+
+
+def _check_is_whole(data: Any, group: Collectives) -> None:
+    """Of data that is split twice, a part would never be trained on."""
+    found = search(data, limit=1000)
+    for each in (each for each in found if isinstance(each.value, Iterable)):
+        own = getattr(each.value, "__dict__", {})
+        counts = [own.get(name) for name in ("num_replicas", "num_processes", "world_size")]
+        in_shares = any(type(count) is int and count > 1 for count in counts)
+        ours = isinstance(each.value, RankSampler | RankIterable | RankDraws | DistributedSampler)
+        if ours or (in_shares and "sampler" in each.path) or own.get("_distributed"):
+            raise ValueError(
+                f"This loader is split already, by the {type(each.value).__name__} at {each.path}. "
+                "Drop that, or split()."
+            )
+    dataset = getattr(data, "dataset", data)
+    subsets = [each.value.indices for each in found if isinstance(each.value, Subset)][:4]
+    indices = [repr(each) if isinstance(each, range) else each for each in subsets]
+    size = len(dataset) if is_indexed(data) and isinstance(dataset, Sized) else None
+    outline = size, checksum(indices), checksum(dataset, 64) if type(dataset) is list else 0
+    if len(set(group.gather(outline))) > 1:
+        warnings.warn(
+            "split() got other data on each rank, so each rank leaves out samples that no other "
+            "has. If the data is split already, drop split(). If not, seed it alike on all ranks.",
+            stacklevel=3,
+        )

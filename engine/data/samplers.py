@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -11,9 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from engine.data.search import attributes, entries, has
-from engine.protocols import is_stateful
 from engine.runtime import rng
-from engine.runtime.checksums import fingerprint
 from trainbus_common import torch_private
 
 
@@ -24,6 +23,13 @@ def is_plain_loader(data: object) -> bool:
 def is_indexed(data: Any) -> bool:
     """Whether this is an ordinary loader, whose batches follow from a sampler's indices."""
     return is_plain_loader(data) and not isinstance(data.dataset, IterableDataset)
+
+
+def is_one_shot(data: object) -> bool:
+    """Whether it can be read only once. An iterator whose `__iter__` does more may rewind there."""
+    start = getattr(type(data), "__iter__", None)
+    rewinds = isinstance(start, types.FunctionType) and bool(start.__code__.co_names)
+    return isinstance(data, Iterator) and not rewinds
 
 
 def order_of(loader: Any) -> Any:
@@ -45,21 +51,6 @@ def parts_of(data: Any) -> list[Any]:
     parts = [data, *(getattr(data, name, None) for name in ("dataset", "sampler", "batch_sampler"))]
     parts += [getattr(parts[-1], name, None) for name in ("sampler", "inner")]
     return list({id(part): part for part in parts if part is not None}.values())
-
-
-def sampler_hash(data: Any) -> int:
-    """A checksum of the counters and lists that a user's own sampler or iterable keeps.
-
-    If a freshly built one differs, it carries something from epoch to epoch that is not saved.
-    """
-    found = []
-    for part in parts_of(data):
-        ours = type(part).__module__.partition(".")[0] in ("torch", "engine")
-        if isinstance(part, Iterable) and not ours and not is_stateful(part):
-            for value in getattr(part, "__dict__", {}).values():
-                if type(value) in (int, list):
-                    found.append(fingerprint(value[:8] if type(value) is list else value))
-    return fingerprint(found)
 
 
 def set_epoch(data: Any, epoch: int) -> None:
@@ -105,10 +96,14 @@ class ResumableSampler:
     def __len__(self) -> int:
         return len(self.inner)
 
-    def begin(self, skip: int) -> None:
-        """Get ready for an epoch, in which the first `skip` batches are done."""
+    def begin(self, skip: int, rereads: int = 0) -> None:
+        """Get ready for an epoch, in which the first `skip` batches are done.
+
+        The very first is handed out `rereads` times all the same.
+        """
         self.issued.clear()
-        self._skip, self.skipped = skip, None
+        self._skip, self.skipped, self._rereads = skip, None, rereads
+        self._first: list[tuple[int, Any]] | None = None
         self._rest: Iterator[tuple[int, Any]] | None = None
         self._ahead: list[tuple[int, Any]] = []
 
@@ -119,6 +114,14 @@ class ResumableSampler:
         if self._rest is None:
             self._rest = enumerate(self.indices())
         return self._rest
+
+    def draw_first(self) -> list[tuple[int, Any]]:
+        """The first batch's number and indices, once for each time that it is to be read again."""
+        if self._first is None:
+            self._first = list(islice(self.start(), 1)) * self._rereads if self._rereads else []
+            if self._first:
+                self._skip, self.skipped = self._skip - 1, self._first[0][1]
+        return self._first
 
     def advance(self) -> Iterator[tuple[int, Any]]:
         """Start the sampler, which draws its shuffle, and pass over the skipped batches."""
@@ -141,10 +144,14 @@ class ResumableSampler:
         return bool(self._ahead)
 
     def __iter__(self) -> Iterator[Any]:
+        yield from map(self._issue, self.draw_first())
         while self._draw():
-            number, indices = self._ahead.pop()
-            self.issued.append(indices)
-            yield Seeded(indices, self.seed, number) if self._workers else indices
+            yield self._issue(self._ahead.pop())
+
+    def _issue(self, task: tuple[int, Any]) -> Any:
+        number, indices = task
+        self.issued.append(indices)
+        return Seeded(indices, self.seed, number) if self._workers else indices
 
 
 class Seeded:

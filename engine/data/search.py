@@ -1,6 +1,7 @@
 """Finds all that a loader refers to: datasets, samplers, transforms, and the values in them.
 
-It follows attributes, containers, partials and closures, and the globals of the user's own code.
+It follows attributes, containers, partials and closures, and the globals of the user's own code. Of
+an installed package it takes only the generators and stateful objects that are globals.
 It runs no property or `__getattr__`, and does not go through the samples of a large dataset.
 """
 
@@ -12,7 +13,7 @@ import sys
 import sysconfig
 import types
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -43,37 +44,75 @@ class Found(NamedTuple):
     value: Any
     path: str
     """Like `data.dataset.transforms[0]`. It is the same in any process that builds the job."""
-    name: str
-    """The last attribute or variable in the path."""
-    owner: object
-    """The object or function that has that name."""
-    in_state: bool
-    """Whether it is, or is reached through, an entry of the engine's `state`."""
+    step: str = ""
+    """The last part of the path."""
+    parent: "Found | None" = None
 
 
-def search(data: object, state: Collection[object] = ()) -> list[Found]:
-    """Nearest first. The networks and optimizers in `state` are left out."""
-    in_state = set(map(id, state))
+def search(data: object, state: Collection[object] = (), limit: int = MAX_FOUND) -> list[Found]:
+    """Nearest first. It does not look inside the networks in `state`, nor at any optimizer."""
+    networks = {id(each) for each in state if isinstance(each, torch.nn.Module)}
     seen = {id(data), *map(id, _GLOBAL_STREAMS)}
-    found = [Found(data, "data", "", None, id(data) in in_state)]
+    found = [Found(data, "data")]
     for parent in found:
-        if len(found) > MAX_FOUND:
-            break
-        if type(parent.value) in _PLAIN:
+        if type(parent.value) in _PLAIN or id(parent.value) in networks:
             continue
         for step, value in references(parent.value):
+            if len(found) >= limit:
+                return found
             if type(value) not in _PLAIN:
                 if value is None or id(value) in seen or _is_ignored(type(value)):
                     continue
                 seen.add(id(value))
-                if id(value) in in_state and isinstance(value, torch.nn.Module):
-                    continue
-            inside = parent.in_state or id(value) in in_state
-            if step.startswith("["):
-                found.append(Found(value, parent.path + step, parent.name, parent.owner, inside))
-            else:
-                found.append(Found(value, f"{parent.path}.{step}", step, parent.value, inside))
+            path = parent.path + step if step.startswith("[") else f"{parent.path}.{step}"
+            found.append(Found(value, path, step, parent))
     return found
+
+
+def installed_globals(found: Sequence[Found]) -> list[Found]:
+    """What may have state among the globals and class attributes of the packages in use.
+
+    Following all of a library's code would take too long.
+    """
+    code = {x.value if type(x.value) is types.FunctionType else type(x.value) for x in found}
+    packages = {
+        name.partition(".")[0] for each in code if _is_installed(name := str(each.__module__))
+    }
+    modules = sorted(sys.modules.copy().items()) if packages else []
+    holders = [Found(each, name) for name, each in modules if name.partition(".")[0] in packages]
+    classes = {base for each in code if isinstance(each, type) for base in each.__mro__}
+    named = {
+        f"{x.__module__}.{x.__qualname__}": x for x in classes if _is_installed(str(x.__module__))
+    }
+    holders += [Found(named[name], name) for name in sorted(named)]
+    seen, more = {*(id(each.value) for each in found), *map(id, _GLOBAL_STREAMS)}, []
+    for holder in holders:
+        for name, value in list(getattr(holder.value, "__dict__", {}).items()):
+            if id(value) not in seen and _may_have_state(type(value)):
+                seen.add(id(value))
+                more.append(Found(value, f"{holder.path}.{name}", name, holder))
+    return more
+
+
+def _may_have_state(kind: type) -> bool:
+    stateful = hasattr(kind, "load_state_dict") and not _is_ignored(kind)
+    return stateful or issubclass(kind, rng.Generator)
+
+
+def are_in_place(found: Iterable[Found]) -> bool:
+    """Whether each is still what its path leads to."""
+    held: dict[int, Mapping[str, object]] = {}
+    for each in found:
+        while (parent := each.parent) is not None:
+            if id(parent) not in held:
+                is_namespace = isinstance(parent.value, type | types.ModuleType)
+                held[id(parent)] = (
+                    vars(parent.value) if is_namespace else dict(references(parent.value))
+                )
+            if held[id(parent)].get(each.step) is not each.value:
+                return False
+            each = parent
+    return True
 
 
 def references(value: Any) -> Iterator[tuple[str, Any]]:
@@ -142,11 +181,10 @@ def has(value: object, *methods: str) -> bool:
     return all(hasattr(type(value), name) for name in methods)
 
 
-@functools.lru_cache(maxsize=1024)
-def instructions(code: types.CodeType) -> tuple[dis.Instruction, ...]:
+def _instructions(code: types.CodeType) -> tuple[dis.Instruction, ...]:
     """Those of a function, with its lambdas and comprehensions."""
     inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return (*dis.get_instructions(code), *(step for each in inner for step in instructions(each)))
+    return (*dis.get_instructions(code), *(step for each in inner for step in _instructions(each)))
 
 
 def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
@@ -165,7 +203,7 @@ def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
 
 @functools.lru_cache(maxsize=1024)
 def _global_names(code: types.CodeType) -> list[str]:
-    return sorted({each.argval for each in instructions(code) if each.opname == "LOAD_GLOBAL"})
+    return sorted({each.argval for each in _instructions(code) if each.opname == "LOAD_GLOBAL"})
 
 
 def _can_act(item: object) -> bool:
@@ -204,3 +242,10 @@ def _is_users(module: str) -> bool:
 
 def _is_ignored(kind: type) -> bool:
     return issubclass(kind, _IGNORED) or torch_private.is_loader_iterator(kind)
+
+
+def _is_installed(module: str) -> bool:
+    """Whether it belongs to a package that pip has installed, other than those of every job."""
+    package = module.partition(".")[0]
+    everyones = package in sys.stdlib_module_names or package in ("torch", "numpy", *_OURS)
+    return not (everyones or _is_users(module))

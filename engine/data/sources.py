@@ -1,9 +1,11 @@
 """Ways to go through an epoch, and to get back into the middle of one."""
 
+import contextlib
 import copy
-from collections.abc import Iterator, Sized
+import logging
+from collections.abc import Callable, Iterator, Sized
 from itertools import islice
-from types import FunctionType
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -11,17 +13,24 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from engine import schema
-from engine.data import loader_workers, samplers, unsaved
+from engine.data import loader_workers, samplers
 from engine.data.ahead import ListUploader, Receiver, Staged, is_accelerator, marks_of
 from engine.data.draws import Draws
-from engine.data.loader_state import LoaderState, read_back
+from engine.data.loader_state import Outline, read_back
 from engine.data.loader_workers import Collated, Collator, held_by_workers
 from engine.data.rank_split import RankDraws, RankIterable, RankSampler
 from engine.data.samplers import ResumableSampler, is_indexed, order_of
 from engine.data.search import search
+from engine.protocols import is_stateful
 from engine.runtime import rng
+from engine.runtime.checksums import fingerprint
 from engine.runtime.device import Device
 from trainbus_common import torch_private
+
+SameMoment = Callable[[], contextlib.AbstractContextManager[None]]
+"""Makes a context after which the random streams and the loader's parts are as they were before."""
+
+LONG_REPLAY_BATCHES, LONG_REPLAY_SECONDS = 100, 5.0
 
 
 class IterableSource:
@@ -42,6 +51,10 @@ class IterableSource:
         """How many samples the loader put into that batch, if it can tell."""
         self.staged: Staged | None = None
         """That batch's upload, if it was begun ahead."""
+        self.resumes_in_the_pass = True
+        """False if a pass is opened only to be checked, and training goes on with the next."""
+        self.reread: list[int] = []
+        """The fingerprints of the first batch, from each time that `open` has read it again."""
 
     def _private_copy(self) -> Any:
         """A loader over an iterable dataset gets a `Collator`, which counts the samples."""
@@ -56,14 +69,27 @@ class IterableSource:
         share.dataset = loader
         return share
 
-    def open(self, epoch: int, skip: int = 0) -> None:
+    def open(self, epoch: int, skip: int = 0, check: SameMoment | None = None) -> None:
+        """Start a pass, of which `skip` batches are done. With `check`, fill in `reread`."""
         self._begin(epoch)
-        self._sizes = batch_sizes(self.data)
-        for _ in range(skip):
+        self._sizes, self.reread = batch_sizes(self.data), []
+        began, announced = monotonic(), type(self.data) in (list, tuple, range)
+        for number in range(skip):
+            slow = monotonic() - began > LONG_REPLAY_SECONDS
+            if not announced and (slow or skip >= LONG_REPLAY_BATCHES):
+                announced = True
+                logging.getLogger("trainbus").warning(
+                    "To find its place, the run must read again the first %d batches of this "
+                    "epoch. Data that has state_dict and load_state_dict, such as a stream in "
+                    "torchdata's StatefulDataLoader, needs no such replay.",
+                    skip,
+                )
             try:
-                self.next()
+                batch = self.next()
             except StopIteration:
                 break
+            if check and not number:
+                self.reread = [fingerprint(batch)]
 
     def _begin(self, epoch: int) -> None:
         self.last, self._ahead = None, []
@@ -100,8 +126,9 @@ class IterableSource:
     def has_next(self) -> bool:
         """Look ahead, doing as little of the next batch's work as can be."""
         if not self._ahead:
-            self._ahead = list(islice(self._iterator, 1))
-            if not self._ahead:
+            try:  # Not through `islice`, which calls `__iter__`: that may rewind.
+                self._ahead = [next(self._iterator)]
+            except StopIteration:
                 self._iterator = iter(())  # Some iterators start again when asked again.
         return bool(self._ahead)
 
@@ -139,10 +166,10 @@ class ListSource(IterableSource):
         self._device, self._place = device, 0
         self._uploader: ListUploader | None = None
 
-    def open(self, epoch: int, skip: int = 0) -> None:
+    def open(self, epoch: int, skip: int = 0, check: SameMoment | None = None) -> None:
         self.close()
         self._place = 0
-        super().open(epoch, skip)
+        super().open(epoch, skip, check)
         if self.data and marks_of(self.data[0]):
             self._uploader = ListUploader(self.data, self._device)
 
@@ -163,7 +190,7 @@ class DrawsSource(IterableSource):
 
     kind = schema.DRAWS_SOURCE
 
-    def open(self, epoch: int, skip: int = 0) -> None:
+    def open(self, epoch: int, skip: int = 0, check: SameMoment | None = None) -> None:
         self._drawn = skip
 
     def next(self) -> Any:
@@ -188,7 +215,7 @@ class StatefulSource(IterableSource):
     def _private_copy(self) -> Any:
         return self.data
 
-    def open(self, epoch: int, skip: int = 0) -> None:
+    def open(self, epoch: int, skip: int = 0, check: SameMoment | None = None) -> None:
         self._before_looking = None
         self._begin(epoch)
         self._sizes = batch_sizes(self.data, skip)
@@ -206,6 +233,11 @@ class StatefulSource(IterableSource):
         return super().has_next()
 
     def inexact_reason(self, mid_epoch: bool) -> str | None:
+        if mid_epoch and has_shuffle_buffer(getattr(self.data, "dataset", None)):
+            return (
+                "the state of a shuffled Hugging Face stream leaves out its buffer, whose samples "
+                "are lost for this epoch. In a plain DataLoader it is replayed, and loses none"
+            )
         if not getattr(self.data, "num_workers", 0):
             return None
         return (
@@ -246,7 +278,7 @@ class SamplerSource(IterableSource):
         self._seed: int | None = None
         self._sampler_first = not data.num_workers
         self._changed_in_workers: str | None = None
-        self._given_to_workers: dict[str, object] | None = None
+        self._given_to_workers: Outline | None = None
 
     def _private_copy(self) -> Any:
         loader = samplers.copy_loader(self.data, self._order, generator=torch.Generator())
@@ -255,11 +287,11 @@ class SamplerSource(IterableSource):
             loader.collate_fn, loader.worker_init_fn = collator, collator.start
         return loader
 
-    def open(self, epoch: int, skip: int = 0) -> None:
+    def open(self, epoch: int, skip: int = 0, check: SameMoment | None = None) -> None:
         # As iter(loader) does: call iter(sampler), which may shuffle at once, and then draw a seed.
         order = self._order
         self._stop_receiving()
-        order.begin(skip)
+        order.begin(skip, self._rereads() if check and skip else 0)
         if self._sampler_first:
             order.start()
         if epoch == 1 or self._seed is None or not self.data.persistent_workers:
@@ -274,9 +306,30 @@ class SamplerSource(IterableSource):
         in_order = getattr(self.data, "in_order", True)
         if self.data.num_workers and in_order and is_accelerator(self._device):
             self._receive_ahead()
+        self._pass_over(skip, check)
+
+    def _rereads(self) -> int:
+        """One process gets the batch twice. If that gives two batches, reading changes the data."""
+        if not getattr(self.data, "in_order", True):
+            return 0
+        kept = self.resumes_in_the_pass or self._keeps_workers()
+        workers: int = self.data.num_workers
+        return 2 if not workers else workers + 1 if kept else 1
+
+    def _keeps_workers(self) -> bool:
+        return bool(self.data.persistent_workers)
+
+    def _pass_over(self, skip: int, check: SameMoment | None) -> None:
+        self.reread = []
+        for _ in self._order.draw_first() if check else ():
+            with check() if check else contextlib.nullcontext():
+                try:
+                    self.reread.append(fingerprint(self.next()))
+                except Exception:  # The run has trained on it, so its loss costs nothing.
+                    self._order.issued.popleft()
         if skip:
-            order.advance()
-        self.last = order.skipped
+            self._order.advance()
+        self.last = self._order.skipped
 
     def _draw_seed(self) -> int:
         draw = torch.empty((), dtype=torch.int64, device="cpu")
@@ -294,15 +347,9 @@ class SamplerSource(IterableSource):
 
     def _workers_are_stale(self) -> bool:
         """Whether `set_epoch` or a handler has changed the dataset since this was last asked."""
-        held = held_by_workers(self.data.dataset, self.data.collate_fn)
-        found = search(held)
-        now: dict[str, object] = {
-            each.path: each.value if type(each.value) is FunctionType else type(each.value)
-            for each in found
-        }
-        now |= unsaved.checksums(found) | LoaderState(held).checksums()
+        now = Outline(held_by_workers(self.data.dataset, self.data.collate_fn))
         before, self._given_to_workers = self._given_to_workers, now
-        return before not in (None, now)
+        return before is not None and now.differs_from(before)
 
     def next(self) -> Any:
         batch = next(self._iterator)
@@ -390,3 +437,20 @@ def batch_sizes(data: Any, skip: int = 0) -> Iterator[int] | None:
         return None
     total = len(sampler)
     return (min(size, total - start) for start in range(skip * size, total, size))
+
+
+def keeps_its_place(data: object) -> bool:
+    """Whether a loader's own `state_dict` is the way to resume it."""
+    # Accelerate's loaders have the methods, which work only over a StatefulDataLoader.
+    works = is_stateful(data) and getattr(data, "use_stateful_dataloader", True)
+    return bool(works) and not has_shuffle_buffer(data)
+
+
+def has_shuffle_buffer(data: object) -> bool:
+    """Whether it is a Hugging Face stream that shuffles. Its state leaves the buffer out."""
+    found = search(data, limit=1000) if is_from_hugging_face(data) else ()
+    return any("BufferShuffled" in type(each.value).__name__ for each in found)
+
+
+def is_from_hugging_face(data: object) -> bool:
+    return any(each.__module__.startswith("datasets.") for each in type(data).__mro__)

@@ -72,6 +72,7 @@ class MetricBuffer:
         self._device, self._timers = device, timers
         self._on_arrival, self._thread = on_arrival, get_ident()
         self.epoch = Sums()
+        self.on_not_finite: Callable[[int, Mapping[str, float]], None] = lambda step, values: None
         self._always_late = device.where.type != "cpu"
         self._held: list[Held] = []
         self._sent: list[Held] = []
@@ -101,7 +102,8 @@ class MetricBuffer:
         values, counts = readings[0]
         if len(readings) > 1 or 0 in counts.values():
             values, counts = merge(readings)
-        self.epoch.add(values, counts)
+        if not self.epoch.add(values, counts):
+            self.on_not_finite(step, values)
         return IterEnd(step, epoch, ReadOnlyDict(values), ReadOnlyDict(counts), ReadOnlyDict(rates))
 
     def transfer_due(self) -> bool:
@@ -179,7 +181,8 @@ class MetricBuffer:
 
     def _complete(self, event: Any, readings: Iterable[Reading], rates: dict[str, Any]) -> None:
         values, counts = merge(readings)
-        self.epoch.add(values, counts)
+        if not self.epoch.add(values, counts):
+            self.on_not_finite(event.step, values)
         event.counts.receive(counts)
         event.rates.receive(rates)
         event.metrics.receive(values)

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.runtime.device import detached_scalar, widest_float
+from engine.runtime.device import Device, detached_scalar, widest_float
 
 MAX_METRICS = 10_000
 
@@ -137,7 +137,9 @@ class Sums:
         self.sums = sums or {}
         """For each name, the weighted total and the weight."""
 
-    def add(self, values: Mapping[str, float], counts: Mapping[str, float]) -> None:
+    def add(self, values: Mapping[str, float], counts: Mapping[str, float]) -> bool:
+        """Returns whether all that were added are finite."""
+        finite = True
         for name, value in values.items():
             pair = self.sums.get(name)
             if pair is None:
@@ -145,6 +147,9 @@ class Sums:
             if count := counts[name]:  # The mean of nothing is often NaN, and must not spread.
                 pair[0] += value * count
                 pair[1] += count
+                if value - value:  # That is 0, or else NaN.
+                    finite = False
+        return finite
 
     def means(self) -> dict[str, float]:
         return {name: total / count for name, (total, count) in self.sums.items() if count}
@@ -168,3 +173,11 @@ def tensors_in(readings: Iterable[Reading]) -> list[tuple[dict[str, Any], str]]:
         for name, value in part.items()
         if type(value) not in (float, int)
     ]
+
+
+def bring_to_host(readings: Iterable[Reading], device: Device) -> None:
+    """Put numbers in the place of the tensors. If there are any, it is a sync."""
+    if places := tensors_in(readings):
+        numbers = device.download([part[name] for part, name in places])()
+        for (part, name), number in zip(places, numbers, strict=True):
+            part[name] = number

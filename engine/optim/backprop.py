@@ -66,7 +66,7 @@ class Backprop:
         optimizer: Built from the model's parameters, after any call to `distribute`. Several, in a
             list, share one backward pass and one clip.
         loss: `loss(batch)` returns a scalar tensor, a `Mean`, or a mapping with one under "loss".
-        accumulate: The number of batches in one update.
+        accumulate: The number of batches in one update. A handler may set the attribute anew.
         clip_norm: The largest norm of all gradients together. The norm before clipping is
             reported as `train/grad_norm`.
         clip_value: The largest size of any one element. It is applied before `clip_norm`.
@@ -74,6 +74,8 @@ class Backprop:
         skip_nonfinite: Leave out an update whose gradient is not finite, and count it in
             `train/skipped`.
         ema: The decay of a moving average of the weights, such as 0.999. Validation scores it.
+        weigh_batches: With False, each loss is divided by `accumulate`, whatever its batch's size
+            and also in an epoch's short last update, as in Lightning and most hand-written loops.
 
     Example:
         >>> step = Backprop(model, optimizer, loss, accumulate=2, clip_norm=1.0)
@@ -92,6 +94,7 @@ class Backprop:
         precision: Literal["fp32", "bf16", "fp16"] = "fp32",
         skip_nonfinite: bool = False,
         ema: float | None = None,
+        weigh_batches: bool = True,
     ) -> None:
         optimizers: list[Any] = (
             list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
@@ -99,27 +102,41 @@ class Backprop:
         _check_parts(model, optimizers, loss)
         if ema is not None and (isinstance(ema, bool) or not 0 <= ema < 1):
             raise ValueError(f"ema is a decay from 0 to below 1, such as 0.999; got {ema!r}")
-        require_count("accumulate", accumulate)
         for name, limit in (("clip_norm", clip_norm), ("clip_value", clip_value)):
             if limit is not None:
                 require_positive(name, limit)
         if precision not in _AUTOCAST:
             raise ValueError(f"precision must be one of {list(_AUTOCAST)}; got {precision!r}")
-        self.model, self.accumulate, self._loss = model, accumulate, loss
+        self.model, self._loss, self._weighs_batches = model, loss, weigh_batches
         self.optimizer: Optimizer = optimizers[0]
         self.optimizers: tuple[Optimizer, ...] = tuple(optimizers)
         self._autocast = _AUTOCAST[precision]
         self._scaler: torch.amp.GradScaler | None = None
         self._parallel = parallel.parallel_modules(model)
-        self._plain = accumulate == 1 and not self._parallel and self._autocast is None
         self._context: StepContext | None = None
         self._reduction = Reduction(self._parallel, optimizers) if self._parallel else None
-        group = self._reduction.group if self._reduction else None
-        self._window = Window(accumulate, bool(self._parallel), group)
+        self.accumulate = accumulate
         average = None if ema is None else WeightAverage(model, ema)
         options = clip_norm, clip_value, skip_nonfinite, average, bool(self._parallel)
         self._apply = Update(model, optimizers, *options)
         self._bare = self._apply.is_a_bare_step
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Not a property, since the loop reads the attribute at every step.
+        if name == "accumulate":
+            self._resize_window(value)
+        super().__setattr__(name, value)
+
+    def _resize_window(self, batches: int) -> None:
+        require_count("accumulate", batches)
+        if STEP_CONTEXT.get() is not None and "_window" in vars(self):
+            if batches == self.accumulate:
+                return
+            raise RuntimeError("accumulate cannot change inside a step. Set it in a `def` handler.")
+        if "_reduction" in vars(self):  # A subclass may set it before this class's __init__.
+            group = self._reduction.group if self._reduction else None
+            self._plain = batches == 1 and not self._parallel and self._autocast is None
+            self._window: Window = Window(batches, bool(self._parallel), group)
 
     def __repr__(self) -> str:
         optimizers = ", ".join(type(each).__name__ for each in self.optimizers)
@@ -217,6 +234,8 @@ class Backprop:
         loss, count = _loss_in(output)
         count = 0 if context.is_padding else size if count is None else count
         weight = window.add(count, device)
+        if not self._weighs_batches:
+            weight = (count != 0) / self.accumulate
         if last:
             window.close(device)
         if is_zero(count) and not self._parallel:
@@ -262,7 +281,7 @@ class Backprop:
         window.taken = 0
         if window.is_empty():
             return {}
-        if (correction := window.correction()) is not None:
+        if self._weighs_batches and (correction := window.correction()) is not None:
             update.rescale(self._parameters(), correction)
         report = self._apply(self._scaler)
         returned = (

@@ -21,6 +21,11 @@ from engine.commands import ScaleLR
 from engine.runtime.device import detached_scalar
 from trainbus_common import torch_private
 
+_LEFT_BY_A_SCHEDULER = (
+    " If only the optimizer's loaded state is from a run with a scheduler, set "
+    "group['lr'] = group.pop('initial_lr') in each of its param_groups."
+)
+
 
 class LearningRates:
     """The engine's only writer of rates. For the training thread.
@@ -69,6 +74,14 @@ class LearningRates:
                 f"{subscriber.label} scales the rate of an optimizer that the engine does not "
                 f"know. Name it in Engine(state=...). Known optimizers: {list(self._optimizers)}."
             )
+
+    @property
+    def is_scaled(self) -> bool:
+        return any(self._factors.values())
+
+    @property
+    def is_steered_to_zero(self) -> bool:
+        return not self._steering.factor
 
     def steer(self, factor: float) -> None:
         """Set the journal's factor on every rate."""
@@ -166,6 +179,8 @@ class LearningRates:
                 f"{who} cannot scale the rate of {name!r}: a torch scheduler or other code sets "
                 "it too, and each would undo the other. Keep either the torch scheduler or the "
                 "ScaleLR subscribers (WarmupCosine, Plateau), which compose."
+                + _LEFT_BY_A_SCHEDULER
+                * ("initial_lr" in group)
             )
         rate, written = group["lr"], group.get("scaled_lr")
         if isinstance(rate, Tensor):

@@ -41,6 +41,13 @@ class Settings:
         """The run's own settings. They are the script's until a checkpoint is loaded."""
         self._of_schedulers = {name: _as_text(each) for name, each in self._script.items()}
 
+    @property
+    def has_schedulers(self) -> bool:
+        return bool(self._schedulers)
+
+    def holders_of_schedulers(self, optimizer: object) -> list[str]:
+        return [name for name, each in self._schedulers.items() if each.optimizer is optimizer]
+
     def of_schedulers(self) -> dict[str, dict[str, str]]:
         found = {}
         for name, each in self._schedulers.items():

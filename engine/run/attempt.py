@@ -15,13 +15,20 @@ from engine.commands import Rollback, Save, Stop, merge_stops
 from engine.data import loader_workers
 from engine.errors import Abort
 from engine.events import Closed, RunEnd, RunStart
+from engine.protocols import Loadable
 from engine.ranks.collectives import RankError
 from engine.run.config import EngineConfig, FitConfig
-from engine.run.diagnostics import explain_first_failure, first_nan, warn_of_rnn_dropout
+from engine.run.diagnostics import (
+    explain_first_failure,
+    first_nan,
+    tell_of_unscored_weights,
+    warn_of_rnn_dropout,
+)
 from engine.run.loop import TrainLoop, stop_for
 from engine.run.parts import Restore
 from engine.run.result import Result, bests_of
 from engine.run.run_state import contents_of
+from engine.run.witness import witness_step
 from engine.runtime.device import Device, using
 from engine.schema import Contents, Edit
 from trainbus_common.trees import ReadOnlyDict
@@ -48,9 +55,11 @@ class Attempt:
         self.bus, self.dispatcher = loop.bus, loop.dispatcher
         self.commands, self.failures = loop.commands, loop.failures
         self._unapplied: list[Edit] = []
+        self._witness: ReadOnlyDict[float] | None = None
 
     def execute(self, saved: Contents | None, source: Path | None = None) -> Result:
         resumed, where = saved is not None, self.device.where
+        self.config.position = self.position
         with using(where), self.ranks.failing_together():
             if saved is None:
                 self.run_state.start_afresh()
@@ -116,7 +125,7 @@ class Attempt:
         if restore.to_apply:
             new, self._unapplied = restore.new_in(self.config.state), []
             words = [self.loop.settings.words_for(edit, applied=True) for edit in restore.edits]
-            words += [f"{name!r} is new in state" for name in new]
+            words += [*restore.swaps, *(f"{name!r} is new in state" for name in new)]
             journal.add_edits(position.step, position.epoch, "; ".join(words), restore.edits, new)
         if reopened_after is not None:
             text = f"reopened after: {reopened_after}"
@@ -138,11 +147,23 @@ class Attempt:
             stop = self.loop.run()
             self.metrics.flush()  # The guards hear of the last steps only now.
             if not (wanted := self._rollbacks_wanted()):
-                return cast(Stop, self.commands.stop) if self.commands.forbids_saving else stop
+                if self.commands.forbids_saving:
+                    return cast(Stop, self.commands.stop)
+                if self.position.step > began_at:
+                    self._after_the_last_step(stop, self.position.step - began_at)
+                return stop
             if self.is_trial:
                 return Stop(f"step {wanted[-1].first} would be rolled back")
             source = self._roll_back(wanted, began_at)
             self._send_start(True, source, rolled_back=True)
+
+    def _after_the_last_step(self, stop: Stop, steps_made: int) -> None:
+        if self.loop.finished():
+            self.loop.checks.at_the_limit(self.is_trial)
+        if stop.final and not (self.is_trial or self.ranks.rank):
+            tell_of_unscored_weights(self.position)
+        elif stop.witness and not stop.final:
+            self._witness = witness_step(self.loop, self.device, self._newest_before, steps_made)
 
     def _rollbacks_wanted(self) -> list[Rollback]:
         """Those of all ranks, the latest steps first. A run that is failing makes none."""
@@ -180,14 +201,16 @@ class Attempt:
         self.timers.move("step", ROLLED_BACK, share=min(undone, 1.0))
         return source
 
-    def _checkpoint_before(self, step: int) -> tuple[Contents, Path | None]:
+    def _newest_before(self, step: int) -> Loadable | None:
         found = [store.checkpoint_before(step) for store in self.journal.stores.values()]
-        newest = max(filter(None, found), key=lambda each: getattr(each, "step", 0), default=None)
-        if newest is None:
+        return max(filter(None, found), key=lambda each: getattr(each, "step", 0), default=None)
+
+    def _checkpoint_before(self, step: int) -> tuple[Contents, Path | None]:
+        if (newest := self._newest_before(step)) is None:
             remedy = "Keep more, with keep=..., or give the subscriber a rollback_reach."
             raise ValueError(
                 f"Cannot roll back over step {step}: there is no checkpoint before it. "
-                + (remedy if found else "Attach a RunFolder or Checkpoints.")
+                + (remedy if self.journal.stores else "Attach a RunFolder or Checkpoints.")
             )
         return contents_of(newest), getattr(newest, "path", None)
 
@@ -238,6 +261,9 @@ class Attempt:
             journal=tuple(self.journal.entries.values()),
             pending=tuple(self.journal.pending),
             unapplied=tuple(self._unapplied),
+            total_steps=self._total_steps(),
+            first_steps_per_epoch=self.position.first_epoch_steps or self.start.steps_per_epoch,
+            paced_step=self.position.paced_step(),
         )
         for subscriber in self.bus.subscribers:
             subscriber.has_run = True
@@ -245,6 +271,18 @@ class Attempt:
             self.bus.run_start.send(start)
             self.loop.rates.apply(self.commands.take_scales())
             self.commands.ask(merge_stops(*self.ranks.gather(self.commands.stop)))
+
+    def _total_steps(self) -> int | None:
+        """The epochs so far may have had other lengths than those to come."""
+        start, position = self.start, self.position
+        first, now, paced = position.first_epoch_steps, start.steps_per_epoch, position.paced_step()
+        if not (first and now and start.total_epochs) or (paced is None and first == now):
+            return start.total_steps
+        if now == first:  # Then a handler has changed it, and not the script.
+            now = position.epoch_steps or now
+        left = start.total_epochs - (position.step if paced is None else paced) / first
+        by_epochs = position.step + max(0, round(left * now))
+        return min(by_epochs, start.step_limit or by_epochs)
 
     def _note_failure(self, error: BaseException) -> None:
         # This rank's own failure says more than word of another's.
@@ -273,8 +311,8 @@ class Attempt:
             self._note_failure(error)
         if started:
             numbers = ReadOnlyDict(metrics), ReadOnlyDict(self.timers.longest_first())
-            end = RunEnd(step, epoch, stop.reason, stop.final, failed, *numbers, saved, ruined)
-            self.bus.run_end.send(end)
+            ending = stop.reason, stop.final, failed, *numbers, saved, ruined
+            self.bus.run_end.send(RunEnd(step, epoch, *ending, witness=self._witness))
         self.bus.closed.send(Closed(step, epoch))
         self.dispatcher.drain()  # Those two signals may be muted, or their handlers may emit.
         self.run_state.snapshots.close()

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 
 from engine.cadence import Every
-from engine.data.feed import Feed
+from engine.data.feed import Feed, RepeatFeed
+from engine.data.repeat import Repeat
 from engine.events import RunStart
 from engine.metrics.buffer import MetricBuffer, SharedMetrics
 from engine.optim.backprop import StepContext
@@ -16,9 +17,11 @@ from engine.run.attempt import Attempt
 from engine.run.config import EngineConfig, FitConfig
 from engine.run.evaluation import Evaluator
 from engine.run.journal import Journal
+from engine.run.learning import LearningChecks
 from engine.run.loop import TrainLoop
 from engine.run.position import Position, ValidationPlan
 from engine.run.run_state import RunState
+from engine.run.swaps import OptimizerSwaps
 from engine.run.updater import Updater
 from engine.runtime.device import open_device
 from engine.state.snapshot import Snapshots
@@ -29,10 +32,12 @@ from trainbus_common.trees import ReadOnlyDict
 
 @dataclass(frozen=True)
 class Miniature:
-    """Cuts a run down to one short epoch. The subscribers are still told its real length."""
+    """Cuts a run's epochs short. The subscribers are still told their real length."""
 
-    train_batches: int
-    eval_batches: int
+    train_batches: int | None
+    eval_batches: int | None
+    is_dry: bool = True
+    """A dry run has one epoch, and validates every split after it."""
 
 
 def build_attempt(
@@ -49,6 +54,7 @@ def build_attempt(
     rates = LearningRates(state.optimizers)
     holders = {label: each.target for label, each in stateful_subscribers(bus).items()}
     settings = Settings(state, rates, holders | state.parts)
+    swaps = OptimizerSwaps(state, rates, settings, holders | state.parts)
     metrics = (
         SharedMetrics(device, ranks, timers, on_arrival=dispatcher.release)
         if ranks.is_distributed
@@ -56,18 +62,20 @@ def build_attempt(
     )
     evaluator = Evaluator(fit.evals, state, device, ranks, small.eval_batches if small else None)
     limit = small.train_batches if small else None
-    feed = Feed(fit.data, device, ranks, limit, state.parts.values(), evaluator.feeds)
+    given = device, ranks, limit, state.parts.values(), evaluator.feeds
+    feed = RepeatFeed(fit.data, *given) if isinstance(fit.data, Repeat) else Feed(fit.data, *given)
+    is_dry = small is not None and small.is_dry
     if fit.prefetch:
-        feed.prefetch(1 if small else fit.epochs or math.inf)
-    if journal.stores:
-        feed.expect_rollbacks()
+        feed.prefetch(1 if is_dry else fit.epochs or math.inf)
+    if saves or trial:
+        feed.expect_restores(can_be_read_again=not fit.whole_epochs)
     context = StepContext(state.steppers, state.optimizers.values() if saves else None)
     overlap, spare_bytes = config.overlap_saves, config.spare_mb * 1e6
     snapshots = Snapshots(state, bus, dispatcher, device, ranks, timers, overlap, spare_bytes)
 
     streams, subscribers = parts.RandomStreams(ranks, device.where), snapshots.subscribers
     in_order = [
-        parts.Structure(state, journal),
+        parts.Structure(state, journal, swaps),
         parts.Entries(state, context, ranks),
         parts.Subscribers(bus, subscribers),
         parts.Rates(rates, settings, state, bus, journal),
@@ -76,17 +84,18 @@ def build_attempt(
         parts.Progress(position, metrics, journal),
     ]
     saved_objects = state, bus, position, feed, metrics, snapshots, journal
-    cadences = dict.fromkeys(fit.evals, Every(epochs=1)) if small else fit.cadences
+    cadences = dict.fromkeys(fit.evals, Every(epochs=1)) if is_dry else fit.cadences
+    updater = Updater(config.step, state, context, feed, timers, saves, ranks.world)
     loop = TrainLoop(
         position=position,
         last_step=fit.steps or math.inf,
-        last_epoch=1 if small else fit.epochs or math.inf,
+        last_epoch=1 if is_dry else fit.epochs or math.inf,
         whole_epochs=fit.whole_epochs,
         plan=ValidationPlan(cadences, fit.eval_first, ranks),
         bus=bus,
         dispatcher=dispatcher,
         feed=feed,
-        updater=Updater(config.step, state, context, feed, timers, saves, ranks.world),
+        updater=updater,
         evaluator=evaluator,
         metrics=metrics,
         rates=rates,
@@ -95,6 +104,9 @@ def build_attempt(
         journal=journal,
         ranks=ranks,
         timers=timers,
+        checks=LearningChecks(
+            state, updater, rates, settings, position, bus, saves, not ranks.rank
+        ),
     )
     return Attempt(
         config, fit, _start_event(config, fit, loop, device.where.type), loop, device, trial
@@ -102,7 +114,7 @@ def build_attempt(
 
 
 def _start_event(config: EngineConfig, fit: FitConfig, loop: TrainLoop, device: str) -> RunStart:
-    per_epoch = math.ceil(loop.feed.length / config.state.accumulate) if loop.feed.length else None
+    per_epoch = loop.updater.steps_per_epoch()
     by_epochs = fit.epochs * per_epoch if fit.epochs and per_epoch else None
     offers = [each.offers for each in sorted(config.bus.subscribers, key=lambda each: each.label)]
     return RunStart(
@@ -117,4 +129,6 @@ def _start_event(config: EngineConfig, fit: FitConfig, loop: TrainLoop, device: 
         device=device,
         rollback_reach=max((each.rollback_reach for each in offers), default=0),
         config=ReadOnlyDict(item for each in offers for item in each.run_config.items()),
+        step_limit=fit.steps,
+        loading=loop.feed.loading,
     )

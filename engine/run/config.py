@@ -1,18 +1,19 @@
 """The arguments of `Engine` and of `fit`, checked."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from engine.bus.signals import Bus
 from engine.cadence import Every
 from engine.data.feed import require_iterable
 from engine.run.evaluation import Eval, check_evals
+from engine.run.position import Position
 from engine.state.registry import State
 from trainbus_common.checks import require_cadence, require_count
 
 
-@dataclass(frozen=True)
+@dataclass
 class EngineConfig:
     step: Callable[[Any], Any]
     state: State
@@ -20,6 +21,8 @@ class EngineConfig:
     queue_size: int
     overlap_saves: bool
     spare_mb: float
+    position: Position = field(default_factory=Position)
+    """That of the latest attempt, for `Engine.step` and `Engine.epoch`."""
 
 
 @dataclass

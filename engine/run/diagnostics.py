@@ -3,24 +3,23 @@
 import logging
 import os
 import warnings
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import DataLoader
 
 from engine.bus.subscribers import Subscriber
-from engine.data.draws import is_endless
 from engine.data.feed import NO_GOING_BACK
 from engine.data.prefetch import NO_PREFETCH, can_prefetch
+from engine.data.repeat import is_endless
+from engine.data.samplers import is_one_shot
 from engine.errors import warn_inexact
 from engine.events import RunStart
-from engine.metrics.values import Mean, named
-from engine.optim.update import leaves_of
 from engine.protocols import is_stepper
 from engine.ranks.collectives import Collectives
 from engine.run.config import FitConfig
+from engine.run.position import Position
 from engine.state.registry import State
 from trainbus_common.tensors import local_part
 
@@ -33,8 +32,8 @@ def warn_of_plan(
     found, cadences = [], fit.cadences.values()
     if is_endless(fit.data) and fit.epochs:
         found.append(
-            f"Draws without a count is one endless epoch, so epochs={fit.epochs} never ends the "
-            "run. Pass Draws(fn, count=...), or use steps=... alone."
+            f"This data is one endless epoch, so epochs={fit.epochs} never ends the run. Use "
+            "steps=... alone, or pass Draws(fn, count=...) or the loader without Repeat."
         )
     firsts = [
         every.steps or (every.epochs or 0) * (start.steps_per_epoch or 0) for every in cadences
@@ -69,7 +68,7 @@ def check_guards(subscribers: Collection[Subscriber], data: object) -> None:
     guard = next((each.label for each in subscribers if each.offers.rollback_reach), None)
     if guard and not any(each.offers.traits.store for each in subscribers):
         raise ValueError(f"{guard} goes back to a checkpoint. Attach a RunFolder or Checkpoints.")
-    if guard and isinstance(data, Iterator):
+    if guard and is_one_shot(data):
         raise ValueError(NO_GOING_BACK)
 
 
@@ -84,22 +83,6 @@ def warn_of_rnn_dropout(state: State) -> None:
                     "saved. Stack RNNs of one layer each, with nn.Dropout between them."
                 )
                 return
-
-
-def warn_of_first_output(state: State, saves: bool, output: Any) -> None:
-    """Speak up if the step's loss has a graph, and the engine knows of no optimizer."""
-    loss = named(output).get("loss")
-    loss = loss.value if isinstance(loss, Mean) else loss
-    if state.optimizers or not isinstance(loss, Tensor) or loss.grad_fn is None:
-        return
-    if all(leaf.grad is None for leaf in leaves_of(loss)):
-        warnings.warn(
-            "The step's loss left no gradient, and the engine does not call backward. Use "
-            f"Engine(Backprop(model, optimizer, loss)). If the step does train, use {NAME_THEM}.",
-            stacklevel=1,
-        )
-    elif saves and state.parts:
-        warnings.warn(f"Checkpoints will hold no optimizer. Name it: {NAME_THEM}.", stacklevel=1)
 
 
 def explain_first_failure(error: Exception, step: object, data: object) -> None:
@@ -123,3 +106,13 @@ def first_nan(state: State, ranks: Collectives) -> str | None:
         flags = torch.stack([real[name].isnan().any() for name in names]).tolist()
         found += [name for name, flag in zip(names, flags, strict=True) if flag]
     return min(filter(None, ranks.gather(min(found, default=None))), default=None)
+
+
+def tell_of_unscored_weights(position: Position) -> None:
+    """At a run's end. One that has never validated was warned of at its start."""
+    if 0 <= position.validated_step < position.step:
+        logging.getLogger("trainbus").warning(
+            "The final weights, of step %d, were never scored, so they cannot be the best. The "
+            "last validation was at step %d. End the run on one, or call trainer.evaluate.",
+            *(position.step, position.validated_step),
+        )

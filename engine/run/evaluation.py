@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,17 +11,18 @@ import torch
 from torch import Tensor
 
 from engine.cadence import Every
-from engine.data.draws import is_endless
 from engine.data.feed import END, EvalFeed, require_iterable
 from engine.data.loader_state import LoaderState
+from engine.data.repeat import is_endless
 from engine.media import Image
 from engine.metrics.objects import compute
-from engine.metrics.values import Reading, mean_of, merge, named, read, tensors_in
+from engine.metrics.values import Reading, bring_to_host, mean_of, merge, named, read
 from engine.ranks.collectives import Collectives
+from engine.run.predictions import PerSample
 from engine.runtime import rng
 from engine.runtime.device import Device, Wait, using
 from engine.state.registry import State
-from trainbus_common.checks import require_cadence
+from trainbus_common.checks import require_cadence, require_number
 from trainbus_common.trees import map_tensors
 
 Record = dict[str, Any]
@@ -51,12 +52,15 @@ class Eval:
         data: The batches, as a `DataLoader`, a list or another iterable.
         step: `step(batch)` returns a mapping of per-sample tensors, scalars and `Mean`s, or a list
             of records with one dict for each sample. A mapping may hold that list under "records".
+            It may also hold text or an `Image`, of which the first batch's is logged.
         score: `score(records)` returns metrics of the whole split, such as BLEU.
         metrics: Objects with `update`, `compute` and `reset`, as torchmetrics' have. What the step
             returns under the same key is the tuple of arguments for `update`.
         isolate: With True, the random streams are afterwards as they were before. With False,
             validation draws from them as it does in a hand-written loop.
         every: How often to validate this split. By default, `fit`'s `eval_every`.
+        seed: With one, every pass draws the same random numbers, such as a diffusion model's noise.
+        write_records: With False, the records reach `score`, and no subscriber or file.
 
     Example:
         >>> def accuracy(batch):
@@ -70,6 +74,8 @@ class Eval:
     metrics: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
     isolate: bool = field(default=True, kw_only=True)
     every: Every | None = field(default=None, kw_only=True)
+    seed: int | None = field(default=None, kw_only=True)
+    write_records: bool = field(default=True, kw_only=True)
 
     def __repr__(self) -> str:
         return f"Eval({type(self.data).__name__}, {getattr(self.step, '__name__', 'step')})"
@@ -81,9 +87,15 @@ class Eval:
             raise TypeError(f"Eval takes (data, step); the step is a {type(self.step).__name__}")
         require_iterable("Eval's data", self.data)
         if is_endless(self.data):
-            raise ValueError("This validation would never end. Pass Draws(fn, count=...).")
+            raise ValueError(
+                "This validation would never end. Pass Draws(fn, count=...), or no Repeat."
+            )
         if not isinstance(self.isolate, bool):
             raise TypeError(f"isolate must be True or False; got {self.isolate!r}")
+        if self.seed is not None:
+            require_number("seed", self.seed, whole=True)
+            if not self.isolate:
+                raise ValueError("A seed would reseed training too. Leave out isolate=False.")
         if hasattr(self.score, "compute") or not (self.score is None or callable(self.score)):
             raise TypeError(
                 "Eval's score is a function of the records. "
@@ -159,13 +171,18 @@ class Evaluator:
             unless_finished.pop_all()
         return scores
 
-    def _isolated(
-        self, name: str, shared: list[rng.Generator]
-    ) -> contextlib.AbstractContextManager[None]:
-        if not self._evals[name].isolate:
-            return contextlib.nullcontext()
-        own = self.feeds[name].loader_state.generators()
-        return rng.forked(self._device.where, [*shared, *own])
+    @contextlib.contextmanager
+    def _isolated(self, name: str, shared: list[rng.Generator]) -> Iterator[None]:
+        spec = self._evals[name]
+        with contextlib.ExitStack() as stack:
+            if spec.isolate:
+                own = self.feeds[name].loader_state.generators()
+                stack.enter_context(rng.forked(self._device.where, [*shared, *own]))
+            if spec.seed is not None:
+                stack.enter_context(rng.all_forked())
+                torch.manual_seed(spec.seed + self._ranks.rank)
+                rng.seed_host(spec.seed + self._ranks.rank)
+            yield
 
     def _split(
         self, name: str, found: Scores, should_continue: Callable[[str, int, int | None], bool]
@@ -183,11 +200,17 @@ class Evaluator:
             if not should_continue(name, feed.taken, feed.length):
                 return False
             output = spec.step(batch)
+            if isinstance(output, PerSample):
+                output = output.records(batch, feed.size, feed.knows_size)
             # A padding batch's output is read too, since reading a DTensor is a collective.
             padding = feed.is_padding
             output, listed = _without_records(output, spec)
             if listed is not None and not padding:
                 own_records.add(listed)
+            if isinstance(output, dict):
+                media = {k: v for k, v in output.items() if isinstance(v, Image | str)}
+                found.media = {f"{name}/{k}": v for k, v in media.items()} | found.media
+                output = {k: v for k, v in output.items() if k not in media} if media else output
             readings.append(read(_reduced(output, spec, padding), feed.size, name, padding))
         if not feed.taken:
             raise ValueError(
@@ -197,7 +220,7 @@ class Evaluator:
 
         computed = {key: compute(each, self._ranks) for key, each in spec.metrics.items()}
         scores = [read(dict(_flat(computed, found.media, name)), 1, name)]
-        self._to_host(readings + scores)  # The split's one sync, which the records arrive before.
+        bring_to_host(readings + scores, self._device)  # The one sync. The records arrive before.
         by_rank = self._ranks.gather((merge(readings), own_records.on_host()))
         means, _ = merge(reading for reading, _ in by_rank)
         turns = range(max(len(batches) for _, batches in by_rank))
@@ -209,7 +232,7 @@ class Evaluator:
             if not isinstance(scored, Mapping):
                 raise TypeError(f"evals[{name!r}]: score must return a mapping, like {{'bleu': x}}")
             scores.append(read(dict(_flat(scored, found.media, name)), 1, name))
-            self._to_host(scores)
+            bring_to_host(scores, self._device)
         for each in scores:
             means |= merge([each])[0]
         found.update(means)
@@ -217,11 +240,8 @@ class Evaluator:
             found.records[name] = tuple(records)
         return True
 
-    def _to_host(self, readings: list[Reading]) -> None:
-        if places := tensors_in(readings):
-            numbers = self._device.download([part[name] for part, name in places])()
-            for (part, name), number in zip(places, numbers, strict=True):
-                part[name] = number
+    def records_to_write(self, found: Scores) -> dict[str, tuple[Record, ...]]:
+        return {k: v for k, v in found.records.items() if self._evals[k].write_records}
 
 
 def _without_records(output: Any, spec: Eval) -> tuple[Any, Iterable[object] | None]:
@@ -354,35 +374,3 @@ class Records:
 
 def _copy_array(value: object) -> object:
     return value.copy() if isinstance(value, np.ndarray) else value
-
-
-_LONE = "a lone value"
-"""The key of the record that stands for an output which is no dict."""
-
-
-def as_split(data: Iterable[Any], step: Callable[[Any], Any]) -> Eval:
-    def records(batch: Any) -> list[Mapping[str, Any]]:
-        output = step(batch)
-        if isinstance(output, Mapping):
-            lengths = {key: len(_samples(column)) for key, column in output.items()}
-            if len(set(lengths.values())) > 1:
-                raise ValueError(f"predict's step gave columns of unequal lengths: {lengths}")
-            return [
-                dict(zip(output, row, strict=True)) for row in zip(*output.values(), strict=True)
-            ]
-        return [each if isinstance(each, Mapping) else {_LONE: each} for each in _samples(output)]
-
-    return Eval(data, records)
-
-
-def unwrapped(records: Iterable[Mapping[str, Any]]) -> list[Any]:
-    return [record.get(_LONE, record) for record in records]
-
-
-def _samples(value: Any) -> Any:
-    if isinstance(value, list | tuple) or (isinstance(value, Tensor | np.ndarray) and value.ndim):
-        return value
-    raise TypeError(
-        f"predict's step must return one item for each sample: a list, a tensor, or a dict of "
-        f"those. It gave {value!r:.60}"
-    )

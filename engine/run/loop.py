@@ -5,7 +5,8 @@ are carried out, and so the only place where a run is saved or stopped. After an
 `undo` goes back to one if it can.
 """
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from engine.bus.decisions import NOTHING, Decision, merged
@@ -20,6 +21,7 @@ from engine.rates.learning_rates import LearningRates
 from engine.rates.settings import Settings
 from engine.run.evaluation import Evaluator
 from engine.run.journal import Journal
+from engine.run.learning import LearningChecks
 from engine.run.position import Position, ValidationPlan
 from engine.run.run_state import RunState
 from engine.run.updater import Updater
@@ -46,10 +48,13 @@ class TrainLoop:
     journal: Journal
     ranks: Collectives
     timers: Timers
+    checks: LearningChecks
 
     def __post_init__(self) -> None:
         self.commands, self.failures = self.dispatcher.commands, self.dispatcher.failures
-        self._handler_failed = False
+        self._handler_failed = self._told_of_mid_epoch_save = False
+        self.updater.on_new_accumulate = self._note_length
+        self.metrics.on_not_finite = self.checks.name_bad_loss
 
     def run(self) -> Stop:
         """Go from boundary to boundary until a limit or a command ends the run. Returns why."""
@@ -57,9 +62,15 @@ class TrainLoop:
         if self.is_over():
             return self._end_without_a_step()
         self.run_state.finish_restore()
+        if self.feed.is_open or not position.epoch:
+            self._note_length()
         self.plan.start(position)
         self._first_step, self.timers.phase = position.step + 1, "handling"
+        with self.checks.watching():
+            return self._run_to_a_stop()
 
+    def _run_to_a_stop(self) -> Stop:
+        position = self.position
         stop = self.finish_boundary(save_on_stop=False)  # The commands given at RunStart.
         while stop is None:
             pause = True  # Whether the ranks wait for each other at this boundary in any case.
@@ -91,13 +102,18 @@ class TrainLoop:
 
     def start_epoch(self) -> None:
         self.position.start_epoch()
-        self.bus.epoch_start.send(EpochStart(self.position.step, self.position.epoch))
+        with self.feed.noting_edits():
+            self.bus.epoch_start.send(EpochStart(self.position.step, self.position.epoch))
         self._open_data()
 
     def _open_data(self) -> None:
         self.timers.phase = "opening"
         self.feed.open(self.position.epoch)
         self.timers.phase = "handling"
+        self._note_length()
+
+    def _note_length(self) -> None:
+        self.position.note_length(self.updater.steps_per_epoch())
 
     def train_step(self) -> None:
         """Make one update and send `IterEnd`, unless the data turns out to have ended."""
@@ -106,11 +122,14 @@ class TrainLoop:
             self._open_data()
         if self.journal.skips and position.dropped < self.journal.skips[position.step + 1]:
             return self._skip_step()
-        readings, data_ended = self.updater.update(position.step, position.epoch)
+        readings, data_ended = self.updater.update(position.epoch)
         self.timers.phase = "handling"
         position.note_update(bool(readings), data_ended)
         if readings:
-            self._announce_step(self.metrics.record(position.step, position.epoch, readings, rates))
+            event = self.metrics.record(position.step, position.epoch, readings, rates)
+            if position.length_changed_at:
+                vars(event)["paced_step"] = position.paced_step()
+            self._announce_step(event, rates)
         if self.plan.splits:
             self.plan.after_step(position, bool(readings), self._at_an_end())
         if self.updater.failure:
@@ -122,11 +141,13 @@ class TrainLoop:
         self.position.note_skip(*self.updater.skip())
         self.plan.after_step(self.position, False, self._at_an_end())
 
-    def _announce_step(self, event: IterEnd) -> None:
+    def _announce_step(self, event: IterEnd, rates: Mapping[str, object]) -> None:
         try:
             self.bus.iter_end.send(event)
-            if event.step == self._first_step:
-                self.run_state.after_first_step()
+            if self.checks.is_active:
+                self.checks.after_step(rates)
+                if event.step == self._first_step:
+                    self.run_state.after_first_step()
         except Exception as error:
             if not self.ranks.is_distributed or isinstance(error, RankError):
                 raise
@@ -149,7 +170,7 @@ class TrainLoop:
         self.timers.charge("evaluation", mark)
         if found is not None:
             self.plan.note_done(position, dict(found))
-            scores = ReadOnlyDict(found), ReadOnlyDict(found.records)
+            scores = ReadOnlyDict(found), ReadOnlyDict(self.evaluator.records_to_write(found))
             event = ValEnd(position.step, position.epoch, *scores, position.data_ended, splits)
             if found.media:
                 self.dispatcher.log_ahead_of(event, found.media)
@@ -176,6 +197,7 @@ class TrainLoop:
         scores = self.metrics.close_epoch(keep)
         position.end_epoch()
         self.bus.epoch_end.send(EpochEnd(position.step, position.epoch, scores))
+        self.checks.watch_the_rates()
 
     def finish_boundary(self, pause: bool = True, save_on_stop: bool = True) -> Stop | None:
         """Carry out the commands given since the last boundary: rates, changes, a save, a stop.
@@ -185,6 +207,8 @@ class TrainLoop:
         commands, decision = self.commands, NOTHING
         self.rates.apply(commands.take_scales())
         if not commands.is_empty:
+            if not self._may_pause() and self.position.validated_step != self.position.step:
+                commands.put_off_save()  # A best can be saved only at its own step.
             decision = commands.decide(self._may_pause(), self.run_state.disk_is_free())
         if (error := self.failures.main) is not None:
             decision = replace(decision, stop=merge_stops(decision.stop, stop_for(error)))
@@ -201,8 +225,19 @@ class TrainLoop:
         wanted = decision.save if stop is None else stop.save and (save_on_stop or decision.save)
         if wanted and not decision.unsavable:
             commands.note_saved()
+            if stop is None and not self._may_pause():
+                self._tell_of_mid_epoch_save()
             self.run_state.save()  # This waits if the last checkpoint is still being written.
         return stop
+
+    def _tell_of_mid_epoch_save(self) -> None:
+        if self.run_state.saves and not self._told_of_mid_epoch_save:
+            self._told_of_mid_epoch_save = True
+            warnings.warn(
+                f"Step {self.position.step} is saved for its validation, in mid-epoch, although "
+                "whole_epochs=True. A resume from there may not be exact. Validate by epoch.",
+                stacklevel=1,
+            )
 
     def _change_the_run(self, new: Sequence[Change]) -> None:
         """Put new changes in the journal, and carry out its entries that are due."""
@@ -223,7 +258,7 @@ class TrainLoop:
                 self.rates.steer(journal.factor)
 
     def _may_pause(self) -> bool:
-        """False where a stop that is not final, and a timed save, wait for the epoch's end."""
+        """False where a stop that is not final, and a save, wait for the epoch's end."""
         return not (self.whole_epochs and self.position.in_epoch)
 
     def _agree(self, own: Decision, error: BaseException | None, pause: bool) -> Decision:

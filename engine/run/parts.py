@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ from engine.rates.learning_rates import LearningRates
 from engine.rates.settings import Settings
 from engine.run.journal import Journal
 from engine.run.position import Position
+from engine.run.swaps import OptimizerSwaps
 from engine.runtime import rng
 from engine.runtime.checksums import digest
 from engine.state.copying import Copy, savable
@@ -69,6 +71,8 @@ class Restore:
     edits: list[schema.Edit] = field(default_factory=list)
     to_apply: bool = False
     """Whether the edits and the new entries of `state` are to go into the journal."""
+    swaps: list[str] = field(default_factory=list)
+    """In words, the optimizers that `apply_changes` takes from the script."""
     not_as_saved: dict[str, str] = field(default_factory=dict)
     """For each state that did not come back, its first difference."""
 
@@ -110,13 +114,14 @@ class Part:
 class Structure(Part):
     """Which parameters exist, which are trained, and in which groups."""
 
-    def __init__(self, state: State, journal: Journal) -> None:
-        self._state, self._journal = state, journal
+    def __init__(self, state: State, journal: Journal, swaps: OptimizerSwaps) -> None:
+        self._state, self._journal, self._swaps = state, journal, swaps
         self._changes = ParamChanges(list(state.named_tensors().values()), state.optimizers)
         self._undo_lazy = undo_of_lazy(state.modules.values())
 
     def save(self, draft: Draft) -> None:
         draft.loop.update(tuning=self._changes.state_dict(), layout=self._state.layout())
+        draft.loop["optimizers"] = {k: type(v).__name__ for k, v in self._state.optimizers.items()}
 
     def reset(self) -> None:
         self._undo_lazy()
@@ -127,15 +132,25 @@ class Structure(Part):
         then = list(self._state.named_tensors(without=new).values())
         return self._changes.renumbered(saved, then) if new else saved
 
+    def _added(self, restore: Restore) -> dict[str, list[list[Tensor]]]:
+        saved = self._saved_changes(restore)
+        return {name: self._changes.missing_groups(saved, name) for name in self._state.optimizers}
+
     def check(self, restore: Restore) -> None:
-        state, saved = self._state, self._saved_changes(restore)
-        added = {name: self._changes.missing_groups(saved, name) for name in state.optimizers}
+        state = self._state
+        if restore.apply_changes:
+            restore.saved, restore.swaps = self._swaps.applied_to(
+                restore.saved, self._added(restore)
+            )
+        added = self._added(restore)
         problems = state.misfits(restore.saved["state"], restore.layout, added)
         remedy = "Build the job as it was, or start a new run in another folder."
         new = [name for name in restore.new_in(state) if name not in self._journal.planned_state()]
         if new and not restore.apply_changes:
             problems = [f"it has no state for {name!r}" for name in new] + problems
             remedy += " To start new entries afresh, pass fit(..., apply_changes=True)."
+        elif any(each.split()[0] in state.optimizers for each in problems):
+            remedy += " To go on with another optimizer, pass fit(..., apply_changes=True)."
         if problems:
             more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
             raise ValueError(
@@ -168,6 +183,8 @@ class Entries(Part):
         draft.loop["clips_by_group"] = self._context.clips_by_group
         if self._ranks.is_distributed and (entries := self._unlike_rank_0s()):
             draft.own.update(state=entries, replaced=draft.loop["layout"]["replaced"])
+        if self._ranks.is_distributed and (unlisted := state.unlisted_state(shared_by_ranks=True)):
+            draft.own["unlisted"] = unlisted
 
     def _unlike_rank_0s(self) -> dict[str, Any]:
         """Replicas share their models and optimizers, but each may have a simulator or a carry."""
@@ -211,6 +228,10 @@ class Entries(Part):
         state.modes.start_training()
         state.modes.set(saved.get("modes", {}))
         state.load_state_dict(schema.decode_arrays(afresh) | saved["state"], restore.layout)
+        # A checkpoint without any may be an older release's, and then the script's values hold.
+        unlisted = saved.get("unlisted", restore.own.get("unlisted"))
+        if unlisted is not None or not restore.is_first:
+            state.load_unlisted_state(unlisted or {})
         for module, training in self._switched.values():
             module.train(training)
         self._first_modes = self._first_modes | saved["loop"].get("built_in_eval", {})
@@ -285,7 +306,7 @@ class Rates(Part):
         script, new = self._state.settings_in(restore.orders), restore.new_in(self._state)
         restore.edits = settings.edits(saved, script, journal.planned_edits())
         if restore.apply_changes:
-            if restore.edits or not set(new) <= set(journal.planned_state()):
+            if restore.edits or restore.swaps or not set(new) <= set(journal.planned_state()):
                 restore.edits, restore.to_apply = settings.edits(saved, script, ()), True
         elif restore.edits:
             restore.changes += [settings.words_for(edit, applied=False) for edit in restore.edits]
@@ -310,11 +331,15 @@ class Data(Part):
     timers: Timers
     device: torch.device
 
+    def __post_init__(self) -> None:
+        self._accumulate = self.state.batches_per_update()
+        """The script's. A handler may change it."""
+
     def _setup(self) -> dict[str, Any]:
         return {
             schema.RANKS: self.ranks.world,
             schema.DEVICE: self.device.type,
-            schema.ACCUMULATE: self.state.accumulate,
+            schema.ACCUMULATE: self._accumulate,
             **self.feed.describe(),
         }
 
@@ -322,15 +347,23 @@ class Data(Part):
         mid_epoch = self.position.in_epoch and not self.position.data_ended
         draft.own["feed"] = self.feed.state_dict(mid_epoch)
         draft.loop["setup"].update(self._setup())
+        if (now := self.state.batches_per_update()) != self._accumulate:
+            draft.loop["accumulate"] = now
 
     def reset(self) -> None:
         self.feed.restart()
 
     def check(self, restore: Restore) -> None:
-        setup, before = self._setup(), restore.saved["loop"]["setup"]
+        before = restore.saved["loop"]["setup"]
+        if restore.saved["loop"].get("accumulate") == self._accumulate:  # An earlier fit left it.
+            self._accumulate = before[schema.ACCUMULATE]
+        setup = self._setup()
         self._unchanged = {key: before.get(key, now) == now for key, now in setup.items()}
         changed = (key for key, same in self._unchanged.items() if not same)
         restore.changes += [f"{key} was {before[key]} and is {setup[key]}" for key in changed]
+
+    def load(self, restore: Restore) -> None:
+        self.state.set_batches_per_update(restore.saved["loop"].get("accumulate", self._accumulate))
 
     def finish(self, restore: Restore) -> None:
         """Replaying the data runs the user's code, which may advance a simulator that is saved."""
@@ -341,8 +374,8 @@ class Data(Part):
             if not (each.writes_files or any(map(is_async, self.bus.handlers_of(each))))
         }
         before = {label: Copy().take(each.state_dict(), label) for label, each in deciders.items()}
-        mark = self.timers.mark()
-        problems = self.feed.load_state_dict(copy.deepcopy(restore.own["feed"]), self._unchanged)
+        mark, place = self.timers.mark(), copy.deepcopy(restore.own["feed"])
+        problems = self.feed.load_state_dict(place, self._unchanged, restore.is_first)
         self.timers.charge("start-up", mark)
         if problems and all(self._unchanged.values()):  # Otherwise the cause has been named.
             restore.warn(". Also, ".join(problems[:3]) + ".")
@@ -410,6 +443,8 @@ class Progress(Part):
     def load(self, restore: Restore) -> None:
         loop = restore.saved["loop"]
         self.position.load_state_dict(loop["position"])
+        if "epoch_steps" not in loop["position"] and (batches := loop["setup"].get(schema.BATCHES)):
+            self.position.note_length(math.ceil(batches / loop["setup"][schema.ACCUMULATE]))
         self.metrics.epoch = Sums(copy.deepcopy(loop["sums"]))
         if any(entry.step == self.position.step for entry in self.journal.pending_of("reopen")):
             self.position.reopen()

@@ -33,6 +33,11 @@ class Position:
     """The latest metrics of the other splits."""
     dropped: int = 0
     """For how many steps the batches have been passed over since the last step, by a roll-back."""
+    first_epoch_steps: int | None = None
+    epoch_steps: int | None = None
+    """The number of steps that an epoch claimed to have at the run's start, and claims now."""
+    length_changed_at: tuple[int, float] | None = None
+    """The step at which it last changed, and `paced_step` there."""
 
     def state_dict(self) -> StoredPosition:
         return cast(
@@ -45,6 +50,20 @@ class Position:
     def start_epoch(self) -> None:
         self.epoch += 1
         self.in_epoch = True
+
+    def note_length(self, steps: int | None) -> None:
+        if steps and self.epoch_steps not in (None, steps):
+            paced = self.paced_step()
+            self.length_changed_at = self.step, self.step if paced is None else paced
+        self.epoch_steps = steps or self.epoch_steps
+        self.first_epoch_steps = self.first_epoch_steps or steps
+
+    def paced_step(self) -> float | None:
+        """As `IterEnd.paced_step`."""
+        if not (self.length_changed_at and self.first_epoch_steps and self.epoch_steps):
+            return None
+        step, paced = self.length_changed_at
+        return paced + (self.step - step) * self.first_epoch_steps / self.epoch_steps
 
     def note_update(self, stepped: bool, data_ended: bool) -> None:
         self.data_ended = data_ended

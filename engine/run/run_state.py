@@ -1,5 +1,7 @@
 """Saving and restoring a run as a whole. For the training thread."""
 
+import importlib
+import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -13,7 +15,7 @@ from engine.metrics.buffer import MetricBuffer
 from engine.protocols import Loadable
 from engine.ranks.collectives import Collectives
 from engine.run.journal import Journal
-from engine.run.parts import Draft, Part, RandomStreams, Restore
+from engine.run.parts import Draft, Entries, Part, RandomStreams, Restore, Structure
 from engine.run.position import Position
 from engine.schema import FORMAT, Contents
 from engine.state.copying import Copy, savable
@@ -55,7 +57,6 @@ class RunState:
 
     def after_first_step(self) -> None:
         """Find now what would go wrong at the first save, and get ready for it."""
-        self.state.modes.warn_of_eval_mode()
         if self.saves:
             mid_epoch = self.position.in_epoch and not self.position.data_ended
             savable({"feed": self.feed.state_dict(mid_epoch)}, "the loader's state")
@@ -74,8 +75,9 @@ class RunState:
         head = self._head()
         just_scored = self.position.validated_step == step and modes.last_scored
         scored = just_scored or modes.scored_weights()
+        unlisted = None if self.ranks.is_distributed else self.state.unlisted_state()
         self.timers.charge("snapshot", mark)
-        self.snapshots.take(step, head, scored)
+        self.snapshots.take(step, head, {"scored": scored, "unlisted": unlisted})
         self.saved_step = step
 
     def capture(self) -> Contents:
@@ -83,6 +85,7 @@ class RunState:
         self.metrics.flush()
         contents = cast(Contents, self._head().result())
         contents["state"] = Copy().take(self.state.state_dict(), "state")
+        contents["unlisted"] = Copy().take(self.state.unlisted_state(), "state")
         for label, subscriber in stateful_subscribers(self.bus).items():
             contents["subscribers"][label] = Copy().take(subscriber.target.state_dict(), label)
         return contents
@@ -107,20 +110,15 @@ class RunState:
     def start_afresh(self) -> None:
         self._require_one_step(None)
         self.state.modes.forget_validation()
+        self.state.modes.note_teachers()
         self.state.modes.start_training()
         self._has_started = True
 
     def restore(self, saved: Contents, apply_changes: bool = False, quiet: bool = False) -> Restore:
         """Load all but the place in the data and the random streams: see `finish_restore`."""
         self._require_one_step(saved["step"])
-        saved = cast(Contents, schema.decode_arrays(saved))
-        loop, is_first = saved["loop"], not self._has_started
-        own = loop["ranks"][self.ranks.rank % len(loop["ranks"])]
-        if "state" in own:
-            loop = {**loop, "layout": {**loop["layout"], "replaced": own["replaced"]}}
-            saved = {**saved, "state": saved["state"] | own["state"], "loop": loop}
         warn = (lambda reason: None) if quiet else self._warn_once
-        restore = Restore(saved, own, is_first, apply_changes, warn)
+        restore = Restore(*self._own_view(saved), not self._has_started, apply_changes, warn)
         self.journal.stand_at(saved)
         for part in self.parts:
             part.reset()
@@ -133,6 +131,27 @@ class RunState:
             part.load(restore)
         self._unfinished, self._has_started, self.saved_step = restore, True, saved["step"]
         return restore
+
+    def _own_view(self, saved: Contents) -> tuple[Contents, schema.RankState]:
+        saved = cast(Contents, schema.decode_arrays(saved))
+        loop = saved["loop"]
+        own = loop["ranks"][self.ranks.rank % len(loop["ranks"])]
+        if "state" in own:
+            loop = {**loop, "layout": {**loop["layout"], "replaced": own["replaced"]}}
+            saved = {**saved, "state": saved["state"] | own["state"], "loop": loop}
+        return saved, own
+
+    def undo_update(self, saved: Contents) -> None:
+        """After an update that sent no event, put back what it changed, but for the data."""
+        restore = Restore(*self._own_view(saved), False, False, lambda reason: None)
+        parts = [each for each in self.parts if isinstance(each, Structure | Entries)]
+        for part in parts:
+            part.reset()
+        for part in parts:
+            part.check(restore)
+        for part in parts:
+            part.load(restore)
+        self.streams.finish(restore)
 
     def finish_restore(self) -> None:
         restore, self._unfinished = self._unfinished, None
@@ -155,13 +174,18 @@ class RunState:
             )
 
 
+def checkpoint_at(path: str | os.PathLike[str]) -> Loadable:
+    """The files' format is the sinks' business, and they import this package."""
+    found: Loadable = importlib.import_module("sinks").Checkpoint.read(path)
+    return found
+
+
 def contents_of(resume: Loadable | Mapping[str, Any]) -> Contents:
     load = getattr(resume, "load_lazily", None) or getattr(resume, "load", None)
     contents = load() if load else resume
     if not isinstance(contents, Mapping):
         raise TypeError(
-            f"resume takes a Checkpoint or None; got {resume!r:.80}. "
-            "Use run.latest(), or Checkpoint.read(path) for one file."
+            f"resume takes a Checkpoint, its path or None; got {resume!r:.80}. Use run.latest()."
         )
     if "format" not in contents:
         raise ValueError("resume was given no trainbus checkpoint. Use model.load_state_dict.")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from engine.data.samplers import is_one_shot
 from engine.run.build import Miniature, build_attempt
 from engine.run.config import EngineConfig, FitConfig
 from engine.run.diagnostics import NAME_THEM
@@ -48,7 +49,7 @@ def trial_of(config: EngineConfig, fit: FitConfig) -> Iterator[Trial]:
     state = config.state
     with state.modes.between_runs():
         run_state = build_attempt(config, fit, trial=True).run_state
-        before = run_state.capture()
+        before, position = run_state.capture(), config.position
         parameters = [each for module in state.modules.values() for each in module.parameters()]
         gradients = [each.grad for each in parameters]
         try:
@@ -58,6 +59,7 @@ def trial_of(config: EngineConfig, fit: FitConfig) -> Iterator[Trial]:
         finally:
             run_state.restore(before, quiet=True)
             run_state.finish_restore()
+            config.position = position
             for parameter, gradient in zip(parameters, gradients, strict=True):
                 parameter.grad = gradient
 
@@ -65,12 +67,14 @@ def trial_of(config: EngineConfig, fit: FitConfig) -> Iterator[Trial]:
 def run_dry(config: EngineConfig, fit: FitConfig) -> Result:
     """A whole job in miniature, with a save and a load."""
     state, sources = config.state, [fit.data, *(split.data for split in fit.evals.values())]
-    if any(isinstance(data, Iterator) for data in sources):
+    if any(is_one_shot(data) for data in sources):
         raise ValueError("A dry run would use up part of a generator. Pass a DataLoader or a list.")
     if not state.optimizers:
         raise ValueError(f"A dry run can undo only what the engine knows of. Use {NAME_THEM}.")
     with trial_of(config, fit) as trial:
-        result, saved = trial.run(small=Miniature(DRY_STEPS * state.accumulate, DRY_EVAL_BATCHES))
+        result, saved = trial.run(
+            small=Miniature(DRY_STEPS * state.batches_per_update(), DRY_EVAL_BATCHES)
+        )
         trial.load(through_a_file(saved))
     return replace(result, reason="dry run")
 

@@ -1,12 +1,12 @@
 """One update: fetching its batches, and calling the user's step on each."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from engine.data.feed import END, Feed
 from engine.metrics.values import Reading, joined, read
 from engine.optim.backprop import STEP_CONTEXT, StepContext
-from engine.run.diagnostics import warn_of_first_output
 from engine.state.registry import State
 from engine.timers import Timers
 
@@ -25,9 +25,15 @@ class Updater:
         ranks: int,
     ) -> None:
         self._step, self._state, self._feed, self._timers = step, state, feed, timers
-        self._saves, self._alone = saves, ranks == 1
+        self._alone = ranks == 1
         self._bookmarks = saves and feed.can_fail
         self._context, self._batches_run = context, 0
+        self._stepper = state.steppers[0] if state.steppers else None
+        self._accumulate = state.batches_per_update()
+        self.on_new_accumulate: Callable[[], None] = lambda: None
+        self.output: object = None
+        """What the step last returned, while `keeps_output` is set."""
+        self.keeps_output = True
         self._cannot_undo: str | None = None
         self.failure: Exception | None = None
         """The loader's error when it was asked for more after a whole step."""
@@ -35,14 +41,18 @@ class Updater:
         """Whether a short window's update must come inside its last call: a custom step goes on
         with the new weights, and DDP reduces during the backward pass."""
 
-    def update(self, steps_done: int, epoch: int) -> tuple[list[Reading], bool]:
+    def update(self, epoch: int) -> tuple[list[Reading], bool]:
         """Each batch's metrics, and whether the epoch's data has ended.
 
         Data without a length is found to have ended only here, so there may be no batch at all.
         """
         feed, timers, context = self._feed, self._timers, self._context
         readings: list[Reading] = []
-        accumulate, ended, mark = self._state.accumulate, False, timers.mark()
+        if self._stepper and self._stepper.accumulate != self._accumulate:
+            self._accumulate = self._state.batches_per_update()
+            self.on_new_accumulate()
+        accumulate, ends_at = self._accumulate, feed.ends_at
+        ended, mark = False, timers.mark()
         if self._bookmarks:
             feed.bookmark()
         while len(readings) < accumulate:
@@ -51,7 +61,7 @@ class Updater:
             if batch is END:
                 ended = True
                 break
-            at_length, size = feed.taken == feed.length, feed.size
+            at_length, size = feed.taken == ends_at, feed.size
             context.is_last = at_length and self._closes_window(len(readings) + 1)
             timers.phase = "stepping"
             context.batch, context.size, context.is_padding = batch, size, feed.is_padding
@@ -62,8 +72,8 @@ class Updater:
             finally:
                 STEP_CONTEXT.reset(outer)
             readings.append(read(output, size, "train", feed.is_padding))
-            if not steps_done and feed.taken == 1:
-                warn_of_first_output(self._state, self._saves, output)
+            if self.keeps_output:
+                self.output = output
             timers.charge("step", mark)
             if at_length and (ended := self._exhausted(len(readings))):
                 break
@@ -81,11 +91,15 @@ class Updater:
             readings[-1] = joined(readings[-1], self._reported())
         return readings, ended
 
+    def steps_per_epoch(self) -> int | None:
+        batches = self._feed.ends_at
+        return math.ceil(batches / self._state.batches_per_update()) if batches else None
+
     def skip(self) -> tuple[bool, bool]:
         """Pass over one step's batches. Returns whether there were any, and if the data ended."""
         self._timers.beat()
         self._feed.note_skip()
-        for taken in range(self._state.accumulate):
+        for taken in range(self._state.batches_per_update()):
             if self._feed.next() is END:
                 return bool(taken), True
             if self._feed.exhausted():
@@ -144,6 +158,6 @@ class Updater:
         The claim may be wrong. To test it before the step can change the order of random draws, so
         where it makes no difference, the window is closed after the step instead.
         """
-        if batches == self._state.accumulate:
+        if batches == self._accumulate:
             return True
         return self._updates_in_call and not self._feed.has_next()

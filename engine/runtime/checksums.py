@@ -4,6 +4,7 @@ import math
 import zlib
 from collections import deque
 from itertools import islice
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,11 @@ SAMPLE = 256
 """How many elements are read of a larger array, or of a list."""
 
 
-def checksum(value: object, budget: int = WHOLE) -> int:
-    """Covers host tensors, arrays, numbers and text, however nested. Anything else counts as 0."""
+def checksum(value: object, budget: int = WHOLE, objects: bool = False) -> int:
+    """Covers host tensors, arrays, numbers and text, however nested. Anything else counts as 0.
+
+    With `objects`, it also covers the attributes of other objects, such as a graph's.
+    """
     if isinstance(value, str | bytes):
         return zlib.crc32(repr(value[:budget]).encode())
     if isinstance(value, int | float | np.generic):
@@ -38,11 +42,18 @@ def checksum(value: object, budget: int = WHOLE) -> int:
         return zlib.crc32(part.tobytes())
     if not isinstance(value, list | tuple) and (inside := children(value)) is not None:
         value = list(islice(inside.values(), SAMPLE))
+    elif objects and not isinstance(value, list | tuple | deque | type | FunctionType):
+        value = list(getattr(value, "__dict__", {}).values())
     if not isinstance(value, list | tuple | deque) or not budget:
         return 0
     items = spread(value, min(budget, SAMPLE))
-    sums = [checksum(item, budget // max(len(items), 2)) for item in items]
+    sums = [checksum(item, budget // max(len(items), 2), objects) for item in items]
     return zlib.crc32(repr((len(value), sums)).encode())
+
+
+def fingerprint(batch: object) -> int:
+    """Tells a batch of any kind from another."""
+    return checksum(batch, WHOLE // 4, objects=True)
 
 
 def spread(items: list[Any] | tuple[Any, ...] | deque[Any], count: int) -> list[Any]:
@@ -64,8 +75,8 @@ def _thinned(array: Any, budget: int) -> Any:
     return array
 
 
-def fingerprint(batch: Any) -> int:
-    """The checksum under the keys `mark` and `outline`. Stored files hold it, so it cannot change.
+def mark_of(batch: Any) -> int:
+    """The checksum under the key `mark`. Stored files hold it, so it cannot change.
 
     It covers the start of each host tensor, and the plain values at the top level.
     """

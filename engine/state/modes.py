@@ -36,6 +36,8 @@ class Modes:
         self._left_as: dict[object, list[tuple[int, int]]] = {}
         """For each average and two-mode optimizer, `_versions` when the engine last let go."""
         self._stale: list[object] = []
+        self._teachers: dict[str, nn.Module] = {}
+        self._is_evaluating = False
 
     def forget_validation(self) -> None:
         """Other weights are about to be loaded."""
@@ -83,10 +85,35 @@ class Modes:
         wanted = (each for each in module.parameters() if each.requires_grad)
         return any(id(each) in trained or not trained for each in wanted)
 
-    def warn_of_eval_mode(self) -> None:
-        """Name a network that is being trained in eval mode. A lone norm layer is meant so."""
-        if not self._optimizers:
-            return
+    def note_teachers(self) -> None:
+        """Before a fresh run, find the networks in eval mode that no optimizer has a part of."""
+        held = set(map(id, _parameters_of(self._optimizers.values())))
+        self._teachers = {
+            path: network
+            for name, module in self._modules.items()
+            for path, network in _networks(unwrapped(module), name)
+            if (own := set(map(id, network.parameters()))) and held and held.isdisjoint(own)
+            if not network.training and len(list(network.modules())) > 2
+        }
+
+    def warn_of_modes(self) -> None:
+        """After the first step, name a teacher in train mode, and a learner in eval mode."""
+        teachers, self._teachers = self._teachers, {}
+        for path, network in teachers.items():
+            if any(part.training and _reads_its_mode(part) for part in network.modules()):
+                warnings.warn(
+                    f"{path} is frozen, and has been switched to train mode with the model around "
+                    "it. So its dropout is on and its batch statistics change. To keep it in eval "
+                    f"mode, call model.train() and then {path}.eval() before fit, and never "
+                    "model.train() after that.",
+                    stacklevel=1,
+                )
+                break
+        if self._optimizers:
+            self._warn_of_eval_mode()
+
+    def _warn_of_eval_mode(self) -> None:
+        """A lone norm layer is meant so."""
         for name, module in self._modules.items():
             for key, part in _outermost_in_eval(unwrapped(module), ""):
                 if (
@@ -119,6 +146,10 @@ class Modes:
         errors of this switch must not stay.
         """
         modules = self._modules.values()
+        if self._is_evaluating:
+            with torch.no_grad():
+                yield lambda: None
+            return
         wrapped = [part for module in modules for part in parallel.parallel_modules(module)]
         switching = [m for module in modules for m in module.modules() if _has_own_switch(m)]
         own = [each for module in switching for each in module.parameters(recurse=False)]
@@ -134,7 +165,11 @@ class Modes:
             with torch.no_grad(), parallel.evaluating(wrapped):
                 for module in modules:
                     module.eval()
-                yield abandon
+                self._is_evaluating = True
+                try:
+                    yield abandon
+                finally:
+                    self._is_evaluating = False
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
@@ -253,12 +288,26 @@ def _outermost_in_eval(module: nn.Module, path: str) -> Iterator[tuple[str, nn.M
         yield from _outermost_in_eval(child, f"{path}.{name}".lstrip("."))
 
 
+def _networks(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+    """A model and its parts. The layers of a `Sequential` or a list are one network."""
+    yield path, module
+    for name, child in () if isinstance(module, nn.Sequential) else module.named_children():
+        if isinstance(child, nn.ModuleDict):
+            yield from _networks(child, f"{path}.{name}")
+        else:
+            yield f"{path}.{name}", child
+
+
 def _mode_matters(network: nn.Module) -> bool:
     """False only if it is made of torch's own layers, and none of them reads its mode."""
     return any(
-        not type(part).__module__.startswith("torch.nn.")
-        or isinstance(part, torch_private.NormLayer | nn.RReLU)
-        or any(isinstance(rate := vars(part).get(key), float) and rate for key in ("p", "dropout"))
+        not type(part).__module__.startswith("torch.nn.") or _reads_its_mode(part)
         for part in network.modules()
         if not part.training
     )
+
+
+def _reads_its_mode(part: nn.Module) -> bool:
+    rates = (vars(part).get(key) for key in ("p", "dropout"))
+    drops = any(isinstance(rate, float) and rate for rate in rates)
+    return drops or isinstance(part, torch_private.NormLayer | nn.RReLU)

@@ -10,6 +10,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
 from engine.ranks import parallel
+from engine.state.unlisted import UnlistedState
 from trainbus_common import torch_private
 from trainbus_common.modules import plain_key, submodules, unwrapped
 from trainbus_common.tensors import is_shard, share_of
@@ -21,6 +22,7 @@ class SavedModule:
     def __init__(self, module: nn.Module) -> None:
         self._module = unwrapped(module)
         self._built, self._first_buffers = self._shapes(), self._buffers()
+        self.unlisted = UnlistedState(self._module)
         self.reshaped: set[str] = set()
         """The keys that an earlier attempt at the run is known to have reshaped or added."""
 

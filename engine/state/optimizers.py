@@ -95,9 +95,15 @@ def misfits(name: str, optimizer: Any, saved: Any, here: Names, there: Names | N
     regrouped = there is not None and len(here) == len(there) and sum(sizes[0]) == sum(sizes[1])
     if sizes[0] and sizes[0] != sizes[1] and not regrouped:
         return [f"{name} has groups of {sizes[0]} tensors there and {sizes[1]} here"]
-    if groups and (missing := _defaults(optimizer) - {key for each in groups for key in each}):
+    if missing := missing_settings(optimizer, saved):
         return [f"{name} was another kind of optimizer, without {sorted(missing)}"]
     return []
+
+
+def missing_settings(optimizer: Any, saved: Any) -> set[str]:
+    """Those that the optimizer has and the saved one had not, if they are of different kinds."""
+    groups = saved_groups(saved)
+    return _defaults(optimizer).difference(*groups) if groups else set()
 
 
 def order_of_groups(here: Names, there: Names) -> list[int] | None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from engine import schema
 from engine.optim.ema import WeightAverage
 from engine.protocols import is_stateful, is_stepper
-from engine.schema import Layout
+from engine.schema import Layout, Unlisted
 from engine.state import optimizers
 from engine.state.modes import Modes
 from engine.state.modules import SavedModule
@@ -43,10 +43,7 @@ class State:
         self.parts = {
             name: _as_part(name, each) for name, each in given.items() if not is_stepper(each)
         }
-        lengths = {each.accumulate for each in self.steppers} or {1}
-        if len(lengths) > 1:
-            raise ValueError(f"One step is one update, so accumulate must be equal; got {lengths}")
-        (self.accumulate,) = lengths
+        self.batches_per_update()
 
         for prefix, stepper in steps.items():
             if device is not None:
@@ -69,6 +66,16 @@ class State:
         if device is not None:
             self._move(device)
         self._saved_modules = {name: SavedModule(each) for name, each in self.modules.items()}
+
+    def batches_per_update(self) -> int:
+        lengths = {each.accumulate for each in self.steppers} or {1}
+        if len(lengths) > 1:
+            raise ValueError(f"One step is one update, so accumulate must be equal; got {lengths}")
+        return lengths.pop()
+
+    def set_batches_per_update(self, batches: int) -> None:
+        for stepper in self.steppers if batches != self.batches_per_update() else ():
+            stepper.accumulate = batches
 
     @contextlib.contextmanager
     def in_a_run(self) -> Iterator[None]:
@@ -115,7 +122,7 @@ class State:
             if getattr(optimizer, "state", None):  # Loading moves the moments to their parameters.
                 optimizers.load(optimizer, optimizer.state_dict(), keep_dtypes=True)
 
-    def _trained(self) -> list[Tensor]:
+    def trained_parameters(self) -> list[Tensor]:
         groups = [group for each in self.optimizers.values() for group in each.param_groups]
         return [parameter for group in groups for parameter in group["params"]]
 
@@ -133,7 +140,7 @@ class State:
         """A group may be added at any time, and bring a parameter that nothing else holds."""
         self._named = self.named_tensors()
         held = set(map(id, self._named.values()))
-        self._loose = [each for each in self._trained() if id(each) not in held]
+        self._loose = [each for each in self.trained_parameters() if id(each) not in held]
         self.parts.pop(schema.EXTRA_PARAMETERS, None)
         if self._loose:
             self.parts[schema.EXTRA_PARAMETERS] = ExtraParameters(self._loose)
@@ -154,7 +161,7 @@ class State:
 
     def device(self) -> torch.device:
         tensors = (t for m in self.modules.values() for t in (*m.parameters(), *m.buffers()))
-        first = next(itertools.chain(self._trained(), tensors), None)
+        first = next(itertools.chain(self.trained_parameters(), tensors), None)
         return self._device or (torch.device("cpu") if first is None else first.device)
 
     def state_dict(self, only: Collection[str] | None = None) -> dict[str, Any]:
@@ -174,6 +181,15 @@ class State:
         found = self.state_dict({*self.parts, schema.EXTRA_PARAMETERS} - self._scalers.keys())
         found |= {k: torch_private.scaler_state_without_sync(v) for k, v in self._scalers.items()}
         return {name: found[name] for name in self.parts}
+
+    def unlisted_state(self, shared_by_ranks: bool = False) -> dict[str, Unlisted]:
+        """What the run has changed in each module, and that module's state dict leaves out."""
+        found = {k: v.unlisted.state_dict(shared_by_ranks) for k, v in self._saved_modules.items()}
+        return {name: state for name, state in found.items() if state}
+
+    def load_unlisted_state(self, saved: Mapping[str, Unlisted]) -> None:
+        for name, module in self._saved_modules.items():
+            module.unlisted.load_state_dict(saved.get(name, {}))
 
     def settle_scalers(self, on_host: dict[str, Any]) -> None:
         for name in self._scalers:

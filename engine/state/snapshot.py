@@ -119,6 +119,11 @@ class Snapshots:
         self._sets[-1].busy.append((done.done, "snapshot:copying", copier))
         copier.wake()
 
+    @property
+    def nbytes(self) -> int:
+        """The size of the latest snapshot."""
+        return self._bytes
+
     def is_free(self) -> bool:
         """Whether no snapshot is on its way. Rank 0 is the last to be done with one."""
         return not (self._ranks.rank or self._unsent or any(s.waits_for() for s in self._sets))
@@ -155,8 +160,8 @@ class Snapshots:
         if any(worker.cancelled for *_, worker in busy):  # It may yet wake, and read the buffers.
             used.buffers = Buffers(self._device)
 
-    def take(self, step: int, head: Future[dict[str, Any]], scored: Mapping[str, object]) -> None:
-        """Snapshot the state and `scored`. It is sent once `head` has the rest of a checkpoint."""
+    def take(self, step: int, head: Future[dict[str, Any]], more: Mapping[str, object]) -> None:
+        """Snapshot the state and `more`. It is sent once `head` has the rest of a checkpoint."""
         signal = self._bus.snapshot
         if (self._ranks.rank and not self._sharded) or signal.is_muted or not signal.receivers:
             return
@@ -173,8 +178,7 @@ class Snapshots:
         live = self._state.state_dict_without_sync()
         copy = Copy(buffers, self._overlap, self._fixed_in_size(live))
         contents = {"state": copy.take(live, "state")}
-        if scored:
-            contents["scored"] = copy.take(scored, "scored")
+        contents |= {key: copy.take(value, key) for key, value in more.items() if value}
         subscribers = self.subscribers.begin(copy)
         if buffers.unpinned:  # The state has grown since `prepare`.
             self._on_copier(buffers.pin)

@@ -13,6 +13,7 @@ from engine import (
     Event,
     Every,
     IterEnd,
+    RunEnd,
     RunStart,
     Save,
     Snapshot,
@@ -26,6 +27,7 @@ from sinks.checkpoints.journal import JournalFile
 from sinks.checkpoints.sharing import Sharing
 from sinks.checkpoints.store import WEIGHTS, WHOLE, Store
 from sinks.checkpoints.weights import without_optimizers
+from sinks.checkpoints.witness import Witness
 from sinks.control.monitor import Monitor, Watcher, monitors
 from sinks.support import aio, changes
 from sinks.support.console import logger
@@ -110,7 +112,7 @@ class Checkpoints(Watcher):
         # thread's says when to ask for a save, and the writer's which files to keep.
         self._decided: ranking.Places = {}
         self._written: ranking.Places = {}
-        self._prune_failed = False
+        self._prune_failed, self._witness = False, Witness(self._store.folder)
         self._run_folder = None if run_folder is None else resolve(run_folder)
         self.subscribers = (JournalFile(self._store.folder, self._run_folder),)
 
@@ -125,6 +127,10 @@ class Checkpoints(Watcher):
             name: The metric, or its monitor. With only one monitor, it can be left out.
         """
         return aio.retry(self._store.best, name.name if isinstance(name, Monitor) else name)
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """All that a run can resume from, oldest first. It reads every file, to verify it."""
+        return aio.retry(self._store.all_whole)
 
     def checkpoint_before(self, step: int) -> Checkpoint | None:
         """The newest whole checkpoint before a step."""
@@ -161,6 +167,7 @@ class Checkpoints(Watcher):
         held = event.resumed and aio.retry(self._store.holds, event.step, event.resumed_from)
         if event.resumed:
             self._find_bests(event, held)
+        self._witness.read(event)
         self._written = {m.name: self._decided.get(m.name, []) for m in self.monitors}
         # A guard needs a checkpoint to go back to from the very first step.
         return Save() if self._reach and not held else None
@@ -215,6 +222,8 @@ class Checkpoints(Watcher):
             aio.retry(atomic_write, store.folder / OWNER, os.fsencode(str(self._run_folder)))
 
     def on_iter_end(self, event: IterEnd) -> Save | None:
+        if self._witness.expected:
+            self._witness.compare(event)
         if not (self._clock and self._clock.at_step(event.step)):
             return None
         return Save(wait=not (self._every and self._every.seconds))
@@ -228,6 +237,7 @@ class Checkpoints(Watcher):
         return [super().on_epoch_end(event), Save() if due else None]
 
     async def on_snapshot(self, event: Snapshot) -> None:
+        await self._witness.report()
         if event.ruined:
             logger.warning(
                 "Step %d is not saved, since %s is not finite.", event.step, event.ruined
@@ -269,6 +279,10 @@ class Checkpoints(Watcher):
         if weights - best:
             store.prune(WEIGHTS, best)
         store.prune_shared()
+
+    def on_run_end(self, event: RunEnd) -> None:
+        if self._store.lock.held:
+            self._witness.keep(event)
 
     def on_closed(self, event: Closed) -> None:
         self._store.lock.release()

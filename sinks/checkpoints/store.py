@@ -74,6 +74,16 @@ class Store:
                 if error.filename and Path(error.filename).is_symlink():  # A dead link stays.
                     raise
 
+    def all_whole(self) -> list[Checkpoint]:
+        found = []
+        for path in reversed(self.files(WHOLE).values()):
+            try:
+                found.append(Checkpoint.read(path))
+            except (DamagedCheckpoint, FileNotFoundError) as error:
+                if path.exists():  # Otherwise a live run has pruned it.
+                    warnings.warn(f"{error}. It is left out.", stacklevel=4)
+        return found
+
     def best(self, name: str | None) -> Checkpoint | None:
         """The best checkpoint by the ranking in the latest one.
 

@@ -28,7 +28,7 @@ def without_optimizers(contents: Contents) -> dict[str, Any]:
         for name, entry in contents["state"].items()
         if name in modules or not (name in optimizers or _is_optimizer(entry))
     }
-    kept = {key: value for key, value in contents.items() if key not in ("loop", "scored")}
+    kept = {k: v for k, v in contents.items() if k not in ("loop", "scored", "unlisted")}
     return {**kept, "state": state, "subscribers": _pruned(contents.get("subscribers", {}))}
 
 

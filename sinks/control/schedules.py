@@ -1,5 +1,6 @@
 """Learning-rate schedules. All of these decide on the training thread."""
 
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,11 +13,15 @@ from sinks.control.monitor import Monitor, Watcher, one_monitor
 from sinks.support.console import logger
 from trainbus_common.checks import require_cadence, require_count, require_number
 
+DRIFT = 0.05
+"""A loader's length may vary a little from epoch to epoch, as one of buckets does."""
+
 
 class WarmupCosine:
     """Raises the learning rate in a line, and then lowers it along half a cosine.
 
-    Each parameter group is scaled from its own base rate.
+    Each parameter group is scaled from its own base rate. A schedule that ends at an epoch follows
+    the share of the data that is done, so it keeps its shape when an epoch's length changes.
 
     Args:
         warmup_epochs: The length of the rise in epochs.
@@ -59,26 +64,50 @@ class WarmupCosine:
         self._total_epochs, self._total_steps = total_epochs, total_steps
         self._start, self._floor, self._optimizer = start_factor, min_lr_ratio, optimizer
         self._warmup = self._total = 0
+        self._by_epochs: int | None = None
+        self._by_steps: int | None = None
+        """Where the limits in epochs and in steps end the cosine, in the first epoch's steps."""
 
     def on_run_start(self, event: RunStart) -> ScaleLR:
-        per_epoch, total = event.steps_per_epoch, self._total_steps or event.total_steps
-        if per_epoch and self._total_epochs:
-            total = round(self._total_epochs * per_epoch)
+        per_epoch = event.first_steps_per_epoch or event.steps_per_epoch
+        own_end = self._total_steps or self._total_epochs
+        epochs = self._total_epochs if own_end else event.total_epochs
+        self._by_epochs = round(epochs * per_epoch) if epochs and per_epoch else None
+        self._by_steps = self._total_steps if own_end else event.step_limit
+        ends = filter(None, (self._by_epochs, self._by_steps))
+        total = min(ends, default=0 if own_end and per_epoch else event.total_steps)
         if total is None or (not per_epoch and (self._warmup_epochs or self._total_epochs)):
             raise ValueError(
                 "WarmupCosine cannot turn epochs into steps, since the data has no length. "
                 "Use warmup_steps, and total_steps or fit(steps=...)."
             )
         self._warmup = max(round(self._warmup_epochs * (per_epoch or 0)), self._warmup_steps)
-        self._total = total
+        self._total, self._per_epoch, self._paced = total, per_epoch or 0, event.paced_step
+        skips = any(entry.kind == "rollback" for entry in event.journal)
+        self._may_tell = bool(self._by_epochs and event.writes and not skips)
         if self._warmup > total and event.writes and not event.resumed:
             logger.warning(
                 "The warm-up has %d steps, and the schedule only %d.", self._warmup, total
             )
         return self.on_iter_end(event)
 
+    def on_epoch_end(self, event: EpochEnd) -> None:
+        """Data may claim one length and have another, and then no share of it is known."""
+        claimed, made = event.epoch * self._per_epoch, self._paced or event.step
+        if self._may_tell and abs(made - claimed) > 2 * DRIFT * claimed + 1:
+            self._may_tell = False
+            logger.warning(
+                "The data's length promised %d steps by the end of epoch %d, and the run has made "
+                "%d. So the schedule will not end with the run. Give WarmupCosine total_steps.",
+                *(claimed, event.epoch, made),
+            )
+
     def on_iter_end(self, event: IterEnd | RunStart) -> ScaleLR:
-        done, warmup, floor = event.step, self._warmup, self._floor
+        done: float = event.step
+        warmup, floor = self._warmup, self._floor
+        if event.paced_step is not None and self._by_epochs:
+            share = max(event.paced_step / self._by_epochs, done / (self._by_steps or math.inf))
+            done, self._paced = share * self._total, event.paced_step
         if done <= warmup:
             factor = self._start + (1 - self._start) * done / warmup if warmup else 1.0
         elif done < self._total:
@@ -108,12 +137,27 @@ class Schedule:
     ) -> None:
         if not callable(fn):
             raise TypeError(f"Schedule takes a function of the steps done; got {fn!r:.60}")
-        self._fn, self._optimizer = fn, optimizer
+        self._fn, self._optimizer, self._may_tell = fn, optimizer, False
+
+    def on_run_start(self, event: RunStart) -> ScaleLR:
+        self._may_tell = bool(event.total_epochs and event.writes)
+        return self.on_iter_end(event)
 
     def on_iter_end(self, event: IterEnd | RunStart) -> ScaleLR:
+        if event.paced_step is not None and self._may_tell:
+            self._may_tell = not _tell_of_drift("Schedule", event.step, event.paced_step)
         return ScaleLR(self._fn(event.step), self._optimizer)
 
-    on_run_start = on_iter_end
+
+def _tell_of_drift(name: str, step: int, paced: float) -> bool:
+    """Only its author knows whether a schedule by steps was meant to end with the run."""
+    if drifted := abs(paced - step) > DRIFT * step:
+        logger.warning(
+            "An epoch's length has changed, and the schedule of %s counts steps, so it may not end "
+            "with the run. WarmupCosine follows the share of the run that is done.",
+            name,
+        )
+    return drifted
 
 
 class Plateau(Watcher):
@@ -213,14 +257,24 @@ class TorchScheduler:
         if not (hasattr(scheduler, "step") and hasattr(scheduler, "optimizer")):
             raise TypeError(f"Expected a torch.optim.lr_scheduler; got {type(scheduler).__name__}")
         self.name = type(scheduler).__name__
+        try:
+            inspect.signature(scheduler.step).bind()
+        except TypeError:
+            raise TypeError(
+                f"{self.name}.step needs an argument, as those of timm's schedulers do. Step it "
+                "yourself: trainer.on(EpochEnd)(lambda event: scheduler.step(event.epoch))."
+            ) from None
         require_cadence("every", every)
         self._scheduler, self._every = scheduler, every
-        self._clock = every.start()
+        self._clock, self._may_tell = every.start(), False
 
     def on_run_start(self, event: RunStart) -> None:
         self._clock = self._every.start()
+        self._may_tell = bool(self._every.steps and event.total_epochs and event.writes)
 
     def on_iter_end(self, event: IterEnd) -> None:
+        if event.paced_step is not None and self._may_tell:
+            self._may_tell = not _tell_of_drift(self.name, event.step, event.paced_step)
         if self._clock.at_step(event.step):
             self._scheduler.step()
 

@@ -187,7 +187,10 @@ class StopOnSignal:
     """
 
     def __init__(self) -> None:
-        self._stops = {n: Stop(f"received {n.name}", final=False) for n in STOP_SIGNALS}
+        self._stops = {
+            n: Stop(f"received {n.name}", final=False, witness=n != signal.SIGINT)
+            for n in STOP_SIGNALS
+        }
         self._old_handlers: dict[signal.Signals, Any] = {}
         self._received: signal.Signals | None = None
         self._received_at = self._interrupted_at = math.inf

@@ -9,13 +9,14 @@ from typing import Any, ClassVar
 
 from engine import Changed, Closed, EpochEnd, IterEnd, RunEnd, RunStart, ValEnd, publish
 from sinks.logs.metric_log import MetricLog
-from sinks.logs.redone import EarlierRows, RedoneSteps, ResumeCompared, announce
+from sinks.logs.redone import EarlierRows, RedoneSteps
 from sinks.logs.row_file import RowFile
 from sinks.logs.windows import Reach, Row
 from sinks.support import aio, changes
 from sinks.support.appending import LogCalls
 from sinks.support.console import logger
 from sinks.support.files import StrPath, atomic_copy, resolve
+from sinks.support.verdicts import ResumeCompared, announce
 
 PROGRESS_SECONDS = 5.0
 """How often an unfinished comparison reports how far it has come."""

@@ -164,11 +164,10 @@ class Progress:
             say(f"  The run has diverged: {printable(event.ruined)} is NaN.")
         for name, row in self._bests.rows.items():
             say(f"  best {describe_best(name, row)}")
-        if not idle:
-            spent = self._stopwatch.spent(event, self._earlier)
+        spent = self._stopwatch.spent(event, self._earlier)
+        if spent.remedy and not (idle or event.failed or event.ruined):
             say(f"  time: {spent}")
-            if spent.remedy:
-                say(f"  {spent.remedy}")
+            say(f"  {spent.remedy}")
 
     def on_closed(self, event: Closed) -> None:
         self._stop_drawing()

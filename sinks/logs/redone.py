@@ -8,26 +8,18 @@ import contextlib
 import itertools
 import json
 import math
-import threading
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple, TypedDict
-from weakref import WeakValueDictionary
+from typing import NamedTuple, TypedDict
 
-import torch
-
-from engine import EpochEnd, Event, IterEnd, ResumeWarning, RunStart, ValEnd
+from engine import EpochEnd, IterEnd, RunStart, ValEnd
 from sinks.logs.windows import Sums, add_step, is_rate, means_of
 from sinks.support import aio, changes
-from sinks.support.console import logger
 from sinks.support.files import atomic_path
-from sinks.support.text import printable
+from sinks.support.verdicts import Cause, Verdict, kernels_or_unknown
 
 BATCH_LINES = 256
-Cause = Literal["unknown", "kernels", "length"]
 
 
 class LoggedRow(NamedTuple):
@@ -230,11 +222,7 @@ class RedoneSteps:
     def _cause(self, name: str) -> Cause:
         if is_rate(name) and self.rows.header["total_steps"] not in (None, self.start.total_steps):
             return "length"
-        deterministic = (
-            torch.are_deterministic_algorithms_enabled()
-            and not torch.is_deterministic_algorithms_warn_only_enabled()
-        )
-        return "unknown" if self.start.device == "cpu" or deterministic else "kernels"
+        return kernels_or_unknown(self.start)
 
 
 def _copy(sums: Sums) -> Sums:
@@ -243,81 +231,3 @@ def _copy(sums: Sums) -> Sums:
 
 def _same(one: float, other: float, rounding: float) -> bool:
     return one == other or abs(one - other) <= rounding or (math.isnan(one) and math.isnan(other))
-
-
-class Difference(TypedDict):
-    step: int
-    metric: str
-    before: float
-    now: float
-    cause: Cause
-
-
-class Verdict(TypedDict):
-    """`run.json` stores this for each resume, so its keys and the causes never change."""
-
-    steps: int
-    """The number of steps from the checkpoint to the last row that was the same."""
-    complete: bool
-    """False while there are earlier rows that the run has not reached."""
-    difference: Difference | None
-
-
-@dataclass(frozen=True)
-class ResumeCompared(Event):
-    """A log publishes its verdict so far. The step is that of the checkpoint."""
-
-    log: Path
-    verdict: Verdict
-
-
-_CAUSES: dict[Cause, str] = {
-    "unknown": "some state is unsaved, a kernel is not deterministic, or the script changed",
-    "kernels": "as expected on a GPU without torch.use_deterministic_algorithms(True)",
-    "length": "the run's length has changed, and its rates with it",
-}
-
-_announced: WeakValueDictionary[int, RunStart] = WeakValueDictionary()
-"""The runs whose difference has been told, by id. All logs of a run get the same `RunStart`."""
-_announcing = threading.Lock()
-
-
-def announce(difference: Difference, start: RunStart) -> None:
-    """Tell of a difference, unless another log of the same run has done so."""
-    with _announcing:
-        if id(start) in _announced:
-            return
-        _announced[id(start)] = start
-    what = "roll-back to" if start.rolled_back else "resume from"
-    words = f"The {what} step {start.step} {_describe_difference(difference)}."
-    if difference["cause"] != "unknown":
-        logger.warning("%s", words)
-        return
-    warnings.warn(
-        f"{words} Put all that changes during a run into Engine(state=...) or a subscriber's "
-        "state_dict; verify_resume helps to find it. If the metric reads a clock, name it "
-        "time/NAME.",
-        ResumeWarning,
-        stacklevel=1,
-    )
-
-
-def describe(verdict: Verdict | None) -> str:
-    """A few words for `trainbus show` and the report. None stands for no verdict on record."""
-    if verdict is None:
-        return "not compared"
-    steps = verdict["steps"]
-    verified = f"verified on {steps:,} step{'' if steps == 1 else 's'}"
-    if difference := verdict["difference"]:
-        return (f"{verified}, then " if steps else "") + _describe_difference(difference)
-    if not verdict["complete"]:
-        return f"{verified}, with more still to compare"
-    return verified if steps else "nothing to compare"
-
-
-def _describe_difference(difference: Difference) -> str:
-    return printable(
-        f"first differs at step {difference['step']}, where {difference['metric']} was "
-        f"{difference['before']} and is now {difference['now']}: "
-        f"{_CAUSES.get(difference['cause'], difference['cause'])}"
-    )

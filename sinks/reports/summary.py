@@ -15,13 +15,13 @@ from engine import EpochEnd, ValEnd
 from sinks.checkpoints.store import WEIGHTS, WHOLE, Store
 from sinks.control.monitor import Bests, Monitor
 from sinks.logs.jsonl import read_rows
-from sinks.logs.redone import describe
 from sinks.logs.windows import Row, is_rate
 from sinks.reports.record import read_record
 from sinks.support.console import describe_best
 from sinks.support.files import CHECKPOINTS, LOG, StrPath, resolve
 from sinks.support.text import brief, pace, printable
 from sinks.support.timing import TimeSpent, time_spent
+from sinks.support.verdicts import describe
 
 Curve = tuple[list[int], list[float]]
 Arrays = tuple[NDArray[np.int64], NDArray[np.float64]]

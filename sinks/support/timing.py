@@ -18,10 +18,11 @@ START_UP, REDONE, OTHER = "start-up", "redone steps", "other"
 MAX_SAVES = 16
 IN_A_LINE = 4
 """How many causes the closing line names. The report has them all."""
+LARGE_SHARE, LARGE_SECONDS, LARGE_START_UP = 0.2, 1.0, 60.0
+"""A loss gets advice from this share of all time and this many seconds. Any script starts up."""
 
 _SAVE_LESS = "Save less often, with Every(seconds=...)"
 _REMEDIES = {
-    "data": "Pass fit(..., prefetch=True), and give the loader more workers.",
     START_UP: "Do less before fit, or run longer between restarts.",
     REDONE: "Save more often, with Every(seconds=...).",
     "rolled back": "Save more often, or mend the data that the journal names.",
@@ -37,6 +38,14 @@ _REMEDIES = {
     "ranks": "Give every rank the same amount of work.",
     OTHER: "This is the loop's own work. Larger batches make it count for less.",
 }
+
+_FOR_DATA = {
+    "no workers": "Give the loader workers, and pass fit(..., prefetch=True).",
+    "workers": "Pass fit(..., prefetch=True), and give the loader more workers.",
+    "prefetch": "Give the loader more workers, or make a sample cheaper to load.",
+    "other": "Make a batch cheaper to load, or prepare the data beforehand.",
+}
+"""By `RunStart.loading`."""
 
 _last_fit_ended = 0.0
 
@@ -59,7 +68,7 @@ class Stopwatch:
     """One attempt's notes. Their seconds count from its `RunStart`."""
 
     def __init__(self, start: RunStart) -> None:
-        self._step, self._began = start.step, start.time
+        self._step, self._began, self._loading = start.step, start.time, start.loading
         self._start_up = max(0.0, start.time - max(process_start(), _last_fit_ended))
         self._saves: list[list[float]] = []
         self._waits: Mapping[str, float] = {}
@@ -82,7 +91,7 @@ class Stopwatch:
     def notes(self) -> dict[str, Any]:
         """An attempt's `time` in `run.json`."""
         own = {"start_up": self._start_up, "began": self._began, "seconds": self.seconds}
-        return {**own, "saves": self._saves, "waits": dict(self._waits)}
+        return {**own, "saves": self._saves, "waits": dict(self._waits), "loading": self._loading}
 
     def spent(self, end: RunEnd, earlier: Sequence[Mapping[str, Any]] = ()) -> "TimeSpent":
         """The time of this attempt, and of the `earlier` ones in `run.json`."""
@@ -97,6 +106,7 @@ class TimeSpent:
     """The seconds of the steps that were kept, and of validation."""
     lost: dict[str, float]
     """The rest by cause, longest first."""
+    loading: str = "other"
 
     @property
     def total(self) -> float:
@@ -109,10 +119,15 @@ class TimeSpent:
 
     @property
     def remedy(self) -> str:
-        """For the largest cause, unless that is too small to matter."""
-        cause = next(iter(self.causes(0.01)), "")
-        known = [key for key in _REMEDIES if f"{cause}:".startswith(f"{key}:")]
-        words = _REMEDIES[max(known, key=len)] if known else ""
+        """For the largest loss that is worth mending, if there is one."""
+        large = (
+            cause
+            for cause, seconds in self.causes(LARGE_SHARE).items()
+            if seconds >= (LARGE_START_UP if cause == START_UP else LARGE_SECONDS)
+        )
+        cause, remedies = next(large, ""), _REMEDIES | {"data": _FOR_DATA[self.loading]}
+        known = [key for key in remedies if f"{cause}:".startswith(f"{key}:")]
+        words = remedies[max(known, key=len)] if known else ""
         return cause and printable(f"The most time was lost to {cause}. {words}".strip())
 
     def causes(self, least_share: float) -> dict[str, float]:
@@ -138,7 +153,9 @@ def time_spent(attempts: Sequence[Mapping[str, Any]], live: bool = False) -> Tim
             seconds[cause] += amount
         kept_until = attempt["step"] if kept_until is None else min(kept_until, attempt["step"])
     lost = sorted(seconds.items(), key=lambda item: -item[1])
-    return TimeSpent(_useful(seconds), {k: s for k, s in lost if k not in USEFUL and s > 0})
+    loading = attempts[-1].get("time", {}).get("loading") if attempts else None
+    causes = {k: s for k, s in lost if k not in USEFUL and s > 0}
+    return TimeSpent(_useful(seconds), causes, loading if loading in _FOR_DATA else "other")
 
 
 def _split(attempt: Mapping[str, Any], kept_until: int | None) -> dict[str, float]:

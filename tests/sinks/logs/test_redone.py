@@ -11,7 +11,7 @@ import torch
 from engine import Engine, Eval, Every, IterEnd, Mean, ResumeWarning, RunEnd, RunStart, SinkError
 from sinks import Checkpoint, Checkpoints, CsvLog, JsonlLog, RunFolder, WarmupCosine, cli
 from sinks.logs import redone
-from sinks.logs.redone import ResumeCompared
+from sinks.support.verdicts import ResumeCompared
 from tests.support import At, Gate, StopAt, job, python, read_log
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(is later than step|hold no weights|Glyph)")

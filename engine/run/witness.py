@@ -1,0 +1,56 @@
+"""One more step after a clean stop, whose numbers the resume must meet.
+
+A crash leaves steps that are made again and compared with the log. A clean stop leaves none.
+"""
+
+from collections.abc import Callable
+
+from engine.metrics.values import bring_to_host, merge
+from engine.protocols import Loadable
+from engine.run.loop import TrainLoop
+from engine.run.run_state import contents_of
+from engine.runtime.device import Device
+from trainbus_common.trees import ReadOnlyDict
+
+MAX_STEP_SECONDS, MAX_STATE_BYTES = 2.0, 2e9
+"""A scheduler kills the process soon after its signal, so a larger job makes no such step."""
+
+
+def witness_step(
+    loop: TrainLoop, device: Device, before: Callable[[int], Loadable | None], steps_made: int
+) -> ReadOnlyDict[float] | None:
+    """The next step's metrics, or None if it cannot be made without sending an event.
+
+    The checkpoint is on disk first, and puts the state back. `before` finds it.
+    """
+    position, ranks, snapshots = loop.position, loop.ranks, loop.run_state.snapshots
+    seconds = loop.timers.longest_first()
+    is_quick = (seconds["step"] + seconds["data"]) / steps_made < MAX_STEP_SECONDS
+    comes_next = position.in_epoch and not (position.data_ended or position.validation_due)
+    is_plain = (
+        loop.feed.is_open and loop.feed.can_go_back and not loop.journal.skips[position.step + 1]
+    )
+    fits = loop.run_state.saved_step == position.step and snapshots.nbytes < MAX_STATE_BYTES
+    if not all(
+        ranks.gather(is_quick and comes_next and is_plain and fits and not loop.failures.main)
+    ):
+        return None
+    snapshots.settle()
+    ranks.barrier()
+    checkpoint = before(position.step + 1)
+    is_there = getattr(checkpoint, "step", None) == position.step and not loop.failures.main
+    if not all(ranks.gather(is_there)) or checkpoint is None:
+        return None
+    saved = contents_of(checkpoint)
+    try:
+        with loop.bus.muted():
+            readings, _ = loop.updater.update(position.epoch)
+    except Exception:
+        if ranks.is_distributed:  # The others are waiting for this rank's gradients.
+            raise
+        return None  # If the cause lasts, the resume raises it.
+    finally:
+        loop.timers.phase = "ending"
+        loop.run_state.undo_update(saved)
+    bring_to_host(readings, device)
+    return ReadOnlyDict(merge(each for own in ranks.gather(readings) for each in own)[0]) or None

@@ -1,0 +1,53 @@
+"""Puts a change of a run's `config` into its journal."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from engine import Change, RunStart
+from sinks.reports.record import read_record
+from sinks.support import aio, changes
+from sinks.support.text import to_json
+
+NAMED_KEYS = 10
+
+
+class ConfigChanges:
+    def __init__(self, folder: Path, config: Mapping[str, Any]) -> None:
+        self._folder, self._config = folder, config
+
+    def on_run_start(self, event: RunStart) -> Change | None:
+        """It runs before `run.json` gets the new attempt."""
+        if not (event.resumed and event.writes) or event.rolled_back:
+            return None
+        try:
+            record = aio.retry(read_record, changes.in_parent(event, self._folder) or self._folder)
+        except (OSError, ValueError):
+            return None
+        # An attempt that made no step has trained nothing with its config.
+        made = [x for x in record["attempts"] if (x.get("end") or {}).get("step") != x["step"]]
+        if not (made and (before := made[-1]["config"])):
+            return None
+        now = json.loads(to_json(changes.config_in_use(self._config, event, before)))
+        old, new = _flat(before), _flat(now)
+        edits = (x for entry in event.pending for x in entry.details.get("edits", ()))
+        told = {(edit["before"], edit["now"]) for edit in edits}
+        words = [
+            f"{key} goes from {pair[0]:.60} to {pair[1]:.60}"
+            for key in {**old, **new}
+            if (pair := (old.get(key, "nothing"), new.get(key, "nothing"))) not in told
+            if pair[0] != pair[1] and " at 0x" not in pair[0]
+        ]
+        if not words:
+            return None
+        more = f"; and {len(words) - NAMED_KEYS} more" * (len(words) > NAMED_KEYS)
+        return Change("config", f"config: {'; '.join(words[:NAMED_KEYS])}{more}", outside=True)
+
+
+def _flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    found: dict[str, str] = {}
+    for key, value in config.items():
+        is_nested = isinstance(value, Mapping)
+        found |= _flat(value, f"{prefix}{key}.") if is_nested else {prefix + key: repr(value)}
+    return found
