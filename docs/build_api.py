@@ -23,9 +23,8 @@ CALLED_BY_THE_ENGINE = {
 }
 HEAD = """# API reference
 
-`make docs` writes this page from the docstrings. Import the first three sections and the errors
-from `engine` and the rest from `sinks`, or all from `trainbus`. The examples assume the
-[tutorial](tutorial.md)'s `model`, `optimizer`, `loss`, `trainer`, loaders and `evals`.
+`make docs` writes this page from the docstrings. Import each name from `trainbus`. The examples
+assume the [tutorial](tutorial.md)'s `model`, `optimizer`, `loss`, `trainer`, loaders and `evals`.
 """
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef

@@ -117,7 +117,7 @@ class Rollback:
         reason: Printed, and kept in the journal.
 
     Example:
-        >>> from sinks import Checkpoints
+        >>> from trainbus import Checkpoints
         >>> once = {9: Rollback(8, 9)}
         >>> trainer.on(IterEnd)(lambda event: once.pop(event.step, None))
         >>> trainer.attach(Checkpoints("saves", every=Every(steps=5))).fit(train_loader, steps=12)

@@ -99,7 +99,7 @@ class Engine:
                 `WarmupCosine` or "notify", stands for all that have it.
 
         Example:
-            >>> from sinks import WarmupCosine
+            >>> from trainbus import WarmupCosine
             >>> trainer.detach(WarmupCosine).attach(WarmupCosine(warmup_steps=4))
         """
         self.bus.detach(*subscribers)

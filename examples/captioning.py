@@ -8,8 +8,17 @@ import argparse
 import torch
 from captioning_parts import Captioner, language_scores, load_splits
 
-from engine import Backprop, Engine, Eval, Every
-from sinks import EarlyStopping, Monitor, ResultsTable, RunFolder, TorchScheduler
+from trainbus import (
+    Backprop,
+    EarlyStopping,
+    Engine,
+    Eval,
+    Every,
+    Monitor,
+    ResultsTable,
+    RunFolder,
+    TorchScheduler,
+)
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--annotation", help="R2Gen's annotation.json")

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from torchmetrics.functional.text import bleu_score, rouge_score
 
-from engine import Mean
+from trainbus import Mean
 
 NUMBERS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 PAD, START, END, UNKNOWN = range(4)

@@ -8,8 +8,7 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
-from engine import Backprop, Engine, Eval
-from sinks import EarlyStopping, Monitor, RunFolder, WarmupCosine
+from trainbus import Backprop, EarlyStopping, Engine, Eval, Monitor, RunFolder, WarmupCosine
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--folder", default="runs/digits")

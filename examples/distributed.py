@@ -11,8 +11,7 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
-from engine import Backprop, Engine, Eval, distribute, split
-from sinks import Monitor, RunFolder, WarmupCosine
+from trainbus import Backprop, Engine, Eval, Monitor, RunFolder, WarmupCosine, distribute, split
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--shard", action="store_true", help="FSDP2 instead of DDP")

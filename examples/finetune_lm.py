@@ -9,8 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer, BatchEncoding
 
-from engine import Backprop, Engine, Eval, Every, Mean
-from sinks import Monitor, RunFolder, WarmupCosine
+from trainbus import Backprop, Engine, Eval, Every, Mean, Monitor, RunFolder, WarmupCosine
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")

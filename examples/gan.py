@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader
 
-from engine import Backprop, Engine, Eval, Every, IterEnd, verify_resume
-from sinks import Monitor, RunFolder
+from trainbus import Backprop, Engine, Eval, Every, IterEnd, Monitor, RunFolder, verify_resume
 
 NOISE = 16
 

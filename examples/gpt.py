@@ -7,8 +7,19 @@ from pydoc_data.topics import topics
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from engine import Backprop, Draws, Engine, Eval, Every, Log, ValEnd
-from sinks import Monitor, RunFolder, Schedule, Throughput
+from trainbus import (
+    Backprop,
+    Draws,
+    Engine,
+    Eval,
+    Every,
+    Log,
+    Monitor,
+    RunFolder,
+    Schedule,
+    Throughput,
+    ValEnd,
+)
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--folder", default="runs/gpt")

@@ -14,8 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from engine import Backprop, Engine, Every, IterEnd
-from sinks import RollBackOnSpike, RunFolder
+from trainbus import Backprop, Engine, Every, IterEnd, RollBackOnSpike, RunFolder
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--folder", default="runs/healing")

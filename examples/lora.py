@@ -9,8 +9,7 @@ from peft import LoraConfig, get_peft_model
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from engine import Backprop, Engine, Eval, Every
-from sinks import Monitor, RunFolder, WarmupCosine
+from trainbus import Backprop, Engine, Eval, Every, Monitor, RunFolder, WarmupCosine
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")

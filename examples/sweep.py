@@ -9,8 +9,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
-from engine import Backprop, Engine, Eval, Stop, ValEnd
-from sinks import Monitor, RunFolder
+from trainbus import Backprop, Engine, Eval, Monitor, RunFolder, Stop, ValEnd
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--folder", default="runs/sweep")

@@ -48,7 +48,7 @@ def replay(log: StrPath | Iterable[Row], *subscribers: object) -> Replayed:
         *subscribers: What to send the rows to.
 
     Example:
-        >>> from sinks import EarlyStopping, JsonlLog, Monitor, replay
+        >>> from trainbus import EarlyStopping, JsonlLog, Monitor, replay
         >>> log = JsonlLog("log.jsonl")
         >>> result = trainer.attach(log).fit(train_loader, epochs=2, evals=evals)
         >>> replay("log.jsonl", EarlyStopping(Monitor("val/acc", "max"), patience=5)).epoch

@@ -61,7 +61,7 @@ class RunFolder:
         mirror: A `Mirror` or its URL, to keep a remote copy of the folder.
 
     Example:
-        >>> from sinks import Monitor, RunFolder
+        >>> from trainbus import Monitor, RunFolder
         >>> run = RunFolder("runs/first", best=Monitor("val/acc", "max"), config={"lr": 0.01})
         >>> trainer = trainer.attach(run)
         >>> result = trainer.fit(train_loader, epochs=2, evals=evals, resume=run.latest())

@@ -22,7 +22,7 @@ class DamagedCheckpoint(ValueError):
 
     Example:
         >>> from pathlib import Path
-        >>> from sinks import Checkpoint, DamagedCheckpoint
+        >>> from trainbus import Checkpoint, DamagedCheckpoint
         >>> size = Path("torn.pt").write_bytes(b"half a file")
         >>> try:
         ...     Checkpoint.read("torn.pt")
@@ -45,7 +45,7 @@ class Checkpoint:
         metrics: That step's validation and epoch means, where there are any.
 
     Example:
-        >>> from sinks import Checkpoints
+        >>> from trainbus import Checkpoints
         >>> saver = Checkpoints("checkpoints")
         >>> result = trainer.attach(saver).fit(train_loader, epochs=1)
         >>> saver.latest().load_into(model)

@@ -69,7 +69,7 @@ class Checkpoints(Watcher):
             then kept there, and a resume from another run's checkpoint makes this run a fork.
 
     Example:
-        >>> from sinks import Checkpoints, Monitor
+        >>> from trainbus import Checkpoints, Monitor
         >>> saver = Checkpoints("checkpoints", best=Monitor("val/acc", "max"))
         >>> trainer = trainer.attach(saver)
         >>> result = trainer.fit(train_loader, epochs=2, evals=evals, resume=saver.latest())

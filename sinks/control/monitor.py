@@ -24,7 +24,7 @@ class Monitor:
         ties: With `"last"`, a value that only reaches that mark also wins.
 
     Example:
-        >>> from sinks import Monitor
+        >>> from trainbus import Monitor
         >>> Monitor("val/acc", "max", min_delta=0.01).better(0.9, best=0.8)
         True
     """

@@ -29,7 +29,7 @@ class WarmupCosine:
             them.
 
     Example:
-        >>> from sinks import WarmupCosine
+        >>> from trainbus import WarmupCosine
         >>> schedule = WarmupCosine(warmup_steps=5, min_lr_ratio=0.1)
         >>> result = trainer.attach(schedule).fit(train_loader, epochs=2, evals=evals)
     """
@@ -98,7 +98,7 @@ class Schedule:
             them.
 
     Example:
-        >>> from sinks import Schedule
+        >>> from trainbus import Schedule
         >>> schedule = Schedule(lambda done: min((done + 1) / 4, (done + 1) ** -0.5))
         >>> result = trainer.attach(schedule).fit(train_loader, epochs=2)
     """
@@ -130,7 +130,7 @@ class Plateau(Watcher):
             them.
 
     Example:
-        >>> from sinks import Monitor, Plateau
+        >>> from trainbus import Monitor, Plateau
         >>> plateau = Plateau(Monitor("val/acc", "max"), factor=0.5, patience=2)
         >>> result = trainer.attach(plateau).fit(train_loader, epochs=2, evals=evals)
     """
@@ -198,8 +198,7 @@ class TorchScheduler:
 
     Example:
         >>> from torch.optim.lr_scheduler import StepLR
-        >>> from engine import Every
-        >>> from sinks import TorchScheduler
+        >>> from trainbus import Every, TorchScheduler
         >>> schedule = TorchScheduler(StepLR(optimizer, step_size=1), Every(epochs=1))
         >>> result = trainer.attach(schedule).fit(train_loader, epochs=2, evals=evals)
     """

@@ -46,7 +46,7 @@ class RollBackOnSpike:
             finite count.
 
     Example:
-        >>> from sinks import RollBackOnSpike, RunFolder
+        >>> from trainbus import RollBackOnSpike, RunFolder
         >>> trainer = trainer.attach(RunFolder("runs/guarded"), RollBackOnSpike(skip=2))
         >>> result = trainer.fit(train_loader, epochs=2)
     """

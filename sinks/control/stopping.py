@@ -44,7 +44,7 @@ class EarlyStopping(Watcher):
         min_epochs: The same in epochs.
 
     Example:
-        >>> from sinks import EarlyStopping, Monitor
+        >>> from trainbus import EarlyStopping, Monitor
         >>> stopper = EarlyStopping(Monitor("val/acc", "max"), patience=5)
         >>> result = trainer.attach(stopper).fit(train_loader, epochs=2, evals=evals)
     """
@@ -119,7 +119,7 @@ class StopOnNonFinite:
     ranks it stops once the value has come over, at most 32 steps later.
 
     Example:
-        >>> from sinks import StopOnNonFinite
+        >>> from trainbus import StopOnNonFinite
         >>> result = trainer.attach(StopOnNonFinite()).fit(train_loader, epochs=2, evals=evals)
     """
 
@@ -151,7 +151,7 @@ class TimeLimit:
         seconds: The time from the start of this `fit`. A resume gets as long again.
 
     Example:
-        >>> from sinks import TimeLimit
+        >>> from trainbus import TimeLimit
         >>> result = trainer.attach(TimeLimit(3600)).fit(train_loader, epochs=2, evals=evals)
     """
 
@@ -181,7 +181,7 @@ class StopOnSignal:
     Python delivers signals to the main thread only, so on another thread this does nothing.
 
     Example:
-        >>> from sinks import Checkpoints, StopOnSignal
+        >>> from trainbus import Checkpoints, StopOnSignal
         >>> trainer = trainer.attach(StopOnSignal(), Checkpoints("checkpoints"))
         >>> result = trainer.fit(train_loader, epochs=2)
     """

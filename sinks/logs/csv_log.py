@@ -149,7 +149,7 @@ class CsvLog(FileLog):
         **options: `every`, `per_epoch`, `drop_last` and `errors`, as for `MetricLog`.
 
     Example:
-        >>> from sinks import CsvLog
+        >>> from trainbus import CsvLog
         >>> result = trainer.attach(CsvLog("log.csv")).fit(train_loader, epochs=2, evals=evals)
     """
 

@@ -56,8 +56,7 @@ class JsonlLog(FileLog):
         **options: `every`, `per_epoch`, `drop_last` and `errors`, as for `MetricLog`.
 
     Example:
-        >>> from engine import Every
-        >>> from sinks import JsonlLog
+        >>> from trainbus import Every, JsonlLog
         >>> log = JsonlLog("log.jsonl", every=Every(steps=2))
         >>> result = trainer.attach(log).fit(train_loader, epochs=2, evals=evals)
     """

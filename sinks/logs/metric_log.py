@@ -32,7 +32,7 @@ class MetricLog:
         errors: With `"warn"`, a write that fails or hangs loses its rows, and the run goes on.
 
     Example:
-        >>> from sinks import MetricLog
+        >>> from trainbus import MetricLog
         >>> class Printer(MetricLog):
         ...     async def write(self, rows):
         ...         print(rows)

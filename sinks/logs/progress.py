@@ -38,7 +38,7 @@ class Progress:
         best: A `Monitor`, or several. The summary gives the best value of each.
 
     Example:
-        >>> from sinks import Monitor, Progress
+        >>> from trainbus import Monitor, Progress
         >>> progress = Progress(best=Monitor("val/acc", "max"))
         >>> result = trainer.attach(progress).fit(train_loader, epochs=2, evals=evals)
     """

@@ -27,7 +27,7 @@ class TensorBoardLog(MetricLog):
         **options: `every`, `per_epoch`, `drop_last` and `errors`, as for `MetricLog`.
 
     Example:
-        >>> from sinks import TensorBoardLog
+        >>> from trainbus import TensorBoardLog
         >>> log = TensorBoardLog("board")
         >>> result = trainer.attach(log).fit(train_loader, epochs=2, evals=evals)
     """

@@ -22,7 +22,7 @@ class Throughput:
         unit: What the loss counts, on all ranks together. With `Mean(loss, tokens)`, say "tokens".
 
     Example:
-        >>> from sinks import JsonlLog, Throughput
+        >>> from trainbus import JsonlLog, Throughput
         >>> result = trainer.attach(Throughput(), JsonlLog("log.jsonl")).fit(train_loader, epochs=2)
     """
 

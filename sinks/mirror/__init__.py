@@ -37,7 +37,7 @@ class Mirror:
         **options: Passed to the fsspec file system.
 
     Example:
-        >>> from sinks import Checkpoints, Mirror
+        >>> from trainbus import Checkpoints, Mirror
         >>> trainer = trainer.attach(Checkpoints("checkpoints"), Mirror("backup"))
         >>> result = trainer.fit(train_loader, epochs=2)
     """

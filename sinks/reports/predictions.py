@@ -26,8 +26,7 @@ class Predictions:
         template: The path of a file. It may use `{split}`, `{epoch}` and `{step}`.
 
     Example:
-        >>> from engine import Eval
-        >>> from sinks import Predictions
+        >>> from trainbus import Eval, Predictions
         >>> def predict(batch):
         ...     return [{"label": label} for label in model(batch[0]).argmax(1)]
         >>> trainer = trainer.attach(Predictions("predictions/{split}-{epoch}.json"))

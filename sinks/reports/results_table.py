@@ -33,7 +33,7 @@ class ResultsTable(Bests):
         extra: More columns for these rows, such as the seed.
 
     Example:
-        >>> from sinks import Monitor, ResultsTable
+        >>> from trainbus import Monitor, ResultsTable
         >>> table = ResultsTable("results.csv", best=Monitor("val/acc", "max"), extra={"seed": 0})
         >>> result = trainer.attach(table).fit(train_loader, epochs=2, evals=evals)
     """

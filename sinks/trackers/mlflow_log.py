@@ -33,7 +33,7 @@ class MlflowLog(Tracker):
             a failing tracker only warns.
 
     Example:
-        >>> from sinks import MlflowLog
+        >>> from trainbus import MlflowLog
         >>> log = MlflowLog("digits", tracking_uri="sqlite:///mlflow.db")
         >>> result = trainer.attach(log).fit(train_loader, epochs=2, evals=evals)
     """

@@ -29,7 +29,7 @@ class WandbLog(Tracker):
             a failing tracker only warns.
 
     Example:
-        >>> from sinks import WandbLog
+        >>> from trainbus import WandbLog
         >>> log = WandbLog("digits", init={"mode": "offline"})
         >>> result = trainer.attach(log).fit(train_loader, epochs=2, evals=evals)
     """

@@ -9,8 +9,7 @@ import sys
 
 import pytest
 
-import engine
-import sinks
+import trainbus
 from tests.support import ENV, ROOT, job
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,7 +27,7 @@ BLOCKS = {
 }
 
 
-PUBLIC = {name: getattr(each, name) for each in (engine, sinks) for name in each.__all__}
+PUBLIC = {name: getattr(trainbus, name) for name in trainbus.__all__}
 EXAMPLES = {
     test.name: "".join(example.source for example in test.examples)
     for name, value in PUBLIC.items()
@@ -47,7 +46,7 @@ def given(tmp_path, monkeypatch):
 
     given = {name: getattr(run, name) for name in ("model", "optimizer", "loss", "trainer")}
     given |= {"train_loader": run.data, "val_loader": run.evals["val"].data}
-    given["evals"] = {"val": engine.Eval(given["val_loader"], accuracy)}
+    given["evals"] = {"val": trainbus.Eval(given["val_loader"], accuracy)}
     return given
 
 
@@ -96,7 +95,7 @@ def test_a_docstrings_example_runs(name, given):
 def test_public_docstrings_give_each_argument_and_an_example():
     gaps = []
     for name, value in PUBLIC.items():
-        if not (inspect.isclass(value) and issubclass(value, engine.Event | BaseException)):
+        if not (inspect.isclass(value) and issubclass(value, trainbus.Event | BaseException)):
             parameters = inspect.signature(value).parameters
             wanted = [f"{each}:" for each in parameters if each[0] != "_"] + [">>>"]
             gaps += [f"{name} lacks {each}" for each in wanted if each not in value.__doc__]
@@ -116,6 +115,12 @@ def test_links_lead_somewhere(page):
 def anchors_of(page):
     titles = re.findall(r"^#+ (.*)", page.read_text(), re.M)
     return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def test_the_manual_and_the_examples_teach_one_import():
+    other = re.compile(r"^ *(from|import) (engine|sinks|trainbus_common)\b", re.M)
+    files = [*PAGES, *(ROOT / "examples").glob("*.py")]
+    assert [file.name for file in files if other.search(file.read_text())] == []
 
 
 def test_the_readme_lists_every_page():
