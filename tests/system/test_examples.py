@@ -12,7 +12,7 @@ from sinks import RunFolder
 from tests.support import ENV, ROOT, assert_same, python, torchrun
 
 EXAMPLES = ROOT / "examples"
-PACKAGES = {"engine", "sinks", "trainbus"}
+PACKAGES = {"engine", "sinks", "trainbus", "trainbus_common"}
 pytest.importorskip("sklearn")
 pytestmark = pytest.mark.slow
 

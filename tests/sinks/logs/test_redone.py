@@ -258,8 +258,9 @@ def test_show_and_the_report_tell_of_each_resume(tmp_path, capsys):
 
 KILLED = """
 import os, signal, sys, threading
-from engine import Every
+from engine import Every, publish
 from sinks import JsonlLog, RunFolder
+from sinks.logs.redone import ResumeCompared
 from tests.support import At, job
 
 folder, last, drift = sys.argv[1], int(sys.argv[2]), float(sys.argv[3])
@@ -273,6 +274,13 @@ async def starting(files, event):
 async def noting(log):
     await flush(log)
     if f'"step": {last},' in log.path.read_text():
+        await publish(ResumeCompared(0, 0, None, None))  # It queues behind the log's verdict.
+
+compared = RunFolder.on_resume_compared
+
+async def comparing(files, event: ResumeCompared):
+    await compared(files, event)
+    if event.log is None:
         logged.set()
 
 def die():
@@ -280,6 +288,7 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 JsonlLog.flush, RunFolder.on_run_start = noting, starting
+RunFolder.on_resume_compared = comparing
 run = job()
 files = RunFolder(folder, log_every=Every(steps=1), save_every=None, report=False)
 run.trainer.attach(files, At(8, lambda: run.model[0].weight.data.add_(drift)), At(last + 1, die))
