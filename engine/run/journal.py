@@ -100,8 +100,10 @@ class Journal:
         if not change.outside and self._may_come_again[essence := _essence(step, change)]:
             self._may_come_again[essence] -= 1
             return
-        later = (x for x in self.pending if x.kind == "lr" and x.step > step)
-        beaten = [x for x in later if change.outside or x.by_handler] if change.kind == "lr" else []
+        rates = self.pending_of("lr") if change.kind == "lr" else []
+        if not change.outside and any(x.step == step and not x.by_handler for x in rates):
+            return  # At one boundary a person has the last word, also when the step is redone.
+        beaten = [x for x in rates if x.step > step and (change.outside or x.by_handler)]
         text = change.text + _in_place_of(beaten)
         self.add(step, epoch, change.kind, text, change.details, beaten, not change.outside)
 
