@@ -167,12 +167,13 @@ class Attempt:
             self.dispatcher.release()
             self.run_state.save()
             raise
-        self.dispatcher.forget_undone_steps()
-        snapshots.forget_unsent()
         for each in wanted:
             self.journal.add_rollback(step, epoch, each, to=saved["step"])
         self.journal.write()
-        self.journal.wait_until_written()  # Only then may the later checkpoints be deleted.
+        if not self.journal.wait_until_written():  # Only then may later checkpoints be deleted.
+            raise self.failures.main or RuntimeError("The roll-back could not be put on record.")
+        self.dispatcher.forget_undone_steps()
+        snapshots.forget_unsent()
         self.run_state.restore(saved)
         self._save_changes()
         self.timers.charge(ROLLED_BACK, mark)

@@ -174,9 +174,11 @@ class Journal:
             self._writes[worker] = worker.call_after_pending(job)
             worker.wake()
 
-    def wait_until_written(self) -> None:
+    def wait_until_written(self) -> bool:
+        """Returns False if a store has failed, or has been given up on."""
         for worker, write in self._writes.items():
             self._dispatcher.pool.wait(write.done, f"queue:{worker.label}", [worker])
+        return not any(write.cancelled() for write in self._writes.values())
 
     def write_and_announce(self) -> None:
         """Store the new entries, and send `Changed` for them.
