@@ -12,7 +12,7 @@ from sinks.checkpoints.checkpoint import Checkpoint
 from sinks.checkpoints.store import Store
 from sinks.support import aio
 from sinks.support.appending import AppendFile
-from sinks.support.console import say
+from sinks.support.console import logger, say
 from sinks.support.files import JOURNAL, OWNER, RECORD, atomic_write, set_aside
 from sinks.support.text import printable, to_json
 
@@ -100,11 +100,15 @@ def as_dict(entry: Changed) -> dict[str, Any]:
 
 def _read(path: Path) -> list[Changed]:
     entries = []
-    lines = path.read_bytes().splitlines() if path.exists() else []
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
     for number, line in enumerate(lines, 1):
         try:
             entries += [_entry(json.loads(line))] if line.strip() else []
         except (ValueError, LookupError, TypeError) as error:
+            # The first line is never appended. A later one counts only once it is whole and synced.
+            if number > 1 and not line.endswith(b"\n"):
+                logger.warning("The last line of %s was cut short, and is left out.", path)
+                break
             raise ValueError(
                 f"The journal {path} is damaged in line {number} ({error!r}). Nothing was changed. "
                 f"Mend or delete that line; `changes` in {RECORD} has a copy of each. Or move the "
