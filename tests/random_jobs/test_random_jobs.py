@@ -1,12 +1,25 @@
 import pytest
 
+from tests.random_jobs import histories
 from tests.random_jobs.check import check
 from tests.random_jobs.compose import choose
 
 
-@pytest.mark.parametrize(
-    "number", [*range(25), *(pytest.param(n, marks=pytest.mark.slow) for n in range(25, 100))]
-)
+def numbers(fast, in_all):
+    slow = (pytest.param(n, marks=pytest.mark.slow) for n in range(fast, in_all))
+    return pytest.mark.parametrize("number", [*range(fast), *slow])
+
+
+@numbers(25, 100)
 def test_a_job_equals_a_hand_written_loop_and_resumes_exactly(number):
-    # This stream draws from the streams that dropout uses, so a replay cannot make it again.
-    assert check(number) == "exact" or choose(number).loader == "noisy stream"
+    # This stream draws from the streams that dropout uses, so a replay gives other batches than the
+    # epoch had, which is warned of. They are thrown away, and the bits must be right even so.
+    plan = choose(number)
+    replays = plan.loader == "noisy stream" and any(at != "epoch_start" for at, _ in plan.stops)
+    assert check(number) in (("exact", "exact, but warned") if replays else ("exact",))
+
+
+@numbers(15, 115)
+def test_a_history_ends_the_same_with_kills_and_without_its_bad_batches(number):
+    history = histories.choose(number)
+    assert histories.check(number) >= len(history.poisoned | history.suspect)
