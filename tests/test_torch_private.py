@@ -73,10 +73,13 @@ CHANGES = {
     "_growth_tracker": (FP16, rename, torch.amp.GradScaler),
     "_step_supports_amp_scaling": (FP16, rename, torch.optim.Adam),
 }
+SLOW = "_tasks_outstanding", "_try_put_index", "_shutdown_workers"
 
 
 @pytest.mark.filterwarnings("ignore:.*persistent_workers:engine.ResumeWarning")
-@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in CHANGES]
+)
 def test_a_fallback_gives_the_same_bits(name, tmp_path, monkeypatch):
     options, change, *owners = CHANGES[name]
     usual = stopped_and_resumed(tmp_path / "usual", **options)

@@ -6,11 +6,15 @@ from tests.random_jobs.compose import choose
 
 
 def numbers(fast, in_all):
-    slow = (pytest.param(n, marks=pytest.mark.slow) for n in range(fast, in_all))
-    return pytest.mark.parametrize("number", [*range(fast), *slow])
+    slow = (pytest.param(n, marks=pytest.mark.slow) for n in range(in_all) if n not in fast)
+    return pytest.mark.parametrize("number", [*fast, *slow])
 
 
-@numbers(25, 100)
+def is_short(history):
+    return [chapter.last_epoch for chapter in history.chapters] == [1, 2]
+
+
+@numbers(range(25), 100)
 def test_a_job_equals_a_hand_written_loop_and_resumes_exactly(number):
     # This stream draws from the streams that dropout uses, so a replay gives other batches than the
     # epoch had, which is warned of. They are thrown away, and the bits must be right even so.
@@ -19,7 +23,7 @@ def test_a_job_equals_a_hand_written_loop_and_resumes_exactly(number):
     assert check(number) in (("exact", "exact, but warned") if replays else ("exact",))
 
 
-@numbers(15, 115)
+@numbers([n for n in range(115) if is_short(histories.choose(n))][:15], 115)
 def test_a_history_ends_the_same_with_kills_and_without_its_bad_batches(number):
     history = histories.choose(number)
     assert histories.check(number) >= len(history.poisoned | history.suspect)
