@@ -163,7 +163,9 @@ class Journal:
     def state_dict(self) -> list[dict[str, Any]]:
         pending = {entry.number for entry in self.pending}
         done = (entry for number, entry in self.entries.items() if number not in pending)
-        return [{**vars(entry), "details": dict(entry.details)} for entry in done]
+        stored = [{**vars(entry), "details": dict(entry.details)} for entry in done]
+        optional = ("by_handler", "replaces")  # Without them, release 0.2 can read an entry.
+        return [{k: v for k, v in each.items() if v or k not in optional} for each in stored]
 
     def write(self) -> None:
         """Have the stores take the new entries, in the background."""
