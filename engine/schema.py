@@ -87,8 +87,6 @@ class FirstBatch(TypedDict):
     """What the latest epoch began with. A resume reads it again, from the epoch's `opening`."""
 
     fingerprint: int
-    settings: int
-    """`LoaderState.settings` at that time."""
     set_at_start: bool
     """Whether `EpochStart` handlers edit the loader."""
     opening: NotRequired[EpochOpening]
@@ -99,9 +97,10 @@ class FirstBatch(TypedDict):
 class FeedState(LoaderParts):
     source: Any
     values: NotRequired[dict[str, int]]
-    """Checksums, by path, of the indices of `Subset`s. Any other path in here is passed over."""
+    """Checksums, by path, of `Subset`s' indices and samplers' weights. Any other is passed over."""
     first: NotRequired[FirstBatch]
     settings: NotRequired[int]
+    """`LoaderState.settings`, if they have changed since the epoch's first batch."""
     evals: NotRequired[dict[str, EvalFeedState]]
     prefetch: NotRequired[bool]
     """True, where `prefetch=True` had an effect on any loader."""

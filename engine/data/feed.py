@@ -264,6 +264,8 @@ class Feed(Batches):
         self._may_be_spent = self._at_first_batch = False
         self._remembers = self._rereads = self._set_at_start = self._has_loaded = False
         self._first: schema.FirstBatch | None = None
+        self._first_settings: int | None = None
+        """The loader's `settings` at that batch, as far as they are known."""
         self._first_batches: dict[int, int] = {}
         """By epoch, the fingerprint of its first batch, to compare after a roll-back."""
         self._generators: list[rng.Generator] | None = None
@@ -397,8 +399,9 @@ class Feed(Batches):
         return batch
 
     def _note_first(self, now: int) -> None:
-        epoch, known, settings = self._epoch or 0, self._first_batches, self.loader_state.settings()
-        self._first = {"fingerprint": now, "settings": settings, "set_at_start": self._set_at_start}
+        epoch, known = self._epoch or 0, self._first_batches
+        self._first = {"fingerprint": now, "set_at_start": self._set_at_start}
+        self._first_settings = self.loader_state.settings()
         with contextlib.suppress(TypeError):  # A list cannot be referred to weakly.
             _READ_HERE[_dataset_of(self._source.data)] = epoch, now
         known.pop(epoch - EPOCHS_REMEMBERED, None)
@@ -451,9 +454,11 @@ class Feed(Batches):
         state = cast(
             schema.FeedState, {"source": source.state_dict(), **self.loader_state.capture()}
         )
-        state["values"] = self.loader_state.splits()
+        state["values"] = self.loader_state.selections()
         if self._first:
-            state["first"], state["settings"] = self._first.copy(), self.loader_state.settings()
+            state["first"] = self._first.copy()
+            if (settings := self.loader_state.settings()) != self._first_settings:
+                state["settings"] = settings
             if self._opening and not mid_epoch:
                 state["first"].update({"opening": self._opening, "batches": self.taken})
         state["evals"] = {name: feed.state_dict() for name, feed in self._evals.items()}
@@ -512,7 +517,8 @@ class Feed(Batches):
         if isinstance(source, StatefulSource):  # It restores its own parts, when it sees fit.
             causes = []
         causes += self._load_evals(state)
-        symptoms = self._check_data(state, reread) or symptoms
+        self._first_settings = None if "settings" in state else self.loader_state.settings()
+        symptoms = self._check_data(state, reread, symptoms)
         if reason := source.inexact_reason(mid_epoch=bool(self._opening)):
             causes.insert(0, reason)
         if (saved := state.get("prefetch", False)) != self._any_prefetches():
@@ -522,14 +528,14 @@ class Feed(Batches):
             self._prepare_evals()
         return causes + symptoms
 
-    def _check_data(self, state: schema.FeedState, reread: list[int]) -> list[str]:
-        """Compare what the data gives now with what it gave."""
+    def _check_data(self, state: schema.FeedState, reread: list[int], seen: list[str]) -> list[str]:
+        """Compare what the data gives now with what it gave. The replay has `seen` some of that."""
         saved, first = state.get("values", {}), state.get("first")
-        for path, now in self.loader_state.splits().items():
+        for path, now in self.loader_state.selections().items():
             if saved.get(path, now) != now and (self._opening or not self._set_at_start):
                 return [f"{path} are not those that the run trained on. {_OTHER_DATA}"]
         if not (first and reread):
-            return []
+            return seen
         if len(set(reread)) > 1:
             return [
                 "the same samples gave two different batches, so the dataset keeps state that is "
@@ -538,9 +544,9 @@ class Feed(Batches):
                 * bool(getattr(self._source.data, "num_workers", 0))
             ]
         # An edit since the first batch explains the difference, if that edit has come back.
-        edited = first["settings"] != state["settings"] == self.loader_state.settings()
-        if reread[0] == first["fingerprint"] or edited:
-            return []
+        edited = state.get("settings") == self.loader_state.settings()
+        if reread[0] == first["fingerprint"] or edited or seen:
+            return seen
         return [f"epoch {self._epoch} now begins with another batch than it did. {_OTHER_DATA}"]
 
     def _read_last_epoch_again(self, state: schema.FeedState) -> list[int]:

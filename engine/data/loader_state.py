@@ -91,10 +91,14 @@ class LoaderState:
         found = [] if type(self._data) in (list, tuple) else search(self._data, self._state, NEAR)
         return zlib.crc32(repr([_setting(each.value) for each in found]).encode())
 
-    def splits(self) -> dict[str, int]:
-        """Checksums of the indices of the nearest few `Subset`s, by path."""
+    def selections(self) -> dict[str, int]:
+        """Checksums of what chooses the samples: `Subset`s' indices, and samplers' weights."""
         subsets = [each for each in self._found[:NEAR] if issubclass(type(each.value), Subset)]
         sums = {f"{x.path}.indices": _of_indices(x.value.indices) for x in subsets[:4]}
+        for sampler in (each for each in self._found[:NEAR] if each.path.endswith("sampler")):
+            weights = attributes(sampler.value).get("weights")
+            if isinstance(weights, Tensor | np.ndarray):
+                sums[f"the values of {sampler.path}.weights"] = checksum(weights)
         return {path: each for path, each in sums.items() if each is not None}
 
     def generators(self) -> list[rng.Generator]:

@@ -33,6 +33,8 @@ def checksum(value: object, budget: int = WHOLE, objects: bool = False) -> int:
         if not _is_readable(value):
             return 0
         part = _thinned(value.detach(), budget).resolve_conj().resolve_neg()
+        if objects and part.dtype is torch.float64:  # The same data in another precision.
+            part = part.float()
         flat = part.clone(memory_format=torch.contiguous_format).view(-1)
         return zlib.crc32(flat.view(torch.uint8).numpy().tobytes()) if len(flat) else 0
     if isinstance(value, np.ndarray):

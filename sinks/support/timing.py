@@ -106,7 +106,7 @@ class TimeSpent:
     """The seconds of the steps that were kept, and of validation."""
     lost: dict[str, float]
     """The rest by cause, longest first."""
-    loading: str = "other"
+    loading: str = "workers"
 
     @property
     def total(self) -> float:

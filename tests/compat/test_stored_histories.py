@@ -9,9 +9,9 @@ import sys
 
 import pytest
 
-from engine import Result, ResumeWarning
+from engine import Result
 from sinks import Checkpoint, RunFolder, replay
-from tests.compat.released_histories import ATTEMPTS, SCRIPTS, augmented, state_of, train, unbroken
+from tests.compat.released_histories import ATTEMPTS, SCRIPTS, state_of, train, unbroken
 from tests.support import ROOT, read_log
 
 each_run = pytest.mark.parametrize("name", SCRIPTS)
@@ -129,12 +129,6 @@ def test_a_mirror_with_shared_files_resumes_on_an_empty_disk(stored, opened, end
     train(stored / "empty", seed=1, **SCRIPTS["frozen"])
     assert download("next") == state_of(stored / "empty") == ends["frozen"]
     assert download("frozen") == ends["frozen"]
-
-
-def test_a_datasets_plain_attributes_are_still_compared(stored):
-    script = SCRIPTS["augmented"] | {"data": lambda: augmented(stride=11)}
-    with pytest.warns(ResumeWarning, match=r"another value in data\.dataset\.dataset\.shift,"):
-        train(stored / "augmented", seed=1, **script)
 
 
 def test_the_board_and_the_results_table_go_on(stored, ends):

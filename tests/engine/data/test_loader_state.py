@@ -218,14 +218,18 @@ def unseeded_split():
     return DataLoader(Subset(Shifted(), np.random.default_rng().permutation(24)), 4)
 
 
+TWO_BATCHES = "the same samples gave two different batches"
 WARNED = {
-    "counter": (lambda: loader(Ramp()), r"data\.dataset\.shift\.calls"),
-    "counter in collate": (lambda: collating(Ramp()), r"data\.collate_fn\.shift\.calls"),
-    "iterator": (lambda: loader(functools.partial(next, itertools.count())), r"shift\.args\[0\]"),
-    "unsavable": (lambda: loader(Unsavable()), r"shift\.calls"),
+    "counter": (lambda: loader(Ramp()), TWO_BATCHES),
+    "counter in collate": (lambda: collating(Ramp()), TWO_BATCHES),
+    "iterator": (lambda: loader(functools.partial(next, itertools.count())), TWO_BATCHES),
+    "unsavable": (lambda: loader(Unsavable()), TWO_BATCHES),
     "forgetful": (lambda: loader(Forgetful()), r"shift\.load_state_dict did not bring back"),
     "restarting": (Restarting, r"data\.load_state_dict did not bring back"),
-    "counter in workers": (lambda: loader(Ramp(), num_workers=1), r"shift\.calls changes in"),
+    "counter in workers": (
+        lambda: loader(Ramp(), num_workers=1),
+        "two different batches.* num_workers=0",
+    ),
     "part in workers": (lambda: DataLoader(RampedData(), 4, **KEPT), r"data\.dataset changes in"),
     "generator in workers": (
         lambda: collating(random.Random(1).random, num_workers=1),

@@ -165,8 +165,8 @@ class Saved(Counting):
 
 def test_a_samplers_own_state_is_saved_or_missed_aloud(tmp_path):
     assert_resumes(lambda: job(data=DataLoader(Noisy(), 4, sampler=Saved())), tmp_path / "s")
-    with pytest.raises(ResumeWarning, match="not as the run left it"):
-        assert_resumes(lambda: job(data=DataLoader(Noisy(), 4, sampler=Counting())), tmp_path, [6])
+    with pytest.raises(ResumeWarning, match="epoch 2 now begins with another batch"):
+        assert_resumes(lambda: job(data=DataLoader(Noisy(), 4, sampler=Counting())), tmp_path, [12])
 
 
 def test_a_step_may_pop_from_its_batch(tmp_path):

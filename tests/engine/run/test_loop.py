@@ -130,7 +130,7 @@ def nested(depth):
         (lambda: Engine(float).fit([1], steps=1, eval_every=5), r"Every\(steps"),
         (lambda: Engine(float).fit([1], steps=1, evals=Eval([1], float)), "maps names"),
         (lambda: Engine(float).fit([1], steps=1, evals={"train": Eval([1], float)}), "split"),
-        (lambda: Engine(float).fit([1], steps=1, resume="last.pt"), "Checkpoint.read"),
+        (lambda: Engine(float).fit([1], steps=1, resume=True), "a Checkpoint, its path or None"),
         (
             lambda: Engine(lambda b: dict.fromkeys(map(str, range(10_001)), 0)).fit([1], steps=1),
             "limit is 10,000",

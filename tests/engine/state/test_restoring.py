@@ -85,6 +85,7 @@ def resumed(folder, change):
             {"params": [*run.model[3].parameters()], "lr": 0.1},
         ]
         optimizer = torch.optim.AdamW(edit(groups))
+        run.model[1].requires_grad_(False)
         trainer = Engine(Backprop(run.model, optimizer, run.loss)).attach(saver)
         trainer.fit(run.data, steps=steps, resume=saver.latest())
     return run.model.state_dict()
@@ -106,7 +107,8 @@ def test_a_parameter_moved_to_another_group_is_named_and_the_saved_groups_hold(t
 def test_an_optimizer_over_other_parameters_is_refused(tmp_path):
     def fit(name):
         run, saver = job(), Checkpoints(tmp_path)
-        optimizer = torch.optim.Adam([run.model.get_parameter(name)])
+        run.model.requires_grad_(False)
+        optimizer = torch.optim.Adam([run.model.get_parameter(name).requires_grad_()])
         trainer = Engine(Backprop(run.model, optimizer, run.loss)).attach(saver)
         trainer.fit(run.data, steps=1, resume=saver.latest())
 

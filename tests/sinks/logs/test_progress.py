@@ -18,7 +18,7 @@ def test_progress_is_plain_when_piped(capsys):
     assert lines[0] == r"epoch 1  step 1  train/loss 1  val/[red]\x1b[2J 1"
     assert lines[2].endswith("finished")
     assert lines[3] == r"  best val/[red]\x1b[2J 1 at epoch 1, step 1"
-    assert lines[4].startswith("  time: ")
+    assert len(lines) == 4
 
 
 def test_progress_draws_a_bar_on_a_terminal(monkeypatch):
@@ -26,7 +26,7 @@ def test_progress_draws_a_bar_on_a_terminal(monkeypatch):
     screen = bytearray()
 
     def watch():
-        while b"time:" not in screen:
+        while b"finished" not in screen:
             screen.extend(os.read(ours, 1 << 16))
 
     watcher = threading.Thread(target=watch, daemon=True)

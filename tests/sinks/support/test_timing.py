@@ -10,6 +10,7 @@ import pytest
 from engine import Engine, Every
 from sinks import Progress, RunFolder, cli
 from sinks.reports.summary import summarise
+from sinks.support import timing
 from sinks.support.timing import TimeSpent, time_spent
 from tests.support import ROOT, At, job
 
@@ -59,6 +60,13 @@ def test_the_largest_loss_has_a_remedy():
     assert TimeSpent(1000, {"data": 1}).remedy == TimeSpent(0, {}).remedy == ""
 
 
+@pytest.fixture
+def any_loss_is_large(monkeypatch):
+    for name in ("LARGE_SHARE", "LARGE_SECONDS", "LARGE_START_UP"):
+        monkeypatch.setattr(timing, name, 0)
+
+
+@pytest.mark.usefixtures("any_loss_is_large")
 def test_start_up_counts_from_the_last_fit(capsys):
     for _ in range(2):
         began = time.time()
@@ -67,6 +75,7 @@ def test_start_up_counts_from_the_last_fit(capsys):
     assert 0.1 <= float(total) <= time.time() - began + 0.2
 
 
+@pytest.mark.usefixtures("any_loss_is_large")
 def test_a_killed_attempt_is_in_the_closing_line_the_command_and_the_report(tmp_path, capsys):
     def fit(name, *extra):
         run, folder = job(), RunFolder(tmp_path / name, save_every=Every(steps=3), keep=None)
