@@ -68,6 +68,8 @@ class LoaderParts(TypedDict):
     parts: list[Any]
     by_path: NotRequired[dict[str, dict[str, Any]]]
     """Those that the two lists do not hold, each as {"generator": state} or {"part": state}."""
+    batch_sizes: NotRequired[tuple[int, int]]
+    """The batch sampler's `batch_size` as the script built it, and now."""
 
 
 class EpochOpening(LoaderParts):

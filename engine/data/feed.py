@@ -92,6 +92,7 @@ class Batches:
             self._source.load_state_dict(state)
 
     def _measure(self) -> None:
+        self._measured_with = samplers.batch_size_of(self._source.data)
         lengths = self._ranks.gather(_length(self._source.data))
         known = [] if None in lengths else [length or 0 for length in lengths]
         self.length = max(known, default=None)
@@ -100,8 +101,8 @@ class Batches:
         """The number of batches that every rank is sure to have."""
 
     def _measure_again(self) -> None:
-        # A user's own `__len__` may be slow, or may shuffle, so it is called only once.
-        if self._true_length:
+        # A user's own `__len__` may be slow, or may shuffle, so it is called only for a reason.
+        if self._true_length or self._measured_with != samplers.batch_size_of(self._source.data):
             self._measure()
 
     def next(self) -> Any:
@@ -440,10 +441,9 @@ class Feed(Batches):
     def describe(self) -> dict[str, Any]:
         """What must be the same for a resume to be exact."""
         data = self._source.data
-        size = getattr(getattr(data, "batch_sampler", None), "batch_size", None)
         return {
             schema.LOADER_KIND: self._source.kind,
-            schema.BATCH_SIZE: getattr(data, "batch_size", None) or size,
+            schema.BATCH_SIZE: getattr(data, "batch_size", None) or self.loader_state.first_size,
             schema.BATCHES: self._first_length,
             schema.WORKERS: bool(getattr(data, "num_workers", 0)),
             schema.LOADER_PARTS: self.loader_state.positions,
@@ -628,7 +628,8 @@ class Feed(Batches):
             met = state["mark"] in (None, mark_of(source.last))
         if not met:
             problems.append(
-                f"replaying the data did not lead to the batch last trained on. {_OTHER_DATA}"
+                f"replaying the data did not lead to the batch last trained on. {_OTHER_DATA}. If "
+                "it shuffles in mid-epoch, as a cycled loader does, give it a seeded generator"
             )
         return problems
 

@@ -44,6 +44,7 @@ class LoaderState:
         self._generators = rng.generators_in(data) if by_position else []
         near = samplers.parts_of(data) if by_position and not is_stateful(data) else []
         self._parts: list[Stateful] = list(filter(is_stateful, near))
+        self.first_size = samplers.batch_size_of(data) if by_position else None
         self.positions = len(self._generators) + len(self._parts)
         self.search_again()
 
@@ -121,7 +122,16 @@ class LoaderState:
                 by_path[each.path] = {"part": copy.deepcopy(own)}
         if by_path:
             state["by_path"] = by_path
+        if self.first_size and (size := samplers.batch_size_of(self._data)):
+            state["batch_sizes"] = self.first_size, size
         return state
+
+    def _load_batch_size(self, state: schema.LoaderParts) -> None:
+        """A handler may have changed it. If the script has, the script's holds."""
+        first, size = state.get("batch_sizes", (0, 0))
+        if first == self.first_size and size != samplers.batch_size_of(self._data):
+            with contextlib.suppress(AttributeError):  # A property follows something else.
+                self._data.batch_sampler.batch_size = size  # type: ignore[attr-defined]
 
     def _is_part(self, value: Any) -> bool:
         if not has(value, "state_dict", "load_state_dict") or value is self._data:
@@ -153,6 +163,7 @@ class LoaderState:
             yield path, kind, value if fits else None, its
 
     def load(self, state: schema.LoaderParts, parts: bool = True) -> None:
+        self._load_batch_size(state)
         for _, kind, live, saved in self._match(state):
             if live is not None and kind == "generator":
                 rng.set_states([live], [saved])
@@ -165,6 +176,7 @@ class LoaderState:
         A part that a replay has brought to its place is left alone. Loading it could make it skip
         the start of its next epoch.
         """
+        self._load_batch_size(state)
         problems = []
         for path, kind, live, saved in self._match(state):
             if live is None:

@@ -171,3 +171,9 @@ class Seeded:
 def _seed_worker(indices: Any, seed: int, number: int) -> Any:
     rng.seed_host(rng.mix(seed, number))
     return indices
+
+
+def batch_size_of(data: object) -> int | None:
+    """That of a loader's batch sampler, which a run may change."""
+    size = getattr(getattr(data, "batch_sampler", None), "batch_size", None)
+    return size if type(size) is int else None

@@ -258,6 +258,8 @@ class StatefulSource(IterableSource):
             self._before_looking = state["loader"]
 
     def differences(self, state: Any) -> list[str]:
+        if is_from_hugging_face(getattr(self.data, "dataset", None)):
+            return []  # A stream takes up its state only with its next sample.
         return read_back("data", self.data, state["loader"])
 
 

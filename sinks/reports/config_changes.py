@@ -32,11 +32,11 @@ class ConfigChanges:
         now = json.loads(to_json(changes.config_in_use(self._config, event, before)))
         old, new = _flat(before), _flat(now)
         edits = (x for entry in event.pending for x in entry.details.get("edits", ()))
-        told = {(edit["before"], edit["now"]) for edit in edits}
+        told = {edit["now"] for edit in edits}  # The journal has those already.
         words = [
             f"{key} goes from {pair[0]:.60} to {pair[1]:.60}"
             for key in {**old, **new}
-            if (pair := (old.get(key, "nothing"), new.get(key, "nothing"))) not in told
+            if (pair := (old.get(key, "nothing"), new.get(key, "nothing")))[1] not in told
             if pair[0] != pair[1] and " at 0x" not in pair[0]
         ]
         if not words:
