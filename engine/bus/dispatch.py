@@ -102,7 +102,15 @@ class Dispatcher:
         answers = self._call(deciders, event, logs) if deciders else []
         if logs:  # Ahead of the event, so that the values can join its row.
             self._log(logs, event, len(entries) if kind is RunStart else place)
-        self.release()
+        usual = kind is IterEnd and len(entries) == 1 and type(event.metrics) is ReadOnlyDict
+        if (
+            usual
+            and entries[0].event is event
+            and not (self._holds or self._unheard or self.commands.rollbacks)
+        ):
+            self._outbox.hand_over(entries.pop(), True)  # What `release` would do, at less cost.
+        else:
+            self.release()
         return answers
 
     def _call(self, handlers: Route, event: object, logs: Logs) -> Answers:

@@ -10,7 +10,6 @@ from engine.bus.decisions import Commands
 from engine.bus.subscribers import Route
 from engine.bus.workers import Worker, WorkerPool
 from engine.events import EpochEnd, IterEnd
-from trainbus_common.trees import ReadOnlyDict
 
 BACKLOG_BYTES = 256_000_000
 """How much of records and users' events a writer may have queued, besides the one in hand."""
@@ -66,8 +65,7 @@ class Outbox:
             event = (entry := entries[0]).event
             if held_from and entry.step >= held_from:
                 return
-            usual = type(event) is IterEnd and type(event.metrics) is ReadOnlyDict
-            if not (usual or _is_ready(event)):
+            if not _is_ready(event):
                 return
             self.hand_over(entries.popleft(), True)
 

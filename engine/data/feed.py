@@ -97,6 +97,8 @@ class Batches:
         known = [] if None in lengths else [length or 0 for length in lengths]
         self.length = max(known, default=None)
         """The number of batches that the data claims, on the rank that has most, or None."""
+        self.ends_at = self.length
+        """The value of `taken` at which the epoch claims to end."""
         self._even = min(known) if known and self._true_length else 0
         """The number of batches that every rank is sure to have."""
 
@@ -291,11 +293,6 @@ class Feed(Batches):
         before = self.loader_state.settings() if watches else None
         yield
         self._set_at_start |= watches and before != self.loader_state.settings()
-
-    @property
-    def ends_at(self) -> int | None:
-        """The value of `taken` at which the epoch claims to end."""
-        return self.length
 
     @property
     def can_go_back(self) -> bool:
@@ -642,9 +639,9 @@ class RepeatFeed(Feed):
         self._left, self._limit = self._limit or -1, None
         """In a dry run, how many more batches there are, over all passes."""
 
-    @property
-    def ends_at(self) -> None:
-        return None
+    def _measure(self) -> None:
+        super()._measure()
+        self.ends_at = None
 
     def prefetch(self, last_epoch: float) -> None:
         super().prefetch(math.inf)

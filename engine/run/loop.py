@@ -73,7 +73,7 @@ class TrainLoop:
         position = self.position
         stop = self.finish_boundary(save_on_stop=False)  # The commands given at RunStart.
         while stop is None:
-            pause = True  # Whether the ranks wait for each other at this boundary in any case.
+            pause = True  # False between two steps of an epoch, where no rank need wait.
             if position.validation_due and not position.in_epoch:
                 self.validate()  # Before the first step.
             elif not position.in_epoch:
@@ -82,7 +82,8 @@ class TrainLoop:
                 # A resumed run may first have to complete the boundary at which it was stopped.
                 if not (position.validation_due or position.data_ended):
                     self.train_step()
-                    pause = position.validation_due or self._at_an_end()
+                    at_an_end = position.data_ended or position.step >= self.last_step
+                    pause = position.validation_due or at_an_end
                 if position.validation_due:
                     self.validate()
                 if position.data_ended and not position.validation_due:
@@ -118,7 +119,7 @@ class TrainLoop:
     def train_step(self) -> None:
         """Make one update and send `IterEnd`, unless the data turns out to have ended."""
         position, rates = self.position, self.rates.current()
-        if not self.feed.is_open:
+        if position.step < self._first_step and not self.feed.is_open:
             self._open_data()
         if self.journal.skips and position.dropped < self.journal.skips[position.step + 1]:
             return self._skip_step()
@@ -220,7 +221,7 @@ class TrainLoop:
             self._change_the_run(decision.changes)
         if (stop := decision.stop) is not None:
             self.position.note_stop(stop)
-        elif self.finished():
+        elif pause and self.finished():
             stop = Stop("finished")
         wanted = decision.save if stop is None else stop.save and (save_on_stop or decision.save)
         if wanted and not decision.unsavable:

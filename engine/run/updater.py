@@ -51,8 +51,7 @@ class Updater:
         if self._stepper and self._stepper.accumulate != self._accumulate:
             self._accumulate = self._state.batches_per_update()
             self.on_new_accumulate()
-        accumulate, ends_at = self._accumulate, feed.ends_at
-        ended, mark = False, timers.mark()
+        accumulate, ended, mark = self._accumulate, False, timers.mark()
         if self._bookmarks:
             feed.bookmark()
         while len(readings) < accumulate:
@@ -61,7 +60,7 @@ class Updater:
             if batch is END:
                 ended = True
                 break
-            at_length, size = feed.taken == ends_at, feed.size
+            at_length, size = feed.taken == feed.ends_at, feed.size
             context.is_last = at_length and self._closes_window(len(readings) + 1)
             timers.phase = "stepping"
             context.batch, context.size, context.is_padding = batch, size, feed.is_padding
