@@ -237,7 +237,7 @@ class LearningChecks:
             ):
                 logging.getLogger("trainbus").warning(
                     "%r is %s at step %d. Check that step's batch and the learning rate. "
-                    "Backprop(skip_nonfinite=True) leaves such updates out, and SpikeGuard() goes "
-                    "back and skips their batches.",
+                    "Backprop(skip_nonfinite=True) leaves such updates out, and RollBackOnSpike() "
+                    "goes back and skips their batches.",
                     *(bad[0], values[bad[0]], step),
                 )
