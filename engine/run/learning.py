@@ -221,8 +221,9 @@ class LearningChecks:
         if not (self._zero_since and self._has_stepped and self._all_zero(self._rates.current())):
             return
         since = self._zero_since[0]
-        if is_dry:
-            if not self._is_scheduled():
+        if is_dry:  # A handler may be about to raise the rate, at the second epoch's start.
+            handlers = self._bus.epoch_start.sync_handlers
+            if not self._is_scheduled() and all(each.writes_files for each, _ in handlers):
                 self._tell_of_rates()
         elif not since or self._position.step - since >= ZERO_RATE_STEPS:
             self._tell_of_rates()
