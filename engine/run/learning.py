@@ -33,6 +33,10 @@ class Gradients:
         self._before = {id(p): _marks(p) for p in (*state.named_tensors().values(), *self._held())}
         self._tries, self._stepped, self._reached = TRIES, False, False
         self._hooks = contextlib.ExitStack()
+        self.is_unstepped = False
+        """Whether there are gradients, and no optimizer has used them yet."""
+        hooks = [torch_private.runs_hooks(each) for each in state.optimizers.values()]
+        self._awaits_a_step = all(hooks) and not state.steppers
         # A custom step may clear the gradients before it returns.
         for each in () if state.step else state.optimizers.values():
             if torch_private.runs_hooks(each):
@@ -43,6 +47,7 @@ class Gradients:
         return self._state.trained_parameters()
 
     def _note_step(self, optimizer: Any, *_: object) -> None:
+        self._awaits_a_step = False
         self._stepped |= type(optimizer).__module__.startswith("torch.optim")
         self._reached = self._reached or any(each.grad is not None for each in self._held())
 
@@ -70,6 +75,10 @@ class Gradients:
         elif self._reached or any(
             self._has_new_gradient(p) or self._has_moved(p) for p in self._held()
         ):
+            # A step may accumulate by hand, over any number of batches.
+            self.is_unstepped = self._awaits_a_step and not any(map(self._has_moved, self._held()))
+            if self.is_unstepped:
+                return True
             self._name_those_left_out(leaves)
         elif backward and (state.step or self._stepped or not state.steppers):
             _warn(
@@ -79,7 +88,7 @@ class Gradients:
             )
         elif leaves and not backward and not state.steppers:
             _warn(_NO_BACKWARD)
-        elif self._tries:
+        elif self._tries > 0:
             return True
         elif self._stepped and not any(each.state for each in state.optimizers.values()):
             _warn(
@@ -153,6 +162,7 @@ class LearningChecks:
         self._zero_since: tuple[int, int] | None = None
         """The step and the epoch after which every rate has been 0."""
         self.is_active = self._has_stepped = self._told_of_rates = self._told_of_nan = False
+        self._is_unstepped = False
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -168,6 +178,7 @@ class LearningChecks:
 
     def _stop_watching_gradients(self) -> None:
         if self._gradients:
+            self._is_unstepped = self._gradients.is_unstepped
             self._gradients.close()
         self._gradients = None
 
@@ -218,6 +229,8 @@ class LearningChecks:
 
     def at_the_limit(self, is_dry: bool) -> None:
         """The run has made its last step."""
+        if self._is_unstepped and not is_dry:
+            _warn("No weight has moved: the step calls backward, and never optimizer.step().")
         if not (self._zero_since and self._has_stepped and self._all_zero(self._rates.current())):
             return
         since = self._zero_since[0]
