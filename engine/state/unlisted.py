@@ -33,8 +33,9 @@ class UnlistedState:
         }
 
     def _metrics(self) -> dict[str, Any]:
-        found = submodules(self._module).items()
-        return {path: each for path, each in found if hasattr(type(each), "metric_state")}
+        """A `MetricCollection` has only the first of the two, and its members are found."""
+        found, names = submodules(self._module).items(), ("metric_state", "update_count")
+        return {path: each for path, each in found if all(hasattr(type(each), x) for x in names)}
 
     def state_dict(self, shared_by_ranks: bool) -> Unlisted:
         """DDP writes to every buffer at every step, so with several ranks the values decide."""
