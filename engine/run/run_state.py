@@ -58,6 +58,7 @@ class RunState:
     def after_first_step(self) -> None:
         """Find now what would go wrong at the first save, and get ready for it."""
         if self.saves:
+            self.state.compare_unlisted_state()
             mid_epoch = self.position.in_epoch and not self.position.data_ended
             savable({"feed": self.feed.state_dict(mid_epoch)}, "the loader's state")
             self.snapshots.prepare()

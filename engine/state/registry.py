@@ -187,6 +187,11 @@ class State:
         found = {k: v.unlisted.state_dict(shared_by_ranks) for k, v in self._saved_modules.items()}
         return {name: state for name, state in found.items() if state}
 
+    def compare_unlisted_state(self) -> None:
+        """It is a sync, if a module has non-persistent buffers on the device."""
+        for module in self._saved_modules.values():
+            module.unlisted.compare_values()
+
     def load_unlisted_state(self, saved: Mapping[str, Unlisted]) -> None:
         for name, module in self._saved_modules.items():
             module.unlisted.load_state_dict(saved.get(name, {}))

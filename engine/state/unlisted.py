@@ -19,6 +19,7 @@ class UnlistedState:
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
+        self._uncounted: set[str] = set()
         buffers = self._buffers()
         self._marks = {key: _mark(each) for key, each in buffers.items()}
         small = {key: each for key, each in buffers.items() if each.nbytes <= COPIED_BYTES}
@@ -37,8 +38,18 @@ class UnlistedState:
         found, names = submodules(self._module).items(), ("metric_state", "update_count")
         return {path: each for path, each in found if all(hasattr(type(each), x) for x in names)}
 
+    def compare_values(self, may_sync: bool = True) -> None:
+        """Find the buffers that were written through `.data`, which torch does not count."""
+        for key, live in self._buffers().items():
+            seems_unchanged = key in self._as_built and self._marks[key] == _mark(live)
+            can_look = seems_unchanged and (may_sync or live.is_cpu)
+            if can_look and not torch.equal(live.cpu(), self._as_built[key]):
+                self._marks[key] = 0, 0
+                self._uncounted.add(key)
+
     def state_dict(self, shared_by_ranks: bool) -> Unlisted:
         """DDP writes to every buffer at every step, so with several ranks the values decide."""
+        self.compare_values(may_sync=False)
         changed = {k: v for k, v in self._buffers().items() if self._marks.get(k) != _mark(v)}
         if shared_by_ranks:
             built = self._as_built
@@ -60,6 +71,7 @@ class UnlistedState:
         return state
 
     def load_state_dict(self, state: Unlisted) -> None:
+        self.compare_values()
         buffers, saved = self._buffers(), state.get("buffers", {})
         changed = {k for k, v in buffers.items() if self._marks.get(k) != _mark(v)}
         resets = {key: self._as_built[key] for key in changed & self._as_built.keys()}
@@ -69,7 +81,7 @@ class UnlistedState:
             live = buffers.get(key)
             if live is not None and live.shape == value.shape:
                 live.detach().copy_(value)
-                if key in resets and key not in saved:
+                if key in resets and key not in saved and key not in self._uncounted:
                     self._marks[key] = _mark(live)
             # A cache that has grown stays so, since its owner may have noted its size elsewhere.
             elif path in owners and (key not in changed or buffers[key].numel() < value.numel()):
