@@ -30,7 +30,10 @@ class Witness:
 
     def read(self, start: RunStart) -> None:
         self._start, self.expected = start, {}
-        if start.resumed and start.writes and not start.pending:
+        if start.writes and not start.resumed:  # The file may be an earlier run's.
+            with contextlib.suppress(OSError):
+                self._path.unlink()
+        elif start.writes and not start.pending:
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
                 record = json.loads(self._path.read_bytes())
                 if record["step"] == start.step:
