@@ -258,6 +258,8 @@ class StatefulSource(IterableSource):
             self._before_looking = state["loader"]
 
     def differences(self, state: Any) -> list[str]:
+        if is_from_hugging_face(getattr(self.data, "dataset", None)):
+            return []  # Its state is the old one until it has given a batch.
         return read_back("data", self.data, state["loader"])
 
 
