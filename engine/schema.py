@@ -91,6 +91,8 @@ class FirstBatch(TypedDict):
     """`LoaderState.settings` at that time."""
     set_at_start: bool
     """Whether `EpochStart` handlers edit the loader."""
+    set_at_end: NotRequired[dict[str, str]]
+    """By path, the settings that `EpochEnd` handlers have just edited."""
     opening: NotRequired[EpochOpening]
     """This and the epoch's number of batches are there between epochs."""
     batches: NotRequired[int]

@@ -289,6 +289,16 @@ class Feed(Batches):
         yield
         self._set_at_start |= watches and before != self.loader_state.settings()
 
+    @contextlib.contextmanager
+    def noting_last_edits(self) -> Iterator[None]:
+        """Around the `EpochEnd` handlers. No batch shows what they set, so a resume looks at it."""
+        before = self.loader_state.settings_by_path() if self._first else {}
+        yield
+        if self._first:
+            now = self.loader_state.settings_by_path()
+            if edits := {path: x for path, x in now.items() if before.get(path, x) != x}:
+                self._first["set_at_end"] = edits
+
     @property
     def ends_at(self) -> int | None:
         """The value of `taken` at which the epoch claims to end."""
@@ -492,6 +502,9 @@ class Feed(Batches):
         self._follow_edits()
         self._first = first = state.get("first")
         self._set_at_start |= bool(first and first["set_at_start"])
+        if first and (edits := first.get("set_at_end")):  # Now, before reading changes a tally.
+            built = self.loader_state.settings_by_path()
+            first["set_at_end"] = {path: x for path, x in edits.items() if built.get(path) != x}
         if unchanged[schema.LOADER_KIND]:
             self._source.load_state_dict(state["source"])
         same_job = (
@@ -528,6 +541,11 @@ class Feed(Batches):
         for path, now in self.loader_state.splits().items():
             if saved.get(path, now) != now and (self._opening or not self._set_at_start):
                 return [f"{path} are not those that the run trained on. {_OTHER_DATA}"]
+        if first and first.get("set_at_end") and not self.loader_state.follows_the_run():
+            settings = self.loader_state.settings_by_path()
+            for path, value in first["set_at_end"].items():
+                if settings.get(path, value) != value:
+                    return [f"a handler had set {path}, which is not saved. {_REMEDY}"]
         if not (first and reread):
             return []
         if len(set(reread)) > 1:

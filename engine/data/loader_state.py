@@ -91,6 +91,10 @@ class LoaderState:
         found = [] if type(self._data) in (list, tuple) else search(self._data, self._state, NEAR)
         return zlib.crc32(repr([_setting(each.value) for each in found]).encode())
 
+    def settings_by_path(self) -> dict[str, str]:
+        found = [] if type(self._data) in (list, tuple) else search(self._data, self._state, NEAR)
+        return {each.path: repr(_setting(each.value))[:100] for each in found}
+
     def splits(self) -> dict[str, int]:
         """Checksums of the indices of the nearest few `Subset`s, by path."""
         subsets = [each for each in self._found[:NEAR] if issubclass(type(each.value), Subset)]

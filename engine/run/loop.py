@@ -196,7 +196,8 @@ class TrainLoop:
 
         scores = self.metrics.close_epoch(keep)
         position.end_epoch()
-        self.bus.epoch_end.send(EpochEnd(position.step, position.epoch, scores))
+        with self.feed.noting_last_edits():
+            self.bus.epoch_end.send(EpochEnd(position.step, position.epoch, scores))
         self.checks.watch_the_rates()
 
     def finish_boundary(self, pause: bool = True, save_on_stop: bool = True) -> Stop | None:
