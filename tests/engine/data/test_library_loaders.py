@@ -9,6 +9,8 @@ from sinks import Checkpoints
 from tests.listening import assert_said, listening
 from tests.support import StopAt
 
+pytestmark = pytest.mark.slow  # The imports take seconds.
+
 
 def fit(build, folder, stop=None, **limit):
     torch.manual_seed(0)
@@ -143,7 +145,6 @@ def test_accelerates_loader_validates_and_predicts_each_sample_once(accelerator)
     assert Engine().predict(loader, lambda x: x.tolist()) == list(range(10))
 
 
-@pytest.mark.slow  # The import takes seconds.
 @pytest.mark.parametrize("mode", ["min_size", "max_size_cycle", "max_size", "sequential"])
 def test_lightnings_combined_loader_trains_and_resumes_as_in_a_plain_loop(mode, tmp_path):
     combined = pytest.importorskip("lightning.pytorch.utilities").CombinedLoader
