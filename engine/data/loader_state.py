@@ -89,8 +89,11 @@ class LoaderState:
         It can show that a handler has edited the loader, and so excuse a batch that differs. It is
         never a reason to warn, since tallies and caches change it too.
         """
+        return zlib.crc32(repr(list(self.settings_by_path().values())).encode())
+
+    def settings_by_path(self) -> dict[str, str]:
         found = [] if type(self._data) in (list, tuple) else search(self._data, self._state, NEAR)
-        return zlib.crc32(repr([_setting(each.value) for each in found]).encode())
+        return {each.path: repr(_setting(each.value))[-100:] for each in found}
 
     def selections(self) -> dict[str, int]:
         """Checksums of what chooses the samples: `Subset`s' indices, and samplers' weights."""

@@ -25,15 +25,20 @@ class Witness:
     def keep(self, end: RunEnd) -> None:
         if end.witness:
             with contextlib.suppress(OSError):
-                record = {"step": end.step, "metrics": dict(end.witness)}
+                length = self._start.steps_per_epoch
+                record = {"step": end.step, "steps_per_epoch": length, "metrics": dict(end.witness)}
                 atomic_write(self._path, json.dumps(record).encode())
 
     def read(self, start: RunStart) -> None:
         self._start, self.expected = start, {}
-        if start.resumed and start.writes and not start.pending:
+        if start.writes and not start.resumed:  # The file may be an earlier run's.
+            with contextlib.suppress(OSError):
+                self._path.unlink()
+        elif start.writes and not start.pending:
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
                 record = json.loads(self._path.read_bytes())
-                if record["step"] == start.step:
+                # With another batch size it is another step, and the resume says so itself.
+                if (record["step"], record["steps_per_epoch"]) == (start.step, start.steps_per_epoch):
                     self.expected = {k: float(v) for k, v in dict(record["metrics"]).items()}
 
     def compare(self, event: IterEnd) -> None:

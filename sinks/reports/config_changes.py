@@ -1,5 +1,7 @@
 """Puts a change of a run's `config` into its journal."""
 
+import pprint
+import sys
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -49,5 +51,9 @@ def _flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
     found: dict[str, str] = {}
     for key, value in config.items():
         is_nested = isinstance(value, Mapping)
-        found |= _flat(value, f"{prefix}{key}.") if is_nested else {prefix + key: repr(value)}
+        found |= _flat(value, f"{prefix}{key}.") if is_nested else {prefix + key: _as_text(value)}
     return found
+
+
+def _as_text(value: object) -> str:
+    return pprint.pformat(value, width=sys.maxsize)  # It sorts the keys of a dict in a list.
