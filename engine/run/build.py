@@ -68,7 +68,7 @@ def build_attempt(
     if fit.prefetch:
         feed.prefetch(1 if is_dry else fit.epochs or math.inf)
     if saves or trial:
-        feed.expect_restores(can_be_read_again=not fit.whole_epochs)
+        feed.check.expect_restores(can_be_read_again=not fit.whole_epochs)
     context = StepContext(state.steppers, state.optimizers.values() if saves else None)
     overlap, spare_bytes = config.overlap_saves, config.spare_mb * 1e6
     snapshots = Snapshots(state, bus, dispatcher, device, ranks, timers, overlap, spare_bytes)

@@ -6,7 +6,7 @@ from typing import Any
 
 from engine.bus.signals import Bus
 from engine.cadence import Every
-from engine.data.feed import require_iterable
+from engine.data.batches import require_iterable
 from engine.run.evaluation import Eval, check_evals
 from engine.run.position import Position
 from engine.state.registry import State

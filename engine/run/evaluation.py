@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from engine.cadence import Every
-from engine.data.feed import END, EvalFeed, require_iterable
+from engine.data.batches import END, EvalFeed, require_iterable
 from engine.data.loader_state import LoaderState
 from engine.data.repeat import is_endless
 from engine.media import Image

@@ -103,7 +103,7 @@ class TrainLoop:
 
     def start_epoch(self) -> None:
         self.position.start_epoch()
-        with self.feed.noting_edits():
+        with self.feed.check.around_epoch_start():
             self.bus.epoch_start.send(EpochStart(self.position.step, self.position.epoch))
         self._open_data()
 
@@ -197,7 +197,7 @@ class TrainLoop:
 
         scores = self.metrics.close_epoch(keep)
         position.end_epoch()
-        with self.feed.noting_last_edits():
+        with self.feed.check.around_epoch_end():
             self.bus.epoch_end.send(EpochEnd(position.step, position.epoch, scores))
         self.checks.watch_the_rates()
 

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from engine.data.feed import END, Feed
+from engine.data.batches import END
+from engine.data.feed import Feed
 from engine.metrics.values import Reading, joined, read
 from engine.optim.backprop import STEP_CONTEXT, StepContext
 from engine.state.registry import State

@@ -38,7 +38,10 @@ class Witness:
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
                 record = json.loads(self._path.read_bytes())
                 # With another batch size it is another step, and the resume says so itself.
-                if (record["step"], record["steps_per_epoch"]) == (start.step, start.steps_per_epoch):
+                if (record["step"], record["steps_per_epoch"]) == (
+                    start.step,
+                    start.steps_per_epoch,
+                ):
                     self.expected = {k: float(v) for k, v in dict(record["metrics"]).items()}
 
     def compare(self, event: IterEnd) -> None:

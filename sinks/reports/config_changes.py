@@ -1,8 +1,8 @@
 """Puts a change of a run's `config` into its journal."""
 
+import json
 import pprint
 import sys
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any

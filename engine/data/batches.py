@@ -1,0 +1,217 @@
+"""Passes over some data, batch by batch, on the device and even over the ranks.
+
+Only workers load a batch before the step that needs it, so loading and the step draw from the
+random streams in the same order as in a plain loop. A length only says where to look for the end.
+"""
+
+from collections.abc import Collection, Iterable
+from typing import Any, cast
+
+from engine import schema
+from engine.data import loader_workers, samplers
+from engine.data.ahead import is_accelerator
+from engine.data.draws import Draws
+from engine.data.loader_state import LoaderState
+from engine.data.prefetch import Passes, PrefetchSource, can_prefetch
+from engine.data.sources import (
+    DrawsSource,
+    IterableSource,
+    ListSource,
+    SamplerSource,
+    StatefulSource,
+    has_true_length,
+    keeps_its_place,
+)
+from engine.protocols import is_stateful
+from engine.ranks.collectives import Collectives
+from engine.runtime.batches import size_of
+from engine.runtime.device import Device
+
+END: Any = object()
+
+
+class Batches:
+    """Passes over some data, with the same number of batches on every rank."""
+
+    def __init__(self, data: Any, device: Device, ranks: Collectives, limit: int | None) -> None:
+        self._source = _source_for(data, device, ranks.rank)
+        self._prefetched: Passes | None = None
+        self._device, self._ranks = device, ranks
+        self._limit = limit
+        """In a dry run, the number of batches after which a pass is cut short."""
+        self.can_fail = type(data) not in (list, tuple) or ranks.is_distributed
+        """False where a fetch runs no code that could raise."""
+        self._true_length = all(ranks.gather(has_true_length(data)))
+        self._measure()
+        self._fields = _fields_of(data)
+        self.taken = 0
+        self.size = 1
+        """The number of samples in the last batch."""
+        self.is_padding = False
+        """Whether the last batch was borrowed from another rank, and so counts for nothing."""
+
+    def _prefetch(self, passes: Passes) -> None:
+        if can_prefetch(data := self._source.data):
+            self._source = PrefetchSource(data, self._device, self._ranks.rank, passes)
+            self._prefetched = passes
+
+    @property
+    def prefetches(self) -> bool:
+        return self._prefetched is not None
+
+    @property
+    def knows_size(self) -> bool:
+        """Whether the loader has counted the last batch's samples."""
+        return not self.is_padding and self._source.samples is not None
+
+    def restart(self) -> None:
+        """Let go of the pass in hand and of any workers, so that a saved place can be loaded."""
+        self._source.close()
+        self._source = _source_for(self._source.data, self._device, self._ranks.rank)
+        self.taken, self.is_padding = 0, False
+        if self._prefetched:
+            self._prefetch(self._prefetched)
+
+    def _follow_edits(self) -> None:
+        """Before a pass. A source works on a copy of a `DataLoader`, which a handler may edit."""
+        before, self._fields = self._fields, _fields_of(self._source.data)
+        if any(before.get(name) is not value for name, value in self._fields.items()):
+            state = self._source.state_dict()
+            Batches.restart(self)
+            self._source.load_state_dict(state)
+
+    def _measure(self) -> None:
+        self._measured_with = samplers.batch_size_of(self._source.data)
+        lengths = self._ranks.gather(_length(self._source.data))
+        known = [] if None in lengths else [length or 0 for length in lengths]
+        self.length = max(known, default=None)
+        """The number of batches that the data claims, on the rank that has most, or None."""
+        self.ends_at = self.length
+        """The value of `taken` at which the epoch claims to end."""
+        self._even = min(known) if known and self._true_length else 0
+        """The number of batches that every rank is sure to have."""
+
+    def _measure_again(self) -> None:
+        # A user's own `__len__` may be slow, or may shuffle, so it is called only for a reason.
+        if self._true_length or self._measured_with != samplers.batch_size_of(self._source.data):
+            self._measure()
+
+    def next(self) -> Any:
+        """The next batch, on the device, or END."""
+        if self.taken == self._limit:
+            return END
+        if loader_workers.dead_workers and self.can_fail:
+            raise loader_workers.dead_workers.pop()
+        batch, self.is_padding = self._fetch(), False
+        if self._ranks.is_distributed and self.taken >= self._even:
+            batch, self.is_padding = self._even_out(batch)
+        if batch is END:
+            return END
+        self.taken += 1
+        staged = self._source.staged
+        batch = staged() if staged and not self.is_padding else self._device.upload(batch)
+        self.size = size_of(batch, None if self.is_padding else self._source.samples)
+        return batch
+
+    def _fetch(self) -> Any:
+        try:
+            return self._source.next()
+        except StopIteration:
+            return END
+
+    def _even_out(self, batch: Any) -> tuple[Any, bool]:
+        """Lend a batch to the ranks that have none left: they must still join each collective."""
+        some, short = self._ranks.any_rank(batch is not END, batch is END)
+        if some and short:
+            lender = self._ranks.gather(batch is not END).index(True)
+            lent = self._ranks.gather(batch if self._ranks.rank == lender else None)[lender]
+            if batch is END:
+                return lent, True
+        return batch, False
+
+    def close(self) -> None:
+        self._source.close()
+
+
+def _source_for(data: Any, device: Device, rank: int) -> IterableSource:
+    if type(data) in (list, tuple) and is_accelerator(device):
+        return ListSource(data, device)
+    if keeps_its_place(data):
+        return StatefulSource(data)
+    if isinstance(data, Draws):
+        return DrawsSource(data)
+    return SamplerSource(data, device, rank) if samplers.is_indexed(data) else IterableSource(data)
+
+
+def _fields_of(data: Any) -> dict[str, object]:
+    if not samplers.is_plain_loader(data) or is_stateful(data):
+        return {}
+    return {name: value for name, value in vars(data).items() if not name.startswith("_")}
+
+
+def _length(data: Any) -> int | None:
+    try:
+        return len(data)
+    except Exception:  # Libraries have their own ways to say that it is not known.
+        return None
+
+
+class EvalFeed(Batches):
+    """A validation split. Unless it is isolated, each pass goes on from the one before."""
+
+    def __init__(
+        self,
+        data: Any,
+        device: Device,
+        ranks: Collectives,
+        limit: int | None,
+        state: Collection[object],
+        isolate: bool,
+    ) -> None:
+        super().__init__(data, device, ranks, limit)
+        self.loader_state, self._isolate = LoaderState(data, state), isolate
+        self._passes = 0
+
+    def prefetch(self) -> None:
+        self._prefetch(Passes(are_epochs=False, repeat=self._isolate))
+
+    def prepare(self) -> None:
+        """Have the first batches loaded before the first pass opens."""
+        if isinstance(self._source, PrefetchSource):
+            self._source.prepare(1 if self._isolate else self._passes + 1)
+
+    def open(self) -> None:
+        self._passes = 1 if self._isolate else self._passes + 1
+        self._follow_edits()
+        self._measure_again()
+        self._source.open(self._passes)
+        self.taken = 0
+
+    def state_dict(self) -> schema.EvalFeedState:
+        state = cast(schema.EvalFeedState, self.loader_state.capture())
+        if not self._isolate:
+            state["passes"] = self._passes
+        if self._saves_source():
+            state["source"] = self._source.state_dict()
+        return state
+
+    def _saves_source(self) -> bool:
+        return self.prefetches or (not self._isolate and self._source.kind == schema.SAMPLER_SOURCE)
+
+    def load_state_dict(self, state: schema.EvalFeedState) -> list[str]:
+        """Returns what could not be restored, if that bears on training."""
+        problems = self.loader_state.mend(state)
+        if "source" in state and self._saves_source():
+            self._source.load_state_dict(state["source"])
+        if self._isolate:
+            return []
+        self._passes = state.get("passes", 0)
+        return problems
+
+
+def require_iterable(name: str, data: Any) -> None:
+    if isinstance(data, str | bytes) or not isinstance(data, Iterable):
+        raise TypeError(
+            f"{name} must be an iterable of batches; got {type(data).__name__}. "
+            "Put a dataset into a DataLoader."
+        )
