@@ -113,7 +113,9 @@ class Gradients:
         ]
         if left_out:
             more = f" and {len(left_out) - 3} more" * (len(left_out) > 3)
-            _warn(
+            # One outside `state` may be trained by code that the engine does not see.
+            is_sure = any(not each.endswith("outside the model") for each in left_out)
+            (_warn if is_sure else logging.getLogger("trainbus").warning)(
                 f"Some parameters get gradients and are in no optimizer: {', '.join(left_out[:3])}"
                 f"{more}. To train them, build the optimizer after the last change to the model. "
                 "To keep them fixed, call requires_grad_(False) on them."

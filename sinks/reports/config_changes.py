@@ -34,12 +34,12 @@ class ConfigChanges:
         now = json.loads(to_json(changes.config_in_use(self._config, event, before)))
         old, new = _flat(before), _flat(now)
         edits = (x for entry in event.pending for x in entry.details.get("edits", ()))
-        told = {edit["now"] for edit in edits}  # The journal has those already.
+        told = {_rounded(edit["now"]) for edit in edits}  # The journal has those already.
         words = [
             f"{key} goes from {pair[0]:.60} to {pair[1]:.60}"
             for key in {**old, **new}
-            if (pair := (old.get(key, "nothing"), new.get(key, "nothing")))[1] not in told
-            if pair[0] != pair[1] and " at 0x" not in pair[0]
+            if (pair := (old.get(key, "nothing"), new.get(key, "nothing")))[0] != pair[1]
+            if _rounded(pair[1]) not in told and " at 0x" not in pair[0]
         ]
         if not words:
             return None
@@ -57,3 +57,11 @@ def _flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
 
 def _as_text(value: object) -> str:
     return pprint.pformat(value, width=sys.maxsize)  # It sorts the keys of a dict in a list.
+
+
+def _rounded(text: str) -> str:
+    """A rate that was kept in a tensor has lost some digits."""
+    try:
+        return f"{float(text):.6g}"
+    except ValueError:
+        return text

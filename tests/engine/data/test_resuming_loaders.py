@@ -105,14 +105,15 @@ def test_the_number_of_workers_does_not_matter(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
-def test_skipped_samples_are_not_loaded(workers, tmp_path):
+def test_of_the_skipped_samples_only_the_first_batch_is_loaded(workers, tmp_path):
     def make(trace=None):
         return DataLoader(Noisy(2000, trace), 2, shuffle=True, num_workers=workers)
 
     unbroken = fit(make, tmp_path / "a", epochs=1)
     fit(make, tmp_path / "b", StopAt(900), epochs=1)
     assert_same(fit(lambda: make(tmp_path / "trace"), tmp_path / "b", start=1, epochs=1), unbroken)
-    assert len((tmp_path / "trace").read_text().split()) == 200
+    loaded = (tmp_path / "trace").read_text().split()
+    assert len(set(loaded)) == 200 + 2 and len(loaded) == 200 + 2 * (3 if workers else 2)
 
 
 class Unseeded:

@@ -260,7 +260,7 @@ KILLED = """
 import os, signal, sys, threading
 from engine import Every, publish
 from sinks import JsonlLog, RunFolder
-from sinks.logs.redone import ResumeCompared
+from sinks.support.verdicts import ResumeCompared
 from tests.support import At, job
 
 folder, last, drift = sys.argv[1], int(sys.argv[2]), float(sys.argv[3])
