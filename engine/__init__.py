@@ -10,6 +10,8 @@ from engine.commands import Change, Log, Rollback, Save, ScaleLR, Stop
 from engine.data.draws import Draws
 from engine.data.rank_split import split
 from engine.data.repeat import Repeat
+from engine.debug.explanation import Explanation
+from engine.debug.range_test import RangeTest
 from engine.errors import Abort, ResumeWarning, SinkError
 from engine.events import (
     Changed,
@@ -49,11 +51,13 @@ __all__ = [
     "Eval",
     "Event",
     "Every",
+    "Explanation",
     "Image",
     "IterEnd",
     "Log",
     "Logged",
     "Mean",
+    "RangeTest",
     "Repeat",
     "Result",
     "ResumeWarning",

@@ -24,6 +24,8 @@ class Stop:
         save: With False there is no last snapshot, as when the weights have gone bad.
         witness: Once the last checkpoint is on disk, make one more update and put the state back.
             No handler hears of that step, but the resume is compared with its metrics.
+        blames: The step that went wrong. Its dataset indices are then printed, with the call that
+            explains it.
 
     Example:
         >>> trainer.on(IterEnd)(lambda event: Stop("enough") if event.step == 2 else None)
@@ -34,6 +36,7 @@ class Stop:
     final: bool = True
     save: bool = field(default=True, kw_only=True)
     witness: bool = field(default=False, kw_only=True, compare=False, repr=False)
+    blames: int | None = field(default=None, kw_only=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.reason, str):

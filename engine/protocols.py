@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeGuard
 from torch import nn
 
 from engine.commands import Change
-from engine.events import Changed
+from engine.events import Changed, IterEnd
 
 
 class Stateful(Protocol):
@@ -38,10 +38,26 @@ class RunStore(Protocol):
     def read_journal(self, step: int, source: Path | None) -> Sequence[Changed | Change]:
         """The entries for a resume from `source`, at `step`. A `Change` becomes a new entry."""
 
+    def whole_journal(self) -> Sequence[Changed]:
+        """Every entry on record, for `explain`."""
+
     def add_to_journal(self, entries: Sequence[Changed]) -> None:
         """Called on the subscriber's own thread, and returns when the entries are durable.
 
         The first call of each `fit` brings the whole journal, and the later ones what is new.
+        """
+
+
+class RunLog(Protocol):
+    """The numbers that a run has logged, with which `explain` checks its replay."""
+
+    def next_row(self, step: int) -> int | None:
+        """The step of the first training row at or after this one."""
+
+    def compare(self, steps: Sequence[IterEnd]) -> tuple[int, str | None]:
+        """The last step up to which the rows agree, or 0, and the first difference in words.
+
+        `steps` begin where the log's own state was saved, or else at step 1.
         """
 
 
@@ -54,8 +70,9 @@ class Traits:
             loses events rather than hold the loop.
         fork_safe: Its `async def` handlers hold no lock that a loader worker could need. So the
             loop does not wait for them before it forks workers.
-        store: A `RunStore`: an object with `checkpoint_before`, `read_journal` and
-            `add_to_journal`. Roll-backs and the journal then go through it.
+        store: A `RunStore`: an object with `checkpoint_before`, `read_journal`, `whole_journal`
+            and `add_to_journal`. Roll-backs and the journal then go through it.
+        log: A `RunLog`: an object with `next_row` and `compare`. `explain` checks itself by it.
         stand_in: A second subscriber, which works out the same state from the same events on a
             thread of its own. A checkpoint takes the stand-in's `state_dict`, and so does not
             wait for a subscriber that is held up by a slow service.
@@ -71,6 +88,7 @@ class Traits:
     expendable: bool = False
     fork_safe: bool = False
     store: RunStore | None = None
+    log: RunLog | None = None
     stand_in: Stateful | None = None
 
 

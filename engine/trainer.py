@@ -1,6 +1,7 @@
 """`Engine`, the class that users hold."""
 
 import contextlib
+import inspect
 import os
 import threading
 import warnings
@@ -12,11 +13,16 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from engine.bus.signals import Bus
 from engine.cadence import Every
+from engine.data.repeat import Repeat, is_endless
+from engine.data.samplers import is_one_shot
+from engine.debug.explain import explain
+from engine.debug.explanation import Explanation
+from engine.debug.range_test import RangeTest, range_test
 from engine.protocols import Loadable
 from engine.ranks.collectives import Collectives
 from engine.run.build import build_attempt
 from engine.run.config import EngineConfig, FitConfig
-from engine.run.diagnostics import check_guards, warn_of_plan
+from engine.run.diagnostics import NAME_THEM, check_guards, warn_of_plan
 from engine.run.evaluation import Eval, Evaluator, Scores, check_evals
 from engine.run.predictions import PerSample, unwrapped
 from engine.run.result import Result
@@ -180,20 +186,13 @@ class Engine:
         """
         if isinstance(resume, str | os.PathLike):
             resume = checkpoint_at(resume)
-        if self._config.step is _no_step:
-            _no_step(None)
         options = eval_every, prefetch, eval_first, whole_epochs, reopen, apply_changes
         fit = FitConfig(data, epochs, steps, {} if evals is None else evals, *options)
-        with self._using_the_model(), contextlib.ExitStack() as stack:
-            if self.bus.dispatcher:
-                raise RuntimeError(
-                    "This engine is running already. Build another for a second run."
-                )
-            self.bus.read_offers_again()
+        with self._training():
             check_guards(self.bus.subscribers, data)
-            stack.enter_context(self._config.state.in_a_run())
             if dry_run:
                 return run_dry(self._config, fit)
+            self._config.as_built = None
             with Collectives().failing_together():
                 # In a list, so that this frame lets go of it: it is as large as the state.
                 saved = [None if resume is None else contents_of(resume)]
@@ -203,6 +202,67 @@ class Engine:
                 warn_of_plan(attempt.start, fit, self._config.state, saves, attempt.ranks)
             with self._config.state.modes.training():
                 return attempt.execute(saved.pop(), getattr(resume, "path", None))
+
+    def explain(
+        self, step: int, data: Iterable[Any], *, skipped: int = False, **as_for_fit: Any
+    ) -> Explanation:
+        """Make a past step again, and find the samples or the module that made it go wrong.
+
+        It starts from the newest attached checkpoint before the step, or else from the model as
+        built, and obeys the journal. It changes no file. The model and the optimizer are left as
+        they were just before the step.
+
+        Args:
+            step: The step's number, as the log and the messages give it.
+            data: The training data that `fit` had.
+            skipped: With True, take the batches that a roll-back passed over at this step. With 2,
+                those of the second roll-back there, and so on.
+            **as_for_fit: The other arguments that `fit` had, such as `epochs` and `evals`.
+
+        Example:
+            >>> print(trainer.explain(3, train_loader, epochs=2))
+        """
+        require_count("step", step)
+        require_count("skipped", int(skipped) + 1)
+        given = inspect.signature(Engine.fit).bind(self, data, **as_for_fit)
+        given.apply_defaults()
+        options = given.arguments
+        steps = options["steps"] or (None if options["epochs"] else step)
+        others = (options[name] for name in ("eval_every", "prefetch", "eval_first"))
+        fit = FitConfig(data, options["epochs"], steps, options["evals"] or {}, *others)
+        with self._training(needs_state="explain"), self._config.state.modes.training():
+            return explain(self._config, fit, step, int(skipped))
+
+    def find_lr(
+        self, data: Iterable[Any], *, lowest: float = 1e-7, highest: float = 10.0, steps: int = 100
+    ) -> RangeTest:
+        """Train at a rate that rises evenly on a log scale, until the loss takes off.
+
+        No subscriber hears of it, and everything is put back afterwards.
+
+        Args:
+            data: The training data. It is repeated if it is too short.
+            lowest: The rate of the first step.
+            highest: The rate of the last.
+            steps: The most steps to make.
+
+        Example:
+            >>> print(trainer.find_lr(train_loader).suggestion)
+        """
+        require_positive("lowest", lowest)
+        require_count("steps", steps)
+        if not (highest > lowest and steps > 1):
+            raise ValueError("find_lr needs two steps or more, and highest above lowest.")
+        if is_one_shot(data):
+            raise ValueError(
+                "find_lr would use up part of a generator. Pass a DataLoader or a list."
+            )
+        rates = [lowest * (highest / lowest) ** (n / (steps - 1)) for n in range(steps)]
+        fit = FitConfig(
+            data if is_endless(data) else Repeat(data), None, steps, {}, Every(epochs=1)
+        )
+        with self._training(needs_state="find_lr"):
+            return range_test(self._config, fit, rates)
 
     def evaluate(self, evals: Mapping[str, Eval]) -> Scores:
         """The metrics of one pass over each split. It sends none of the loop's events.
@@ -266,6 +326,24 @@ class Engine:
     def __repr__(self) -> str:
         attached = [each.label for each in self.bus.subscribers if not each.parent]
         return f"Engine(state={list(self._config.state.parts)}, subscribers={attached})"
+
+    @contextlib.contextmanager
+    def _training(self, needs_state: str | None = None) -> Iterator[None]:
+        """Around a call that makes steps. `needs_state` names one that must undo them."""
+        if self._config.step is _no_step:
+            _no_step(None)
+        if needs_state and not self._config.state.optimizers:
+            raise ValueError(
+                f"{needs_state} can undo only what the engine knows of. Use {NAME_THEM}."
+            )
+        with self._using_the_model():
+            if self.bus.dispatcher:
+                raise RuntimeError(
+                    "This engine is running already. Build another for a second run."
+                )
+            self.bus.read_offers_again()
+            with self._config.state.in_a_run():
+                yield
 
     @contextlib.contextmanager
     def _using_the_model(self) -> Iterator[None]:

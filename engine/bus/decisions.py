@@ -63,6 +63,8 @@ class Commands:
         self.rollbacks: tuple[Rollback, ...] = ()
         self.is_empty = True
         """True if there is nothing to decide. It leaves the factors on the rates out."""
+        self.is_deaf = False
+        """True in a replay, which does what the journal says, and neither stops nor rolls back."""
         self._save: Save | None = None
         self._is_put_off = False
         self._scales: Scales = []
@@ -93,6 +95,8 @@ class Commands:
 
     def ask(self, command: Stop | Save | Rollback | None) -> None:
         """Take a command for which it makes no difference who gave it."""
+        if self.is_deaf:
+            return
         if isinstance(command, Stop):
             self.stop = merge_stops(self.stop, command)
         elif isinstance(command, Rollback):

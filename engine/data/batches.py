@@ -64,6 +64,21 @@ class Batches:
         """Whether the loader has counted the last batch's samples."""
         return not self.is_padding and self._source.samples is not None
 
+    @property
+    def indexed_loader(self) -> Any:
+        """The `DataLoader`, if the dataset indices of its batches are known, or else None."""
+        data = self._source.data
+        is_known = isinstance(self._source, SamplerSource) and getattr(data, "in_order", True)
+        return data if is_known else None
+
+    def indices(self) -> object:
+        """With an `indexed_loader`, what its sampler gave for the last batch."""
+        return () if self.is_padding else self._source.last
+
+    def indices_due(self) -> object:
+        """The same for the batch that is being loaded, or None."""
+        return cast(SamplerSource, self._source).indices_due()
+
     def restart(self) -> None:
         """Let go of the pass in hand and of any workers, so that a saved place can be loaded."""
         self._source.close()

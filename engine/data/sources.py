@@ -367,6 +367,9 @@ class SamplerSource(IterableSource):
         self.samples = len(indices) if type(indices) is list else self._count(indices)
         return batch
 
+    def indices_due(self) -> object:
+        return next(iter(self._order.issued), None)
+
     def _count(self, indices: object) -> int | None:
         """Without a batch sampler, an index may be one sample's, or stand for a whole batch."""
         if isinstance(indices, torch.Tensor | np.ndarray):

@@ -1,7 +1,8 @@
 """The usual training step: loss, backward, clip, update."""
 
 import contextlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -296,6 +297,21 @@ class Backprop:
 
     def _parameters(self) -> list[Tensor]:
         return self._apply.parameters()
+
+
+@contextlib.contextmanager
+def tapped(
+    step: Backprop, call_loss: Callable[..., Any], before_clip: Callable[[], object]
+) -> Iterator[None]:
+    """Inside, the step's loss is `call_loss(loss, batch)`, and each update calls `before_clip`."""
+    loss, apply = step._loss, step._apply
+    step._loss, step._bare = functools.partial(call_loss, loss), False
+    apply.before_clip.append(before_clip)
+    try:
+        yield
+    finally:
+        apply.before_clip.remove(before_clip)
+        step._loss, step._bare = loss, apply.is_a_bare_step
 
 
 def _loss_in(output: Any) -> tuple[Tensor, Tensor | float | None]:

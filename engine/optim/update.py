@@ -5,7 +5,7 @@ Gradients may be sparse or sharded.
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,12 +31,20 @@ class Update:
     sharded: bool
     """Whether some of the parameters may be DTensors."""
     in_model_order: bool = True
+    before_clip: list[Callable[[], object]] = field(default_factory=list)
+    """Called when the gradients are whole and unscaled."""
     places: dict[int, int] = field(default_factory=dict)
     _statistics: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
     @property
     def is_a_bare_step(self) -> bool:
-        extras = self.clip_norm, self.clip_value, self.skip_nonfinite, self.average
+        extras = (
+            self.clip_norm,
+            self.clip_value,
+            self.skip_nonfinite,
+            self.average,
+            self.before_clip,
+        )
         return len(self.optimizers) == 1 and not any(extras)
 
     def parameters(self) -> list[Tensor]:
@@ -59,8 +67,12 @@ class Update:
             scaler = None
         # A scaler skips each optimizer apart, so with several the decision is made here.
         checks = len(self.optimizers) > 1 if scaler else self.skip_nonfinite
-        for optimizer in self.optimizers if scaler and (clips or checks) else ():
+        for optimizer in (
+            self.optimizers if scaler and (clips or checks or self.before_clip) else ()
+        ):
             scaler.unscale_(optimizer)  # type: ignore[union-attr]
+        for hook in self.before_clip:
+            hook()
         norm = None
         if (checks and not self.clip_norm) or (self.clip_value and (checks or self.clip_norm)):
             norm = total_norm(parameters, self.sharded)

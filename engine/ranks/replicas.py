@@ -32,6 +32,8 @@ class Replicated(torch_private.InterceptedDDP):
         super().__init__(module, **options)
         self.synced = False
         """Set by each forward pass whose backward pass will average the gradients."""
+        self.may_fail_alone = False
+        """Set by `explain`. Then no collective follows a forward pass, which one rank may leave."""
         self._known = torch_private.parameters_of_ddp(self)
         self._frozen = [each for each in self._known if not each.requires_grad]
         self._reentrant: dict[bool, bool] = {}
@@ -57,6 +59,8 @@ class Replicated(torch_private.InterceptedDDP):
         if mode not in self._reentrant:
             names = {type(node).__name__ for node in graph_of(_tensors_in(output))}
             found = torch.tensor(int("CheckpointFunctionBackward" in names), device=self.device)
+            if self.may_fail_alone:
+                return bool(found)
             dist.all_reduce(found, group=self.process_group)
             self._reentrant[mode] = bool(found)
         return self._reentrant[mode]

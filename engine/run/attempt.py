@@ -5,7 +5,7 @@ It is all for the training thread, and all ranks must make the same calls.
 
 import contextlib
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import time
@@ -15,7 +15,6 @@ from engine.commands import Rollback, Save, Stop, merge_stops
 from engine.data import loader_workers
 from engine.errors import Abort
 from engine.events import Closed, RunEnd, RunStart
-from engine.protocols import Loadable
 from engine.ranks.collectives import RankError
 from engine.run.config import EngineConfig, FitConfig
 from engine.run.diagnostics import (
@@ -57,7 +56,13 @@ class Attempt:
         self._unapplied: list[Edit] = []
         self._witness: ReadOnlyDict[float] | None = None
 
-    def execute(self, saved: Contents | None, source: Path | None = None) -> Result:
+    def execute(
+        self,
+        saved: Contents | None,
+        source: Path | None = None,
+        train: Callable[[], Stop] | None = None,
+    ) -> Result:
+        """`train` takes the place of the loop and its roll-backs, between the start and the end."""
         resumed, where = saved is not None, self.device.where
         self.config.position = self.position
         with using(where), self.ranks.failing_together():
@@ -76,7 +81,7 @@ class Attempt:
                 with self.metrics.running():
                     self._send_start(resumed, source)
                     started = True
-                    stop = self._train()
+                    stop = (train or self._train)()
                     if ruined := first_nan(self.config.state, self.ranks):
                         stop = _diverged(stop, ruined)
             except BaseException as error:
@@ -93,7 +98,8 @@ class Attempt:
 
     def _resume(self, saved: Contents, source: Path | None) -> Path | None:
         """Returns the path of the checkpoint that was loaded."""
-        self.journal.open(saved, source, stored=source is not None or not self.is_trial)
+        if not self.journal.is_open:
+            self.journal.open(saved, source, stored=source is not None or not self.is_trial)
         first = self.journal.first_bad_step()
         if first is not None and first <= saved["step"]:
             # A kill came between a roll-back's entry and the deletion of the later checkpoints.
@@ -147,6 +153,7 @@ class Attempt:
             stop = self.loop.run()
             self.metrics.flush()  # The guards hear of the last steps only now.
             if not (wanted := self._rollbacks_wanted()):
+                self._name_the_samples(stop)
                 if self.commands.forbids_saving:
                     return cast(Stop, self.commands.stop)
                 if self.position.step > began_at:
@@ -157,13 +164,23 @@ class Attempt:
             source = self._roll_back(wanted, began_at)
             self._send_start(True, source, rolled_back=True)
 
+    def _name_the_samples(self, stop: Stop) -> None:
+        own = stop.blames or (self.commands.stop and self.commands.stop.blames)
+        if step := next(filter(None, self.ranks.gather(own)), None):
+            words = self.loop.trail.about(step, together=True)
+            is_new = self.ranks.is_distributed or step != self.loop.checks.blamed
+            if is_new and not self.ranks.rank:
+                logging.getLogger("trainbus").warning("%s", words)
+
     def _after_the_last_step(self, stop: Stop, steps_made: int) -> None:
         if self.loop.finished():
             self.loop.checks.at_the_limit(self.is_trial)
         if stop.final and not (self.is_trial or self.ranks.rank):
             tell_of_unscored_weights(self.position)
         elif stop.witness and not stop.final:
-            self._witness = witness_step(self.loop, self.device, self._newest_before, steps_made)
+            self._witness = witness_step(
+                self.loop, self.device, self.journal.checkpoint_before, steps_made
+            )
 
     def _rollbacks_wanted(self) -> list[Rollback]:
         """Those of all ranks, the latest steps first. A run that is failing makes none."""
@@ -189,7 +206,8 @@ class Attempt:
             self.run_state.save()
             raise
         for each in wanted:
-            self.journal.add_rollback(step, epoch, each, to=saved["step"])
+            self.journal.add_rollback(step, epoch, each, saved["step"], self.loop.trail)
+        self.loop.trail.clear()
         self.journal.write()
         if not self.journal.wait_until_written():  # Only then may later checkpoints be deleted.
             raise self.failures.main or RuntimeError("The roll-back could not be put on record.")
@@ -202,12 +220,8 @@ class Attempt:
         self.timers.move("step", ROLLED_BACK, share=min(undone, 1.0))
         return source
 
-    def _newest_before(self, step: int) -> Loadable | None:
-        found = [store.checkpoint_before(step) for store in self.journal.stores.values()]
-        return max(filter(None, found), key=lambda each: getattr(each, "step", 0), default=None)
-
     def _checkpoint_before(self, step: int) -> tuple[Contents, Path | None]:
-        if (newest := self._newest_before(step)) is None:
+        if (newest := self.journal.checkpoint_before(step)) is None:
             remedy = "Keep more, with keep=..., or give the subscriber a rollback_reach."
             raise ValueError(
                 f"Cannot roll back over step {step}: there is no checkpoint before it. "
@@ -220,8 +234,10 @@ class Attempt:
         position, run_state, place, why_not = self.position, self.run_state, None, None
         worth_saving = isinstance(error, Exception) and run_state.saves and position.step > 0
         in_step = self.loop.is_in_a_step()
-        if in_step and not position.step and isinstance(error, Exception):
-            explain_first_failure(error, self.config.step, self.fit.data)
+        if in_step and isinstance(error, Exception) and not isinstance(error, RankError):
+            error.add_note(self.loop.trail.about_an_error(self.timers.phase == "loading"))
+            if not position.step:
+                explain_first_failure(error, self.config.step, self.fit.data)
         try:
             try:
                 if worth_saving and not (why_not := self.loop.undo(cast(Exception, error))):

@@ -22,6 +22,7 @@ from engine.run.loop import TrainLoop
 from engine.run.position import Position, ValidationPlan
 from engine.run.run_state import RunState
 from engine.run.swaps import OptimizerSwaps
+from engine.run.trail import Trail
 from engine.run.updater import Updater
 from engine.runtime.device import open_device
 from engine.state.snapshot import Snapshots
@@ -85,7 +86,8 @@ def build_attempt(
     ]
     saved_objects = state, bus, position, feed, metrics, snapshots, journal
     cadences = dict.fromkeys(fit.evals, Every(epochs=1)) if is_dry else fit.cadences
-    updater = Updater(config.step, state, context, feed, timers, saves, ranks.world)
+    trail = Trail(feed, position, fit, ranks)
+    updater = Updater(config.step, state, context, feed, trail, timers, saves, ranks.world)
     loop = TrainLoop(
         position=position,
         last_step=fit.steps or math.inf,
@@ -96,6 +98,7 @@ def build_attempt(
         dispatcher=dispatcher,
         feed=feed,
         updater=updater,
+        trail=trail,
         evaluator=evaluator,
         metrics=metrics,
         rates=rates,
@@ -105,7 +108,7 @@ def build_attempt(
         ranks=ranks,
         timers=timers,
         checks=LearningChecks(
-            state, updater, rates, settings, position, bus, saves, not ranks.rank
+            state, updater, trail, rates, settings, position, bus, saves, not ranks.rank
         ),
     )
     return Attempt(

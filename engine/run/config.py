@@ -9,6 +9,7 @@ from engine.cadence import Every
 from engine.data.batches import require_iterable
 from engine.run.evaluation import Eval, check_evals
 from engine.run.position import Position
+from engine.schema import Contents
 from engine.state.registry import State
 from trainbus_common.checks import require_cadence, require_count
 
@@ -23,6 +24,8 @@ class EngineConfig:
     spare_mb: float
     position: Position = field(default_factory=Position)
     """That of the latest attempt, for `Engine.step` and `Engine.epoch`."""
+    as_built: Contents | None = None
+    """What the first `explain` found, if no `fit` has run. A later one starts from it again."""
 
 
 @dataclass

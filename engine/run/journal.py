@@ -15,7 +15,7 @@ import dataclasses
 import functools
 import logging
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
 from time import time
@@ -26,9 +26,14 @@ from engine.bus.signals import Bus
 from engine.bus.workers import POLL_SECONDS, Deferred, Worker
 from engine.commands import Change, Rollback
 from engine.events import Changed
+from engine.protocols import Loadable
 from engine.ranks.collectives import Collectives
+from engine.run.trail import Trail, listed, repeat_offenders
 from engine.schema import Contents, Edit
 from trainbus_common.trees import ReadOnlyDict
+
+STORED_INDICES = 10_000
+"""How many of its samples a roll-back's entry keeps. Every later checkpoint holds the entry."""
 
 
 class Journal:
@@ -45,6 +50,7 @@ class Journal:
         """What the rates are multiplied by now."""
         self.skips: Counter[int] = Counter()
         """For each step, how many steps' batches are skipped just before it."""
+        self.is_open = False
         self._last_number = 0
         self._may_come_again: Counter[object] = Counter()
         self._unwritten: list[Changed] = []
@@ -56,11 +62,24 @@ class Journal:
 
         Without `stored`, it is only what the checkpoint holds.
         """
-        step, epoch = saved["step"], saved["epoch"]
         stores = self.stores.values() if stored and not self._ranks.rank else ()
-        read = self._ranks.gather([x for each in stores for x in each.read_journal(step, source)])[
-            0
-        ]
+        read = [entry for each in stores for entry in each.read_journal(saved["step"], source)]
+        self.take_up(self._ranks.gather(read)[0], saved)
+
+    def stored(self) -> list[Changed]:
+        """All that the stores have on record, with the entries that others replace."""
+        stores = () if self._ranks.rank else self.stores.values()
+        read = {entry.number: entry for each in stores for entry in each.whole_journal()}
+        return self._ranks.gather([read[number] for number in sorted(read)])[0]
+
+    def checkpoint_before(self, step: int) -> Loadable | None:
+        found = [store.checkpoint_before(step) for store in self.stores.values()]
+        return max(filter(None, found), key=lambda each: getattr(each, "step", 0), default=None)
+
+    def take_up(self, read: Sequence[Changed | Change], saved: Contents | None) -> None:
+        """Follow these entries from a checkpoint on, or else from the run's start."""
+        step, epoch = (saved["step"], saved["epoch"]) if saved else (0, 0)
+        self.is_open = True
         done = {entry.number: entry for entry in _entries_of(saved)}
         known = {x.number: x for x in read if isinstance(x, Changed)} | done
         self._unwritten = [known[number] for number in sorted(known)]
@@ -71,7 +90,7 @@ class Journal:
             self.add(step, epoch, change.kind, change.text, change.details)
         self.stand_at(saved)
 
-    def stand_at(self, saved: Contents) -> None:
+    def stand_at(self, saved: Contents | None) -> None:
         done = {entry.number for entry in _entries_of(saved)}
         in_order = sorted(self.entries.values(), key=_turn_of)
         self.pending = deque(entry for entry in in_order if entry.number not in done)
@@ -115,13 +134,24 @@ class Journal:
         text = (words or "the saved settings hold") + _in_place_of(beaten)
         self.add(step, epoch, "settings", text, {"edits": edits, "new": new}, beaten)
 
-    def add_rollback(self, step: int, epoch: int, rollback: Rollback, to: int) -> None:
+    def add_rollback(
+        self, step: int, epoch: int, rollback: Rollback, to: int, trail: Trail
+    ) -> None:
         first, last = int(rollback.first), int(rollback.last)
         steps = f"step {first:,}" if first == last else f"steps {first:,} to {last:,}"
         text = f"rolled back to step {to:,}, to skip the batches of {steps}"
         text += f": {rollback.reason}" if rollback.reason else ""
         undone = [x for x in self.entries.values() if x.by_handler and x.step >= first]
-        self.add(step, epoch, "rollback", text, {"first": first, "last": last, "to": to}, undone)
+        details: dict[str, object] = {"first": first, "last": last, "to": to}
+        if indices := trail.indices(first, last)[:STORED_INDICES]:
+            details["indices"] = indices
+            earlier = (each.details.get("indices", ()) for each in self.entries.values())
+            text += f". Their dataset indices: {listed(indices)}. "
+            text += repeat_offenders(indices, earlier)
+            text = text.removesuffix(". ")
+        turn = 1 + sum(passes_over(each, last) for each in self.entries.values())
+        text += f". To find the cause, call {trail.call(last, skipped=turn)}"
+        self.add(step, epoch, "rollback", text, details, undone)
 
     def add(
         self,
@@ -207,8 +237,12 @@ class Journal:
         self._dispatcher.release()
 
 
-def _entries_of(saved: Contents) -> list[Changed]:
-    return [Changed(**fields) for fields in saved["loop"].get("journal", ())]
+def _entries_of(saved: Contents | None) -> list[Changed]:
+    return [Changed(**fields) for fields in saved["loop"].get("journal", ())] if saved else []
+
+
+def passes_over(entry: Changed, step: int) -> bool:
+    return entry.kind == "rollback" and entry.details["first"] <= step <= entry.details["last"]
 
 
 def _turn_of(entry: Changed) -> tuple[int, int]:

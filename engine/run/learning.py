@@ -16,6 +16,7 @@ from engine.rates.learning_rates import LearningRates
 from engine.rates.settings import Settings
 from engine.run.diagnostics import NAME_THEM
 from engine.run.position import Position
+from engine.run.trail import Trail
 from engine.run.updater import Updater
 from engine.state.registry import State
 from trainbus_common import torch_private
@@ -151,6 +152,7 @@ class LearningChecks:
         self,
         state: State,
         updater: Updater,
+        trail: Trail,
         rates: LearningRates,
         settings: Settings,
         position: Position,
@@ -159,7 +161,10 @@ class LearningChecks:
         speaks: bool,
     ) -> None:
         self._state, self._updater, self._rates, self._settings = state, updater, rates, settings
-        self._position, self._bus, self._saves, self._speaks = position, bus, saves, speaks
+        self._position, self._bus, self._saves, self.speaks = position, bus, saves, speaks
+        self._trail = trail
+        self.blamed: int | None = None
+        """The step whose loss it has named."""
         self._gradients: Gradients | None = None
         self._zero_since: tuple[int, int] | None = None
         """The step and the epoch after which every rate has been 0."""
@@ -248,12 +253,11 @@ class LearningChecks:
         bad = [name for name, x in values.items() if "loss" in name and not math.isfinite(x)]
         if bad and not (self._told_of_nan or values.get("train/skipped")):
             self._told_of_nan = True
-            if self._speaks and not any(
-                each.offers.rollback_reach for each in self._bus.subscribers
-            ):
+            if self.speaks and not any(x.offers.rollback_reach for x in self._bus.subscribers):
+                self.blamed = step
                 logging.getLogger("trainbus").warning(
-                    "%r is %s at step %d. Check that step's batch and the learning rate. "
+                    "%r is %s at step %d. %s "
                     "Backprop(skip_nonfinite=True) leaves such updates out, and RollBackOnSpike() "
                     "goes back and skips their batches.",
-                    *(bad[0], values[bad[0]], step),
+                    *(bad[0], values[bad[0]], step, self._trail.about(step, together=False)),
                 )

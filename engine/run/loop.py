@@ -24,6 +24,7 @@ from engine.run.journal import Journal
 from engine.run.learning import LearningChecks
 from engine.run.position import Position, ValidationPlan
 from engine.run.run_state import RunState
+from engine.run.trail import Trail
 from engine.run.updater import Updater
 from engine.timers import Timers
 from trainbus_common.trees import ReadOnlyDict
@@ -40,6 +41,7 @@ class TrainLoop:
     dispatcher: Dispatcher
     feed: Feed
     updater: Updater
+    trail: Trail
     evaluator: Evaluator
     metrics: MetricBuffer
     rates: LearningRates

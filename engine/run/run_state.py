@@ -18,7 +18,7 @@ from engine.run.journal import Journal
 from engine.run.parts import Draft, Entries, Part, RandomStreams, Restore, Structure
 from engine.run.position import Position
 from engine.schema import FORMAT, Contents
-from engine.state.copying import Copy, savable
+from engine.state.copying import Copy, loadable_copy, savable
 from engine.state.registry import State
 from engine.state.snapshot import Snapshots
 from engine.state.subscriber_states import stateful_subscribers
@@ -85,7 +85,7 @@ class RunState:
         """A whole checkpoint, copied at once. Only for a run whose writers are not running."""
         self.metrics.flush()
         contents = cast(Contents, self._head().result())
-        contents["state"] = Copy().take(self.state.state_dict(), "state")
+        contents["state"] = loadable_copy(self.state.state_dict(), "state")
         contents["unlisted"] = Copy().take(self.state.unlisted_state(), "state")
         for label, subscriber in stateful_subscribers(self.bus).items():
             contents["subscribers"][label] = Copy().take(subscriber.target.state_dict(), label)

@@ -42,6 +42,12 @@ class Trial:
     def load(self, saved: Contents) -> None:
         build_attempt(self.config, self.fit, trial=True).run_state.restore(saved)
 
+    def put_back(self, captured: Contents) -> None:
+        """Make everything as it was at a `capture` outside a run."""
+        run_state = build_attempt(self.config, self.fit, trial=True).run_state
+        run_state.restore(captured, quiet=True)
+        run_state.finish_restore()
+
 
 @contextlib.contextmanager
 def trial_of(config: EngineConfig, fit: FitConfig) -> Iterator[Trial]:

@@ -8,6 +8,7 @@ from engine.data.batches import END
 from engine.data.feed import Feed
 from engine.metrics.values import Reading, joined, read
 from engine.optim.backprop import STEP_CONTEXT, StepContext
+from engine.run.trail import Trail
 from engine.state.registry import State
 from engine.timers import Timers
 
@@ -21,14 +22,16 @@ class Updater:
         state: State,
         context: StepContext,
         feed: Feed,
+        trail: Trail,
         timers: Timers,
         saves: bool,
         ranks: int,
     ) -> None:
-        self._step, self._state, self._feed, self._timers = step, state, feed, timers
+        self.step, self._state, self._feed, self._timers = step, state, feed, timers
+        self._note_batch = trail.note_batch if trail.is_kept else None
         self._alone = ranks == 1
         self._bookmarks = saves and feed.can_fail
-        self._context, self._batches_run = context, 0
+        self.context, self._batches_run = context, 0
         self._stepper = state.steppers[0] if state.steppers else None
         self._accumulate = state.batches_per_update()
         self.on_new_accumulate: Callable[[], None] = lambda: None
@@ -47,7 +50,7 @@ class Updater:
 
         Data without a length is found to have ended only here, so there may be no batch at all.
         """
-        feed, timers, context = self._feed, self._timers, self._context
+        feed, timers, context = self._feed, self._timers, self.context
         readings: list[Reading] = []
         if self._stepper and self._stepper.accumulate != self._accumulate:
             self._accumulate = self._state.batches_per_update()
@@ -65,10 +68,12 @@ class Updater:
             context.is_last = at_length and self._closes_window(len(readings) + 1)
             timers.phase = "stepping"
             context.batch, context.size, context.is_padding = batch, size, feed.is_padding
+            if self._note_batch:
+                self._note_batch()
             timers.charge("data", mark)
             outer = STEP_CONTEXT.set(context)
             try:
-                output = self._step(batch)
+                output = self.step(batch)
             finally:
                 STEP_CONTEXT.reset(outer)
             readings.append(read(output, size, "train", feed.is_padding))
@@ -108,7 +113,7 @@ class Updater:
 
     def _reported(self) -> Reading:
         """With several `Backprop`s, each one's metrics begin with its name, like `d_grad_norm`."""
-        reports, prefixes = self._context.reports, self._state.prefixes
+        reports, prefixes = self.context.reports, self._state.prefixes
         several = len(prefixes) > 1
         metrics = {
             (prefixes.get(stepper, "") if several else "") + name: value
@@ -120,7 +125,7 @@ class Updater:
 
     def _exhausted(self, batches: int) -> bool:
         """Ask the data for more. If that fails after the update, the step must still be told of."""
-        updated = self._context.is_last
+        updated = self.context.is_last
         if updated and self._bookmarks:
             self._feed.bookmark()
         self._timers.phase = "stepping" if updated else "loading"

@@ -181,6 +181,16 @@ class _NoCopy(Copy):
         return shard
 
 
+class _WithShards(Copy):
+    def _shard(self, shard: Any) -> Any:
+        return shard.detach().to("cpu", copy=True)
+
+
+def loadable_copy(value: object, path: str) -> Any:
+    """A copy on the host that this process can load again: a DTensor stays one."""
+    return _WithShards().take(value, path)
+
+
 def savable(value: object, path: str) -> Any:
     """The form in which `value` would be saved, around its own tensors. Raises `Unsavable`."""
     return _NoCopy().take(value, path)

@@ -50,6 +50,9 @@ class JournalFile:
         details = {"parent": str(parent), "checkpoint": str(source), "folder": str(folder)}
         return [] if parent == folder else [Change("fork", f"forked from {parent}", details)]
 
+    def whole_journal(self) -> Sequence[Changed]:
+        return aio.retry(_read, self._file.path)
+
     def add_to_journal(self, entries: Sequence[Changed]) -> None:
         lines = [to_json(as_dict(entry)) + b"\n" for entry in entries]
         may_append = bool(self._lines)

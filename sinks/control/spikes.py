@@ -102,7 +102,7 @@ class RollBackOnSpike:
             if not math.isfinite(value):  # A NaN gradient shows only in the next step's loss.
                 reason += ". If the harm is done a step earlier, raise skip="
                 reason += " or pass Backprop(skip_nonfinite=True)"
-            return Stop(f"diverged: {reason}", save=False)
+            return Stop(f"diverged: {reason}", save=False, blames=step)
         kept_for = min(step, self._furthest - self.rollback_reach + 1)
         return Rollback(max(step - self._skip + 1, self._earliest, kept_for), step, reason)
 

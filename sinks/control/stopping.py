@@ -138,7 +138,7 @@ class StopOnNonFinite:
             past = self._unread.popleft()
             for name, value in past.metrics.items():
                 if not math.isfinite(value):
-                    return Stop(f"{name} was {value} at step {past.step}")
+                    return Stop(f"{name} was {value} at step {past.step}", blames=past.step)
         return None
 
 

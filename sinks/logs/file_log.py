@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from engine import Changed, Closed, EpochEnd, IterEnd, RunEnd, RunStart, ValEnd, publish
+from engine import Changed, Closed, EpochEnd, IterEnd, RunEnd, RunStart, Traits, ValEnd, publish
 from sinks.logs.metric_log import MetricLog
 from sinks.logs.redone import EarlierRows, RedoneSteps
 from sinks.logs.row_file import RowFile
+from sinks.logs.stored_rows import StoredRows
 from sinks.logs.windows import Reach, Row
 from sinks.support import aio, changes
 from sinks.support.appending import LogCalls
@@ -53,6 +54,12 @@ class FileLog(MetricLog):
         self._planned_steps: int | None = None
         self._redone: RedoneSteps | None = None
         self._reported_steps, self._reported_at = 0, 0.0
+
+    @property
+    def traits(self) -> Traits:
+        is_ours = self.write.__module__.startswith("sinks.")
+        rows = StoredRows(self._format(self.path), self._open_window, self._drops_steps())
+        return dataclasses.replace(super().traits, log=rows if is_ours else None)
 
     async def on_run_start(self, event: RunStart) -> None:
         await super().on_run_start(event)

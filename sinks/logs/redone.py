@@ -201,7 +201,7 @@ class RedoneSteps:
             if before is None or "time" in name.split("/"):
                 continue
             rounding = row.rounding.get(column, 0.0)
-            if any(name in each and _same(before, each[name], rounding) for each in now):
+            if any(name in each and is_same(before, each[name], rounding) for each in now):
                 verified = verified or not is_rate(name)
                 continue
             if certain or is_rate(name):
@@ -229,5 +229,5 @@ def _copy(sums: Sums) -> Sums:
     return {name: list(pair) for name, pair in sums.items()}
 
 
-def _same(one: float, other: float, rounding: float) -> bool:
+def is_same(one: float, other: float, rounding: float) -> bool:
     return one == other or abs(one - other) <= rounding or (math.isnan(one) and math.isnan(other))

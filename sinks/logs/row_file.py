@@ -69,6 +69,12 @@ class RowFile:
         """The bytes to append. It may first change the file to make room for them."""
         raise NotImplementedError
 
+    def rows(self) -> Iterator[LoggedRow]:
+        """Those that are as trainbus writes them. It changes nothing."""
+        with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
+            if self._read_header(file):
+                yield from filter(None, map(self._parse, file))
+
     def start(self) -> None:
         """Begin a new file, and move an old one aside."""
         if self.path.is_file() and self.path.stat().st_size:

@@ -55,6 +55,7 @@ def test_captioning_reads_r2gens_layout(tmp_path):
 def test_the_language_model_heals_and_resumes_to_the_clean_runs_bits(tmp_path):
     said = python(EXAMPLES / "healing.py", cwd=tmp_path).stdout
     assert said.count("rolled back") == 3 and "kill -9" in said and "clean run's bits" in said
+    assert "To blame, by dataset index" in said
 
 
 def test_the_gan_resumes_exactly(tmp_path):

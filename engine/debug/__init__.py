@@ -1,0 +1,1 @@
+"""Looking inside a run: `Engine.explain` and `Engine.find_lr`."""

@@ -1,0 +1,45 @@
+"""What `Engine.explain` returns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    """A step that was made again, and what was found in it. Printed, it is a short diagnosis.
+
+    Args:
+        step: The step's number.
+        epoch: Its epoch.
+        batches: What the step was called with, on the host. All ranks', in the data's order.
+        indices: The dataset indices of each batch, or None for data that has none.
+        metrics: As in `IterEnd`. Empty if the step raises.
+        grad_norms: The gradient's norm by parameter name. A `Backprop`'s are from before its clip.
+        first_nonfinite: The name of the innermost module in which a NaN or an infinity first
+            arose, forward or backward. None if the step is finite, or if it arose in no module.
+        culprits: The dataset indices of the samples that each cause the NaN, the error or the
+            spike. For data without indices, their rows, counted through `batches`.
+        error: What the step or its loader raises.
+        verified: Whether the replay met the log's numbers. None if the log has no row to compare.
+        findings: The lines of the diagnosis.
+
+    Example:
+        >>> found = trainer.explain(3, train_loader, epochs=2)
+        >>> assert found.culprits == [] and found.first_nonfinite is None
+    """
+
+    step: int
+    epoch: int
+    batches: Sequence[Any]
+    indices: list[list[int]] | None
+    metrics: Mapping[str, float]
+    grad_norms: Mapping[str, float]
+    first_nonfinite: str | None
+    culprits: list[int]
+    error: Exception | None
+    verified: bool | None
+    findings: Sequence[str] = field(default=())
+
+    def __repr__(self) -> str:
+        return "\n".join(self.findings)

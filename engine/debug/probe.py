@@ -1,0 +1,185 @@
+"""Calls the step on a batch from one fixed state, as often as needed, and sees what comes of it."""
+
+import contextlib
+import copy
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from engine.metrics.values import bring_to_host, merge, read
+from engine.optim import update
+from engine.optim.backprop import STEP_CONTEXT, Backprop, StepContext, tapped
+from engine.ranks.collectives import RankError
+from engine.ranks.replicas import WRAPPERS
+from engine.run.attempt import Attempt
+from engine.run.diagnostics import first_nan
+from engine.run.trail import as_indices
+from engine.runtime import rng
+from engine.state.registry import State
+from trainbus_common import torch_private
+from trainbus_common.modules import submodules
+
+T = TypeVar("T")
+GRAD_NORM = "the gradient's norm"
+
+
+@dataclass(frozen=True)
+class Taken:
+    """A batch as the step got it, copied to the host."""
+
+    batch: Any
+    size: int
+    indices: list[int] | None
+    streams: dict[str, Any]
+    """The random streams just before the step was called with it."""
+    rank: int
+
+
+@dataclass
+class Outcome:
+    metrics: dict[str, float] = field(default_factory=dict)
+    grad_norms: dict[str, float] = field(default_factory=dict)
+    error: Exception | None = None
+    ruined: str | None = None
+    """The name of a weight that is NaN afterwards."""
+
+    @property
+    def losses(self) -> dict[str, float]:
+        return {name: value for name, value in self.metrics.items() if "loss" in name}
+
+    @property
+    def sizes(self) -> dict[str, float]:
+        """What a spike shows in."""
+        norm = {GRAD_NORM: math.hypot(*self.grad_norms.values())} if self.grad_norms else {}
+        return self.losses | norm
+
+    @property
+    def fails(self) -> bool:
+        return bool(self.error or self.ruined) or not all(map(math.isfinite, self.sizes.values()))
+
+
+def _prefix(state: State, name: str) -> str:
+    return "" if name == "model" or len(state.modules) == 1 else f"{name}."
+
+
+def modules_of(state: State) -> dict[str, nn.Module]:
+    """By the names that their model gives them. A model itself has its name in `state`."""
+    found: dict[nn.Module, str] = {}
+    for name, model in state.modules.items():
+        for path, module in submodules(model).items():
+            found.setdefault(module, _prefix(state, name) + path if path else name)
+    return {name: module for module, name in found.items()}
+
+
+def _parameters_of(state: State) -> dict[str, Tensor]:
+    found = {}
+    for key, tensor in state.named_tensors().items():
+        name, _, path = key.partition(".")
+        found[_prefix(state, name) + path if name in state.modules else key] = tensor
+    return found
+
+
+class Probe:
+    """Build it just before a step. All ranks must make the same calls, and try the same batches."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt, self._state, self._ranks = attempt, attempt.config.state, attempt.ranks
+        self._before, self._position = attempt.run_state.capture(), copy.copy(attempt.position)
+        # A step of one's own may add up gradients over several calls.
+        held = () if self._state.step else self._state.named_tensors().values()
+        self._gradients = {each: each.grad.clone() for each in held if each.grad is not None}
+        self.grad_norms: dict[str, float] = {}
+        self.agreed_on: Exception | None = None
+        """The latest error that all ranks have raised together."""
+
+    def put_back(self) -> None:
+        self._attempt.run_state.undo_update(self._before)
+        self._attempt.config.position = self._position
+        for each in self._state.named_tensors().values():
+            if each.is_leaf:
+                each.grad = self._gradients[each].clone() if each in self._gradients else None
+
+    def on_host(self, batch: T) -> T:
+        found, arrived = self._attempt.device.copy_to_host(batch)
+        if arrived:
+            arrived()
+        return found
+
+    def take(self, batch: object) -> Taken:
+        """Keep the batch that the feed has just given."""
+        attempt, feed = self._attempt, self._attempt.loop.feed
+        indices = as_indices(feed.indices()) if attempt.loop.trail.is_kept else None
+        streams = rng.capture(attempt.device.where)
+        return Taken(self.on_host(batch), feed.size, indices, streams, self._ranks.rank)
+
+    def agree(self, error: Exception | None) -> None:
+        """Raise on every rank if any has an error, so that none waits for the others' gradients."""
+        own = error and f"rank {self._ranks.rank} raised {type(error).__name__}: {error}"
+        if first := next(filter(None, self._ranks.gather(own)), None):
+            for wrapper in WRAPPERS:  # Only the ranks that finished the forward pass have set it.
+                wrapper.require_forward_param_sync = True
+            self.agreed_on = error or RankError(first)
+            raise self.agreed_on
+
+    def _call_loss(self, loss: Callable[[Any], T], batch: object) -> T:
+        try:
+            output = loss(batch)
+        except Exception as error:
+            self.agree(error)
+        self.agree(None)
+        return output
+
+    def _note_norms(self, optimizers: Any, *_: object) -> None:
+        held = optimizers if isinstance(optimizers, tuple) else (optimizers,)
+        ours = {id(p) for each in held for group in each.param_groups for p in group["params"]}
+        for name, parameter in _parameters_of(self._state).items():
+            if id(parameter) in ours and parameter.grad is not None:
+                self.grad_norms[name] = float(update.total_norm([parameter], True) or 0)
+
+    @contextlib.contextmanager
+    def measuring(self) -> Iterator[None]:
+        """Inside, each update notes `grad_norms`: a `Backprop`'s before it clips."""
+        steps = [each for each in self._state.steppers if isinstance(each, Backprop)]
+        covered = {id(each) for step in steps for each in step.optimizers}
+        with contextlib.ExitStack() as stack:
+            for step in steps:
+                note = functools.partial(self._note_norms, step.optimizers)
+                stack.enter_context(tapped(step, self._call_loss, note))
+            for each in self._state.optimizers.values():
+                if id(each) not in covered and torch_private.runs_hooks(each):
+                    stack.enter_context(each.register_step_pre_hook(self._note_norms))
+            for wrapper in WRAPPERS:
+                wrapper.may_fail_alone = True
+                stack.callback(setattr, wrapper, "may_fail_alone", False)
+            yield
+
+    def require_agreement(self, error: Exception) -> None:
+        """An error of one rank alone ends `explain`, as it ends `fit`."""
+        if self._ranks.is_distributed and error is not self.agreed_on:
+            raise error
+
+    def __call__(self, taken: Taken) -> Outcome:
+        """What an update on this batch alone gives. Every rank gets the first one's answer."""
+        attempt, state, outcome = self._attempt, self._state, Outcome()
+        self.put_back()
+        rng.restore(taken.streams, attempt.device.where)
+        batch, self.grad_norms = attempt.device.upload(self.on_host(taken.batch)), {}
+        outer = STEP_CONTEXT.set(
+            StepContext(state.steppers, batch=batch, size=taken.size, is_last=True)
+        )
+        try:
+            with self.measuring(), attempt.bus.muted():
+                readings = [read(attempt.config.step(batch), taken.size, "train")]
+            bring_to_host(readings, attempt.device)
+            outcome.metrics, outcome.grad_norms = merge(readings)[0], self.grad_norms
+        except Exception as error:
+            self.require_agreement(error)
+            outcome.error = RankError(str(error))  # Its traceback would keep the graph alive.
+        finally:
+            STEP_CONTEXT.reset(outer)
+        outcome.ruined = first_nan(state, self._ranks)
+        return self._ranks.gather(outcome)[0]

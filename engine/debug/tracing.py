@@ -1,0 +1,106 @@
+"""Finds the module in which a NaN or an infinity first arises, forward or backward."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from trainbus_common.tensors import local_part
+from trainbus_common.trees import leaves
+
+
+@dataclass(frozen=True)
+class Origin:
+    module: str | None
+    """None for code outside the modules, such as the loss."""
+    came_in: bool = False
+    """True if the outermost module was given the value, and this is the first to pass it on."""
+
+
+def _floats_in(value: object) -> list[Tensor]:
+    found = (x.data if isinstance(x, PackedSequence) else x for _, x in leaves(value))
+    return [x for x in found if isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())]
+
+
+def is_finite(value: object) -> bool:
+    """Of all tensors in a nested value. It is a sync."""
+    for tensor in _floats_in(value):
+        with contextlib.suppress(RuntimeError):  # As under vmap, where values cannot be read.
+            own = local_part(tensor.detach())
+            if not (own.coalesce().values() if own.is_sparse else own).isfinite().all():
+                return False
+    return True
+
+
+class Trace:
+    """Its hooks only read, so the step keeps its bits. They do not see into compiled code.
+
+    The backward pass is followed node by node, since torch's backward hooks on modules refuse
+    operations in place. A node belongs to the innermost module that was running when it was made.
+    """
+
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        self._modules = modules
+        self.forward: Origin | None = None
+        self.backward: Origin | None = None
+        self._running: list[tuple[str, bool, bool]] = []
+        """Each module that has been entered: its name, whether its inputs were finite, and whether
+        `forward` was known by then."""
+        self._nodes: set[object] = set()
+        self._is_settled = self._has_gone_back = False
+
+    @property
+    def innermost(self) -> str | None:
+        """After an error in the forward pass, the module that raised it."""
+        return self._running[-1][0] if self._running else None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around one batch."""
+        self._running, self._is_settled, self._has_gone_back = [], self.forward is not None, False
+        with contextlib.ExitStack() as hooks:
+            hooks.callback(self._nodes.clear)
+            for name, module in self._modules.items():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    enter, leave = functools.partial(self._enter, name), self._leave
+                    hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+                    hooks.enter_context(module.register_forward_hook(leave))
+            yield
+
+    def _enter(self, name: str, module: nn.Module, *inputs: object) -> None:
+        if torch.compiler.is_compiling():
+            return
+        finite = is_finite(inputs)
+        self._claim(inputs)
+        if not (finite or self.forward) and all(each[1] for each in self._running):
+            self.forward = Origin(self.innermost) if self._running else None
+        self._running.append((name, finite, self.forward is not None))
+
+    def _leave(self, module: nn.Module, inputs: object, output: object) -> None:
+        if torch.compiler.is_compiling():
+            return
+        self._claim(output)
+        name, finite_inputs, was_known = self._running.pop()
+        if not is_finite(output):
+            self.forward = self.forward or Origin(name, came_in=not finite_inputs)
+        elif _floats_in(output) and not (self._is_settled or (finite_inputs and was_known)):
+            self.forward = None  # It did no harm, as the -inf of an attention mask does none.
+
+    def _claim(self, value: object) -> None:
+        hook = functools.partial(self._after_node, self.innermost)
+        nodes: list[Any] = [each.grad_fn for each in _floats_in(value)]
+        for node in nodes:
+            if node is not None and node not in self._nodes and not hasattr(node, "variable"):
+                self._nodes.add(node)
+                node.register_hook(hook)
+                nodes += [child for child, _ in node.next_functions]
+
+    def _after_node(self, module: str | None, results: object, given: object) -> None:
+        is_first, self._has_gone_back = not self._has_gone_back, True
+        if self.backward is None and not is_finite(results):
+            self.backward = Origin(None if is_first and not is_finite(given) else module)

@@ -1,0 +1,100 @@
+"""Which samples the latest steps had, and the words that say so. For the training thread."""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
+from numbers import Integral
+
+import numpy as np
+from torch import Tensor
+
+from engine.data.feed import Feed
+from engine.ranks.collectives import Collectives
+from engine.run.config import FitConfig
+from engine.run.position import Position
+
+REMEMBERED_BATCHES = 1024
+"""Metrics can be 32 steps late, and a roll-back reaches further back."""
+SHOWN_INDICES = 64
+
+
+def as_indices(given: object) -> list[int] | None:
+    """What a sampler gave for one batch. None for keys of any other kind."""
+    if isinstance(given, Tensor | np.ndarray):
+        given = given.tolist()
+    items = given if isinstance(given, list | tuple | range) else [given]
+    items = [each.item() if isinstance(each, Tensor) and not each.ndim else each for each in items]
+    whole = [int(each) for each in items if isinstance(each, Integral)]
+    return whole if len(whole) == len(items) else None
+
+
+def listed(indices: Sequence[int]) -> str:
+    more = len(indices) - SHOWN_INDICES
+    return ", ".join(map(str, indices[:SHOWN_INDICES])) + f" and {more:,} more" * (more > 0)
+
+
+class Trail:
+    """A step pays one `append` for each batch. All else is done when something has gone wrong."""
+
+    def __init__(self, feed: Feed, position: Position, fit: FitConfig, ranks: Collectives) -> None:
+        self._feed, self._position, self._fit, self._ranks = feed, position, fit, ranks
+        self.is_kept = feed.indexed_loader is not None
+        self._batches: deque[tuple[int, object]] = deque(maxlen=REMEMBERED_BATCHES)
+        """Each one's step, and what the sampler gave for it."""
+
+    def note_batch(self) -> None:
+        self._batches.append((self._position.step + 1, self._feed.indices()))
+
+    def clear(self) -> None:
+        self._batches.clear()
+
+    def _own(self, first: int, last: int) -> list[list[int]]:
+        given = (as_indices(each) for step, each in self._batches if first <= step <= last)
+        return [each for each in given if each]
+
+    def indices(self, first: int, last: int) -> list[int]:
+        """Those of some steps, as far as they are known. All ranks must call it."""
+        turns = zip_longest(*self._ranks.gather(self._own(first, last)), fillvalue=())
+        return [index for turn in turns for batch in turn for index in batch]
+
+    def call(self, step: int, skipped: int = 0) -> str:
+        """The call that explains a step, or the batches of its `skipped`-th roll-back."""
+        fit = self._fit
+        words = [str(step), "data"]
+        words += [f"{k}={v}" for k, v in (("epochs", fit.epochs), ("steps", fit.steps)) if v]
+        words += ["evals=evals"] if fit.evals else []
+        words += (
+            [f"eval_every={fit.eval_every}"] if fit.evals and fit.eval_every.epochs != 1 else []
+        )
+        words += [f"{name}=True" for name in ("prefetch", "eval_first") if getattr(fit, name)]
+        words += [f"skipped={True if skipped == 1 else skipped}"] if skipped else []
+        return f"trainer.explain({', '.join(words)})"
+
+    def about(self, step: int, together: bool) -> str:
+        """A step's samples and its call. Ranks that are not `together` cannot list the samples."""
+        indices = self.indices(step, step) if together or not self._ranks.is_distributed else []
+        had = f"Step {step} had the dataset indices {listed(indices)}. " if indices else ""
+        return f"{had}To find the sample or the layer, call {self.call(step)}."
+
+    def about_an_error(self, in_loader: bool) -> str:
+        """Where the step that is under way has failed."""
+        step, feed = self._position.step + 1, self._feed
+        where = f"It failed in step {step}, in epoch {self._position.epoch}, "
+        where += f"loading batch {feed.taken + 1}" if in_loader else f"on batch {feed.taken}"
+        where += f" of rank {self._ranks.rank}" * self._ranks.is_distributed
+        if self.is_kept:
+            indices = as_indices(feed.indices_due() if in_loader else feed.indices())
+            where += f", with the dataset indices {listed(indices)}" if indices else ""
+        return f"{where}. To find the sample or the layer, call {self.call(step)}."
+
+
+def repeat_offenders(indices: Iterable[int], earlier: Iterable[Iterable[int]]) -> str:
+    """Names those of a roll-back's samples that the most `earlier` ones had as well."""
+    now = set(indices)
+    counts = Counter(each for skipped in earlier for each in now.intersection(skipped))
+    if not counts:
+        return ""
+    most = max(counts.values())
+    found = sorted(each for each, count in counts.items() if count == most)
+    who = f"Sample {found[0]} has" if len(found) == 1 else f"Samples {listed(found)} have"
+    return f"{who} now been in {most + 1} skipped batches. "
