@@ -1,8 +1,11 @@
 """Where the training thread's time goes, and what it is doing now."""
 
+import contextlib
 from collections import defaultdict
+from collections.abc import Callable, Iterator
+from threading import get_ident
 from time import perf_counter
-from typing import Literal
+from typing import Literal, cast
 
 Phase = Literal[
     "starting",
@@ -56,7 +59,18 @@ class Timers:
         self._seconds[to] += seconds
 
     def longest_first(self) -> dict[str, float]:
-        return dict(sorted(self._seconds.items(), key=lambda item: -item[1]))
+        return dict(sorted(self._seconds.copy().items(), key=lambda item: -item[1]))
+
+
+class FollowedTimers(Timers):
+    """What `Timers` turn into while they are followed, so that no other step pays for a hook."""
+
+    follower: Callable[[Phase], None]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name == "phase":
+            self.follower(self.phase)
 
 
 class Heartbeat:
@@ -64,6 +78,7 @@ class Heartbeat:
 
     def __init__(self, timers: Timers) -> None:
         self._timers = timers
+        self.thread = get_ident()
 
     @property
     def phase(self) -> Phase:
@@ -72,3 +87,17 @@ class Heartbeat:
     @property
     def seconds(self) -> float:
         return perf_counter() - self._timers.advanced_at
+
+    @property
+    def waits(self) -> dict[str, float]:
+        return self._timers.longest_first()
+
+    @contextlib.contextmanager
+    def following(self, follower: Callable[[Phase], None]) -> Iterator[None]:
+        """Inside, `follower` is called each time the phase is set. One follower at a time."""
+        cast(FollowedTimers, self._timers).follower = follower
+        self._timers.__class__ = FollowedTimers
+        try:
+            yield
+        finally:
+            self._timers.__class__ = Timers

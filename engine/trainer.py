@@ -5,7 +5,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -125,9 +125,26 @@ class Engine:
         self.bus.detach(*subscribers)
         return self
 
-    def on(self, event_type: type) -> Callable[[F], F]:
-        """A decorator that connects one function, `def` or `async def`, to one type of event."""
-        return self.bus.signal(event_type).connect
+    def on(
+        self, event_type: type, *, errors: Literal["raise", "warn"] = "raise"
+    ) -> Callable[[F], F]:
+        """A decorator that connects one function, `def` or `async def`, to one type of event.
+
+        Args:
+            event_type: The event's class.
+            errors: With `"warn"`, an exception in the function is a warning and the run goes on.
+                The function still gets the later events.
+
+        Example:
+            >>> @trainer.on(EpochEnd, errors="warn")
+            ... async def tell_the_team(event):
+            ...     raise ConnectionError("the chat service is down")
+            >>> assert trainer.fit(train_loader, epochs=2).reason == "finished"
+        """
+        if errors not in ("raise", "warn"):
+            raise ValueError(f"errors must be 'raise' or 'warn'; got {errors!r}")
+        signal = self.bus.signal(event_type)
+        return signal.connect_with_warnings if errors == "warn" else signal.connect
 
     def emit(self, event: object) -> None:
         """Send an event of your own, from a step or a `def` handler.

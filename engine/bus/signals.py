@@ -6,13 +6,14 @@ import inspect
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from blinker import ANY, Signal
 
 from engine import events
 from engine.bus.decisions import Commands
 from engine.bus.dispatch import Dispatcher
+from engine.bus.forgiving import warning_of_errors
 from engine.bus.outbox import Entry
 from engine.bus.subscribers import (
     LOOP_EVENTS,
@@ -48,6 +49,8 @@ class EventSignal(Signal):
         """The `def` handlers in two parts: guards hear of a step once its metrics have arrived."""
         self.owners: dict[object, Subscriber] = {}
         """The subscriber behind each key of `receivers`."""
+        self._wrapped: dict[object, Handler] = {}
+        """What is called in place of a receiver that has `errors="warn"`, by the same keys."""
 
     @property
     def writers(self) -> Route:
@@ -98,6 +101,14 @@ class EventSignal(Signal):
             self.add(owner or self._bus.record(receiver), receiver)
         return receiver
 
+    def connect_with_warnings(self, receiver: F) -> F:
+        """The same as `connect`, but the receiver's exceptions become warnings."""
+        self.connect(receiver)
+        key = next(key for key, known in self.receivers.items() if known == receiver)
+        self._wrapped[key] = warning_of_errors(receiver)
+        self.sort()
+        return receiver
+
     def add(self, owner: Subscriber, handler: Handler) -> None:
         super().connect(handler, weak=False)
         for key in self.receivers:
@@ -113,7 +124,9 @@ class EventSignal(Signal):
 
     def sort(self) -> None:
         self.owners = {key: self.owners[key] for key in self.receivers}
-        route: list[Any] = [(owner, self.receivers[key]) for key, owner in self.owners.items()]
+        self._wrapped = {key: each for key, each in self._wrapped.items() if key in self.owners}
+        handlers = self.receivers | self._wrapped
+        route: list[Any] = [(owner, handlers[key]) for key, owner in self.owners.items()]
         self.sync_handlers = tuple(pair for pair in route if not is_async(pair[1]))
         self.async_handlers = tuple(pair for pair in route if is_async(pair[1]))
         steps = self.kind is events.IterEnd
@@ -174,7 +187,8 @@ class Bus:
     def running(self, dispatcher: Dispatcher) -> Iterator[None]:
         self.dispatcher = dispatcher
         try:
-            yield
+            with dispatcher.pool.lending_heartbeat():
+                yield
         finally:
             self.dispatcher = None
 
@@ -236,9 +250,9 @@ class Bus:
             on_closed = tuple(pair for pair in self.closed.sync_handlers if pair[0] is subscriber)
             self.dispatcher.forget(subscriber, on_closed)
         for signal in self.signals.values():
-            for owner, handler in signal.sync_handlers + signal.async_handlers:
+            for key, owner in list(signal.owners.items()):
                 if owner is subscriber:
-                    signal.disconnect(handler)
+                    signal.disconnect(cast(Handler, signal.receivers[key]))
         for part in [known for known in self.subscribers if known.parent is subscriber]:
             self._remove(part)
 

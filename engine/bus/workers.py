@@ -13,7 +13,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from dataclasses import dataclass, field, is_dataclass
 from time import monotonic, sleep, thread_time
@@ -43,6 +43,8 @@ FORK_GAP_SECONDS = 0.1
 """Writers start no call for so long after a fork, since a loader forks its workers one by one."""
 
 _log = logging.getLogger("trainbus")
+_training = threading.local()
+"""On a training thread, `beat` is the heartbeat of its run."""
 
 
 class DaemonExecutor(ThreadPoolExecutor):
@@ -295,12 +297,14 @@ async def publish(event: object) -> None:
 
 
 def heartbeat() -> Heartbeat | None:
-    """In an `async def` handler, a live view of the training thread, for any thread to read.
+    """In a handler, a live view of the training thread, for any thread to read.
 
     Its `seconds` are the time since a fetch, a step, a handler, a validation batch or a wait last
     ended. Its `phase` is "starting", "opening" (an epoch's data), "loading", "stepping",
     "handling", "validating", "voting" (with other ranks), "waiting" (for a writer) or "ending".
-    Anywhere else this returns None.
+    Its `waits` are those of `Result`, so far, and its `thread` is the training thread's id. Inside
+    `with view.following(function)`, that thread calls `function(phase)` as it goes. Outside a run
+    this returns None.
 
     Example:
         >>> @trainer.on(EpochEnd)
@@ -308,7 +312,9 @@ def heartbeat() -> Heartbeat | None:
         ...     print(heartbeat().phase, heartbeat().seconds)
     """
     worker = threading.current_thread()
-    return worker.shared.heartbeat if isinstance(worker, Worker) else None
+    return (
+        worker.shared.heartbeat if isinstance(worker, Worker) else getattr(_training, "beat", None)
+    )
 
 
 class WorkerPool:
@@ -330,6 +336,15 @@ class WorkerPool:
         self._starting, self._published = threading.Lock(), 0
         self._waited_at_fork: dict[Worker, float] = {}
         _POOLS.add(self)
+
+    @contextlib.contextmanager
+    def lending_heartbeat(self) -> Iterator[None]:
+        """Inside, `heartbeat()` works on the training thread too, and so on every rank."""
+        outer, _training.beat = heartbeat(), self._shared.heartbeat
+        try:
+            yield
+        finally:
+            _training.beat = outer
 
     def worker(self, subscriber: Subscriber) -> Worker:
         """Any thread may call this."""

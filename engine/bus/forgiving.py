@@ -1,0 +1,38 @@
+"""`trainer.on(Event, errors="warn")`: a handler whose exceptions end no run."""
+
+import functools
+import logging
+
+from engine.bus.subscribers import Handler, is_async, label_of
+
+
+def warning_of_errors(handler: Handler) -> Handler:
+    """It warns of the 1st failure, the 10th, the 100th and so on, since there may be one a step."""
+    failures, next_warning = 0, 1
+
+    def warn(error: Exception, event: object) -> None:
+        nonlocal failures, next_warning
+        failures += 1
+        if failures == next_warning:
+            next_warning *= 10
+            times = f" ({failures:,} times so far)" if failures > 1 else ""
+            logging.getLogger("trainbus").warning(
+                "%s failed on %s%s, and the run goes on: %r",
+                *(label_of(handler), type(event).__name__, times, error),
+            )
+
+    def call(event: object) -> object:
+        try:
+            return handler(event)
+        except Exception as error:
+            warn(error, event)
+        return None
+
+    async def call_async(event: object) -> object:
+        try:
+            return await handler(event)
+        except Exception as error:
+            warn(error, event)
+        return None
+
+    return functools.wraps(handler, updated=())(call_async if is_async(handler) else call)
