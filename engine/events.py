@@ -267,6 +267,8 @@ class RunEnd(Event):
     """The name of a trained weight that is NaN, if any is."""
     witness: Mapping[str, float] | None = field(default=None, repr=False, kw_only=True)
     """After `Stop(witness=True)`, the metrics that an exact resume's first step will have."""
+    traceback: str | None = field(default=None, repr=False, compare=False, kw_only=True)
+    """If the run has failed, the error as Python prints it, with its notes."""
 
 
 @dataclass(frozen=True)

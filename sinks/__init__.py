@@ -36,6 +36,7 @@ __all__ = [
     "TorchScheduler",
     "WandbLog",
     "WarmupCosine",
+    "Watchdog",
     "replay",
 ]
 

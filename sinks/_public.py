@@ -14,6 +14,7 @@ from sinks.control.stopping import EarlyStopping as EarlyStopping
 from sinks.control.stopping import StopOnNonFinite as StopOnNonFinite
 from sinks.control.stopping import StopOnSignal as StopOnSignal
 from sinks.control.stopping import TimeLimit as TimeLimit
+from sinks.control.watchdog import Watchdog as Watchdog
 from sinks.logs.csv_log import CsvLog as CsvLog
 from sinks.logs.jsonl import JsonlLog as JsonlLog
 from sinks.logs.metric_log import MetricLog as MetricLog

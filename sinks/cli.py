@@ -5,27 +5,38 @@ import sys
 from collections.abc import Sequence
 
 from sinks.live.sender import send
+from sinks.live.trace import add_ranges_and_describe, trace_path
+from sinks.live.wait import wait
 from sinks.support import packages
 from sinks.support.console import say
 from sinks.support.files import resolve
 from sinks.support.text import printable
+from trainbus_common.checks import require_count
 
 ANSWERS = {
     "save": "Saved step {step}.",
     "stop": "Stopped and saved at step {step}. Run the script again to go on.",
     "lr": "After step {step}, every rate is {factor:g} times the script's.",
 }
-"""The commands to a live run, and what each prints. The others are functions in `viewing.py`."""
+"""The commands that steer a live run, and what each prints."""
 
 
-def _run(options: argparse.Namespace) -> None:
+def _run(options: argparse.Namespace) -> int:
+    if options.command == "wait":
+        return 0 if wait(resolve(options.run)) else 1
     if answer := ANSWERS.get(options.command):
         factor = getattr(options, "factor", None)
         say(answer.format(step=send(resolve(options.run), options.command, factor), factor=factor))
+    elif options.command == "profile":
+        require_count("--steps", options.steps)
+        folder = resolve(options.run)
+        step = send(folder, "profile", steps=options.steps)
+        say("\n".join(add_ranges_and_describe(trace_path(folder, step))))
     else:
         from sinks import viewing  # It imports torch, which takes seconds.
 
         getattr(viewing, options.command)(options)
+    return 0
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -55,6 +66,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = add("lr", "scale the learning rates of a live run")
     command.add_argument("run", help="a run folder")
     command.add_argument("factor", type=float, help="replaces the last factor, so 1 undoes it")
+    command = add("wait", "wait until a run has ended, and exit with 0 only if it finished")
+    command.add_argument("run", help="a run folder")
+    command = add("profile", "profile the next steps of a live run, and print the largest costs")
+    command.add_argument("run", help="a run folder")
+    command.add_argument("--steps", type=int, default=5, metavar="N", help="default: 5")
     command = add("export", "write the best weights as safetensors")
     command.add_argument("run", help="a run folder, or a checkpoint")
     command.add_argument("-o", "--output", help="default: model.safetensors in the folder")
@@ -64,11 +80,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     which.add_argument("--latest", action="store_true", help="the newest, not the best")
     options = parser.parse_args(arguments)
     try:
-        _run(options)
+        return _run(options)
     except (OSError, ValueError, ImportError) as error:
         print(f"trainbus: {printable(error)}", file=sys.stderr)
         return 1
-    return 0
 
 
 if __name__ == "__main__":

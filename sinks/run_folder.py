@@ -21,6 +21,7 @@ from sinks.checkpoints.saver import Checkpoints
 from sinks.control.monitor import Bests, Monitor, monitors
 from sinks.control.stopping import StopOnSignal
 from sinks.live.inbox import Inbox
+from sinks.live.stalls import Stalls
 from sinks.logs.jsonl import JsonlLog
 from sinks.logs.progress import Progress
 from sinks.mirror import Mirror
@@ -45,7 +46,8 @@ class RunFolder:
 
     It attaches `Checkpoints`, `JsonlLog`, `Predictions`, `StopOnSignal` and `Progress`, and records
     the config, the versions and the command line in `run.json`. It takes the `trainbus` command's
-    `save`, `stop` and `lr`. A resume from another folder's checkpoint makes the run a fork.
+    `save`, `stop`, `lr` and `profile`. If the run stalls, it warns and writes `stacks.txt`.
+    A resume from another folder's checkpoint makes the run a fork.
 
     Args:
         folder: Where the run's files go.
@@ -125,6 +127,7 @@ class RunFolder:
             Predictions(predictions + "/{split}-epoch{epoch}-step{step}.json"),
             MediaFiles(self.path / files.MEDIA),
             Inbox(self.path),
+            Stalls(self.path, self._record),
             ConfigChanges(self.path, self._config) if self._config else None,
             Progress(best=self._best) if progress else bests,
         ]
@@ -262,6 +265,7 @@ class RunFolder:
         names = ("step", "epoch", "reason", "final", "failed", "metrics", "waits", "ruined")
         self._stopwatch.stop(event)
         end = {name: getattr(event, name) for name in names}
+        end |= {"traceback": event.traceback} if event.traceback else {}
         try:
             aio.retry(self._record.add, {"time": self._stopwatch.notes(), "end": end})
         except OSError as error:

@@ -23,6 +23,8 @@ def show(options: argparse.Namespace) -> None:
     run = aio.retry(summarise, options.run)
     for title, text in overview(run, run.speed):
         say(f"{title:<12} {text}")
+    for line in run.ending.get("traceback", "").splitlines():
+        say(printable(line))
 
 
 def watch(options: argparse.Namespace) -> None:

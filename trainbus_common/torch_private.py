@@ -46,6 +46,11 @@ def _uses(function: Any, *names: str) -> bool:
     return set(names) <= set(_member(inspect.unwrap(function), "__code__.co_names") or ())
 
 
+def is_profiling() -> bool:
+    """Whether one of torch's profilers is recording. A second one would end its recording."""
+    return bool(_member(torch, "autograd.profiler._is_profiler_enabled"))
+
+
 # Tensors
 
 

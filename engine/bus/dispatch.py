@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -244,9 +245,11 @@ class Dispatcher:
             self._outbox.entries.append(Entry(writers, event))
         self.drain()
         if isinstance(event, RunEnd):
-            failed = event.failed or self.failures.main is not None
+            error = self.failures.main
+            failed = event.failed or error is not None
+            text = None if error is None else "".join(traceback.format_exception(error))
             waits = ReadOnlyDict(self._timers.longest_first())
-            event = replace(event, failed=failed, waits=waits, time=time())
+            event = replace(event, failed=failed, waits=waits, time=time(), traceback=text)
         else:
             deciders += self._still_to_close
         answers: Answers = []

@@ -21,6 +21,7 @@ from engine import (
     Waiting,
 )
 from sinks.control.monitor import Monitor, Watcher, one_monitor
+from sinks.control.stuck_signals import StuckSignals
 from sinks.support.platform import STOP_SIGNALS
 from trainbus_common.checks import require_count, require_number
 
@@ -177,6 +178,7 @@ class StopOnSignal:
     The step in hand finishes, a validation is abandoned, and the run saves and drains. `fit` then
     raises `KeyboardInterrupt`, or `SystemExit(128 + signal)`. A second Ctrl-C aborts at once.
     A writer that is stuck is given up on after ten seconds, or more for a large checkpoint.
+    If the step is stuck, a line says so, and the same signal again ends the process unsaved.
 
     Python delivers signals to the main thread only, so on another thread this does nothing.
 
@@ -192,6 +194,7 @@ class StopOnSignal:
             for n in STOP_SIGNALS
         }
         self._old_handlers: dict[signal.Signals, Any] = {}
+        self._stuck: StuckSignals | None = None
         self._received: signal.Signals | None = None
         self._received_at = self._interrupted_at = math.inf
         self._told_of_wait_at, self._gives_up_now = -math.inf, False
@@ -206,6 +209,7 @@ class StopOnSignal:
             under_nohup = [n for n in self._stops if n.name == "SIGHUP" and _is_ignored(n)]
             wanted = self._stops.keys() - under_nohup
             self._old_handlers = {n: signal.signal(n, self._receive) for n in wanted}
+            self._stuck = StuckSignals(wanted)
 
     def _receive(self, number: int, frame: object) -> None:
         if number == signal.SIGINT:
@@ -240,6 +244,9 @@ class StopOnSignal:
                 self._received = number
 
     def on_closed(self, event: Closed) -> None:
+        stuck, self._stuck = self._stuck, None
+        if stuck:
+            stuck.close()
         while self._old_handlers:
             number, handler = self._old_handlers.popitem()
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -28,11 +28,13 @@ from engine import (
     ValBatch,
 )
 from sinks.checkpoints.saver import Saved
+from sinks.live.profiling import Profile
 from sinks.live.sender import tidy
 from sinks.support import aio
 from sinks.support.console import logger
 from sinks.support.files import CHECKPOINTS, COMMANDS, atomic_write, resolve
 from sinks.support.text import printable, to_json
+from trainbus_common.checks import require_count
 
 POLL_SECONDS = 0.25
 MAX_BYTES = 10_000
@@ -58,6 +60,7 @@ class Inbox:
     def __init__(self, run_folder: Path) -> None:
         self._root, self._checkpoints = run_folder / COMMANDS, resolve(run_folder / CHECKPOINTS)
         self._commands: deque[object] = deque()
+        """A `Profile` is put back after each step, until it is complete."""
         self._tickets: dict[str, Ticket] = {}
         self._seen: set[str] = set()
         self._folder: Path | None = None
@@ -97,6 +100,8 @@ class Inbox:
             data = file.read(MAX_BYTES)
         try:
             fields = json.loads(data)
+            if fields["action"] == "profile":
+                return self._take_profile(path.stem, fields["steps"])
             change = _change_for(fields["action"], fields.get("factor"), path.stem)
         except (ValueError, LookupError, TypeError) as error:
             problem = f"{path} is damaged, or is no command ({error!r})"
@@ -108,10 +113,26 @@ class Inbox:
         self._tickets[path.stem] = Ticket(change.kind, needs_save)
         self._commands.append([change, Save(wait=False)] if needs_save else change)
 
+    def _take_profile(self, name: str, steps: int) -> None:
+        require_count("steps", steps)
+        if any(each.action == "profile" and each.step is None for each in self._tickets.values()):
+            self._tickets[name] = Ticket("", False, 0, "it is being profiled already")
+            return
+        ticket = self._tickets[name] = Ticket("profile", False)
+
+        def answer(step: int, problem: str | None) -> None:
+            ticket.problem, ticket.step = problem, step
+
+        self._commands.append(Profile(self._root.parent, steps, answer))
+
     def on_iter_end(self, event: IterEnd | ValBatch) -> list[object] | None:
         if not (self._commands or self._stopping):
             return None
         taken = [self._commands.popleft() for _ in range(len(self._commands))]
+        for profile in [each for each in taken if isinstance(each, Profile)]:
+            taken.remove(profile)
+            if isinstance(event, ValBatch) or profile.after_step(event.step):
+                self._commands.append(profile)
         self._stopping |= any(isinstance(x, Change) and x.kind == "stop" for x in taken)
         return [*taken, STOP if self._stopping else None]
 
@@ -155,13 +176,19 @@ class Inbox:
             atomic_write(folder / f"{name}.reply", to_json({"step": step, "problem": problem}))
             del self._tickets[name]
 
+    def _end_profile(self) -> None:
+        for profile in [each for each in self._commands if isinstance(each, Profile)]:
+            profile.end()
+
     def on_run_end(self, event: RunEnd) -> None:
+        self._end_profile()
         with contextlib.suppress(OSError):  # The sender then sees only that the run has ended.
             if self._folder:
                 self._answer(self._folder, event)
                 tidy(self._folder)
 
     def on_closed(self, event: Closed) -> None:
+        self._end_profile()
         self._commands, self._tickets, self._seen = deque(), {}, set()
         self._folder, self._last_save, self._stopping = None, None, False
 

@@ -10,7 +10,7 @@ import secrets
 import time
 from pathlib import Path
 
-from sinks.reports.record import read_record
+from sinks.reports.record import read_record, status_of
 from sinks.support.files import CHECKPOINTS, COMMANDS, LOCK, atomic_write
 from sinks.support.platform import RunLock
 from sinks.support.text import to_json
@@ -19,7 +19,9 @@ START_SECONDS = 10.0
 """How long to wait for a run that has only just taken its lock."""
 
 
-def send(run_folder: Path, action: str, factor: float | None = None) -> int:
+def send(
+    run_folder: Path, action: str, factor: float | None = None, steps: int | None = None
+) -> int:
     """Give a live run a command, and wait until it is carried out and durable. Returns the step."""
     if factor is not None and not 0 <= factor < math.inf:
         raise ValueError(f"The factor must be a finite number, 0 or more; got {factor!r}")
@@ -39,11 +41,13 @@ def send(run_folder: Path, action: str, factor: float | None = None) -> int:
                 f"The run in {run_folder} takes no commands: it is starting or ending."
             )
         time.sleep(0.05)
+    _refuse_if_stalled(run_folder, "Nothing was sent.")
     command, reply = folders[0] / f"{name}.json", folders[0] / f"{name}.reply"
     try:
-        atomic_write(command, to_json({"action": action, "factor": factor}))
+        atomic_write(command, to_json({"action": action, "factor": factor, "steps": steps}))
         while not reply.exists() and command.exists() and lock.is_taken():
-            pass  # Looking at a lock that is taken lasts a fifth of a second.
+            # Looking at a lock that is taken lasts a fifth of a second.
+            _refuse_if_stalled(run_folder, "If it goes on, it may still carry out the command.")
         if not reply.exists():
             raise ValueError(
                 f"The run in {run_folder} ended before it answered. `trainbus show` lists the "
@@ -60,6 +64,19 @@ def send(run_folder: Path, action: str, factor: float | None = None) -> int:
         reply.unlink(missing_ok=True)
         if not lock.is_taken():
             tidy(folders[0])
+
+
+def stall_in(run_folder: Path) -> str | None:
+    """For a run that holds its lock: how long it has been stalled and why, if it is."""
+    with contextlib.suppress(OSError, ValueError):  # It may not have written its record yet.
+        status, words = status_of(read_record(run_folder), live=True)
+        return words if status == "stalled" else None
+    return None
+
+
+def _refuse_if_stalled(run_folder: Path, outcome: str) -> None:
+    if stall := stall_in(run_folder):
+        raise ValueError(f"The run in {run_folder} is {stall}. {outcome}")
 
 
 def tidy(folder: Path) -> None:

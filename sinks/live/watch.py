@@ -45,7 +45,7 @@ def watch(folder: Path) -> None:
     def look() -> tuple[Summary, list[tuple[str, str]]]:
         aio.retry(tail.read)
         run = aio.retry(summarise, folder, tail.curves)
-        if run.status != "live":
+        if not run.is_live:
             aio.retry(tail.read)  # Its last rows may have come since.
             run = aio.retry(summarise, folder, tail.curves)
         return run, _lines(run, pace.speed_of(run))
@@ -56,7 +56,7 @@ def watch(folder: Path) -> None:
         while True:
             run, lines = look()
             live.update(_frame(run, lines, console), refresh=True)
-            if run.status != "live":
+            if not run.is_live:
                 return
             if not console.is_interactive and time.monotonic() - said_at >= PLAIN_SECONDS:
                 say("; ".join(text for _, text in lines[1:]))

@@ -2,24 +2,29 @@
 
 import json
 import threading
+import time
 from collections.abc import Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sinks.support.files import RECORD, atomic_write
+from sinks.support.files import RECORD, STACKS, atomic_write
 from sinks.support.text import to_json
 
 if TYPE_CHECKING:  # It needs torch, which a command to a live run does without.
     from sinks.support.timing import Stopwatch
 
+Record = dict[str, Any]
 RECORD_FORMAT = 1
+FROZEN_SECONDS = 120.0
+"""A live attempt notes its time at least every 30 s, unless none of its threads can run."""
 
 
 class DamagedRecord(ValueError):
     """`run.json` is not what a `RunFolder` wrote."""
 
 
-def read_record(folder: Path) -> dict[str, Any]:
+def read_record(folder: Path) -> Record:
     if not (folder / RECORD).is_file():
         raise FileNotFoundError(f"{folder} has no {RECORD}. {_hint(folder)}")
     try:
@@ -43,6 +48,29 @@ def _hint(folder: Path) -> str:
     if count := len(list(folder.glob(f"*/{RECORD}"))):
         return f"It holds {count} run folders. Name one, or use `trainbus compare`."
     return "Name a folder that RunFolder wrote."
+
+
+def status_of(record: Record, live: bool) -> tuple[str, str]:
+    """The last attempt's status: in one word, and in full."""
+    attempt = record["attempts"][-1]
+    if end := attempt.get("end"):
+        status = "failed" if end["failed"] else "finished" if end["final"] else "stopped"
+        reason = end["reason"]
+        if not end["failed"] and (end.get("ruined") or reason.startswith("diverged")):
+            status = "diverged"
+        return status, reason if reason.startswith(status) else f"{status} ({reason})"
+    stall, notes = attempt.get("stall"), attempt.get("time")
+    if not live:
+        cause = f" (it had stalled, waiting for {stall['waiting_for']})" if stall else ""
+        return "crashed", f"crashed{cause}"
+    if stall:
+        since, cause = stall["since"], f"waiting for {stall['waiting_for']}; see {STACKS}"
+    elif notes and time.time() - (since := notes["began"] + notes["seconds"]) > FROZEN_SECONDS:
+        cause = "and its process is suspended, or stuck in a call that holds the interpreter"
+    else:
+        return "live", "live"
+    seconds = timedelta(seconds=round(max(time.time() - since, 0)))
+    return "stalled", f"stalled for {seconds}, {cause}"
 
 
 def add_scores(folder: Path, scores: Mapping[str, float]) -> None:

@@ -16,7 +16,7 @@ from sinks.checkpoints.store import WEIGHTS, WHOLE, Store
 from sinks.control.monitor import Bests, Monitor
 from sinks.logs.jsonl import read_rows
 from sinks.logs.windows import Row, is_rate
-from sinks.reports.record import read_record
+from sinks.reports.record import read_record, status_of
 from sinks.support.console import describe_best
 from sinks.support.files import CHECKPOINTS, LOG, StrPath, resolve
 from sinks.support.text import brief, pace, printable
@@ -86,6 +86,20 @@ class Summary:
     checkpoints: list[Path]
 
     @property
+    def is_live(self) -> bool:
+        return self.status in ("live", "stalled")
+
+    @property
+    def status_in_full(self) -> str:
+        return status_of(self.record, self.is_live)[1]
+
+    @property
+    def failures(self) -> list[tuple[int, int, str]]:
+        """For each failed attempt, its number, its last whole step and its traceback."""
+        ends = enumerate((attempt.get("end") or {} for attempt in self.record["attempts"]), 1)
+        return [(n, end["step"], end["traceback"]) for n, end in ends if "traceback" in end]
+
+    @property
     def ending(self) -> dict[str, Any]:
         return self.record["attempts"][-1].get("end") or {}
 
@@ -143,7 +157,7 @@ class Summary:
 
     @property
     def time(self) -> TimeSpent:
-        return time_spent(self.record["attempts"], live=self.status == "live")
+        return time_spent(self.record["attempts"], live=self.is_live)
 
 
 def summarise(folder: StrPath, curves: Curves | None = None) -> Summary:
@@ -154,12 +168,7 @@ def summarise(folder: StrPath, curves: Curves | None = None) -> Summary:
     live = "end" not in record["attempts"][-1] and store.lock.is_taken()
     if not live:
         record = read_record(folder)  # It may have ended this moment.
-    if end := record["attempts"][-1].get("end"):
-        status = "failed" if end["failed"] else "finished" if end["final"] else "stopped"
-        diverged = end.get("ruined") or end["reason"].startswith("diverged")
-        status = "diverged" if diverged and not end["failed"] else status
-    else:
-        status = "live" if live else "crashed"
+    status, _ = status_of(record, live)
     if curves is None:
         curves = Curves(monitors_of(record))
         curves.add(read_rows(folder / LOG) if (folder / LOG).exists() else ())
@@ -177,10 +186,10 @@ MAX_CHANGES = 20
 
 def overview(run: Summary, speed: float | None) -> list[tuple[str, str]]:
     """Each line's title and text."""
-    reason, total = run.ending.get("reason", run.status), run.total_steps
+    total = run.total_steps
     lines: list[tuple[str, object]] = [
         ("run", run.folder),
-        ("status", reason if reason.startswith(run.status) else f"{run.status} ({reason})"),
+        ("status", run.status_in_full),
         ("logged to", f"step {run.step:,}{f' of {total:,}' if total else ''}, epoch {run.epoch}"),
         ("speed", ", ".join(pace(speed, run.step, total)) if speed else ""),
         ("last logged", brief(run.latest)),

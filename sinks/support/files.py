@@ -11,6 +11,7 @@ from sinks.support.platform import fsync
 
 RECORD, LOG, REPORT = "run.json", "log.jsonl", "report.html"
 JOURNAL, COMMANDS = "journal.jsonl", "commands"
+STACKS, PROFILES = "stacks.txt", "profiles"
 COMPARISON = "comparison.html"
 CHECKPOINTS, PREDICTIONS, MEDIA = "checkpoints", "predictions", "media"
 LOCK = ".lock"

@@ -1,0 +1,31 @@
+"""`trainbus wait`. It imports no torch."""
+
+import time
+from pathlib import Path
+
+from sinks.live.sender import stall_in
+from sinks.reports.record import read_record, status_of
+from sinks.support.console import say
+from sinks.support.files import CHECKPOINTS, LOCK, RECORD
+from sinks.support.platform import RunLock
+from sinks.support.text import printable
+
+POLL_SECONDS = 0.5
+START_SECONDS = 30.0
+"""A script that was launched a moment ago has not made its folder yet."""
+
+
+def wait(folder: Path) -> bool:
+    """Returns once the run has let go of its folder, and says whether it finished."""
+    lock, was_stalled = RunLock(folder / CHECKPOINTS / LOCK), False
+    deadline = time.monotonic() + START_SECONDS
+    while not (folder / RECORD).exists() and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+    while lock.is_taken():
+        if (stall := stall_in(folder)) and not was_stalled:
+            say(printable(stall))
+        was_stalled = bool(stall)
+        time.sleep(POLL_SECONDS)
+    status, words = status_of(read_record(folder), live=False)
+    say(printable(words))
+    return status == "finished"
