@@ -21,11 +21,11 @@ def local_part(tensor: Any) -> Tensor:
 
 
 def share_of(saved: Tensor, live: Any) -> Tensor:
-    """This rank's share of a whole saved tensor, laid out like the DTensor `live`."""
+    """This rank's share of a saved tensor, whole or sharded alike, laid out like `live`."""
     from torch.distributed.tensor import DTensor
 
-    mesh, local = live.device_mesh, saved
-    for axis, placement in enumerate(live.placements):
+    mesh, local = live.device_mesh, local_part(saved)
+    for axis, placement in enumerate(() if is_shard(saved) else live.placements):
         if placement.is_shard():
             chunk = -(-local.shape[placement.dim] // mesh.size(axis))
             start = min(chunk * mesh.get_local_rank(axis), local.shape[placement.dim])

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from engine.metrics.values import bring_to_host, merge, read
 from engine.optim import update
 from engine.optim.backprop import STEP_CONTEXT, Backprop, StepContext, tapped
+from engine.ranks import parallel
 from engine.ranks.collectives import RankError
 from engine.ranks.replicas import WRAPPERS
 from engine.run.attempt import Attempt
@@ -97,6 +98,8 @@ class Probe:
         """The latest error that all ranks have raised together."""
 
     def put_back(self) -> None:
+        for module in self._state.modules.values():
+            parallel.reshard(parallel.parallel_modules(module))
         self._attempt.run_state.undo_update(self._before)
         self._attempt.config.position = self._position
         for each in self._state.named_tensors().values():

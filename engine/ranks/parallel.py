@@ -152,9 +152,14 @@ def evaluating(parts: Sequence[nn.Module]) -> Iterator[None]:
         for part in parts:
             if isinstance(part, DistributedDataParallel):
                 part.require_forward_param_sync = True  # As after a training step.
-            else:
-                # After a forward pass with no backward, FSDP2's root is still gathered.
-                getattr(part, "reshard")()  # noqa: B009
+        reshard(parts)
+
+
+def reshard(parts: Iterable[nn.Module]) -> None:
+    """After a forward pass with no backward, FSDP2's root is still gathered."""
+    for part in parts:
+        if not isinstance(part, DistributedDataParallel):
+            getattr(part, "reshard")()  # noqa: B009
 
 
 def on_host(local: Tensor, shard: Any, group: Any) -> Tensor:
