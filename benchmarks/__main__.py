@@ -8,14 +8,14 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import around, compare, growth, instructions, output, saving, whole_job
+from benchmarks import around, compare, growth, instructions, output, ranks, saving, whole_job
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument(
     "parts",
     nargs="*",
     help="default: peers, job and saving, which compare engines. The others are overhead, tracker, "
-    "growth, around and instructions, or all",
+    "ranks, growth, around and instructions, or all",
 )
 parser.add_argument("--quick", action="store_true", help="a minute's smoke test: do not quote it")
 parser.add_argument("--workload", action="append", help="mlp, cnn, transformer or module:function")
@@ -32,6 +32,7 @@ parts = {
     "tracker": compare.tracker,
     "instructions": instructions.run,
     "saving": saving.run,
+    "ranks": ranks.run,
     "growth": growth.run,
     "around": around.run,
 }

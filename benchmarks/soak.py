@@ -1,6 +1,7 @@
 """Inflicts faults on training runs at random, and checks that each still ends exactly.
 
-Every attempt is a process of its own, forked from this one so as to skip importing torch.
+Every attempt is a process of its own, forked from this one so as to skip importing torch. The jobs
+with `global_batches` get a random number of ranks in each attempt.
 """
 
 import argparse
@@ -25,11 +26,12 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, Subset
 
 from benchmarks.faults import OUTAGE, PASSING, Faults
-from engine import Backprop, Change, Engine, Eval, Every, IterEnd, RunEnd
+from engine import Backprop, Change, Engine, Eval, Every, IterEnd, RunEnd, distribute
 from sinks import (
     CsvLog,
     EarlyStopping,
@@ -48,6 +50,7 @@ KINDS = [*PASSING, OUTAGE]
 STOPS = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1]
 MOST_STEPS = 100
 ASKED_TO_STOP = 3
+GLOBAL_BATCHES = 3
 
 
 @dataclass
@@ -59,6 +62,11 @@ class Attempt:
     """The kind and seconds of a fault, by the number of steps that this attempt makes before it."""
     rate_changes: list[tuple[int, float]] = field(default_factory=list)
     """For the unbroken twin: the step and factor of each `trainbus lr` that the run was given."""
+    ranks: int = 1
+
+    @property
+    def on_any_ranks(self) -> bool:
+        return self.job % 7 in (1, 4)
 
     @property
     def is_poisoned(self) -> bool:
@@ -77,8 +85,19 @@ class Augmented(torch.utils.data.TensorDataset):
         return x + 0.1 * (torch.randn(64) + random.random() + np.random.rand()), y
 
 
-def train(attempt: Attempt) -> None:
+def start_ranks(attempt: Attempt) -> None:
+    """The first rank leads a process group, which is what gets the signals."""
     os.setpgid(0, 0)
+    meeting = attempt.folder.parent / f"ranks {os.getpid()}"
+    for rank in range(1, attempt.ranks):
+        FORK.Process(target=train, args=(attempt, rank, meeting)).start()
+    train(attempt, 0, meeting)
+
+
+def train(attempt: Attempt, rank: int, meeting: Path) -> None:
+    if attempt.ranks > 1:
+        store = dist.FileStore(str(meeting), attempt.ranks)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=attempt.ranks)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     folder, number = attempt.folder, attempt.job
@@ -92,6 +111,7 @@ def train(attempt: Attempt) -> None:
     model = nn.Sequential(
         nn.Linear(64, 512), nn.BatchNorm1d(512), nn.Dropout(0.2), nn.Linear(512, 5)
     )
+    model = distribute(model, cpu=True)
     optimizer = torch.optim.AdamW(model.parameters())
 
     def loss(batch: list[torch.Tensor]) -> torch.Tensor:
@@ -100,7 +120,10 @@ def train(attempt: Attempt) -> None:
     best = Monitor("val/loss", "min")
     cadences = {"save_every": Every(steps=1 + number % 4), "log_every": Every(steps=3)}
     run = RunFolder(folder, best=best, keep=1, report=False, mirror=str(attempt.mirror), **cadences)
-    trainer = Engine(Backprop(model, optimizer, loss, accumulate=1 + number % 2))
+    batches = {"accumulate": 1 + number % 2}
+    if attempt.on_any_ranks:
+        batches = {"global_batches": GLOBAL_BATCHES}
+    trainer = Engine(Backprop(model, optimizer, loss, **batches))
     trainer.attach(run, CsvLog(folder / "log.csv"), ResultsTable(folder / "results.csv", best=best))
     trainer.attach(
         WarmupCosine(warmup_steps=5),
@@ -119,6 +142,8 @@ def train(attempt: Attempt) -> None:
 
     @trainer.attach(faults.tracker).on(IterEnd)
     def inflict(event: IterEnd | None) -> None:
+        if rank:  # Only the first writes files.
+            return
         if event:
             attempt.trained[event.step] += 1
         if fault := attempt.faults.get(sum(attempt.trained)):
@@ -130,7 +155,8 @@ def train(attempt: Attempt) -> None:
 
     @trainer.on(RunEnd)
     def note_cause(event: RunEnd) -> None:
-        attempt.ended_unsignalled.value = not event.reason.startswith("received")
+        if not rank:
+            attempt.ended_unsignalled.value = not event.reason.startswith("received")
 
     inflict(None)
     workers = [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}][number % 3]
@@ -155,7 +181,7 @@ def launch(
     command: Callable[[], None] | None = None,
 ) -> int:
     """After `after` steps, give `command`. `delay` seconds later, send the group `ending`."""
-    process = FORK.Process(target=train, args=(attempt,))
+    process = FORK.Process(target=start_ranks, args=(attempt,))
     process.start()
     while ending and process.is_alive() and sum(attempt.trained) < after:
         time.sleep(0.001)
@@ -178,6 +204,8 @@ def outcome(folder: Path) -> dict[str, Any]:
     last = run.latest().load()
     del last["subscribers"]["ResultsTable(results.csv)"]["run"]  # Each run's own random name.
     last["loop"].pop("journal", None)  # It has the times, and the commands to save and stop.
+    if last["loop"]["setup"]["the use of global_batches"]:
+        del last["loop"]["ranks"], last["loop"]["setup"]["the number of ranks"]
     return {
         "checkpoint": last,
         "best": run.best().load()["state"],
@@ -200,6 +228,7 @@ def steer(folder: Path, chance: random.Random, counts: Counter[str]) -> None:
 def survive(root: Path, job: int, chance: random.Random, counts: Counter[str]) -> Path:
     """Take one run to its end through faults, and return the folder in which it ended."""
     here, there = root / "a", root / "b"
+    ranks = None
     done: set[int] = set()
     """The steps that were trained since the last kill."""
     while True:
@@ -208,11 +237,19 @@ def survive(root: Path, job: int, chance: random.Random, counts: Counter[str]) -
             for _ in range(4)
         }
         attempt = Attempt(here, root / "mirror", job, plan)
+        if attempt.on_any_ranks:
+            attempt.ranks = chance.randint(1, GLOBAL_BATCHES)
+            counts["another number of ranks"] += ranks not in (None, attempt.ranks)
+            ranks = attempt.ranks
         ending = chance.choice([signal.SIGKILL, signal.SIGKILL, *STOPS])
         first = 0 if ending == signal.SIGKILL else 1  # A kill may also come during the start.
         command = functools.partial(steer, here, chance, counts) if chance.random() < 0.4 else None
         status = launch(
-            attempt, ending, chance.randint(first, 35), chance.uniform(0, 0.05), command
+            attempt,
+            ending,
+            chance.randint(first, 12 if attempt.on_any_ranks else 35),
+            chance.uniform(0, 0.05),
+            command,
         )
         steps = {step for step, times in enumerate(attempt.trained) if times}
         met = [kind for after, (kind, _) in plan.items() if after <= len(steps)]

@@ -22,6 +22,12 @@ SAMPLER_SOURCE: Final = "indexed"
 ITERABLE_SOURCE: Final = "replayed"
 DRAWS_SOURCE: Final = "drawn"
 
+Order = Literal["alone", "split", "sampler", "unknown"]
+BY_ONE_PROCESS: Final = "alone"
+BY_SPLIT: Final = "split"
+BY_DISTRIBUTED_SAMPLER: Final = "sampler"
+BY_THE_USER: Final = "unknown"
+
 EXTRA_PARAMETERS: Final = "loose_parameters"
 """The entry of `state` for trained parameters that no module holds."""
 
@@ -30,6 +36,7 @@ RANKS: Final = "the number of ranks"
 DEVICE: Final = "the device"
 STARTING_RATE: Final = "the starting rate"
 ACCUMULATE: Final = "accumulate"
+GLOBAL_BATCHES: Final = "the use of global_batches"
 LOADER_KIND: Final = "the kind of loader"
 BATCH_SIZE: Final = "the batch size"
 BATCHES: Final = "the number of batches"
@@ -98,8 +105,19 @@ class FirstBatch(TypedDict):
     batches: NotRequired[int]
 
 
+class Share(TypedDict):
+    """How the ranks share the epoch's batches."""
+
+    order: Order
+    """What drew the epoch's order. After a change of ranks, that is not what would draw it now."""
+    seed: int
+    start: int
+    """How many batches, of all ranks, were done when these ranks took over the epoch."""
+
+
 class FeedState(LoaderParts):
     source: Any
+    share: NotRequired[Share]
     values: NotRequired[dict[str, int]]
     """Checksums, by path, of `Subset`s' indices and samplers' weights. Any other is passed over."""
     first: NotRequired[FirstBatch]
@@ -111,6 +129,7 @@ class FeedState(LoaderParts):
     opening: NotRequired[EpochOpening]
     """This and all up to `look` belong to mid-epoch. `epoch` is there between epochs."""
     taken: NotRequired[int]
+    """This rank's batches and padding. With `global_batches`, it and the lengths are all ranks'."""
     length: NotRequired[int | None]
     """The number of batches as the loader was built."""
     epoch_length: NotRequired[int | None]

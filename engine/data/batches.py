@@ -7,12 +7,15 @@ random streams in the same order as in a plain loop. A length only says where to
 from collections.abc import Collection, Iterable
 from typing import Any, cast
 
+import torch
+
 from engine import schema
 from engine.data import loader_workers, samplers
 from engine.data.ahead import is_accelerator
 from engine.data.draws import Draws
 from engine.data.loader_state import LoaderState
 from engine.data.prefetch import Passes, PrefetchSource, can_prefetch
+from engine.data.rank_split import RankDraws, turns_of
 from engine.data.sources import (
     DrawsSource,
     IterableSource,
@@ -22,6 +25,7 @@ from engine.data.sources import (
     has_true_length,
     keeps_its_place,
 )
+from engine.data.turns import HANDLERS, LISTS, STEP, RankList, Turns
 from engine.protocols import is_stateful
 from engine.ranks.collectives import Collectives
 from engine.runtime.batches import size_of
@@ -36,10 +40,17 @@ class Batches:
     def __init__(self, data: Any, device: Device, ranks: Collectives, limit: int | None) -> None:
         self._source = _source_for(data, device, ranks.rank)
         self._prefetched: Passes | None = None
+        turns = self._turns = turns_of(data)
+        self.global_turns = turns if turns and turns.window else None
+        """With `global_batches`. Then `taken` and the lengths count the batches of all ranks."""
+        self.width = 1
+        """By how much the last `next` has raised `taken`."""
+        self.lends = True
+        """With False, a rank that has no batch in a turn of `global_turns` gets None."""
         self._device, self._ranks = device, ranks
         self._limit = limit
         """In a dry run, the number of batches after which a pass is cut short."""
-        self.can_fail = type(data) not in (list, tuple) or ranks.is_distributed
+        self.can_fail = type(data) not in LISTS or ranks.is_distributed
         """False where a fetch runs no code that could raise."""
         self._true_length = all(ranks.gather(has_true_length(data)))
         self._measure()
@@ -99,7 +110,7 @@ class Batches:
         self._measured_with = samplers.batch_size_of(self._source.data)
         lengths = self._ranks.gather(_length(self._source.data))
         known = [] if None in lengths else [length or 0 for length in lengths]
-        self.length = max(known, default=None)
+        self.length = sum(known) if known and self.global_turns else max(known, default=None)
         """The number of batches that the data claims, on the rank that has most, or None."""
         self.ends_at = self.length
         """The value of `taken` at which the epoch claims to end."""
@@ -117,12 +128,56 @@ class Batches:
             return END
         if loader_workers.dead_workers and self.can_fail:
             raise loader_workers.dead_workers.pop()
+        if self.global_turns:
+            return self._next_turn(self.global_turns)
         batch, self.is_padding = self._fetch(), False
         if self._ranks.is_distributed and self.taken >= self._even:
             batch, self.is_padding = self._even_out(batch)
         if batch is END:
             return END
         self.taken += 1
+        return self._on_the_device(batch)
+
+    def _next_turn(self, turns: Turns) -> Any:
+        """One batch on each of the first `width` ranks. The streams are left seeded for it."""
+        ranks, width = self._ranks, turns.width(self.taken)
+        if self._limit:
+            width = min(width, self._limit - self.taken)
+        batch = self._fetch() if turns.rank < width else END
+        if self._true_length and self.length is not None:
+            width = min(width, self.length - self.taken)
+        else:
+            width = ranks.count(batch is not END)
+        if width < 1:
+            return END
+        self.is_padding = batch is END
+        if width < turns.world:
+            lent = ranks.gather(None if turns.rank else batch)[0] if self.lends else None
+            batch = lent if self.is_padding else batch
+        turns.seed_streams(self.taken + turns.rank, STEP)
+        self.taken, self.width = self.taken + width, width
+        return self._on_the_device(batch)
+
+    def seed_alike(self, purpose: int = HANDLERS) -> None:
+        """With `global_batches`, give all ranks the same streams, whatever each has drawn."""
+        if self.global_turns:
+            self.global_turns.seed_streams(self.taken, purpose)
+
+    def _begin_turns(self, number: int, start: int = 0) -> None:
+        """Before a pass opens. `start` batches are done, by these ranks or by others."""
+        if turns := self._turns:
+            before, turns.pass_number = turns.start, number
+            self._move_turns(turns, start % (turns.window or turns.world))
+            if turns.start != before:
+                self._measure()
+
+    def _move_turns(self, turns: Turns, start: int) -> None:
+        data, moved = self._source.data, start != turns.start
+        turns.start = start
+        if isinstance(data, RankList | RankDraws) and (moved or turns.window):
+            data.refill()
+
+    def _on_the_device(self, batch: Any) -> Any:
         staged = self._source.staged
         batch = staged() if staged and not self.is_padding else self._device.upload(batch)
         self.size = size_of(batch, None if self.is_padding else self._source.samples)
@@ -149,7 +204,7 @@ class Batches:
 
 
 def _source_for(data: Any, device: Device, rank: int) -> IterableSource:
-    if type(data) in (list, tuple) and is_accelerator(device):
+    if type(data) in LISTS and is_accelerator(device):
         return ListSource(data, device)
     if keeps_its_place(data):
         return StatefulSource(data)
@@ -197,6 +252,10 @@ class EvalFeed(Batches):
 
     def open(self) -> None:
         self._passes = 1 if self._isolate else self._passes + 1
+        if self.global_turns and not self.prefetches:  # Workers that load early need theirs early.
+            self.global_turns.seed = self._ranks.gather(int(torch.randint(2**62, ())))[0]
+        self._begin_turns(self._passes)
+        self.seed_alike()
         self._follow_edits()
         self._measure_again()
         self._source.open(self._passes)

@@ -6,14 +6,20 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, cast
 
+import torch
+
 from engine import schema
 from engine.data import samplers
 from engine.data.batches import END, Batches, EvalFeed
 from engine.data.check import OTHER_DATA, REMEDY, DataCheck
 from engine.data.loader_state import LoaderState
+from engine.data.loader_workers import held_by_workers
 from engine.data.prefetch import Passes, can_prefetch
-from engine.data.repeat import EMPTY_PASS, Repeat
+from engine.data.rank_split import RankIterable
+from engine.data.repeat import EMPTY_PASS
+from engine.data.resharing import order_of_new_pass
 from engine.data.sources import (
+    SamplerSource,
     StatefulSource,
     is_from_hugging_face,
 )
@@ -57,6 +63,8 @@ class Feed(Batches):
         self._bookmark: tuple[Any, ...] | None = None
         self._before_opening: tuple[int | None, Any] | None = None
         """The last epoch and the source's state, until the next epoch has opened."""
+        self._taken_over: schema.Share | None = None
+        """In an epoch that other ranks began."""
 
     def prefetch(self, last_epoch: float) -> None:
         """Load across the ends of passes, in each loader that allows it. Call it before any."""
@@ -66,7 +74,14 @@ class Feed(Batches):
 
     @property
     def can_go_back(self) -> bool:
-        return not samplers.is_one_shot(self._source.data)
+        data = self._source.data
+        return not samplers.is_one_shot(data.dataset if isinstance(data, RankIterable) else data)
+
+    def seed_afresh(self) -> None:
+        """At the start of a run with `global_batches`."""
+        if self.global_turns:
+            self.global_turns.seed = self._ranks.gather(torch.initial_seed())[0]
+            self.seed_alike()
 
     def note_skip(self) -> None:
         """Batches are being passed over, so the later epochs will be shuffled otherwise."""
@@ -79,7 +94,7 @@ class Feed(Batches):
             raise ValueError(NO_GOING_BACK)
         super().restart()
         self._epoch = self._opening = self._look = self._generators = self._bookmark = None
-        self.check.first = None
+        self.check.first = self._taken_over = None
         for feed in self._evals.values():
             feed.restart()
 
@@ -95,18 +110,36 @@ class Feed(Batches):
         """False in an epoch only if the run was saved because that epoch failed to open."""
         return self._opening is not None
 
-    def open(self, epoch: int) -> None:
+    def close(self) -> None:
+        super().close()
+        if self._turns and not self.global_turns:  # That data is the user's own.
+            self._move_turns(self._turns, 0)
+
+    def open(self, epoch: int, start: int = 0) -> None:
+        """`start` is the batch with which the first whole update begins."""
         stateful = isinstance(self._source, StatefulSource)
         self._before_opening = self._epoch, None if stateful else self._source.state_dict()
         self._epoch, self._look, self._opening, self._generators = epoch, None, None, None
         self._opening = self._moment()
         samplers.set_epoch(self._source.data, epoch)
         self._follow_edits()
+        self._take_over(epoch, None)
+        self._begin_turns(epoch, start)
         self._measure_again()
         self._source.open(epoch)
         self._prepare_evals()
         self.taken, self._before_opening, self._at_first_batch = 0, None, True
         self.check.first = None
+
+    def _take_over(self, epoch: int, share: schema.Share | None) -> None:
+        self._taken_over = share
+        if isinstance(self._source, SamplerSource):
+            self._source.follow(epoch, share)
+
+    def share(self) -> schema.Share:
+        order = order_of_new_pass(self._source.data, self._ranks.world)
+        share = self._taken_over or {"order": order, "seed": torch.initial_seed(), "start": 0}
+        return {**share, "seed": self._turns.seed} if self._turns else share
 
     def bookmark(self) -> None:
         """Note the place, for `go_back`."""
@@ -144,6 +177,25 @@ class Feed(Batches):
         return {"epoch": self._epoch or 0, "streams": streams, **self.loader_state.capture()}
 
     def _fetch(self) -> Any:
+        if self.global_turns and not self._has_loaded and self.indexed_loader is not None:
+            return self._fetch_and_watch(self.indexed_loader)
+        return self._fetch_next()
+
+    def _fetch_and_watch(self, loader: Any) -> Any:
+        """Each rank has its own copy of the dataset, so loading must change nothing in it."""
+        held = LoaderState(held_by_workers(loader.dataset, loader.collate_fn))
+        before, batch = held.checksums(), self._fetch_next()
+        self._has_loaded = True
+        changed = [path for path, now in held.checksums().items() if before.get(path) != now]
+        for path in filter(None, changed[:1] or [self._source.state_dict()["changed"]]):
+            warnings.warn(
+                f"{path} changes as samples are loaded, so despite global_batches the run depends "
+                "on the number of ranks. Draw from torch, random or numpy.random instead.",
+                stacklevel=1,
+            )
+        return batch
+
+    def _fetch_next(self) -> Any:
         try:
             batch = self._source.next()
         except StopIteration:
@@ -172,7 +224,8 @@ class Feed(Batches):
             return False
         if not self._true_length and not (self._look and self._look[0] == self.taken):
             self._look = self.taken, self._moment()
-        return self._ranks.any_rank(self._source.has_next())[0]
+        with rng.forked(self._device.where) if self.global_turns else contextlib.nullcontext():
+            return self._ranks.any_rank(self._source.has_next())[0]
 
     def exhausted(self) -> bool:
         """Whether the epoch is known to be over. Away from its length, only `next` finds out."""
@@ -193,11 +246,13 @@ class Feed(Batches):
     def describe(self) -> dict[str, Any]:
         """What must be the same for a resume to be exact."""
         data = self._source.data
+        seeded_alike = self.global_turns and self._source.kind == schema.SAMPLER_SOURCE
         return {
+            schema.GLOBAL_BATCHES: bool(self.global_turns),
             schema.LOADER_KIND: self._source.kind,
             schema.BATCH_SIZE: getattr(data, "batch_size", None) or self.loader_state.first_size,
             schema.BATCHES: self._first_length,
-            schema.WORKERS: bool(getattr(data, "num_workers", 0)),
+            schema.WORKERS: bool(getattr(data, "num_workers", 0)) and not seeded_alike,
             schema.LOADER_PARTS: self.loader_state.positions,
         }
 
@@ -206,6 +261,7 @@ class Feed(Batches):
         state = cast(
             schema.FeedState, {"source": source.state_dict(), **self.loader_state.capture()}
         )
+        state["share"] = self.share()
         self.check.save_into(state)
         if "first" in state and self._opening and not mid_epoch:
             state["first"].update({"opening": self._opening, "batches": self.taken})
@@ -244,6 +300,8 @@ class Feed(Batches):
         self.loader_state.search_again()
         self._follow_edits()
         self.check.load(state)
+        if self._turns and "share" in state:
+            self._turns.seed = state["share"]["seed"]
         if unchanged[schema.LOADER_KIND]:
             self._source.load_state_dict(state["source"])
         same_job = (
@@ -313,11 +371,14 @@ class Feed(Batches):
         rng.restore(opening["streams"], self._device.where)
         self.loader_state.load(opening, parts=not isinstance(self._source, StatefulSource))
         samplers.set_epoch(self._source.data, opening["epoch"])
+        if self._turns:
+            self._turns.pass_number = opening["epoch"]
 
     def _stand_between_epochs(self, state: schema.FeedState) -> None:
         self._may_be_spent = isinstance(self._source, StatefulSource)
         self.loader_state.load(state, parts=not self._may_be_spent)
         self._epoch = state.get("epoch")
+        self._begin_turns(self._epoch or 0)
         if self._epoch is not None:
             samplers.set_epoch(self._source.data, self._epoch)
 
@@ -331,14 +392,26 @@ class Feed(Batches):
         """Start the epoch as it was started, and pass over the batches that are done."""
         source, self._epoch = self._source, opening["epoch"]
         self._go_to(opening)
+        share = state.get("share")
+        if share and share["start"]:
+            self._take_over(self._epoch, share)
+        # With `global_batches`, a save comes where an update is about to begin.
+        start = state["taken"] if self.global_turns else share["start"] if share else 0
+        self._begin_turns(self._epoch, start)
         self._measure_again()
         self.taken, then, now = state["taken"], state["length"], self._first_length
         if "epoch_length" in state:
             then, now = state["epoch_length"], self.length
+        elif then is None:  # The place has been carried over from other ranks.
+            now = None
         if then and now and not unchanged[schema.BATCHES]:  # The same share counts as done.
             self.taken = self.taken * now // then
-        source.open(self._epoch, self.taken, self._same_moment if checks else None)
-        self._at_first_batch = not self.taken
+            self._begin_turns(self._epoch, self.taken if self.global_turns else start)
+        own = self.global_turns.count(self.taken) if self.global_turns else self.taken
+        source.open(self._epoch, own, self._same_moment if checks else None)
+        if isinstance(source, StatefulSource) and not unchanged[schema.LOADER_KIND]:
+            source.pass_over(own)  # It was split, and so has no place of its own to go back to.
+        self._at_first_batch = not (own or self._taken_over)
 
         problems = source.differences(state["source"]) if all(unchanged.values()) else []
         if look := state.get("look"):
@@ -363,8 +436,8 @@ class Feed(Batches):
 class RepeatFeed(Feed):
     """For `Repeat`. The run has one endless epoch, and what `Feed` calls an epoch is a pass."""
 
-    def __init__(self, data: Repeat[Any], *arguments: Any) -> None:
-        super().__init__(data.loader, *arguments)
+    def __init__(self, loader: Any, *arguments: Any) -> None:
+        super().__init__(loader, *arguments)
         self._left, self._limit = self._limit or -1, None
         """In a dry run, how many more batches there are, over all passes."""
 
@@ -375,18 +448,20 @@ class RepeatFeed(Feed):
     def prefetch(self, last_epoch: float) -> None:
         super().prefetch(math.inf)
 
-    def open(self, epoch: int) -> None:
-        super().open((self._epoch or 0) + 1)
+    def open(self, epoch: int, start: int = 0) -> None:
+        if turns := self.global_turns:  # The update that is under way goes on into this pass.
+            start = turns.start - self.taken
+        super().open((self._epoch or 0) + 1, start)
 
     def next(self) -> Any:
         if not self._left:
             return END
-        self._left -= 1
         if (batch := super().next()) is END:
             self._bookmark = None
             self.open(1)
             if (batch := super().next()) is END:
                 raise ValueError(EMPTY_PASS)
+        self._left -= self.width
         return batch
 
     def exhausted(self) -> bool:

@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader, Subset
 from engine import schema
 from engine.data import samplers
 from engine.data.search import Found, are_in_place, attributes, has, installed_globals, search
+from engine.data.turns import LISTS
 from engine.protocols import Stateful, is_stateful
 from engine.runtime import rng
 from engine.runtime.checksums import SAMPLE, WHOLE, checksum, spread
@@ -92,7 +93,7 @@ class LoaderState:
         return zlib.crc32(repr(list(self.settings_by_path().values())).encode())
 
     def settings_by_path(self) -> dict[str, str]:
-        found = [] if type(self._data) in (list, tuple) else search(self._data, self._state, NEAR)
+        found = [] if type(self._data) in LISTS else search(self._data, self._state, NEAR)
         return {each.path: repr(_setting(each.value))[-100:] for each in found}
 
     def selections(self) -> dict[str, int]:

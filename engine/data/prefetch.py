@@ -8,7 +8,7 @@ depend on what was loaded early, and a checkpoint holds none of it.
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import count, islice
 from typing import Any, Self
 
 from engine.data import samplers
@@ -71,7 +71,7 @@ class _Order(ResumableSampler):
         self.tasks: Iterator[Seeded] = iter(())
 
     def indices(self) -> Iterable[Any]:
-        return _drawn_apart(self.inner, self.seed)
+        return _drawn_apart(super().indices(), self.seed)
 
     def this_pass(self) -> Iterator[Seeded]:
         return super().__iter__()
@@ -134,8 +134,8 @@ class PrefetchSource(SamplerSource):
     def _keeps_workers(self) -> bool:
         return not self._needs_new_workers()
 
-    def _seed_of(self, number: int) -> int:
-        return rng.mix(self._seed or 0, number, self._rank)
+    def _as_in_one_process(self, sampler: Iterable[Any], epoch: int) -> Iterable[Any]:
+        return _drawn_apart(sampler, rng.mix(self._seed or 0, epoch, 0))
 
     def _needs_new_workers(self) -> bool:
         """Whether workers that were kept would differ from those of a resumed run."""
@@ -173,7 +173,8 @@ class PrefetchSource(SamplerSource):
                 if self._passes.are_epochs:
                     samplers.set_epoch(sampler, number)
                 first = islice(_drawn_apart(sampler, seed), self._depth)
-                return [Seeded(indices, seed, place) for place, indices in enumerate(first)]
+                places = map(turns.number, count()) if (turns := self._order.turns) else count()
+                return [Seeded(each, seed, next(places)) for each in first]
             except Exception:  # If the cause lasts, it is raised when that pass opens.
                 return []
             finally:

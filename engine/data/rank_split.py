@@ -1,6 +1,7 @@
 """Gives each rank its own share of a loader's batches."""
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from itertools import islice
@@ -13,6 +14,7 @@ from engine.data.draws import Draws
 from engine.data.repeat import Repeat
 from engine.data.samplers import copy_loader, is_indexed, order_of, set_epoch
 from engine.data.search import search
+from engine.data.turns import RankList, Turns
 from engine.protocols import is_stateful
 from engine.ranks.collectives import Collectives, join
 from engine.runtime import rng
@@ -61,23 +63,21 @@ class _OwnStreams:
 class RankSampler:
     """One rank's turn of a sampler's batches, in an order that all ranks draw alike."""
 
-    def __init__(self, inner: Any, group: Collectives) -> None:
-        self.inner, self.rank, self.world = inner, group.rank, group.world
-        self.seed = group.gather(torch.initial_seed())[0]
-        self.epoch = 0
+    def __init__(self, inner: Any, turns: Turns, epoch: int = 0) -> None:
+        self.inner, self.turns, self.epoch = inner, turns, epoch
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
         set_epoch(self.inner, epoch + 1)
 
     def __len__(self) -> int:
-        return len(range(self.rank, len(self.inner), self.world))
+        return self.turns.count(len(self.inner))
 
     def __iter__(self) -> Iterator[Any]:
-        streams = _OwnStreams(self.inner, rng.mix(self.seed, self.epoch))
+        streams = _OwnStreams(self.inner, rng.mix(self.turns.seed, self.epoch))
         with streams.in_use():
             count = self._at_a_time()
-            turns = islice(self.inner, self.rank, None, self.world)
+            turns = self.turns.pick(self.inner)
             batches = list(islice(turns, count))
         while batches:
             yield from batches
@@ -89,31 +89,45 @@ class RankSampler:
         sampler = getattr(self.inner, "sampler", self.inner)
         if isinstance(sampler, Sized) and (is_stateful(sampler) or is_stateful(self.inner)):
             return min(len(self) + 1, 2**20)
-        return -(-AHEAD // self.world)
+        return -(-AHEAD // self.turns.world)
 
 
 class RankIterable:
     """One rank's turn of the batches of an iterable, which every rank reads whole."""
 
-    def __init__(self, data: Iterable[Any], group: Collectives) -> None:
-        self.dataset, self.rank, self.world = data, group.rank, group.world
+    def __init__(self, data: Iterable[Any], turns: Turns) -> None:
+        self.dataset, self.turns = data, turns
 
     def __iter__(self) -> Iterator[Any]:
-        return islice(self.dataset, self.rank, None, self.world)
+        seeded = self.turns.window is not None
+        return self.turns.pick(self._seeding(iter(self.dataset)) if seeded else self.dataset)
+
+    def _seeding(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for number in itertools.count():
+            self.turns.seed_streams(number)
+            try:
+                batch = next(batches)
+            except StopIteration:
+                return
+            yield batch
 
     def __len__(self) -> int:
         if not isinstance(self.dataset, Sized):
             raise TypeError("This data has no length")
-        return len(range(self.rank, len(self.dataset), self.world))
+        return self.turns.count(len(self.dataset))
 
 
 class RankDraws(Draws[Any]):
     """One rank's share of the count. Each rank draws from its own streams."""
 
-    def __init__(self, whole: Draws[Any], group: Collectives) -> None:
+    def __init__(self, whole: Draws[Any], turns: Turns) -> None:
         super().__init__(whole.fn)
-        if whole.count is not None:
-            self.count = len(range(group.rank, whole.count, group.world))
+        self.whole, self.turns = whole, turns
+        self.refill()
+
+    def refill(self) -> None:
+        if self.whole.count is not None:
+            self.count = self.turns.count(self.whole.count)
 
 
 def split(loader: Data) -> Data:
@@ -135,15 +149,50 @@ def split(loader: Data) -> Data:
     if isinstance(data, Repeat):
         return Repeat(split(data.loader))  # type: ignore[return-value]
     _check_is_whole(data, group)
+    if isinstance(data, Sequence) and not isinstance(data, list | tuple | range):
+        return data[group.rank :: group.world]  # type: ignore[return-value]  # It may load lazily.
+    seed = group.gather(torch.initial_seed())[0]
+    return _share_of(data, Turns(group.rank, group.world, seed))  # type: ignore[no-any-return]
+
+
+def _share_of(data: Any, turns: Turns) -> Any:
     if is_indexed(data):
-        data = copy_loader(data, RankSampler(order_of(data), group))
-    elif isinstance(data, Draws):
-        data = RankDraws(data, group)
-    elif isinstance(data, Sequence):
-        data = data[group.rank :: group.world]
-    else:
-        data = RankIterable(data, group)
-    return data  # type: ignore[no-any-return]
+        return copy_loader(data, RankSampler(order_of(data), turns))
+    if isinstance(data, Draws):
+        return RankDraws(data, turns)
+    is_list = isinstance(data, list | tuple | range)
+    return RankList(data, turns) if is_list else RankIterable(data, turns)
+
+
+def turns_of(data: Any) -> Turns | None:
+    """None unless `split` or `for_any_ranks` made the data."""
+    share = order_of(data) if is_indexed(data) else data
+    is_ours = isinstance(share, RankSampler | RankIterable | RankDraws | RankList)
+    return share.turns if is_ours else None
+
+
+def for_any_ranks(
+    data: Any, window: int, group: Collectives, device: torch.device, seed: int = 0
+) -> Iterable[Any]:
+    """This rank's share under `global_batches`, in one process too. The data may be split."""
+    if turns_of(data) is None and group.is_distributed:
+        if not (is_indexed(data) or isinstance(data, list | tuple | range | Draws)):
+            raise ValueError(
+                f"With global_batches, every rank must read the same stream, and this "
+                f"{type(data).__name__} may have a place of its own on each. Give all ranks the "
+                "whole of it, as split(data)."
+            )
+        _check_is_whole(data, group)
+    elif isinstance(data, RankIterable):
+        data = data.dataset
+    elif isinstance(data, RankDraws | RankList):
+        data = data.whole
+    elif turns_of(data):
+        data = copy_loader(data, order_of(data).inner)
+    share: Iterable[Any] = _share_of(
+        data, Turns(group.rank, group.world, seed, window, device=device)
+    )
+    return share
 
 
 def _check_is_whole(data: Any, group: Collectives) -> None:
@@ -153,11 +202,11 @@ def _check_is_whole(data: Any, group: Collectives) -> None:
         own = getattr(each.value, "__dict__", {})
         counts = [own.get(name) for name in ("num_replicas", "num_processes", "world_size")]
         in_shares = any(type(count) is int and count > 1 for count in counts)
-        ours = isinstance(each.value, RankSampler | RankIterable | RankDraws | DistributedSampler)
+        ours = isinstance(own.get("turns"), Turns) or isinstance(each.value, DistributedSampler)
         if ours or (in_shares and "sampler" in each.path) or own.get("_distributed"):
             raise ValueError(
                 f"This loader is split already, by the {type(each.value).__name__} at {each.path}. "
-                "Drop that, or split()."
+                "Drop that, or split() and global_batches, which share out the whole loader."
             )
     dataset = getattr(data, "dataset", data)
     subsets = [each.value.indices for each in found if isinstance(each.value, Subset)][:4]

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from engine.data.search import attributes, entries, has
+from engine.data.turns import Turns
 from engine.runtime import rng
 from trainbus_common import torch_private
 
@@ -88,6 +89,10 @@ class ResumableSampler:
     def __init__(self, inner: Any, workers: bool) -> None:
         self.inner, self._workers = inner, workers
         self.seed = 0
+        self.turns: Turns | None = None
+        """With `global_batches`, which numbers and seeds the batches over all ranks."""
+        self.other_order: Callable[[], Iterable[Any]] | None = None
+        """Takes the sampler's place in a pass that began on another number of ranks."""
         self.skipped: Any = None
         """The indices of the last batch skipped."""
         self.issued: deque[Any] = deque()
@@ -108,7 +113,7 @@ class ResumableSampler:
         self._ahead: list[tuple[int, Any]] = []
 
     def indices(self) -> Iterable[Any]:
-        return self.inner  # type: ignore[no-any-return]
+        return self.other_order() if self.other_order else self.inner
 
     def start(self) -> Iterator[tuple[int, Any]]:
         if self._rest is None:
@@ -151,6 +156,10 @@ class ResumableSampler:
     def _issue(self, task: tuple[int, Any]) -> Any:
         number, indices = task
         self.issued.append(indices)
+        if self.turns:
+            number = self.turns.number(number)
+            if not self._workers:  # The loader asks for the indices just before it loads them.
+                self.turns.seed_streams(number)
         return Seeded(indices, self.seed, number) if self._workers else indices
 
 

@@ -2,8 +2,9 @@
 
 import contextlib
 import copy
+import functools
 import logging
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from itertools import islice
 from time import monotonic
 from typing import Any
@@ -18,9 +19,10 @@ from engine.data.ahead import ListUploader, Receiver, Staged, is_accelerator, ma
 from engine.data.draws import Draws
 from engine.data.loader_state import Outline, read_back
 from engine.data.loader_workers import Collated, Collator, held_by_workers
-from engine.data.rank_split import RankDraws, RankIterable, RankSampler
+from engine.data.rank_split import RankDraws, RankIterable, RankSampler, turns_of
 from engine.data.samplers import ResumableSampler, is_indexed, order_of
 from engine.data.search import search
+from engine.data.turns import LISTS, Turns
 from engine.protocols import is_stateful
 from engine.runtime import rng
 from engine.runtime.checksums import fingerprint
@@ -73,7 +75,7 @@ class IterableSource:
         """Start a pass, of which `skip` batches are done. With `check`, fill in `reread`."""
         self._begin(epoch)
         self._sizes, self.reread = batch_sizes(self.data), []
-        began, announced = monotonic(), type(self.data) in (list, tuple, range)
+        began, announced = monotonic(), type(self.data) in (*LISTS, range)
         for number in range(skip):
             slow = monotonic() - began > LONG_REPLAY_SECONDS
             if not announced and (slow or skip >= LONG_REPLAY_BATCHES):
@@ -196,6 +198,8 @@ class DrawsSource(IterableSource):
     def next(self) -> Any:
         if not self.has_next():
             raise StopIteration
+        if (turns := turns_of(self.data)) and turns.window:
+            turns.seed_streams(turns.number(self._drawn))
         self._drawn += 1
         return self.data.fn()
 
@@ -219,6 +223,11 @@ class StatefulSource(IterableSource):
         self._before_looking = None
         self._begin(epoch)
         self._sizes = batch_sizes(self.data, skip)
+
+    def pass_over(self, batches: int) -> None:
+        with contextlib.suppress(StopIteration):
+            for _ in range(batches):
+                self.next()
 
     def next(self) -> Any:
         batch = super().next()
@@ -274,6 +283,8 @@ class SamplerSource(IterableSource):
         if order is None:
             order = ResumableSampler(samplers.order_of(data), data.num_workers > 0)
         self._order = order
+        if (turns := turns_of(data)) and turns.window:
+            order.turns = turns
         super().__init__(data)
         self._device, self._rank = device, rank
         self._receiver: Receiver | None = None
@@ -299,7 +310,7 @@ class SamplerSource(IterableSource):
         if epoch == 1 or self._seed is None or not self.data.persistent_workers:
             self._seed = self._draw_seed()
         if self.data.num_workers:
-            order.seed = rng.mix(self._seed, epoch, self._rank)
+            order.seed = self._seed_of(epoch)
             self._running.generator.manual_seed(order.seed)
         if self.data.persistent_workers and self._workers_are_stale():
             self.close()
@@ -309,6 +320,28 @@ class SamplerSource(IterableSource):
         if self.data.num_workers and in_order and is_accelerator(self._device):
             self._receive_ahead()
         self._pass_over(skip, check)
+
+    def _seed_of(self, number: int) -> int:
+        """The workers' seed for a pass."""
+        turns = self._order.turns
+        return turns.seed_of_pass(number) if turns else rng.mix(self._seed or 0, number, self._rank)
+
+    def follow(self, epoch: int, share: schema.Share | None) -> None:
+        """Have the next pass drawn in the order in which it began, on other ranks."""
+        self._order.other_order = share and functools.partial(self._other_order, epoch, share)
+
+    def _other_order(self, epoch: int, share: schema.Share) -> Iterable[Any]:
+        sampler = self._order.inner
+        if share["order"] == schema.BY_DISTRIBUTED_SAMPLER:
+            return _without_done(sampler, share["start"])
+        turns = turns_of(self.data) or Turns(0, 1, share["seed"])
+        whole = sampler.inner if isinstance(sampler, RankSampler) else sampler
+        if share["order"] == schema.BY_SPLIT:
+            return RankSampler(whole, turns, epoch - 1)
+        return turns.pick(self._as_in_one_process(whole, epoch))
+
+    def _as_in_one_process(self, sampler: Iterable[Any], epoch: int) -> Iterable[Any]:
+        return sampler
 
     def _rereads(self) -> int:
         """One process gets the batch twice. If that gives two batches, reading changes the data."""
@@ -331,6 +364,8 @@ class SamplerSource(IterableSource):
                     self._order.issued.popleft()
         if skip:
             self._order.advance()
+        elif self._order.other_order:
+            self._order.has_next()  # The shuffle is drawn while the streams are the opening's.
         self.last = self._order.skipped
 
     def _draw_seed(self) -> int:
@@ -400,18 +435,27 @@ class SamplerSource(IterableSource):
     def state_dict(self) -> Any:
         return {
             "seed": self._seed,
-            "share": getattr(self._order.inner, "seed", None),
+            "share": turns.seed if (turns := turns_of(self.data)) else None,
             "sampler_first": self._sampler_first,
             "changed": self._changed_in_workers,
         }
 
     def load_state_dict(self, state: Any) -> None:
         self._seed, self._sampler_first = state["seed"], state.get("sampler_first", False)
-        if isinstance(self._order.inner, RankSampler) and state["share"] is not None:
-            self._order.inner.seed = state["share"]
+        if (turns := turns_of(self.data)) and state["share"] is not None:
+            turns.seed = state["share"]
         # Where the checkpoint does not say, a generator in the dataset is taken to be in use.
         holds_generator = self.data.num_workers and rng.generators_in(self.data.dataset)
         self._changed_in_workers = state.get("changed", "data.dataset" if holds_generator else None)
+
+
+def _without_done(batches: BatchSampler, done: int) -> Iterator[list[int]]:
+    """A `DistributedSampler` deals out samples, so `done` batches may end inside a rank's batch."""
+    sampler: Any = batches.sampler
+    partly_done, rest = divmod(done, sampler.num_replicas)
+    trained = len(range(sampler.rank, rest * batches.batch_size, sampler.num_replicas))
+    for number, indices in enumerate(batches):
+        yield indices[trained:] or indices[-1:] if number == partly_done else indices
 
 
 def has_true_length(data: Any) -> bool:
@@ -420,7 +464,7 @@ def has_true_length(data: Any) -> bool:
         return type(data).__len__ is DataLoader.__len__ and has_true_length(order_of(data))
     if isinstance(data, RankSampler):
         return has_true_length(data.inner)
-    if type(data) in (list, tuple, range, torch.Tensor, np.ndarray, Draws, RankDraws):
+    if type(data) in (*LISTS, range, torch.Tensor, np.ndarray, Draws, RankDraws):
         return True
     if not type(data).__module__.startswith("torch.utils.data.") or isinstance(data, DataLoader):
         return False
@@ -433,7 +477,7 @@ def batch_sizes(data: Any, skip: int = 0) -> Iterator[int] | None:
     """The samples in each batch of a `DataLoader` with its own `__iter__`, if that is known."""
     if isinstance(data, RankIterable):
         whole = batch_sizes(data.dataset)
-        return whole and islice(whole, data.rank + skip * data.world, None, data.world)
+        return whole and islice(data.turns.pick(whole), skip, None)
     if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
         return None
     size, sampler = data.batch_size, data.sampler

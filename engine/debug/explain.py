@@ -3,7 +3,6 @@
 import contextlib
 import math
 import statistics
-from itertools import zip_longest
 
 import torch
 
@@ -12,6 +11,7 @@ from engine.debug.explanation import Explanation
 from engine.debug.probe import Outcome, Probe, Taken, modules_of
 from engine.debug.replay import History, Replay
 from engine.debug.tracing import Origin, Trace, is_finite
+from engine.ranks.collectives import in_turns
 from engine.run.config import EngineConfig, FitConfig
 from engine.run.trail import listed
 
@@ -42,8 +42,7 @@ class Diagnosis:
         self._replay, self._ranks, self._outcome = replay, replay.attempt.ranks, replay.outcome
         self._probe: Probe = replay.probe
         self._loader = replay.attempt.loop.feed.indexed_loader
-        turns = zip_longest(*self._ranks.gather(replay.taken))
-        self._taken: list[Taken] = [each for turn in turns for each in turn if each]
+        self._taken: list[Taken] = in_turns(self._ranks.gather(replay.taken))
         self._in_loader = any(self._ranks.gather(replay.unloaded is not None))
         self._lines: list[str] = []
 

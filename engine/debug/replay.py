@@ -55,7 +55,7 @@ class Replay:
     step: int
     events: list[IterEnd] = field(default_factory=list)
     """Those of all steps that were made again."""
-    taken: list[Taken] = field(default_factory=list)
+    taken: list[Taken | None] = field(default_factory=list)
     """This rank's batches of the step."""
     unloaded: list[int] | None = None
     """If this rank's loader raised in the step, the indices of that batch."""
@@ -148,8 +148,7 @@ class Replay:
             return self.config.step(batch)
         probe = self._begin_step()
         probe.agree(None)
-        if not self.attempt.loop.feed.is_padding:
-            self.taken.append(probe.take(batch))
+        self.taken.append(None if self.attempt.loop.feed.is_padding else probe.take(batch))
         with self.trace.watching():
             return self.config.step(batch)
 

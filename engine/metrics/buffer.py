@@ -13,7 +13,7 @@ from time import monotonic
 from typing import Any
 
 from engine.events import IterEnd
-from engine.metrics.values import DeviceValues, Reading, Sums, merge, tensors_in
+from engine.metrics.values import DeviceValues, Reading, Sums, merge, of_all_ranks, tensors_in
 from engine.ranks.collectives import Collectives, Gather, Share
 from engine.runtime.device import Device
 from engine.timers import Timers
@@ -201,9 +201,15 @@ class SharedMetrics(MetricBuffer):
     """
 
     def __init__(
-        self, device: Device, ranks: Collectives, timers: Timers, on_arrival: Callable[[], None]
+        self,
+        device: Device,
+        ranks: Collectives,
+        timers: Timers,
+        on_arrival: Callable[[], None],
+        in_batch_order: bool,
     ) -> None:
         super().__init__(device, timers, on_arrival)
+        self._in_batch_order = in_batch_order
         self._ranks, self._always_late, self._running = ranks, True, False
         self._on_host: dict[int, Callable[[], list[Reading]]] = {}
         """For each held step, what waits for its readings."""
@@ -225,7 +231,10 @@ class SharedMetrics(MetricBuffer):
             return readings
 
         self._on_host[step] = on_host
-        return super().record(step, epoch, readings, rates)
+        event = super().record(step, epoch, readings, rates)
+        if self._in_batch_order and self._device.where.type == "cpu":
+            self.flush()  # One process has its numbers at once, and a guard stops at that step.
+        return event
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -251,7 +260,8 @@ class SharedMetrics(MetricBuffer):
             while self._held and all(self._held[0][0].step in each for each in by_rank):
                 event, _, rates = self._held.pop(0)
                 del self._on_host[event.step]
-                self._complete(event, (r for each in by_rank for r in each[event.step]), rates)
+                readings = [each[event.step] for each in by_rank]
+                self._complete(event, of_all_ranks(readings, self._in_batch_order), rates)
             self._sent_at = monotonic()
             self._on_arrival()
 

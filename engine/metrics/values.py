@@ -1,6 +1,6 @@
 """Named, weighted means: reading them from a step's output, and adding them up."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from engine.ranks.collectives import in_turns
 from engine.runtime.device import Device, detached_scalar, widest_float
 
 MAX_METRICS = 10_000
@@ -162,6 +163,11 @@ def merge(readings: Iterable[Reading]) -> Reading:
         sums.add(values, counts)
     means = sums.means()
     return means, {name: sums.sums[name][1] for name in means}
+
+
+def of_all_ranks(by_rank: Sequence[Sequence[Reading]], in_batch_order: bool) -> list[Reading]:
+    """A sum depends on its order. Only that of the batches is the same on any number of ranks."""
+    return in_turns(by_rank) if in_batch_order else [each for own in by_rank for each in own]
 
 
 def tensors_in(readings: Iterable[Reading]) -> list[tuple[dict[str, Any], str]]:

@@ -8,23 +8,21 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from engine.metrics.values import Mean, named
 from engine.optim import update
+from engine.optim.any_ranks import AnyRanks
 from engine.optim.ema import WeightAverage
 from engine.optim.update import Update
+from engine.optim.window import Count, GlobalWindow, Window, is_zero
 from engine.protocols import Stepper
 from engine.ranks import parallel
 from engine.ranks.reduction import Reduction
 from engine.runtime.batches import size_of
-from engine.runtime.device import Device, open_device
 from trainbus_common import torch_private
 from trainbus_common.checks import require_count, require_positive
-
-Count = Tensor | float
 
 _LABELS = "A Hugging Face model computes its loss only if it is given `labels`."
 _AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -47,6 +45,9 @@ class StepContext:
     """Whether the update is due with this batch, however few came before."""
     is_padding: bool = False
     """Whether the batch is borrowed from another rank, and so counts for nothing."""
+    width: int = 1
+    """With `global_batches`, how many ranks have a batch in this turn."""
+    before_update: Callable[[], None] = lambda: None
     reports: list[tuple[Stepper, dict[str, Mean]]] = field(default_factory=list)
     """What the updates have to report. It joins the step's metrics, whatever the step returns."""
 
@@ -77,6 +78,8 @@ class Backprop:
         ema: The decay of a moving average of the weights, such as 0.999. Validation scores it.
         weigh_batches: With False, each loss is divided by `accumulate`, whatever its batch's size
             and also in an epoch's short last update, as in Lightning and most hand-written loops.
+        global_batches: In place of `accumulate`: the number of the loader's batches in one update,
+            however many ranks share them. The run then has the same bits on any number up to this.
 
     Example:
         >>> step = Backprop(model, optimizer, loss, accumulate=2, clip_norm=1.0)
@@ -96,6 +99,7 @@ class Backprop:
         skip_nonfinite: bool = False,
         ema: float | None = None,
         weigh_batches: bool = True,
+        global_batches: int | None = None,
     ) -> None:
         optimizers: list[Any] = (
             list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
@@ -116,7 +120,13 @@ class Backprop:
         self._parallel = parallel.parallel_modules(model)
         self._context: StepContext | None = None
         self._reduction = Reduction(self._parallel, optimizers) if self._parallel else None
-        self.accumulate = accumulate
+        self._any_ranks: AnyRanks | None = None
+        if global_batches is not None:
+            require_count("global_batches", global_batches)
+            if accumulate != 1:
+                raise ValueError("global_batches takes the place of accumulate. Pass only one.")
+            self._any_ranks = AnyRanks(model, self._parallel, global_batches)
+        self.accumulate = global_batches or accumulate
         average = None if ema is None else WeightAverage(model, ema)
         options = clip_norm, clip_value, skip_nonfinite, average, bool(self._parallel)
         self._apply = Update(model, optimizers, *options)
@@ -130,14 +140,23 @@ class Backprop:
 
     def _resize_window(self, batches: int) -> None:
         require_count("accumulate", batches)
-        if STEP_CONTEXT.get() is not None and "_window" in vars(self):
+        if "_window" in vars(self) and (self._any_ranks or STEP_CONTEXT.get() is not None):
             if batches == self.accumulate:
                 return
+            if self._any_ranks:
+                raise ValueError("With global_batches, accumulate cannot be changed.")
             raise RuntimeError("accumulate cannot change inside a step. Set it in a `def` handler.")
-        if "_reduction" in vars(self):  # A subclass may set it before this class's __init__.
+        if "_any_ranks" in vars(self):  # A subclass may set it before this class's __init__.
             group = self._reduction.group if self._reduction else None
             self._plain = batches == 1 and not self._parallel and self._autocast is None
             self._window: Window = Window(batches, bool(self._parallel), group)
+            if ranks := self._any_ranks:
+                self._plain = False
+                self._window = GlobalWindow(batches, ranks.rank, group, ranks.world > 1)
+
+    @property
+    def global_batches(self) -> int | None:
+        return self.accumulate if self._any_ranks else None
 
     def __repr__(self) -> str:
         optimizers = ", ".join(type(each).__name__ for each in self.optimizers)
@@ -209,38 +228,66 @@ class Backprop:
         self._apply.places.clear()
         if self._reduction:
             self._reduction.forget()
+        if self._any_ranks:
+            self._any_ranks.begin_run(in_an_engine=known)
 
     def _micro_batch(self, batch: Any, size: int, context: StepContext | None) -> Any:
         if context is None:
             self.parts_to_save()
             context = StepContext()
-        last = context.is_last or self._window.taken + 1 == self.accumulate
+        first, ranks = not self._window.taken, self._any_ranks
+        last = context.is_last or self._window.taken + context.width >= self.accumulate
         if self._reduction:
-            self._reduction.before_forward(first=not self._window.taken)
-        with parallel.no_sync(() if last else self._parallel):
-            if self._autocast is None:
+            self._reduction.before_forward(first)
+        if ranks:
+            ranks.before_forward(first, self._parameters())
+        with parallel.no_sync(() if last and self._averages else self._parallel):
+            if context.is_padding and batch is None:
+                output = torch.zeros(())
+            elif self._autocast is None:
                 output = self._loss(batch)
             else:
                 with torch.autocast(self._device.type, self._autocast):
                     output = self._loss(batch)
             self._backward(output, size, context, last)
-        if last and self._reduction:
-            self._reduction.finish(after_no_sync=False)
+        if last:
+            self._finish_reduction(after_no_sync=False)
         if last and (extra := self._update()):
             return {**named(output), **extra}
         return output
 
+    @property
+    def _averages(self) -> bool:
+        """Whether DDP or FSDP2 averages the gradients, in a backward pass that all ranks make."""
+        return self._any_ranks.is_sharded if self._any_ranks else bool(self._parallel)
+
+    def _finish_reduction(self, after_no_sync: bool) -> None:
+        if self._reduction and self._averages:
+            self._reduction.finish(after_no_sync)
+        if self._any_ranks:
+            self._any_ranks.finish()
+            if self._context:
+                self._context.before_update()
+
     def _backward(self, output: Any, size: int, context: StepContext, last: bool) -> None:
-        window, device = self._window, self._device
+        window, device, ranks = self._window, self._device, self._any_ranks
         loss, count = _loss_in(output)
         count = 0 if context.is_padding else size if count is None else count
-        weight = window.add(count, device)
+        weight = window.add(count, device, context.width)
         if not self._weighs_batches:
             weight = (count != 0) / self.accumulate
+        if ranks and ranks.is_sharded:
+            weight = weight * ranks.world
         if last:
             window.close(device)
-        if is_zero(count) and not self._parallel:
-            return
+        with ranks.backward() if ranks else contextlib.nullcontext():
+            if self._averages or not is_zero(count):
+                self._backward_of(loss, weight, count, context, last)
+
+    def _backward_of(
+        self, loss: Tensor, weight: Count, count: Count, context: StepContext, last: bool
+    ) -> None:
+        window, device = self._window, self._device
         if window.weighs:
             loss = loss * weight
         if self._scaler:
@@ -272,8 +319,7 @@ class Backprop:
         if not self._window.taken:
             return {}
         self._window.close(self._device)
-        if self._reduction:
-            self._reduction.finish(after_no_sync=True)
+        self._finish_reduction(after_no_sync=True)
         return self._update()
 
     def _update(self) -> dict[str, Any]:
@@ -285,9 +331,8 @@ class Backprop:
         if self._weighs_batches and (correction := window.correction()) is not None:
             update.rescale(self._parameters(), correction)
         report = self._apply(self._scaler)
-        returned = (
-            {"skipped": report.pop("skipped")} if self._scaler and "skipped" in report else {}
-        )
+        returns = self._scaler and "skipped" in report and not self._any_ranks
+        returned = {"skipped": report.pop("skipped")} if returns else {}
         self._report(report)
         return returned
 
@@ -297,6 +342,15 @@ class Backprop:
 
     def _parameters(self) -> list[Tensor]:
         return self._apply.parameters()
+
+
+def can_sit_out(step: object) -> bool:
+    """Whether a rank without a batch need not run a borrowed one."""
+    return (
+        isinstance(step, Backprop)
+        and type(step).__call__ is Backprop.__call__
+        and not step._averages
+    )
 
 
 @contextlib.contextmanager
@@ -361,86 +415,3 @@ def _check_parts(model: object, optimizers: Sequence[Any], loss: object) -> None
             "The optimizer holds none of the model's parameters. Build it from "
             "model.parameters(), after any call to distribute()."
         )
-
-
-def is_zero(count: Count) -> bool | None:
-    """None if only the device knows."""
-    return None if isinstance(count, Tensor) and not count.is_cpu else bool(count == 0)
-
-
-class Window:
-    """For the training thread. With `averaged`, all ranks of `group` must make the same calls."""
-
-    def __init__(self, length: int, averaged: bool, group: dist.ProcessGroup | None = None) -> None:
-        self._length, self._averaged, self._group = length, averaged, group
-        self.weighs = length > 1 or averaged
-        """Whether an update joins several batches."""
-        self.taken = 0
-        self._unit: Count = 1.0
-        self._counted: Count = 0.0
-        self._surely_counts = False
-        self._arriving: Callable[[], list[float]] | None = None
-        self._device: Device | None = None
-
-    def add(self, count: Count, where: torch.device) -> Count:
-        """Returns this micro-batch's weight, supposing that all are the size of the first.
-
-        Later counts are not known yet, so `correction` mends the guess. With equal batches it is
-        right, and the gradient is bit for bit that of `loss / accumulate`.
-        """
-        if isinstance(count, Tensor):
-            count = count.detach().reshape(()).float()
-        if not self.taken:
-            first = parallel.average(count, where, self._group) if self._averaged else count
-            self._unit = _or_one(first) * self._length
-            self._counted, self._surely_counts = first if self._length == 1 else count, False
-            self._arriving = None
-        else:
-            self._receive()
-            if not (self._averaged or self._surely_counts):
-                # The batches so far may have been empty. A unit of 1 would then overflow fp16.
-                unit = _or_one(count) * self._length
-                self._unit = unit * (self._counted == 0) + self._unit * (self._counted != 0)
-            self._counted = self._counted + count
-        self._surely_counts = self._surely_counts or is_zero(count) is False
-        if not self._averaged and isinstance(count, Tensor):
-            self._send_for(count)
-        self.taken += 1
-        return count / self._unit
-
-    def close(self, where: torch.device) -> None:
-        """No more batches come. Call it before the last backward pass, if there is one."""
-        if self._averaged:
-            if self._length > 1:
-                self._counted = parallel.average(self._counted, where, self._group)
-            self._send_for(self._counted)
-
-    def is_empty(self) -> bool:
-        """Whether no batch of the closed window counted for anything, on any rank."""
-        self._receive()
-        return not self._surely_counts and is_zero(self._counted) is not False
-
-    def _send_for(self, count: Count) -> None:
-        """Start the download of a count that is on the device, ahead of its backward pass.
-
-        `_receive` then waits only for the forward pass, while the device has more to work on.
-        """
-        if not self._surely_counts and isinstance(count, Tensor) and not count.is_cpu:
-            if self._device is None or self._device.where != count.device:
-                self._device = open_device(count.device)
-            self._arriving = self._device.download([count])
-
-    def _receive(self) -> None:
-        if self._arriving:
-            self._surely_counts, self._arriving = self._arriving() != [0], None
-
-    def correction(self) -> Count | None:
-        """The factor that the closed window's gradients still need, if any."""
-        if self._length == 1:
-            return None
-        factor = self._unit / _or_one(self._counted)
-        return factor if isinstance(factor, Tensor) or factor != 1 else None
-
-
-def _or_one(count: Count) -> Count:
-    return count + (count == 0)

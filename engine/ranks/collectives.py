@@ -10,10 +10,11 @@ import contextlib
 import logging
 import pickle
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from datetime import timedelta
+from itertools import zip_longest
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
@@ -141,6 +142,11 @@ def wait(answer: Future[T], what: str = "the other ranks") -> T:
     return answer.result()
 
 
+def in_turns(by_rank: Iterable[Iterable[T | None]]) -> list[T]:
+    """The ranks' items in batch order. None stands for a turn in which a rank had no batch."""
+    return [each for turn in zip_longest(*by_rank) for each in turn if each is not None]
+
+
 GRACE_SECONDS = 5.0
 """How long a rank that has failed waits for the others to hear of it."""
 _CHANNELS: dict[object, Channel] = {}
@@ -185,6 +191,10 @@ class Collectives:
         own = dict(zip(("first", "second")[: len(flags)], flags, strict=True))
         total = wait(self._post(Header(**own)))
         return [bool(getattr(total, name)) for name in own]
+
+    def count(self, flag: bool) -> int:
+        """How many ranks raised it."""
+        return wait(self._post(Header(first=flag))).first if self.is_distributed else int(flag)
 
     def barrier(self) -> None:
         self.any_rank()

@@ -1,14 +1,17 @@
 """Wires the parts of one attempt together. Each is given only what it works with."""
 
+import functools
 import math
 from dataclasses import dataclass
 
 from engine.cadence import Every
 from engine.data.feed import Feed, RepeatFeed
+from engine.data.rank_split import for_any_ranks
 from engine.data.repeat import Repeat
+from engine.data.turns import UPDATE
 from engine.events import RunStart
 from engine.metrics.buffer import MetricBuffer, SharedMetrics
-from engine.optim.backprop import StepContext
+from engine.optim.backprop import StepContext, can_sit_out
 from engine.ranks.collectives import Collectives
 from engine.rates.learning_rates import LearningRates
 from engine.rates.settings import Settings
@@ -57,24 +60,29 @@ def build_attempt(
     settings = Settings(state, rates, holders | state.parts)
     swaps = OptimizerSwaps(state, rates, settings, holders | state.parts)
     metrics = (
-        SharedMetrics(device, ranks, timers, on_arrival=dispatcher.release)
+        SharedMetrics(device, ranks, timers, dispatcher.release, bool(state.global_batches()))
         if ranks.is_distributed
         else MetricBuffer(device, timers, on_arrival=dispatcher.release)
     )
     evaluator = Evaluator(fit.evals, state, device, ranks, small.eval_batches if small else None)
     limit = small.train_batches if small else None
     given = device, ranks, limit, state.parts.values(), evaluator.feeds
-    feed = RepeatFeed(fit.data, *given) if isinstance(fit.data, Repeat) else Feed(fit.data, *given)
+    data = fit.data.loader if isinstance(fit.data, Repeat) else fit.data
+    if window := state.global_batches():
+        data = for_any_ranks(data, window, ranks, device.where)
+    feed = RepeatFeed(data, *given) if isinstance(fit.data, Repeat) else Feed(data, *given)
+    feed.lends = trial or not can_sit_out(state.step)
     is_dry = small is not None and small.is_dry
     if fit.prefetch:
         feed.prefetch(1 if is_dry else fit.epochs or math.inf)
     if saves or trial:
         feed.check.expect_restores(can_be_read_again=not fit.whole_epochs)
     context = StepContext(state.steppers, state.optimizers.values() if saves else None)
+    context.before_update = functools.partial(feed.seed_alike, UPDATE)
     overlap, spare_bytes = config.overlap_saves, config.spare_mb * 1e6
     snapshots = Snapshots(state, bus, dispatcher, device, ranks, timers, overlap, spare_bytes)
 
-    streams, subscribers = parts.RandomStreams(ranks, device.where), snapshots.subscribers
+    streams, subscribers = parts.RandomStreams(ranks, device.where, feed), snapshots.subscribers
     in_order = [
         parts.Structure(state, journal, swaps),
         parts.Entries(state, context, ranks),
@@ -87,7 +95,7 @@ def build_attempt(
     saved_objects = state, bus, position, feed, metrics, snapshots, journal
     cadences = dict.fromkeys(fit.evals, Every(epochs=1)) if is_dry else fit.cadences
     trail = Trail(feed, position, fit, ranks)
-    updater = Updater(config.step, state, context, feed, trail, timers, saves, ranks.world)
+    updater = Updater(config.step, state, context, feed, trail, timers, saves, ranks)
     loop = TrainLoop(
         position=position,
         last_step=fit.steps or math.inf,

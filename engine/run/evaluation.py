@@ -13,11 +13,12 @@ from torch import Tensor
 from engine.cadence import Every
 from engine.data.batches import END, EvalFeed, require_iterable
 from engine.data.loader_state import LoaderState
+from engine.data.rank_split import for_any_ranks
 from engine.data.repeat import is_endless
 from engine.media import Image
-from engine.metrics.objects import compute
+from engine.metrics.objects import MetricObjects
 from engine.metrics.values import Reading, bring_to_host, mean_of, merge, named, read
-from engine.ranks.collectives import Collectives
+from engine.ranks.collectives import Collectives, in_turns
 from engine.run.predictions import PerSample
 from engine.runtime import rng
 from engine.runtime.device import Device, Wait, using
@@ -128,10 +129,17 @@ class Evaluator:
     ) -> None:
         self._evals, self._state, self._device, self._ranks = evals, state, device, ranks
         parts = state.parts.values()
+        self._on_any_ranks = bool(state.global_batches())
         self.feeds = {
-            name: EvalFeed(spec.data, device, ranks, limit, parts, spec.isolate)
+            name: EvalFeed(self._data_of(spec), device, ranks, limit, parts, spec.isolate)
             for name, spec in evals.items()
         }
+
+    def _data_of(self, spec: Eval) -> Iterable[Any]:
+        if not self._on_any_ranks:
+            return spec.data
+        where, seed = self._device.where, spec.seed or 0
+        return for_any_ranks(spec.data, self._ranks.world, self._ranks, where, seed)
 
     def run(
         self,
@@ -195,6 +203,7 @@ class Evaluator:
             metric.reset()
             if hasattr(metric, "to"):
                 metric.to(self._device.where)
+        objects = MetricObjects(spec.metrics, self._ranks, self._on_any_ranks)
         feed.open()
         while (batch := feed.next()) is not END:
             if not should_continue(name, feed.taken, feed.length):
@@ -212,19 +221,20 @@ class Evaluator:
                 found.media = {f"{name}/{k}": v for k, v in media.items()} | found.media
                 output = {k: v for k, v in output.items() if k not in media} if media else output
             readings.append(read(_reduced(output, spec, padding), feed.size, name, padding))
+            objects.after_batch()
+        feed.seed_alike()
         if not feed.taken:
             raise ValueError(
                 f"evals[{name!r}] gave no batch. Its data is empty, or is a generator that an "
                 "earlier pass used up: pass a DataLoader or a list."
             )
 
-        computed = {key: compute(each, self._ranks) for key, each in spec.metrics.items()}
-        scores = [read(dict(_flat(computed, found.media, name)), 1, name)]
+        scores = [read(dict(_flat(objects.compute(), found.media, name)), 1, name)]
         bring_to_host(readings + scores, self._device)  # The one sync. The records arrive before.
-        by_rank = self._ranks.gather((merge(readings), own_records.on_host()))
-        means, _ = merge(reading for reading, _ in by_rank)
-        turns = range(max(len(batches) for _, batches in by_rank))
-        records = [r for i in turns for _, own in by_rank if i < len(own) for r in own[i]]
+        own = readings if self._on_any_ranks else [merge(readings)]
+        by_rank = self._ranks.gather((own, own_records.on_host()))
+        means, _ = merge(in_turns(each for each, _ in by_rank))
+        records = [each for batch in in_turns(each for _, each in by_rank) for each in batch]
         if spec.score:
             if not records:
                 raise ValueError(f"evals[{name!r}] has a score, so its step must return records")

@@ -15,6 +15,7 @@ from engine import schema
 from engine.bus.signals import Bus
 from engine.bus.subscribers import is_async
 from engine.data.feed import Feed
+from engine.data.resharing import Resharing
 from engine.metrics.buffer import MetricBuffer
 from engine.metrics.values import Sums
 from engine.optim.backprop import StepContext
@@ -359,11 +360,31 @@ class Data(Part):
             self._accumulate = before[schema.ACCUMULATE]
         setup = self._setup()
         self._unchanged = {key: before.get(key, now) == now for key, now in setup.items()}
-        changed = (key for key, same in self._unchanged.items() if not same)
+        changed = [key for key, same in self._unchanged.items() if not same]
+        self._place = restore.own["feed"]
+        was_global = before.get(schema.GLOBAL_BATCHES, False)
+        if schema.RANKS in changed or was_global != setup[schema.GLOBAL_BATCHES]:
+            changed = self._share_anew(restore, setup, changed)
         restore.changes += [f"{key} was {before[key]} and is {setup[key]}" for key in changed]
 
+    def _share_anew(self, restore: Restore, setup: dict[str, Any], changed: list[str]) -> list[str]:
+        """Returns those of the changes that do not follow from the number of ranks."""
+        loop = restore.saved["loop"]
+        feeds = [each["feed"] for each in loop["ranks"]]
+        anew = Resharing(feeds, loop["setup"], setup, self.feed.share()["order"])
+        self._place = anew.state_for(self.ranks.rank)
+        self._unchanged[schema.RANKS] = anew.keeps_the_bits
+        if anew.keeps_the_bits:
+            if names := sorted({name for each in loop["ranks"] for name in each.get("state", ())}):
+                restore.changes.append(f"each rank had its own {names}, and now there are others")
+            return [key for key in changed if key != schema.RANKS]
+        restore.changes.append(anew.in_words())
+        return [key for key in changed if key in (schema.DEVICE, schema.BATCH_SIZE)]
+
     def load(self, restore: Restore) -> None:
-        self.state.set_batches_per_update(restore.saved["loop"].get("accumulate", self._accumulate))
+        if not self.feed.global_turns:
+            batches = restore.saved["loop"].get("accumulate", self._accumulate)
+            self.state.set_batches_per_update(batches)
 
     def finish(self, restore: Restore) -> None:
         """Replaying the data runs the user's code, which may advance a simulator that is saved."""
@@ -374,7 +395,7 @@ class Data(Part):
             if not (each.writes_files or any(map(is_async, self.bus.handlers_of(each))))
         }
         before = {label: Copy().take(each.state_dict(), label) for label, each in deciders.items()}
-        mark, place = self.timers.mark(), copy.deepcopy(restore.own["feed"])
+        mark, place = self.timers.mark(), copy.deepcopy(self._place)
         problems = self.feed.load_state_dict(place, self._unchanged, restore.is_first)
         self.timers.charge("start-up", mark)
         if problems and all(self._unchanged.values()):  # Otherwise the cause has been named.
@@ -398,16 +419,21 @@ class RandomStreams(Part):
 
     ranks: Collectives
     device: torch.device
+    feed: Feed
 
     def save(self, draft: Draft) -> None:
         draft.own["streams"] = rng.capture(self.device)
 
     def finish(self, restore: Restore) -> None:
         rng.restore(restore.own["streams"], self.device)
-        if self.ranks.rank >= len(restore.saved["loop"]["ranks"]):
+        loop = restore.saved["loop"]
+        own_streams = 1 if loop["setup"].get(schema.GLOBAL_BATCHES) else len(loop["ranks"])
+        if self.ranks.rank >= own_streams and not self.feed.global_turns:
             self._set_apart()
 
     def start_afresh(self) -> None:
+        if self.feed.global_turns:
+            return self.feed.seed_afresh()
         rank, streams = self.ranks.rank, self.ranks.gather(torch.get_rng_state())
         if rank and torch.equal(streams[0], streams[rank]):
             self._set_apart()

@@ -2,14 +2,13 @@
 
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
-from itertools import zip_longest
 from numbers import Integral
 
 import numpy as np
 from torch import Tensor
 
 from engine.data.feed import Feed
-from engine.ranks.collectives import Collectives
+from engine.ranks.collectives import Collectives, in_turns
 from engine.run.config import FitConfig
 from engine.run.position import Position
 
@@ -48,14 +47,10 @@ class Trail:
     def clear(self) -> None:
         self._batches.clear()
 
-    def _own(self, first: int, last: int) -> list[list[int]]:
-        given = (as_indices(each) for step, each in self._batches if first <= step <= last)
-        return [each for each in given if each]
-
     def indices(self, first: int, last: int) -> list[int]:
         """Those of some steps, as far as they are known. All ranks must call it."""
-        turns = zip_longest(*self._ranks.gather(self._own(first, last)), fillvalue=())
-        return [index for turn in turns for batch in turn for index in batch]
+        own = [as_indices(each) for step, each in self._batches if first <= step <= last]
+        return [index for batch in in_turns(self._ranks.gather(own)) for index in batch]
 
     def call(self, step: int, skipped: int = 0) -> str:
         """The call that explains a step, or the batches of its `skipped`-th roll-back."""

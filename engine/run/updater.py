@@ -8,6 +8,7 @@ from engine.data.batches import END
 from engine.data.feed import Feed
 from engine.metrics.values import Reading, joined, read
 from engine.optim.backprop import STEP_CONTEXT, StepContext
+from engine.ranks.collectives import Collectives
 from engine.run.trail import Trail
 from engine.state.registry import State
 from engine.timers import Timers
@@ -25,11 +26,11 @@ class Updater:
         trail: Trail,
         timers: Timers,
         saves: bool,
-        ranks: int,
+        ranks: Collectives,
     ) -> None:
         self.step, self._state, self._feed, self._timers = step, state, feed, timers
         self._note_batch = trail.note_batch if trail.is_kept else None
-        self._alone = ranks == 1
+        self._alone, self._is_first_rank = not ranks.is_distributed, not ranks.rank
         self._bookmarks = saves and feed.can_fail
         self.context, self._batches_run = context, 0
         self._stepper = state.steppers[0] if state.steppers else None
@@ -41,7 +42,7 @@ class Updater:
         self._cannot_undo: str | None = None
         self.failure: Exception | None = None
         """The loader's error when it was asked for more after a whole step."""
-        self._updates_in_call = bool(state.steppers) and (ranks > 1 or state.step is None)
+        self._updates_in_call = bool(state.steppers) and (not self._alone or state.step is None)
         """Whether a short window's update must come inside its last call: a custom step goes on
         with the new weights, and DDP reduces during the backward pass."""
 
@@ -58,14 +59,17 @@ class Updater:
         accumulate, ended, mark = self._accumulate, False, timers.mark()
         if self._bookmarks:
             feed.bookmark()
-        while len(readings) < accumulate:
-            timers.phase, self._batches_run = "loading", len(readings)
+        batches = 0
+        while batches < accumulate:
+            timers.phase, self._batches_run = "loading", batches
             batch = feed.next()
             if batch is END:
                 ended = True
                 break
             at_length, size = feed.taken == feed.ends_at, feed.size
-            context.is_last = at_length and self._closes_window(len(readings) + 1)
+            context.width = feed.width
+            batches += feed.width
+            context.is_last = at_length and self._closes_window(batches)
             timers.phase = "stepping"
             context.batch, context.size, context.is_padding = batch, size, feed.is_padding
             if self._note_batch:
@@ -80,7 +84,7 @@ class Updater:
             if self.keeps_output:
                 self.output = output
             timers.charge("step", mark)
-            if at_length and (ended := self._exhausted(len(readings))):
+            if at_length and (ended := self._exhausted(batches)):
                 break
             if self.failure:
                 break
@@ -92,9 +96,20 @@ class Updater:
             raise ValueError(f"The training data gave no batch in epoch {epoch}. {hint}")
         if readings and accumulate > 1:
             readings += [read(step.finish_window(), 1, "train") for step in context.steppers]
-        if context.reports:
+        if feed.global_turns:
+            self._finish_on_any_ranks(readings)
+        elif context.reports:
             readings[-1] = joined(readings[-1], self._reported())
         return readings, ended
+
+    def _finish_on_any_ranks(self, readings: list[Reading]) -> None:
+        """Every rank has the same report of the update, which is to count once."""
+        report = self._reported()
+        if readings and self._is_first_rank:
+            for name in report[0].keys() & readings[0][0].keys():  # The step's own metric holds.
+                del report[0][name], report[1][name]
+            readings.append(report)
+        self._feed.seed_alike()
 
     def steps_per_epoch(self) -> int | None:
         batches = self._feed.ends_at
@@ -103,13 +118,13 @@ class Updater:
     def skip(self) -> tuple[bool, bool]:
         """Pass over one step's batches. Returns whether there were any, and if the data ended."""
         self._timers.beat()
-        self._feed.note_skip()
-        for taken in range(self._state.batches_per_update()):
-            if self._feed.next() is END:
-                return bool(taken), True
-            if self._feed.exhausted():
-                return True, True
-        return True, False
+        feed, batches, ended = self._feed, 0, False
+        feed.note_skip()
+        while batches < self._state.batches_per_update() and not ended:
+            if not (ended := feed.next() is END):
+                batches, ended = batches + feed.width, feed.exhausted()
+        feed.seed_alike()
+        return bool(batches), ended
 
     def _reported(self) -> Reading:
         """With several `Backprop`s, each one's metrics begin with its name, like `d_grad_norm`."""

@@ -5,7 +5,7 @@ A crash leaves steps that are made again and compared with the log. A clean stop
 
 from collections.abc import Callable
 
-from engine.metrics.values import bring_to_host, merge
+from engine.metrics.values import bring_to_host, merge, of_all_ranks
 from engine.protocols import Loadable
 from engine.run.loop import TrainLoop
 from engine.run.run_state import contents_of
@@ -53,4 +53,5 @@ def witness_step(
         loop.timers.phase = "ending"
         loop.run_state.undo_update(saved)
     bring_to_host(readings, device)
-    return ReadOnlyDict(merge(each for own in ranks.gather(readings) for each in own)[0]) or None
+    everyone = of_all_ranks(ranks.gather(readings), bool(loop.feed.global_turns))
+    return ReadOnlyDict(merge(everyone)[0]) or None

@@ -40,6 +40,13 @@ def seed_host(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
+def seed(number: int, device: torch.device | None = None) -> None:
+    """`torch.manual_seed` would go through every kind of device, which takes far longer."""
+    seed_host(number)
+    if device and device.type not in ("cpu", "meta"):
+        torch.get_device_module(device).manual_seed(number)
+
+
 def mix(*numbers: int) -> int:
     """One seed from several numbers. Neighbouring inputs give unrelated seeds."""
     return int(np.random.SeedSequence(numbers).generate_state(1, np.uint64)[0]) >> 1

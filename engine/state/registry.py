@@ -44,6 +44,7 @@ class State:
             name: _as_part(name, each) for name, each in given.items() if not is_stepper(each)
         }
         self.batches_per_update()
+        self.global_batches()
 
         for prefix, stepper in steps.items():
             if device is not None:
@@ -72,6 +73,15 @@ class State:
         if len(lengths) > 1:
             raise ValueError(f"One step is one update, so accumulate must be equal; got {lengths}")
         return lengths.pop()
+
+    def global_batches(self) -> int | None:
+        found = [getattr(each, "global_batches", None) for each in self.steppers]
+        if any(found) and len(found) > 1:
+            raise ValueError(
+                "global_batches takes one Backprop. With several, one would update its weights "
+                "while the other has batches left, and how many depends on the number of ranks."
+            )
+        return next(iter(found), None)
 
     def set_batches_per_update(self, batches: int) -> None:
         for stepper in self.steppers if batches != self.batches_per_update() else ():

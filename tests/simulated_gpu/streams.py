@@ -112,6 +112,8 @@ class Api:
     def manual_seed_all(self, seed):
         GENERATOR.manual_seed(seed)
 
+    manual_seed = manual_seed_all
+
     def get_rng_state(self, device=None):
         return GENERATOR.get_state()
 

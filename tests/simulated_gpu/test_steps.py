@@ -1,12 +1,15 @@
 """A step never leaves the device idle, and gives the numbers that it gives on the CPU."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from engine import Backprop, Engine, Eval, Every, Mean
+from engine.ranks import ordered_sum
 from engine.runtime.device import Device, open_device, widest_float
 from sinks import StopOnNonFinite, WarmupCosine
 from tests.simulated_gpu import LOG, SIM, Api, kernels, seen
@@ -111,3 +114,39 @@ def test_a_device_without_float64_takes_batches_and_gives_metrics(monkeypatch, r
     evals = {"val": Eval(data, lambda batch: {"first": batch["x"][:, 0]})}
     metrics = Engine(Backprop(model, optimizer, loss)).fit(data, epochs=1, evals=evals).metrics
     assert metrics["train/peak"] == metrics["val/first"] == 0.5
+
+
+@pytest.fixture
+def one_rank(tmp_path, monkeypatch):
+    """A group of one, in which the device's collectives are copies on its stream."""
+
+    def copy(to, source, group=None, async_op=False):
+        to.copy_(source)
+        return SimpleNamespace(wait=lambda: None)
+
+    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/group", rank=0, world_size=1)
+    monkeypatch.setattr(dist, "all_to_all_single", copy)
+    monkeypatch.setattr(ordered_sum, "_all_gather", copy)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_global_batches_make_no_sync_and_the_ordered_sum_changes_no_bit(precision, one_rank):
+    data, weights = list(torch.randn(20, 4, 3)), []
+    for sums in (False, True):
+        model, optimizer = linear()
+        model.register_buffer("seen", torch.zeros((), device=SIM))
+
+        def loss(x, model=model):
+            model.seen += 1
+            noisy = x + torch.rand(x.shape, device=SIM)
+            return Mean(model(noisy).square().mean(), (x > 0).sum())
+
+        step = Backprop(model, optimizer, loss, global_batches=3, clip_norm=1, precision=precision)
+        if sums:
+            step._any_ranks._sum = ordered_sum.OrderedSum(None)
+        assert not waits_in_steps(step, data, 7)
+        assert model.seen.item() == 7
+        weights.append(model.weight.detach().cpu())
+    assert torch.equal(*weights)

@@ -358,4 +358,5 @@ def test_a_mirror_that_hangs_is_given_up(tmp_path, url, monkeypatch, caplog, unb
         assert_same(fit(tmp_path / "a", url), unbroken)
     finally:
         gate.set()
+    until(lambda: not any(each.name.startswith("trainbus") for each in threading.enumerate()))
     assert "has not answered" in caplog.text and "out of date" in caplog.text

@@ -113,9 +113,17 @@ def test_the_fine_tuned_model_loads_in_plain_transformers(transformers, tmp_path
 
 @pytest.mark.parametrize("flags", [[], ["--shard"]], ids=["DDP", "FSDP2"])
 def test_the_torchrun_example(flags, tmp_path):
-    torchrun(2, EXAMPLES / "distributed.py", "--epochs=2", f"--folder={tmp_path}", *flags)
+    torchrun(2, EXAMPLES / "distributed.py", "--epochs=5", f"--folder={tmp_path}", *flags)
     assert RunFolder(tmp_path).best().metrics["val/acc"] > 0.7
     assert bool(list(tmp_path.rglob("*.distcp"))) == bool(flags)
+
+
+def test_the_torchrun_example_moves_between_numbers_of_ranks(tmp_path):
+    said = python(
+        EXAMPLES / "distributed.py", "--tour", "--epochs=2", f"--folder={tmp_path}"
+    ).stdout
+    unbroken, moved = re.findall(r"hash is (\w+)", said)
+    assert unbroken == moved and said.count("kill -9") == 2
 
 
 def test_the_benchmarks_do_the_same_work(tmp_path):

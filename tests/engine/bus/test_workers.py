@@ -130,7 +130,7 @@ def test_the_steps_error_stays_the_main_one():
 
     with pytest.raises(ZeroDivisionError) as caught:
         trainer.fit([1, 1, 0], epochs=1)
-    assert "broken failed" in caught.value.__notes__[0]
+    assert "broken failed" in caught.value.__notes__[-1]
     assert log.rows[0]["step"] == 2
 
 

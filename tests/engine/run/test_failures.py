@@ -105,7 +105,7 @@ def test_a_window_that_moved_buffers_is_not_saved(tmp_path):
     run = job(data=DataLoader(indexed(fuse(8)).dataset, 2), accumulate=2)
     with pytest.raises(OSError, match="share has gone") as caught:
         fit(run, tmp_path)
-    assert "Step 1 is not saved" in caught.value.__notes__[0]
+    assert "Step 1 is not saved" in caught.value.__notes__[-1]
     assert Checkpoints(tmp_path).latest() is None
 
 

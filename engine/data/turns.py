@@ -1,0 +1,80 @@
+"""Which rank takes which of a pass's batches, and what seeds each. Batches count from 0."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from engine.runtime import rng
+
+T = TypeVar("T")
+
+STEP, UPDATE, HANDLERS = 1, 2, 3
+"""What the random streams are seeded for, besides loading."""
+
+
+@dataclass(slots=True)
+class Turns:
+    """The ranks take batches in turn, beginning with rank 0 at batch `start`."""
+
+    rank: int
+    world: int
+    seed: int
+    window: int | None = None
+    """`global_batches`. The turns then begin again with each update, and all draws are seeded."""
+    start: int = 0
+    """Without a window, no rank takes the batches before it: other ranks have trained on them."""
+    pass_number: int = 0
+    device: torch.device | None = None
+
+    def number(self, own: int) -> int:
+        """The place in the pass of one of this rank's batches."""
+        head = self.count(self.start)
+        if own < head:
+            return self.rank + own * self.world
+        window = self.window or self.world
+        updates, turn = divmod(own - head, self._among(window))
+        return self.start + updates * window + self.rank + turn * self.world
+
+    def count(self, total: int) -> int:
+        """How many of the first `total` batches are this rank's."""
+        window = self.window or self.world
+        head = self._among(min(self.start, total)) if self.window else 0
+        updates, rest = divmod(max(total - self.start, 0), window)
+        return head + updates * self._among(window) + self._among(rest)
+
+    def _among(self, batches: int) -> int:
+        return len(range(self.rank, batches, self.world))
+
+    def pick(self, batches: Iterable[T]) -> Iterator[T]:
+        owned = (self.count(number + 1) - self.count(number) for number in itertools.count())
+        return itertools.compress(batches, owned)
+
+    def width(self, done: int) -> int:
+        """How many ranks have a batch in the next turn. The update may end before all do."""
+        window = self.window or self.world
+        return min(self.world, window - (done - self.start) % window)
+
+    def seed_of_pass(self, number: int) -> int:
+        return rng.mix(self.seed, number)
+
+    def seed_streams(self, number: int, *purpose: int) -> None:
+        """With no purpose, as a loader's worker is seeded for that batch."""
+        rng.seed(rng.mix(self.seed_of_pass(self.pass_number), number, *purpose), self.device)
+
+
+class RankList(list[T]):
+    """One rank's turn of a list of batches."""
+
+    def __init__(self, whole: Sequence[T], turns: Turns) -> None:
+        self.whole, self.turns = whole, turns
+        self.refill()
+
+    def refill(self) -> None:
+        self[:] = self.turns.pick(self.whole)
+
+
+LISTS = (list, tuple, RankList)
+"""Data whose batches exist already."""
