@@ -138,7 +138,7 @@ def train(attempt: Attempt, rank: int, meeting: Path) -> None:
     def repeat_commands(event: IterEnd) -> list[Change]:
         factors = [factor for step, factor in attempt.rate_changes if step == event.step]
         attempt.rate_changes = [each for each in attempt.rate_changes if each[0] != event.step]
-        return [Change("lr", "as in the broken run", {"factor": each}) for each in factors]
+        return [Change("lr", "as in the broken run", {"factor": x}, outside=True) for x in factors]
 
     @trainer.attach(faults.tracker).on(IterEnd)
     def inflict(event: IterEnd | None) -> None:
