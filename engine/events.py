@@ -153,6 +153,28 @@ class IterEnd(Event):
 
 
 @dataclass(frozen=True)
+class SplitStart(Event):
+    """Sent before a split's first batch is asked for, with the model in eval mode.
+
+    Only `def` handlers can take it. Reset here what the split's step collects.
+    """
+
+    split: str = "val"
+
+
+@dataclass(frozen=True)
+class SplitEnd(Event):
+    """Sent after a split's last batch, with the model still in eval mode.
+
+    Only `def` handlers can take it. The values of a `Log` in answer join the split's scores, as
+    `SPLIT/NAME`, so a `Monitor` can follow them.
+    """
+
+    split: str = "val"
+    metrics: Mapping[str, float] = field(default_factory=ReadOnlyDict)
+
+
+@dataclass(frozen=True)
 class ValBatch(Event):
     """Sent before each validation batch.
 

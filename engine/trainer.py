@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from engine.bus.signals import Bus
 from engine.cadence import Every
+from engine.commands import Log
 from engine.data.repeat import Repeat, is_endless
 from engine.data.samplers import is_one_shot
 from engine.debug.explain import explain
@@ -37,21 +38,22 @@ from trainbus_common.checks import require_count, require_positive
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class _FromPosition:
-    """A field of the run's position. Unlike a property, it lets a subclass use the name itself."""
+class _Counter:
+    """A counter of the run. Unlike a property, it lets a subclass use the name itself."""
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
+    def __init__(self, read: Callable[[EngineConfig], int]) -> None:
+        self._read = read
 
     def __get__(self, engine: "Engine | None", owner: type | None = None) -> int:
-        return 0 if engine is None else int(getattr(engine._config.position, self._name))
+        return 0 if engine is None else int(self._read(engine._config))
 
 
 class Engine:
     """Runs `step(batch)` over the data, and tells its subscribers what happened.
 
     Its attribute `step` is the number of updates done, and `epoch` the current epoch, from 1. Both
-    are right inside the step, and after a resume or a roll-back.
+    are right inside the step, and after a resume or a roll-back. During `fit`, `batch_index` is the
+    place of the latest training batch in its epoch, from 0.
 
     Args:
         step: Returns a scalar, a `Mean`, a mapping of those, or None. Usually a `Backprop`.
@@ -69,8 +71,9 @@ class Engine:
         >>> trainer.fit(train_loader, epochs=2, evals=evals)
     """
 
-    step = _FromPosition()
-    epoch = _FromPosition()
+    step = _Counter(lambda config: config.position.step)
+    epoch = _Counter(lambda config: config.position.epoch)
+    batch_index = _Counter(lambda config: feed.index if (feed := config.feed()) else 0)
 
     def __init__(
         self,
@@ -153,12 +156,18 @@ class Engine:
         return signal.connect_with_warnings if errors == "warn" else signal.connect
 
     def emit(self, event: object) -> None:
-        """Send an event of your own, from a step or a `def` handler.
+        """Send an event of your own, from a step or a `def` handler, or a `Log` from a step.
 
         Args:
             event: An instance of any dataclass. `async def` handlers get a copy of it, with its
-                tensors on the host. Making that copy does not wait for the device.
+                tensors on the host. Making that copy does not wait for the device. A `Log` joins
+                the record of the step, or of the validation, that is under way.
         """
+        if type(event) is Log and Log not in self.bus.signals:
+            if dispatcher := self.bus.dispatcher:
+                dispatcher.require_training_thread("log")
+                dispatcher.logged_in_step.update(event.values)
+            return
         if isinstance(event, type):
             raise TypeError(f"emit takes an instance: write {event.__name__}(...), not the class")
         self.bus.signal(type(event)).send(event)

@@ -30,6 +30,7 @@ from engine.events import (
     RunEnd,
     RunStart,
     Snapshot,
+    SplitEnd,
     ValEnd,
     Waiting,
 )
@@ -39,6 +40,7 @@ from engine.timers import Timers
 from trainbus_common.trees import ReadOnlyDict, size_in_bytes
 
 _ROW_OF: dict[type, str] = {ValEnd: "val_end", EpochEnd: "epoch_end"}
+_THE_LOOP = Subscriber(None, "")
 
 
 class Dispatcher:
@@ -74,6 +76,8 @@ class Dispatcher:
         """Above 0 while handlers run, when nothing may leave the outbox."""
         self._still_to_close: Route = ()
         self._latest: object = None
+        self.logged_in_step: dict[str, object] = {}
+        """What the step, or a split's step, has logged since the last `IterEnd` or `ValEnd`."""
 
     def require_training_thread(self, action: str) -> None:
         if get_ident() != self._thread:
@@ -100,8 +104,10 @@ class Dispatcher:
         if guards:
             self._unheard.append((guards, event))
         logs: Logs = {}
+        if self.logged_in_step and kind in (IterEnd, ValEnd):
+            logs[_THE_LOOP], self.logged_in_step = self.logged_in_step, {}
         answers = self._call(deciders, event, logs) if deciders else []
-        if logs:  # Ahead of the event, so that the values can join its row.
+        if logs and kind is not SplitEnd:  # Ahead of the event, so that they can join its row.
             self._log(logs, event, len(entries) if kind is RunStart else place)
         usual = kind is IterEnd and len(entries) == 1 and type(event.metrics) is ReadOnlyDict
         if (
@@ -140,7 +146,7 @@ class Dispatcher:
 
     def log_ahead_of(self, event: object, values: Mapping[str, object]) -> None:
         """Log values of the loop's own, just before it sends `event`."""
-        self._log({Subscriber(None, ""): dict(values)}, event, len(self._outbox.entries))
+        self._log({_THE_LOOP: dict(values)}, event, len(self._outbox.entries))
 
     def _log(self, logs: Logs, event: object, place: int) -> None:
         if not self.writes:
@@ -210,6 +216,7 @@ class Dispatcher:
         """Drop the events and the commands of the steps that are rolled back."""
         self._outbox.drop_undone_steps()
         self._unheard.clear()
+        self.logged_in_step.clear()
         self.commands.forget_undone_steps()
 
     def _should_give_up(self, workers: list[Worker], seconds: float) -> bool:

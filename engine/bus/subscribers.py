@@ -41,7 +41,11 @@ _ONLY_ASYNC: dict[type, str] = {
 _ONLY_SYNC: dict[type, str] = {
     events.Closed: "the background has ended by then",
     events.Waiting: "the background is what is being waited for",
+    events.SplitStart: "it is for acting while the model is in eval mode",
+    events.SplitEnd: "its answer joins the scores. Writers get those with ValEnd",
 }
+_RESERVED = [kind for kind in LOOP_EVENTS if kind not in (events.SplitStart, events.SplitEnd)]
+"""The events whose methods no program has ever had for an event of its own."""
 
 
 @dataclass(frozen=True)
@@ -186,11 +190,11 @@ def check_subscriber(target: object, kinds: Iterable[type]) -> dict[str, type]:
     # A program's own event may have the name of one that a later release has added, like `Saved`.
     # The program's then keeps its handlers, but for those that are annotated with the other.
     known = sorted([*_with_subclasses(events.Event), *kinds], key=_is_built_in, reverse=True)
-    methods = {method_name(kind): kind for kind in (*known, *LOOP_EVENTS)}
+    methods = {method_name(kind): kind for kind in (*known, *_RESERVED)}
     label, found = label_of(target), {}
     for name in (name for name in dir(target) if name.startswith("on_")):
         handler, kind = getattr(target, name), methods.get(name)
-        if not callable(handler) and kind not in LOOP_EVENTS:
+        if not callable(handler) and kind not in _RESERVED:
             continue
         if kind is None:
             (nearest,) = difflib.get_close_matches(name, methods, n=1, cutoff=0)
@@ -199,7 +203,7 @@ def check_subscriber(target: object, kinds: Iterable[type]) -> dict[str, type]:
                 f"{', '.join(LOOP_EVENTS.values())}. An event of your own must inherit from "
                 "Event, or be named first with trainer.bus.signal(MyEvent)."
             )
-        hints = [] if kind in LOOP_EVENTS else getattr(handler, "__annotations__", {}).values()
+        hints = [] if kind in _RESERVED else getattr(handler, "__annotations__", {}).values()
         kind = next((x for x in hints if x in known and method_name(x) == name), kind)
         check_handler(handler, kind, f"{label}.{name}")
         found[name] = kind

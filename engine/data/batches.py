@@ -106,6 +106,12 @@ class Batches:
             Batches.restart(self)
             self._source.load_state_dict(state)
 
+    @property
+    def index(self) -> int:
+        """The place of this rank's latest batch in the pass."""
+        rank = min(self.global_turns.rank, self.width - 1) if self.global_turns else 0
+        return max(self.taken - self.width + rank, 0)
+
     def _measure(self) -> None:
         self._measured_with = samplers.batch_size_of(self._source.data)
         lengths = self._ranks.gather(_length(self._source.data))

@@ -80,6 +80,8 @@ class Backprop:
             and also in an epoch's short last update, as in Lightning and most hand-written loops.
         global_batches: In place of `accumulate`: the number of the loader's batches in one update,
             however many ranks share them. The run then has the same bits on any number up to this.
+        before_update: Called with no argument when an update's gradients are whole and unscaled,
+            before they are clipped. It may read or change them.
 
     Example:
         >>> step = Backprop(model, optimizer, loss, accumulate=2, clip_norm=1.0)
@@ -100,6 +102,7 @@ class Backprop:
         ema: float | None = None,
         weigh_batches: bool = True,
         global_batches: int | None = None,
+        before_update: Callable[[], object] | None = None,
     ) -> None:
         optimizers: list[Any] = (
             list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
@@ -130,6 +133,10 @@ class Backprop:
         average = None if ema is None else WeightAverage(model, ema)
         options = clip_norm, clip_value, skip_nonfinite, average, bool(self._parallel)
         self._apply = Update(model, optimizers, *options)
+        if before_update is not None:
+            if not callable(before_update):
+                raise TypeError(f"before_update is a function; got {before_update!r:.60}")
+            self._apply.before_clip.append(before_update)
         self._bare = self._apply.is_a_bare_step
 
     def __setattr__(self, name: str, value: Any) -> None:

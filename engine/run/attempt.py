@@ -5,6 +5,7 @@ It is all for the training thread, and all ranks must make the same calls.
 
 import contextlib
 import logging
+import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -64,7 +65,7 @@ class Attempt:
     ) -> Result:
         """`train` takes the place of the loop and its roll-backs, between the start and the end."""
         resumed, where = saved is not None, self.device.where
-        self.config.position = self.position
+        self.config.position, self.config.feed = self.position, weakref.ref(self.loop.feed)
         with using(where), self.ranks.failing_together():
             if saved is None:
                 self.run_state.start_afresh()

@@ -6,7 +6,7 @@ from typing import Any
 
 from engine.bus.signals import Bus
 from engine.cadence import Every
-from engine.data.batches import require_iterable
+from engine.data.batches import Batches, require_iterable
 from engine.run.evaluation import Eval, check_evals
 from engine.run.position import Position
 from engine.schema import Contents
@@ -24,6 +24,8 @@ class EngineConfig:
     spare_mb: float
     position: Position = field(default_factory=Position)
     """That of the latest attempt, for `Engine.step` and `Engine.epoch`."""
+    feed: Callable[[], Batches | None] = lambda: None
+    """A weak reference, so that an engine keeps no loader's workers alive."""
     as_built: Contents | None = None
     """What the first `explain` found, if no `fit` has run. A later one starts from it again."""
 

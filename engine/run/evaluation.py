@@ -118,6 +118,21 @@ def check_evals(evals: object) -> dict[str, Eval]:
     return dict(evals)
 
 
+class Listener:
+    """Hears of a pass as it goes. This one, for `evaluate`, does nothing."""
+
+    def split_start(self, split: str) -> None:
+        pass
+
+    def before_batch(self, split: str, batch: int, batches: int | None) -> bool:
+        """Whether to go on."""
+        return True
+
+    def split_end(self, split: str, metrics: Mapping[str, float]) -> Mapping[str, Any]:
+        """More scores for the split."""
+        return {}
+
+
 class Evaluator:
     def __init__(
         self,
@@ -143,11 +158,11 @@ class Evaluator:
 
     def run(
         self,
-        should_continue: Callable[[str, int, int | None], bool] = lambda *_: True,
+        listener: Listener | None = None,
         training: LoaderState | None = None,
         splits: Collection[str] | None = None,
     ) -> Scores | None:
-        """The scores of `splits` or of all, or None if `should_continue` said no.
+        """The scores of `splits` or of all, or None if the listener said not to go on.
 
         A validation that is abandoned or raises will be done again, so it leaves the streams and
         the loaders as it found them. `training` is the state of the training loader.
@@ -170,7 +185,7 @@ class Evaluator:
                 try:
                     for name in self.feeds if splits is None else splits:
                         with self._isolated(name, shared):
-                            if not self._split(name, scores, should_continue):
+                            if not self._split(name, scores, listener or Listener()):
                                 abandon()
                                 return None
                 except BaseException:
@@ -192,9 +207,7 @@ class Evaluator:
                 rng.seed_host(spec.seed + self._ranks.rank)
             yield
 
-    def _split(
-        self, name: str, found: Scores, should_continue: Callable[[str, int, int | None], bool]
-    ) -> bool:
+    def _split(self, name: str, found: Scores, listener: Listener) -> bool:
         """Add one split's scores to `found`. False if the pass is abandoned."""
         spec, feed = self._evals[name], self.feeds[name]
         readings: list[Reading] = []
@@ -204,9 +217,10 @@ class Evaluator:
             if hasattr(metric, "to"):
                 metric.to(self._device.where)
         objects = MetricObjects(spec.metrics, self._ranks, self._on_any_ranks)
+        listener.split_start(name)
         feed.open()
         while (batch := feed.next()) is not END:
-            if not should_continue(name, feed.taken, feed.length):
+            if not listener.before_batch(name, feed.taken, feed.length):
                 return False
             output = spec.step(batch)
             if isinstance(output, PerSample):
@@ -245,6 +259,10 @@ class Evaluator:
             bring_to_host(scores, self._device)
         for each in scores:
             means |= merge([each])[0]
+        if more := listener.split_end(name, means):
+            scores = [read(dict(_flat(more, found.media, name)), 1, name)]
+            bring_to_host(scores, self._device)
+            means |= merge(scores)[0]
         found.update(means)
         if records:
             found.records[name] = tuple(records)

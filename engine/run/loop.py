@@ -12,14 +12,14 @@ from dataclasses import dataclass, replace
 from engine.bus.decisions import NOTHING, Decision, merged
 from engine.bus.dispatch import Dispatcher
 from engine.bus.signals import Bus
-from engine.commands import Change, Stop, commands_in, merge_stops
+from engine.commands import Change, Log, Stop, commands_in, merge_stops
 from engine.data.feed import Feed
-from engine.events import EpochEnd, EpochStart, IterEnd, ValBatch, ValEnd
+from engine.events import EpochEnd, EpochStart, IterEnd, SplitEnd, SplitStart, ValBatch, ValEnd
 from engine.metrics.buffer import MetricBuffer, SharedMetrics
 from engine.ranks.collectives import Collectives, RankError
 from engine.rates.learning_rates import LearningRates
 from engine.rates.settings import Settings
-from engine.run.evaluation import Evaluator
+from engine.run.evaluation import Evaluator, Listener
 from engine.run.journal import Journal
 from engine.run.learning import LearningChecks
 from engine.run.position import Position, ValidationPlan
@@ -31,7 +31,7 @@ from trainbus_common.trees import ReadOnlyDict
 
 
 @dataclass
-class TrainLoop:
+class TrainLoop(Listener):
     position: Position
     last_step: float
     last_epoch: float
@@ -168,7 +168,7 @@ class TrainLoop:
         self.metrics.flush()
         splits = self.plan.due(position)
         mark, self.timers.phase = self.timers.mark(), "validating"
-        found = self.evaluator.run(self._announce_val_batch, self.feed.loader_state, splits)
+        found = self.evaluator.run(self, self.feed.loader_state, splits)
         self.timers.phase = "handling"
         self.timers.charge("evaluation", mark)
         if found is not None:
@@ -179,7 +179,20 @@ class TrainLoop:
                 self.dispatcher.log_ahead_of(event, found.media)
             self.bus.val_end.send(event)
 
-    def _announce_val_batch(self, split: str, batch: int, batches: int | None) -> bool:
+    def split_start(self, split: str) -> None:
+        self.bus.split_start.send(SplitStart(self.position.step, self.position.epoch, split))
+
+    def split_end(self, split: str, metrics: Mapping[str, float]) -> Mapping[str, object]:
+        event = SplitEnd(self.position.step, self.position.epoch, split, ReadOnlyDict(metrics))
+        commands = commands_in([answer for _, answer in self.bus.split_end.send(event)], "")
+        scores = [item for x in commands if isinstance(x, Log) for item in x.values.items()]
+        if len(dict(scores)) < len(scores):
+            raise ValueError(
+                f"Two answers to SplitEnd log one name: {sorted(n for n, _ in scores)}"
+            )
+        return dict(sorted(scores))
+
+    def before_batch(self, split: str, batch: int, batches: int | None) -> bool:
         """Send `ValBatch`, and say whether to go on: a stop that is not final abandons the pass."""
         self.timers.beat()
         event = ValBatch(self.position.step, self.position.epoch, split, batch, batches)

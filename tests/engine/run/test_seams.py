@@ -1,0 +1,112 @@
+"""The places where a program can act inside a step and inside a validation."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch import nn
+
+from engine import Backprop, Engine, Eval, Event, Every, IterEnd, Log, SplitEnd, SplitStart, ValEnd
+from sinks import Checkpoints, JsonlLog
+from tests.support import StopAt, read_log
+
+
+def parts():
+    torch.manual_seed(0)
+    model = nn.Linear(2, 1)
+    return model, torch.optim.SGD(model.parameters(), lr=0.1), list(torch.randn(5, 3, 2))
+
+
+def test_a_split_is_framed_by_events_in_eval_mode_and_the_answer_joins_its_scores():
+    model, optimizer, data = parts()
+    trainer, heard = Engine(Backprop(model, optimizer, lambda x: model(x).mean())), []
+
+    class Loader:
+        def __iter__(self):
+            heard.append("opened")
+            return iter(data[:1])
+
+    trainer.on(SplitStart)(lambda event: heard.append((event.split, model.training)))
+
+    @trainer.on(SplitEnd)
+    def finish(event):
+        heard.append((dict(event.metrics), model.training))
+        return Log({"double": torch.tensor(2 * event.metrics[f"{event.split}/one"])})
+
+    trainer.on(ValEnd)(lambda event: heard.append(dict(event.metrics)))
+    trainer.fit(data, epochs=1, evals={name: Eval(Loader(), lambda _: {"one": 1}) for name in "ab"})
+    assert heard == [
+        *(("a", False), "opened", ({"a/one": 1}, False)),
+        *(("b", False), "opened", ({"b/one": 1}, False)),
+        {"a/one": 1, "a/double": 2, "b/one": 1, "b/double": 2},
+    ]
+
+
+def test_two_answers_cannot_give_one_score():
+    model, optimizer, data = parts()
+    trainer = Engine(Backprop(model, optimizer, lambda x: model(x).mean()))
+    trainer.on(SplitEnd)(lambda event: Log({"score": 1}))
+    trainer.on(SplitEnd)(lambda event: Log({"score": 2}))
+    with pytest.raises(ValueError, match="log one name"):
+        trainer.fit(data, epochs=1, evals={"val": Eval(data, lambda _: {"one": 1})})
+
+
+def test_a_program_with_its_own_split_start_keeps_its_handler():
+    own, heard = dataclasses.make_dataclass("SplitStart", [], bases=(Event,), frozen=True), []
+
+    class Listener:
+        def on_split_start(self, event):
+            heard.append(type(event))
+
+    trainer = Engine(lambda batch: trainer.emit(own(1, 1)))
+    trainer.attach(Listener()).fit([0], epochs=1, evals={"val": Eval([0], lambda _: {"x": 1})})
+    assert heard == [own]
+    own.__name__ = "Gone"  # The class outlives this test.
+
+
+@pytest.mark.parametrize("options", [{}, {"accumulate": 2}, {"precision": "fp16"}])
+def test_before_update_sees_whole_unscaled_gradients_and_may_change_them(options):
+    model, optimizer, data = parts()
+    before, seen = model.bias.item(), []
+
+    def freeze_the_bias():
+        seen.append(model.bias.grad.item())
+        model.bias.grad.zero_()
+
+    def loss(x):
+        return model(x).mean().float() / 64
+
+    step = Backprop(
+        model, optimizer, loss, clip_value=1e-3, before_update=freeze_the_bias, **options
+    )
+    result = Engine(step).fit(data, epochs=1)
+    assert seen == pytest.approx([1 / 64] * result.step, rel=1e-2)
+    assert model.bias.item() == before
+
+
+@pytest.mark.parametrize("options", [{"accumulate": 2}, {"global_batches": 2}])
+def test_the_batch_index_is_right_after_a_resume(tmp_path, options):
+    seen = []
+    for stops in ([StopAt(2)], []):
+        model, optimizer, data = parts()
+
+        def loss(x):
+            seen.append(trainer.batch_index)  # noqa: B023
+            return model(x).mean()  # noqa: B023
+
+        saves = Checkpoints(tmp_path)
+        trainer = Engine(Backprop(model, optimizer, loss, **options)).attach(saves, *stops)
+        trainer.fit(data, epochs=2, resume=saves.latest())
+    assert seen == [0, 1, 2, 3, 4] * 2
+
+
+def test_a_log_from_a_step_joins_that_steps_row(tmp_path):
+    def step(batch):
+        trainer.emit(Log({"inside": torch.tensor(batch * 10)}))
+        return {"loss": 0}
+
+    trainer = Engine(step).attach(JsonlLog(tmp_path / "log.jsonl", every=Every(steps=1)))
+    trainer.on(IterEnd)(lambda event: Log({"after": event.step}))
+    trainer.fit([1, 2], epochs=1, evals={"val": Eval([7], step)})
+    rows = [(x["event"], x.get("inside"), x.get("after")) for x in read_log(tmp_path / "log.jsonl")]
+    assert rows[:3] == [("iter_end", 10, 1), ("iter_end", 20, 2), ("val_end", 70, None)]
