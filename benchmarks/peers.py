@@ -4,6 +4,7 @@ All step the same schedule, hand every step's loss and rate to the same log, and
 of the model and optimizer.
 """
 
+import functools
 import importlib.util
 import logging
 import warnings
@@ -51,9 +52,11 @@ def ignite(task: Task) -> None:
     trainer.run(task.batches, max_epochs=1)
 
 
-def lightning(task: Task) -> None:
+def lightning(task: Task, on_trainbus: bool = False) -> None:
     import lightning.pytorch as pl
     from lightning.pytorch.plugins.io import AsyncCheckpointIO
+
+    from trainbus.lightning import Trainer
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
@@ -84,13 +87,14 @@ def lightning(task: Task) -> None:
                 train_time_interval=interval,
             )
         )
-    trainer = pl.Trainer(
+    trainer = (Trainer if on_trainbus else pl.Trainer)(
+        default_root_dir=task.folder,
         accelerator=task.device.type,
         devices=1,
         max_epochs=1,
         logger=False,
         callbacks=savers,
-        plugins=[AsyncCheckpointIO()] if savers else [],
+        plugins=[AsyncCheckpointIO()] if savers and not on_trainbus else [],
         enable_checkpointing=bool(savers),
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -201,6 +205,7 @@ def hugging_face(task: Task) -> None:
 _PEERS = {
     "Ignite": (ignite, ["ignite"]),
     "Lightning": (lightning, ["lightning"]),
+    "Lightning's job on trainbus": (functools.partial(lightning, on_trainbus=True), ["lightning"]),
     "MMEngine": (mmengine, ["mmengine"]),
     "HF Trainer": (hugging_face, ["transformers", "accelerate"]),
 }

@@ -6,7 +6,7 @@ first.
 
 from engine.bus.workers import heartbeat, pause, publish
 from engine.cadence import Every
-from engine.commands import Change, Log, Rollback, Save, ScaleLR, Stop
+from engine.commands import Change, Log, Rollback, Save, ScaleLR, Stop, Validate
 from engine.data.draws import Draws
 from engine.data.rank_split import split
 from engine.data.repeat import Repeat
@@ -76,6 +76,7 @@ __all__ = [
     "Traits",
     "ValBatch",
     "ValEnd",
+    "Validate",
     "Waiting",
     "distribute",
     "heartbeat",

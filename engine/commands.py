@@ -60,6 +60,18 @@ class Save:
     wait: bool = True
 
 
+@dataclass(frozen=True)
+class Validate:
+    """Validate every split now, whatever its cadence. None is validated twice at one step.
+
+    It answers an `IterEnd`. On several ranks, all must give it at the same step.
+
+    Example:
+        >>> trainer.on(IterEnd)(lambda event: Validate() if event.step in (1, 2, 4) else None)
+        >>> trainer.fit(train_loader, steps=4, evals=evals, eval_every=None)
+    """
+
+
 @dataclass(frozen=True, init=False)
 class ScaleLR:
     """Set this subscriber's factor on the base rate of each parameter group.
@@ -173,7 +185,7 @@ class Change:
             raise ValueError(f"The factor must be a finite number, 0 or more; got {factor!r}")
 
 
-Command = Stop | Save | ScaleLR | Log | Rollback | Change
+Command = Stop | Save | Validate | ScaleLR | Log | Rollback | Change
 
 
 def merge_stops(*stops: Stop | None) -> Stop | None:

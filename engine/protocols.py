@@ -76,6 +76,8 @@ class Traits:
         stand_in: A second subscriber, which works out the same state from the same events on a
             thread of its own. A checkpoint takes the stand-in's `state_dict`, and so does not
             wait for a subscriber that is held up by a slow service.
+        explain_call: For code that wraps the engine: the call that messages give in place of
+            `trainer.explain(...)`, such as `"job.explain(STEP)"`.
 
     Example:
         >>> class Chat:
@@ -90,6 +92,7 @@ class Traits:
     store: RunStore | None = None
     log: RunLog | None = None
     stand_in: Stateful | None = None
+    explain_call: str | None = None
 
 
 class Stepper(Protocol):

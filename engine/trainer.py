@@ -179,7 +179,7 @@ class Engine:
         epochs: int | None = None,
         steps: int | None = None,
         evals: Mapping[str, Eval] | None = None,
-        eval_every: Every = Every(epochs=1),
+        eval_every: Every | None = Every(epochs=1),
         resume: Loadable | Mapping[str, Any] | str | os.PathLike[str] | None = None,
         dry_run: bool = False,
         prefetch: bool = False,
@@ -187,6 +187,8 @@ class Engine:
         whole_epochs: bool = False,
         reopen: bool = False,
         apply_changes: bool = False,
+        seed_batches: bool = True,
+        start_at: tuple[int, int] = (0, 0),
     ) -> Result:
         """Train until `epochs` or `steps`, counted from the start of the run, or until a `Stop`.
 
@@ -194,10 +196,10 @@ class Engine:
 
         Args:
             data: The batches of one epoch: a `DataLoader`, a list or another iterable.
-            epochs: The epoch after which the run ends.
+            epochs: The epoch after which the run ends. With `math.inf`, only a `Stop` ends it.
             steps: The update after which the run ends.
             evals: The splits to validate on, by name.
-            eval_every: How often to validate.
+            eval_every: How often to validate. With None, only when a handler returns `Validate()`.
             resume: A `Checkpoint`, its path or its contents, or None to start afresh.
             dry_run: Try a few batches, a save and a load, write no file, and put everything back.
             prefetch: Start each loader's workers once, and let them load across the ends of epochs
@@ -209,11 +211,16 @@ class Engine:
             apply_changes: Use the rates and the optimizer and scheduler settings that the script
                 has edited since the checkpoint, and start new entries of `state` afresh. It also
                 takes another optimizer, or other groups.
+            seed_batches: With False, a loader's workers draw the random numbers that they draw in a
+                plain loop. If they draw any, a resume loads the epoch's earlier batches again.
+            start_at: The steps and the whole epochs that were made before this run, as by another
+                engine. A fresh run counts on from there.
         """
         if isinstance(resume, str | os.PathLike):
             resume = checkpoint_at(resume)
         options = eval_every, prefetch, eval_first, whole_epochs, reopen, apply_changes
-        fit = FitConfig(data, epochs, steps, {} if evals is None else evals, *options)
+        splits = {} if evals is None else evals
+        fit = FitConfig(data, epochs, steps, splits, *options, seed_batches, start_at)
         with self._training():
             check_guards(self.bus.subscribers, data)
             if dry_run:
@@ -254,8 +261,9 @@ class Engine:
         given.apply_defaults()
         options = given.arguments
         steps = options["steps"] or (None if options["epochs"] else step)
-        others = (options[name] for name in ("eval_every", "prefetch", "eval_first"))
-        fit = FitConfig(data, options["epochs"], steps, options["evals"] or {}, *others)
+        names = "eval_every", "prefetch", "eval_first", "seed_batches", "start_at"
+        others = {name: options[name] for name in names}
+        fit = FitConfig(data, options["epochs"], steps, options["evals"] or {}, **others)
         with self._training(needs_state="explain"), self._config.state.modes.training():
             return explain(self._config, fit, step, int(skipped))
 

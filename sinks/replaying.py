@@ -18,13 +18,14 @@ from engine import (
     ScaleLR,
     Stop,
     ValEnd,
+    Validate,
 )
 from sinks.logs.jsonl import read_rows
 from sinks.logs.windows import ROW_KEYS, Row, is_rate
 from sinks.support import aio, files
 from sinks.support.files import StrPath, resolve
 
-Command = Stop | Save | ScaleLR | Log | Rollback | Change
+Command = Stop | Save | Validate | ScaleLR | Log | Rollback | Change
 
 
 @dataclass(frozen=True)

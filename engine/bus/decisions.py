@@ -12,6 +12,7 @@ from engine.commands import (
     Save,
     ScaleLR,
     Stop,
+    Validate,
     commands_in,
     merge_stops,
 )
@@ -63,6 +64,8 @@ class Commands:
         self.rollbacks: tuple[Rollback, ...] = ()
         self.is_empty = True
         """True if there is nothing to decide. It leaves the factors on the rates out."""
+        self.validate = False
+        """Whether a `Validate` is waiting. The loop takes it after the next `IterEnd`."""
         self.is_deaf = False
         """True in a replay, which does what the journal says, and neither stops nor rolls back."""
         self._save: Save | None = None
@@ -79,6 +82,8 @@ class Commands:
             logs.setdefault(subscriber, {}).update(answer.values)
         elif isinstance(answer, Stop | Save | Rollback):
             self.ask(answer)
+        elif isinstance(answer, Validate):
+            self.validate = True
         elif isinstance(answer, Change):
             self._changes.setdefault(subscriber, []).append(answer)
             self.is_empty = False
@@ -149,7 +154,7 @@ class Commands:
 
     def forget_undone_steps(self) -> None:
         """After a roll-back, keep only what came from outside: a pause, and people's changes."""
-        self._scales, self._save = [], None
+        self._scales, self._save, self.validate = [], None, False
         if self.stop and (self.stop.final or not self.stop.save):
             self.stop = None
         self.note_changed([x for own in self._changes.values() for x in own if not x.outside])

@@ -22,6 +22,7 @@ from engine.data.sources import (
     ListSource,
     SamplerSource,
     StatefulSource,
+    TorchSeededSource,
     has_true_length,
     keeps_its_place,
 )
@@ -40,6 +41,7 @@ class Batches:
     def __init__(self, data: Any, device: Device, ranks: Collectives, limit: int | None) -> None:
         self._source = _source_for(data, device, ranks.rank)
         self._prefetched: Passes | None = None
+        self._seeded_by_torch = False
         turns = self._turns = turns_of(data)
         self.global_turns = turns if turns and turns.window else None
         """With `global_batches`. Then `taken` and the lengths count the batches of all ranks."""
@@ -65,6 +67,13 @@ class Batches:
         if can_prefetch(data := self._source.data):
             self._source = PrefetchSource(data, self._device, self._ranks.rank, passes)
             self._prefetched = passes
+
+    def leave_the_seeds_to_torch(self) -> None:
+        """Call it before any pass."""
+        data = self._source.data
+        if type(self._source) is SamplerSource and data.num_workers:
+            self._source = TorchSeededSource(data, self._device, self._ranks.rank)
+            self._seeded_by_torch = True
 
     @property
     def prefetches(self) -> bool:
@@ -97,6 +106,8 @@ class Batches:
         self.taken, self.is_padding = 0, False
         if self._prefetched:
             self._prefetch(self._prefetched)
+        elif self._seeded_by_torch:
+            self.leave_the_seeds_to_torch()
 
     def _follow_edits(self) -> None:
         """Before a pass. A source works on a copy of a `DataLoader`, which a handler may edit."""

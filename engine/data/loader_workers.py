@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader, dataloader, get_worker_info
 
 from engine.data.loader_state import LoaderState
+from engine.runtime import rng
 from trainbus_common import torch_private
 
 CHECKS = 16
@@ -31,7 +32,9 @@ class Collated(NamedTuple):
 class Collator:
     """A worker gets its own copy. `start` is its `worker_init_fn`."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], watches_streams: bool = False) -> None:
+        self._watches_streams = watches_streams
+        self._streams: int | None = None
         self._collate, self._init = loader.collate_fn, loader.worker_init_fn
         self._batches = loader.batch_sampler is not None
         self._state: LoaderState | None = None
@@ -44,6 +47,7 @@ class Collator:
         if info := get_worker_info():
             self._state = LoaderState(held_by_workers(info.dataset, self._collate))
             self._at_start = self._state.checksums()
+            self._streams = _streams() if self._watches_streams else None
 
     def __call__(self, samples: Any) -> Collated:
         count = len(samples) if self._batches and type(samples) is list else None
@@ -56,7 +60,14 @@ class Collator:
             self._changed = next((k for k in now if now[k] != self._at_start.get(k)), None)
             if self._changed:
                 self._state = None
+        if self._streams is not None and self._streams != _streams():
+            self._changed, self._state, self._streams = "the global random state", None, None
         return Collated(batch, count, self._changed)
+
+
+def _streams() -> int:
+    found = rng.capture()
+    return hash((found["python"], repr(found["numpy"]), found["torch"].numpy().tobytes()))
 
 
 def held_by_workers(dataset: object, collate: object) -> object:

@@ -66,7 +66,7 @@ class _Order(ResumableSampler):
     """Unlike a generator, it has more to give after it has ended, once another pass opens."""
 
     def __init__(self, inner: Any) -> None:
-        super().__init__(inner, workers=True)
+        super().__init__(inner, seeds_batches=True)
         self.begin(0)
         self.tasks: Iterator[Seeded] = iter(())
 

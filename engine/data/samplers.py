@@ -86,8 +86,8 @@ def _takes_one_argument(function: Callable[..., object]) -> bool:
 class ResumableSampler:
     """Stands in for a loader's sampler: skips batches unloaded, and seeds workers for each one."""
 
-    def __init__(self, inner: Any, workers: bool) -> None:
-        self.inner, self._workers = inner, workers
+    def __init__(self, inner: Any, seeds_batches: bool) -> None:
+        self.inner, self.seeds_batches = inner, seeds_batches
         self.seed = 0
         self.turns: Turns | None = None
         """With `global_batches`, which numbers and seeds the batches over all ranks."""
@@ -158,9 +158,9 @@ class ResumableSampler:
         self.issued.append(indices)
         if self.turns:
             number = self.turns.number(number)
-            if not self._workers:  # The loader asks for the indices just before it loads them.
+            if not self.seeds_batches:  # The loader asks for the indices just before it loads them.
                 self.turns.seed_streams(number)
-        return Seeded(indices, self.seed, number) if self._workers else indices
+        return Seeded(indices, self.seed, number) if self.seeds_batches else indices
 
 
 class Seeded:

@@ -296,7 +296,7 @@ class SamplerSource(IterableSource):
     def _private_copy(self) -> Any:
         loader = samplers.copy_loader(self.data, self._order, generator=torch.Generator())
         if loader.num_workers:
-            collator = Collator(self.data)
+            collator = Collator(self.data, watches_streams=not self._order.seeds_batches)
             loader.collate_fn, loader.worker_init_fn = collator, collator.start
         return loader
 
@@ -447,6 +447,45 @@ class SamplerSource(IterableSource):
         # Where the checkpoint does not say, a generator in the dataset is taken to be in use.
         holds_generator = self.data.num_workers and rng.generators_in(self.data.dataset)
         self._changed_in_workers = state.get("changed", "data.dataset" if holds_generator else None)
+
+
+class TorchSeededSource(SamplerSource):
+    """For `seed_batches=False`. Each worker is seeded once, as by `iter(loader)`.
+
+    What a batch draws then depends on the batches before it, so a resume may have to load those.
+    """
+
+    def __init__(self, data: Any, device: Device, rank: int) -> None:
+        super().__init__(data, device, rank, ResumableSampler(order_of(data), False))
+        self._before_the_seed = torch.Generator().get_state()
+
+    def open(self, epoch: int, skip: int = 0, check: SameMoment | None = None) -> None:
+        if not self._changed_in_workers:
+            return super().open(epoch, skip, check)
+        loads = skip if self.resumes_in_the_pass else 0
+        super().open(epoch, skip - loads)
+        with contextlib.suppress(StopIteration):
+            for _ in range(loads):
+                self.next()
+
+    def _draw_seed(self) -> int:
+        self._before_the_seed = (self.data.generator or torch.default_generator).get_state()
+        return super()._draw_seed()
+
+    def _start(self) -> None:
+        self._running.generator.set_state(self._before_the_seed)
+        super()._start()
+
+    def _workers_are_stale(self) -> bool:
+        return False
+
+    def inexact_reason(self, mid_epoch: bool) -> str | None:
+        if self._changed_in_workers and self.data.persistent_workers:
+            return (
+                f"{self._changed_in_workers} changes in the loader's persistent workers, where it "
+                "cannot be saved. Start the run with prefetch=True, or without persistent_workers"
+            )
+        return super().inexact_reason(mid_epoch=False)
 
 
 def _without_done(batches: BatchSampler, done: int) -> Iterator[list[int]]:

@@ -4,11 +4,12 @@ import contextlib
 import copy
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from engine.metrics.values import bring_to_host, merge, read
 from engine.optim import update
@@ -136,8 +137,18 @@ class Probe:
         self.agree(None)
         return output
 
-    def _note_norms(self, optimizers: Any, *_: object) -> None:
-        held = optimizers if isinstance(optimizers, tuple) else (optimizers,)
+    def _around_step(
+        self,
+        is_over: bool,
+        optimizer: Optimizer,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> None:
+        """A closure makes the gradients inside the optimizer's step."""
+        if is_over == any(map(callable, (*args, *kwargs.values()))):
+            self._note_norms([optimizer])
+
+    def _note_norms(self, held: Sequence[Optimizer]) -> None:
         ours = {id(p) for each in held for group in each.param_groups for p in group["params"]}
         for name, parameter in _parameters_of(self._state).items():
             if id(parameter) in ours and parameter.grad is not None:
@@ -154,7 +165,9 @@ class Probe:
                 stack.enter_context(tapped(step, self._call_loss, note))
             for each in self._state.optimizers.values():
                 if id(each) not in covered and torch_private.runs_hooks(each):
-                    stack.enter_context(each.register_step_pre_hook(self._note_norms))
+                    before, after = (functools.partial(self._around_step, x) for x in (False, True))
+                    stack.enter_context(each.register_step_pre_hook(before))
+                    stack.enter_context(each.register_step_post_hook(after))
             for wrapper in WRAPPERS:
                 wrapper.may_fail_alone = True
                 stack.callback(setattr, wrapper, "may_fail_alone", False)
@@ -177,6 +190,8 @@ class Probe:
         try:
             with self.measuring(), attempt.bus.muted():
                 readings = [read(attempt.config.step(batch), taken.size, "train")]
+                for stepper in state.steppers:
+                    stepper.finish_window()
             bring_to_host(readings, attempt.device)
             outcome.metrics, outcome.grad_norms = merge(readings)[0], self.grad_norms
         except Exception as error:

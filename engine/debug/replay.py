@@ -88,7 +88,7 @@ class Replay:
                 "has trained since it was built. Build the job again, and call explain in place of "
                 "fit. Or keep more checkpoints, with RunFolder(..., keep=None)."
             )
-        self.began_at = saved["step"] if saved else 0
+        self.began_at = saved["step"] if saved else self.fit.start_at[0]
         attempt.journal.take_up(history.journal, saved)
         attempt.commands.is_deaf, attempt.loop.checks.speaks = True, False
         attempt.loop.updater.step = self._call_step

@@ -68,6 +68,7 @@ class Attempt:
         self.config.position, self.config.feed = self.position, weakref.ref(self.loop.feed)
         with using(where), self.ranks.failing_together():
             if saved is None:
+                self.position.start_at(*self.fit.start_at)
                 self.run_state.start_afresh()
             else:
                 source = self._resume(saved, source)

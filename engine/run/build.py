@@ -75,6 +75,8 @@ def build_attempt(
     is_dry = small is not None and small.is_dry
     if fit.prefetch:
         feed.prefetch(1 if is_dry else fit.epochs or math.inf)
+    elif not (fit.seed_batches or window):
+        feed.leave_the_seeds_to_torch()
     if saves or trial:
         feed.check.expect_restores(can_be_read_again=not fit.whole_epochs)
     context = StepContext(state.steppers, state.optimizers.values() if saves else None)
@@ -93,8 +95,9 @@ def build_attempt(
         parts.Progress(position, metrics, journal),
     ]
     saved_objects = state, bus, position, feed, metrics, snapshots, journal
-    cadences = dict.fromkeys(fit.evals, Every(epochs=1)) if is_dry else fit.cadences
-    trail = Trail(feed, position, fit, ranks)
+    cadences = fit.cadences | dict.fromkeys(fit.evals if is_dry else (), Every(epochs=1))
+    calls = (each.offers.traits.explain_call for each in bus.subscribers)
+    trail = Trail(feed, position, fit, ranks, next(filter(None, calls), None))
     updater = Updater(config.step, state, context, feed, trail, timers, saves, ranks)
     loop = TrainLoop(
         position=position,

@@ -1,5 +1,6 @@
 """The arguments of `Engine` and of `fit`, checked."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,7 @@ from engine.run.evaluation import Eval, check_evals
 from engine.run.position import Position
 from engine.schema import Contents
 from engine.state.registry import State
-from trainbus_common.checks import require_cadence, require_count
+from trainbus_common.checks import require_cadence, require_count, require_number
 
 
 @dataclass
@@ -36,21 +37,28 @@ class FitConfig:
     epochs: int | None
     steps: int | None
     evals: Mapping[str, Eval]
-    eval_every: Every
+    eval_every: Every | None
     prefetch: bool = False
     eval_first: bool = False
     whole_epochs: bool = False
     reopen: bool = False
     apply_changes: bool = False
+    seed_batches: bool = True
+    start_at: tuple[int, int] = (0, 0)
 
     def __post_init__(self) -> None:
         require_iterable("The training data", self.data)
         if self.epochs is None and self.steps is None:
             raise ValueError("Say how long to train: fit(data, epochs=10) or fit(data, steps=1000)")
+        if self.epochs == math.inf:
+            self.epochs = None
         for name, limit in (("epochs", self.epochs), ("steps", self.steps)):
             if limit is not None:
                 require_count(name, limit)
-        require_cadence("eval_every", self.eval_every)
+        if self.eval_every is not None:
+            require_cadence("eval_every", self.eval_every)
+        for count in self.start_at:
+            require_number("start_at", count, whole=True)
         if not isinstance(self.prefetch, bool):
             raise TypeError(
                 f"prefetch must be True or False; got {self.prefetch!r}. "
@@ -61,5 +69,5 @@ class FitConfig:
             raise ValueError("eval_first=True needs splits to validate on. Pass evals={...}.")
 
     @property
-    def cadences(self) -> dict[str, Every]:
+    def cadences(self) -> dict[str, Every | None]:
         return {name: split.every or self.eval_every for name, split in self.evals.items()}

@@ -29,7 +29,7 @@ NAME_THEM = "Engine(step, state={'model': model, 'optimizer': optimizer})"
 def warn_of_plan(
     start: RunStart, fit: FitConfig, state: State, saves: bool, ranks: Collectives
 ) -> None:
-    found, cadences = [], fit.cadences.values()
+    found, cadences = [], list(filter(None, fit.cadences.values()))
     if is_endless(fit.data) and fit.epochs:
         found.append(
             f"This data is one endless epoch, so epochs={fit.epochs} never ends the run. Use "

@@ -135,6 +135,9 @@ class TrainLoop(Listener):
             self._announce_step(event, rates)
         if self.plan.splits:
             self.plan.after_step(position, bool(readings), self._at_an_end())
+            if self.commands.validate:
+                self.commands.validate = False
+                self.plan.make_due(position, self.plan.splits)
         if self.updater.failure:
             self.timers.phase = "loading"
             raise self.updater.failure

@@ -47,6 +47,9 @@ class Position:
     def load_state_dict(self, state: StoredPosition) -> None:
         vars(self).update(vars(Position()), **copy.deepcopy(state))
 
+    def start_at(self, step: int, epoch: int) -> None:
+        self.step, self.epoch = step, epoch
+
     def start_epoch(self) -> None:
         self.epoch += 1
         self.in_epoch = True
@@ -111,12 +114,14 @@ class Position:
 class ValidationPlan:
     """Says which splits are due."""
 
-    def __init__(self, cadences: Mapping[str, Every], first: bool, ranks: Collectives) -> None:
+    def __init__(
+        self, cadences: Mapping[str, Every | None], first: bool, ranks: Collectives
+    ) -> None:
         """With `first`, a fresh run validates every split before its first step."""
-        self.splits, self._cadences, self._ranks = tuple(cadences), cadences, ranks
-        self._first = first
+        self.splits, self._first, self._ranks = tuple(cadences), first, ranks
+        self._cadences = {name: every for name, every in cadences.items() if every}
         self._by_vote = {
-            name for name, every in cadences.items() if every.seconds and ranks.is_distributed
+            name for name, every in self._cadences.items() if every.seconds and ranks.is_distributed
         }
         """Each rank has a clock of its own, so these splits go to the vote."""
         self.overdue: frozenset[str] = frozenset()

@@ -7,6 +7,7 @@ from numbers import Integral
 import numpy as np
 from torch import Tensor
 
+from engine.cadence import Every
 from engine.data.feed import Feed
 from engine.ranks.collectives import Collectives, in_turns
 from engine.run.config import FitConfig
@@ -35,7 +36,10 @@ def listed(indices: Sequence[int]) -> str:
 class Trail:
     """A step pays one `append` for each batch. All else is done when something has gone wrong."""
 
-    def __init__(self, feed: Feed, position: Position, fit: FitConfig, ranks: Collectives) -> None:
+    def __init__(
+        self, feed: Feed, position: Position, fit: FitConfig, ranks: Collectives, call: str | None
+    ) -> None:
+        self._call = call
         self._feed, self._position, self._fit, self._ranks = feed, position, fit, ranks
         self.is_kept = feed.indexed_loader is not None
         self._batches: deque[tuple[int, object]] = deque(maxlen=REMEMBERED_BATCHES)
@@ -55,15 +59,22 @@ class Trail:
     def call(self, step: int, skipped: int = 0) -> str:
         """The call that explains a step, or the batches of its `skipped`-th roll-back."""
         fit = self._fit
+        last = [f"skipped={True if skipped == 1 else skipped}"] if skipped else []
+        if self._call:
+            return (
+                self._call.replace("STEP", str(step), 1)[:-1]
+                + "".join(f", {x}" for x in last)
+                + ")"
+            )
         words = [str(step), "data"]
         words += [f"{k}={v}" for k, v in (("epochs", fit.epochs), ("steps", fit.steps)) if v]
         words += ["evals=evals"] if fit.evals else []
-        words += (
-            [f"eval_every={fit.eval_every}"] if fit.evals and fit.eval_every.epochs != 1 else []
-        )
+        if fit.evals and fit.eval_every != Every(epochs=1):
+            words.append(f"eval_every={fit.eval_every}")
         words += [f"{name}=True" for name in ("prefetch", "eval_first") if getattr(fit, name)]
-        words += [f"skipped={True if skipped == 1 else skipped}"] if skipped else []
-        return f"trainer.explain({', '.join(words)})"
+        words += [] if fit.seed_batches else ["seed_batches=False"]
+        words += [f"start_at={fit.start_at}"] if any(fit.start_at) else []
+        return f"trainer.explain({', '.join(words + last)})"
 
     def about(self, step: int, together: bool) -> str:
         """A step's samples and its call. Ranks that are not `together` cannot list the samples."""

@@ -132,15 +132,25 @@ class Device:
     def copy_to_host(self, value: T) -> tuple[T, Wait | None]:
         """A copy of a nested value that shares no tensor, array or container with it.
 
-        If a wait comes with it, the copy is complete once that has returned, on any thread.
+        Tied tensors stay tied. If a wait comes with the copy, that is complete once the wait has
+        returned, on any thread.
         """
         pairs: list[tuple[Tensor, Tensor]] = []
+        tied: dict[object, Tensor] = {}
 
         def copy_tensor(tensor: Tensor) -> Tensor:
-            if tensor.layout is not torch.strided or not self.streams(tensor):
-                return tensor.detach().to("cpu", copy=True)
-            pairs.append((self.host_buffer(tensor), tensor.detach()))
-            return pairs[-1][0]
+            is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
+            key: object = id(tensor)
+            if is_plain and not tensor.is_nested:
+                place = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.is_conj()
+                key = tensor.untyped_storage(), tensor.dtype, place
+            if key not in tied:
+                if tensor.layout is torch.strided and self.streams(tensor):
+                    pairs.append((self.host_buffer(tensor), tensor.detach()))
+                    tied[key] = pairs[-1][0]
+                else:
+                    tied[key] = tensor.detach().to("cpu", copy=True)
+            return tied[key]
 
         def copy_leaf(leaf: object) -> object:
             if isinstance(leaf, Tensor):

@@ -1,14 +1,27 @@
 """The places where a program can act inside a step and inside a validation."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
 from torch import nn
 
-from engine import Backprop, Engine, Eval, Event, Every, IterEnd, Log, SplitEnd, SplitStart, ValEnd
+from engine import (
+    Backprop,
+    Engine,
+    Eval,
+    Event,
+    Every,
+    IterEnd,
+    Log,
+    SplitEnd,
+    SplitStart,
+    ValEnd,
+    Validate,
+)
 from sinks import Checkpoints, JsonlLog
-from tests.support import StopAt, read_log
+from tests.support import StopAt, assert_same, job, read_log, state_of
 
 
 def parts():
@@ -110,3 +123,32 @@ def test_a_log_from_a_step_joins_that_steps_row(tmp_path):
     trainer.fit([1, 2], epochs=1, evals={"val": Eval([7], step)})
     rows = [(x["event"], x.get("inside"), x.get("after")) for x in read_log(tmp_path / "log.jsonl")]
     assert rows[:3] == [("iter_end", 10, 1), ("iter_end", 20, 2), ("val_end", 70, None)]
+
+
+def test_a_handler_can_call_for_a_validation():
+    run, steps = job(), []
+    run.trainer.on(IterEnd)(lambda event: Validate() if event.step in (2, 6) else None)
+    run.trainer.on(ValEnd)(lambda event: steps.append((event.step, event.ends_epoch)))
+    run.trainer.fit(run.data, epochs=2, evals=run.evals, eval_every=None)
+    assert steps == [(2, False), (6, True)]
+
+
+def test_a_run_can_count_on_from_another_engines_and_have_no_limit():
+    run = job()
+    result = run.trainer.attach(StopAt(108)).fit(run.data, epochs=math.inf, start_at=(100, 4))
+    assert (result.step, result.epoch) == (108, 6)
+
+
+def test_workers_can_draw_as_in_a_plain_loop_and_still_resume_exactly(tmp_path):
+    plain = job(loader={"num_workers": 2})
+    for _ in range(2):
+        for batch in plain.data:
+            plain.optimizer.zero_grad()
+            plain.loss(batch).backward()
+            plain.optimizer.step()
+    for steps in (9, 12):
+        run, saver = job(loader={"num_workers": 2}), Checkpoints(tmp_path)
+        run.trainer.attach(saver).fit(
+            run.data, steps=steps, resume=saver.latest(), seed_batches=False
+        )
+    assert_same(state_of(run), state_of(plain))
