@@ -360,3 +360,12 @@ def test_on_a_gpu_it_gives_lightnings_bits(tmp_path):
     theirs = run(choices, tmp_path / "theirs", ours=False)
     killed(choices, tmp_path / "ours", 9)
     assert_same(run(choices, tmp_path / "ours", ckpt_path="last")["weights"], theirs["weights"])
+
+
+def test_prefetch_resumes_exactly_too(tmp_path):
+    choices = Choices(workers=1, trainer={"limit_train_batches": 5})
+    whole = run(choices, tmp_path / "a", prefetch=True)
+    killed(choices, tmp_path / "b", 9, prefetch=True)
+    resumed = run(choices, tmp_path / "b", ckpt_path="last", prefetch=True)
+    assert_same(at_the_end(resumed), at_the_end(whole))
+    assert whole["counters"] == [15, 3, 15]

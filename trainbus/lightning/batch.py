@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from trainbus._adapting.job import plain_name
 from trainbus._adapting.patching import overrides
@@ -60,10 +61,8 @@ class Batches:
         found: list[Callable[..., object]] = [
             functools.partial(getattr(each, name), trainer, module) for each in own
         ]
-        if name == "on_train_batch_start":  # Only the module's answer counts.
-            found.append(lambda *_: None)
-        if overrides(module, package.LightningModule, name):
-            found.append(getattr(module, name))
+        if overrides(module, package.LightningModule, name) or (found and name.endswith("start")):
+            found.append(getattr(module, name))  # At a batch's start, the module's answer counts.
         return found
 
     def _optimises_plainly(self) -> bool:
@@ -93,8 +92,8 @@ class Batches:
             batch = self._trainer.strategy.batch_to_device(batch, dataloader_idx=0)
         self._progress.increment_ready()
         self._connector.on_batch_start(batch)
-        if batch is None:
-            return None, False
+        if batch is None or not self._at_start:
+            return batch, False
         return batch, self._call("on_train_batch_start", self._at_start, batch, index) == -1
 
     def train(self, batch: object, index: int, updates: bool) -> Mapping[str, Any]:
@@ -139,7 +138,7 @@ class Batches:
             elif accumulate != 1:
                 loss = loss / accumulate
             if not index % accumulate:
-                optimizer.zero_grad()
+                _clear(optimizer)
             if loss is not None:
                 output["loss"] = loss.detach()
                 loss.backward()
@@ -188,6 +187,15 @@ class Batches:
             if result.meta.on_step and isinstance(value, Tensor) and value.numel() == 1:
                 found[names.get(name) or names.setdefault(name, plain_name(name, "train"))] = value
         return found
+
+
+def _clear(optimizer: Optimizer) -> None:
+    """torch's own `zero_grad` has wrappers that cost a tenth of a small step."""
+    if type(optimizer).zero_grad is not Optimizer.zero_grad:
+        return optimizer.zero_grad()
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 class QuickLog:

@@ -147,6 +147,28 @@ class Head:
         return self._data.indices(self._epoch, self.inner)
 
 
+class LoadsAhead(DataLoader[object]):
+    """A validation loader for `prefetch=True`, whose workers stay, and load between passes."""
+
+    _next_pass: Any = None
+
+    @classmethod
+    def in_place_of(cls, loader: object) -> object:
+        if type(loader) is not DataLoader or not loader.num_workers:
+            return loader
+        made = object.__new__(cls)
+        vars(made).update(vars(loader), persistent_workers=True)
+        return made
+
+    def begin_next_pass(self) -> None:
+        if not isinstance(self.sampler, RandomSampler):  # It would draw its shuffle too early.
+            self._next_pass = super().__iter__()
+
+    def __iter__(self) -> Any:
+        begun, self._next_pass = self._next_pass, None
+        return super().__iter__() if begun is None else begun
+
+
 def _is_ordinary(loader: Any) -> bool:
     """Unlike Lightning, the engine calls a dataset's or a batch sampler's `set_epoch`."""
     if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:

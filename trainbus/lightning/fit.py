@@ -5,14 +5,12 @@ callbacks find all that they know. The engine fetches the batches, and says when
 """
 
 import contextlib
-import copy
 import signal
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from trainbus import EpochEnd, EpochStart, IterEnd, Log, RunFolder, Save, Stop, Validate
 from trainbus._adapting import folders
@@ -21,7 +19,7 @@ from trainbus._adapting.passes import start_workers
 from trainbus._adapting.patching import overrides, patched
 from trainbus.lightning import resuming, state
 from trainbus.lightning.batch import TRANSFER_HOOKS, Batches, QuickLog, has_data_hooks
-from trainbus.lightning.data import OnHost, TrainingData
+from trainbus.lightning.data import LoadsAhead, OnHost, TrainingData
 from trainbus.lightning.packages import part_of
 from trainbus.lightning.writing import Writing, model_checkpoints
 
@@ -178,7 +176,7 @@ class Fit(Job):
             val_loop.setup_data()
         combined = val_loop._combined_loader
         if trainer.prefetch:
-            combined.flattened = list(map(_with_persistent_workers, combined.flattened))
+            combined.flattened = list(map(LoadsAhead.in_place_of, combined.flattened))
         start_workers(combined.flattened)
 
     def _usual_folder(self) -> list[RunFolder]:
@@ -276,6 +274,11 @@ class Fit(Job):
                 trainer.training = True
         self.scores = _numbers({name: value for each in found for name, value in each.items()})
         self._validation_due = False
+        for loader in (
+            self._epoch_loop.val_loop._combined_loader.flattened if trainer.prefetch else ()
+        ):
+            if isinstance(loader, LoadsAhead):
+                loader.begin_next_pass()
         self._batches.after_validation(not self._is_accumulating)
 
     def _validate_batch(self, *arguments: Any) -> None:
@@ -336,10 +339,3 @@ class Fit(Job):
 
 def _numbers(values: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in values.items() if not isinstance(v, Tensor) or v.numel() == 1}
-
-
-def _with_persistent_workers(loader: object) -> object:
-    if isinstance(loader, DataLoader) and loader.num_workers and not loader.persistent_workers:
-        loader = copy.copy(loader)
-        vars(loader)["persistent_workers"] = True
-    return loader
