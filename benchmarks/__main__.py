@@ -8,14 +8,24 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import around, compare, growth, instructions, output, ranks, saving, whole_job
+from benchmarks import (
+    around,
+    compare,
+    growth,
+    instructions,
+    output,
+    pages,
+    ranks,
+    saving,
+    whole_job,
+)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument(
     "parts",
     nargs="*",
     help="default: peers, job and saving, which compare engines. The others are overhead, tracker, "
-    "ranks, growth, around and instructions, or all",
+    "ranks, growth, around, pages and instructions, or all",
 )
 parser.add_argument("--quick", action="store_true", help="a minute's smoke test: do not quote it")
 parser.add_argument("--workload", action="append", help="mlp, cnn, transformer or module:function")
@@ -35,6 +45,7 @@ parts = {
     "ranks": ranks.run,
     "growth": growth.run,
     "around": around.run,
+    "pages": pages.run,
 }
 names = options.parts or (["peers"] if options.workload else ["peers", "job", "saving"])
 names = list(parts) if names == ["all"] else names

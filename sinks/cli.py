@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from sinks.live.sender import send
 from sinks.live.trace import add_ranges_and_describe, trace_path
@@ -32,10 +33,13 @@ def _run(options: argparse.Namespace) -> int:
         folder = resolve(options.run)
         step = send(folder, "profile", steps=options.steps)
         say("\n".join(add_ranges_and_describe(trace_path(folder, step))))
+    elif options.command == "watch":  # Each imports only what it needs, and so starts quickly.
+        import_module("sinks.live.watch").watch(resolve(options.run))
+    elif options.command == "serve":
+        import_module("sinks.live.server").serve(resolve(options.folder), options.port)
     else:
-        from sinks import viewing  # It imports torch, which takes seconds.
-
-        getattr(viewing, options.command)(options)
+        module = "sinks.exporting" if options.command == "export" else "sinks.viewing"
+        getattr(import_module(module), options.command)(options)
     return 0
 
 
@@ -61,6 +65,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = add("report", "render one page about a run, or about several")
     command.add_argument("runs", nargs="+", help="run folders, or folders that hold them")
     command.add_argument("-o", "--output", help="default: report.html, or comparison.html")
+    command = add("serve", "show every run under a folder in the browser, live")
+    command.add_argument("folder", help="a run folder, or a folder that holds them")
+    command.add_argument("--port", type=int, default=7007, metavar="N", help="default: 7007")
     add("save", "make a live run save").add_argument("run", help="a run folder")
     add("stop", "make a live run save and stop").add_argument("run", help="a run folder")
     command = add("lr", "scale the learning rates of a live run")

@@ -27,14 +27,14 @@ from sinks.logs.progress import Progress
 from sinks.mirror import Mirror
 from sinks.mirror.local import NOTE
 from sinks.reports.config_changes import ConfigChanges
-from sinks.reports.html_report import write_report
+from sinks.reports.html_report import withdraw_report, write_report
 from sinks.reports.media import MediaFiles
 from sinks.reports.predictions import Predictions
 from sinks.reports.record import RECORD_FORMAT, DamagedRecord, LiveRecord, add_scores, read_record
 from sinks.support import aio, changes, files, packages, timing
+from sinks.support.comparing import ResumeCompared
 from sinks.support.console import logger
 from sinks.support.files import StrPath, resolve, set_aside
-from sinks.support.verdicts import ResumeCompared
 from trainbus_common.checks import require_cadence
 
 NOTE_SECONDS = 0.5, 30.0
@@ -59,7 +59,7 @@ class RunFolder:
         keep_best: How many checkpoints to keep for each monitor.
         best_weights_only: Keep a best as a second, smaller file without the optimizers.
         progress: Whether to attach `Progress`.
-        report: Whether to render `report.html` after the last step, on the training thread.
+        report: Whether to render `report.html` when `fit` ends, on the training thread.
         frozen: With "once", tensors that do not change go into a file that checkpoints share.
         mirror: A `Mirror` or its URL, to keep a remote copy of the folder.
 
@@ -114,7 +114,7 @@ class RunFolder:
             run_folder=self.path,
         )
         predictions = str(self.path / files.PREDICTIONS).replace("{", "{{").replace("}", "}}")
-        self._log = resolve(self.path / files.LOG)
+        self._log = JsonlLog(self.path / files.LOG, every=log_every)
         # The display's bests are saved without it too, so that a resume may turn it on.
         bests = Bests(self._best, expendable=True) if self._best else None
         # They close in this order. A signal can thus end the mirror's last upload, and the folder
@@ -123,7 +123,7 @@ class RunFolder:
             StopOnSignal(),
             self._mirror,
             self._checkpoints,
-            JsonlLog(self._log, every=log_every),
+            self._log,
             Predictions(predictions + "/{split}-epoch{epoch}-step{step}.json"),
             MediaFiles(self.path / files.MEDIA),
             Inbox(self.path),
@@ -189,6 +189,9 @@ class RunFolder:
         self._verdict_says = False, 0
         record = await aio.run(self._new_record, event)
         await aio.run(self._record.open, record)
+        if event.step != event.total_steps:
+            with contextlib.suppress(OSError):
+                await aio.once(withdraw_report, self.path)
         await publish(timing.AttemptOpened(event.step, event.epoch, record["attempts"][:-1]))
         self._noting = asyncio.create_task(self._note_time())
 
@@ -201,7 +204,7 @@ class RunFolder:
 
     async def on_resume_compared(self, event: ResumeCompared) -> None:
         """After a crash the log has steps to compare, and after a signal the witness has one."""
-        ours = event.log == self._log or event.log.parent == self.path / files.CHECKPOINTS
+        ours = event.log == self._log.path or event.log.parent == self.path / files.CHECKPOINTS
         says = bool(event.verdict["difference"]), event.verdict["steps"]
         if ours and says >= self._verdict_says:
             self._verdict_says = says
@@ -225,6 +228,7 @@ class RunFolder:
                 async with asyncio.timeout(min(most, max(least, self._stopwatch.seconds / 100))):
                     await self._saved.wait()
             self._saved.clear()
+            self._stopwatch.note_row(*self._log._last_row)
             with contextlib.suppress(OSError):  # The next note makes up for it.
                 await aio.once(self._record.note_time, self._stopwatch)
 
@@ -270,8 +274,8 @@ class RunFolder:
             aio.retry(self._record.add, {"time": self._stopwatch.notes(), "end": end})
         except OSError as error:
             logger.warning("The run's end is not in %s: %r", self.path / files.RECORD, error)
-        if self._report and not event.failed:
-            write_report(self.path)
+        if self._report and not event.reason.startswith(("Abort", "KeyboardInterrupt")):
+            write_report(self.path, retries=not event.failed)
 
     def on_closed(self, event: Closed) -> None:
         self._record.close()

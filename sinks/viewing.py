@@ -1,19 +1,16 @@
-"""The commands of `trainbus` that read run folders: finished, live or crashed."""
+"""The commands of `trainbus` that read run folders: finished, live or crashed. None needs torch."""
 
 import argparse
 import os
 
-from sinks.checkpoints.checkpoint import Checkpoint, ranking_of
-from sinks.checkpoints.export import export_weights
-from sinks.checkpoints.store import Store
-from sinks.live import watch as watching
 from sinks.reports import comparison
 from sinks.reports.html_report import render_comparison, render_report
+from sinks.reports.record import read_record
 from sinks.reports.summary import overview, summarise
 from sinks.support import aio
 from sinks.support.console import say, table_lines
-from sinks.support.files import CHECKPOINTS, COMPARISON, RECORD, atomic_write, resolve
-from sinks.support.text import brief, printable
+from sinks.support.files import COMPARISON, RECORD, atomic_write, resolve
+from sinks.support.text import printable
 
 SIDE_BY_SIDE = 4
 """Up to so many runs get a column each, and more get a row each."""
@@ -27,10 +24,6 @@ def show(options: argparse.Namespace) -> None:
         say(printable(line))
 
 
-def watch(options: argparse.Namespace) -> None:
-    watching.watch(resolve(options.run))
-
-
 def compare(options: argparse.Namespace) -> None:
     table = comparison.Comparison()
     for name, run in comparison.read_runs(options.runs):
@@ -40,12 +33,15 @@ def compare(options: argparse.Namespace) -> None:
         raise ValueError("None of these runs can be read.")
     if options.csv:
         aio.retry(atomic_write, resolve(options.csv), comparison.as_csv(rows))
+    rows = [{k: v for k, v in row.items() if k not in table.matrix_columns} for row in rows]
     cells = comparison.as_text(rows)
     if len(rows) <= SIDE_BY_SIDE:
         cells[0][0] = ""
         cells = [list(each) for each in zip(*cells, strict=True)]
     for line in table_lines(cells):
         say(line)
+    if table.matrix_columns:
+        say("The cells of matrices are left out. --csv has them, and the report has pictures.")
 
 
 def report(options: argparse.Namespace) -> None:
@@ -55,26 +51,11 @@ def report(options: argparse.Namespace) -> None:
     if len(folders) == 1 and (folders[0] / RECORD).exists():
         return say(printable(aio.retry(render_report, folders[0], output)))
     output = output or resolve(os.path.commonpath(folders)) / COMPARISON
-    say(printable(render_comparison(comparison.read_runs(options.runs), output)))
-
-
-def export(options: argparse.Namespace) -> None:
-    source = resolve(options.run)
-    checkpoint: Checkpoint | None
-    if not source.exists():
-        raise FileNotFoundError(f"{source} does not exist. Name a run folder or a checkpoint.")
-    if source.is_file():
-        checkpoint = Checkpoint.read(source)
-    else:
-        store = Store(source / CHECKPOINTS if (source / CHECKPOINTS).is_dir() else source)
-        checkpoint = store.latest()
-        if checkpoint and not options.latest and (options.best or ranking_of(checkpoint)):
-            checkpoint = store.best(options.best or next(iter(ranking_of(checkpoint))))
-    if checkpoint is None:
-        raise FileNotFoundError(f"{source} has no such checkpoint yet")
-    folder = source.parent if source.is_file() else source
-    target = resolve(options.output or folder / "model.safetensors")
-    if target.suffix != ".safetensors":
-        raise ValueError(f"The output's name must end in .safetensors; got {target.name}")
-    aio.retry(export_weights, checkpoint, options.module, target)
-    say(f"Wrote step {checkpoint.step:,} to {printable(target)}  {brief(checkpoint.metrics)}")
+    found = list(comparison.find_runs(options.runs))
+    for _, folder, is_named in found:
+        if is_named and not (folder / RECORD).exists():
+            read_record(folder)  # It says what is wrong with the name.
+    names = {folder: name for name, folder, _ in found}
+    if len(options.runs) == 1:
+        names = {folder: os.path.relpath(folder, folders[0]) for folder in names}
+    say(printable(render_comparison([(name, each) for each, name in names.items()], output)))

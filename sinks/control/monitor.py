@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from engine import EpochEnd, RunStart, Traits, ValEnd
+from sinks.support.rows import is_better
 from trainbus_common.checks import require_number
 
 
@@ -54,11 +55,7 @@ class Monitor:
 
     def better(self, value: float, best: float) -> bool:
         """Whether `value` improves on `best`, the best value so far."""
-        if self.mode == "min":
-            value, best = -value, -best
-        if self.ties == "last" and value > -math.inf:
-            return value >= best + self.min_delta
-        return value > best + self.min_delta
+        return is_better(value, best, self.mode, self.min_delta, self.ties)
 
     def check(self, event: RunStart) -> None:
         """Fail before the first step if the run will never produce this metric's split."""

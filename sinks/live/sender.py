@@ -6,6 +6,7 @@
 import contextlib
 import json
 import math
+import os
 import secrets
 import time
 from pathlib import Path
@@ -15,6 +16,7 @@ from sinks.support.files import CHECKPOINTS, COMMANDS, LOCK, atomic_write
 from sinks.support.platform import RunLock
 from sinks.support.text import to_json
 
+POLL_SECONDS = 0.05
 START_SECONDS = 10.0
 """How long to wait for a run that has only just taken its lock."""
 
@@ -40,15 +42,15 @@ def send(
             raise ValueError(
                 f"The run in {run_folder} takes no commands: it is starting or ending."
             )
-        time.sleep(0.05)
+        time.sleep(POLL_SECONDS)
     _refuse_if_stalled(run_folder, "Nothing was sent.")
     command, reply = folders[0] / f"{name}.json", folders[0] / f"{name}.reply"
     try:
         atomic_write(command, to_json({"action": action, "factor": factor, "steps": steps}))
-        while not reply.exists() and command.exists() and lock.is_taken():
-            # Looking at a lock that is taken lasts a fifth of a second.
+        while _is_waiting(command, reply) and lock.is_taken():
+            time.sleep(POLL_SECONDS)
             _refuse_if_stalled(run_folder, "If it goes on, it may still carry out the command.")
-        if not reply.exists():
+        if reply.name not in _names_in(reply.parent):
             raise ValueError(
                 f"The run in {run_folder} ended before it answered. `trainbus show` lists the "
                 "changes that it made, and the command is withdrawn."
@@ -57,13 +59,25 @@ def send(
         if answer["problem"]:
             raise ValueError(f"The run answers that {answer['problem']}.")
         while action == "stop" and folders[0].exists() and lock.is_taken():
-            pass  # So that a resume can follow at once, here or from the mirror.
+            time.sleep(POLL_SECONDS)  # So that a resume can follow, here or from the mirror.
         return int(answer["step"])
     finally:
         command.unlink(missing_ok=True)
         reply.unlink(missing_ok=True)
         if not lock.is_taken():
             tidy(folders[0])
+
+
+def _names_in(folder: Path) -> list[str]:
+    """NFS remembers for up to a minute that a name was missing, unless the folder is listed."""
+    with contextlib.suppress(FileNotFoundError):
+        return os.listdir(folder)
+    return []
+
+
+def _is_waiting(command: Path, reply: Path) -> bool:
+    names = _names_in(command.parent)
+    return command.name in names and reply.name not in names
 
 
 def stall_in(run_folder: Path) -> str | None:

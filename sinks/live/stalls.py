@@ -19,6 +19,7 @@ from sinks.support.silence import Silence
 from sinks.support.text import printable
 
 POLL_SECONDS = 0.5
+MAX_STALLS = 20
 TIMES_THE_LONGEST = 5
 """A stall lasts so many times the longest pause that the same phase has had."""
 REGULAR_SECONDS, IRREGULAR_SECONDS = 30.0, 600.0
@@ -39,6 +40,7 @@ class Stalls:
 
     async def on_run_start(self, event: RunStart) -> None:
         if not event.rolled_back:
+            self._all: list[dict[str, object]] = []
             self._watching = asyncio.create_task(self._watch(Silence()))
 
     def on_waiting(self, event: Waiting) -> None:
@@ -85,8 +87,12 @@ class Stalls:
         await self._note({"since": since, "waiting_for": what})
 
     async def _note(self, stall: dict[str, object] | None) -> None:
+        if stall:
+            self._all = [*self._all[1 - MAX_STALLS :], stall]
+        else:
+            self._all[-1] = self._all[-1] | {"until": time.time()}
         with contextlib.suppress(OSError):  # The next note of the time writes it.
-            await aio.once(self._record.add, {"stall": stall})
+            await aio.once(self._record.add, {"stall": stall, "stalls": list(self._all)})
 
 
 def _is_compiling() -> bool:

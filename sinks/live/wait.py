@@ -7,7 +7,7 @@ from sinks.live.sender import stall_in
 from sinks.reports.record import read_record, status_of
 from sinks.support.console import say
 from sinks.support.files import CHECKPOINTS, LOCK, RECORD
-from sinks.support.platform import RunLock
+from sinks.support.platform import is_locked
 from sinks.support.text import printable
 
 POLL_SECONDS = 0.5
@@ -17,11 +17,11 @@ START_SECONDS = 30.0
 
 def wait(folder: Path) -> bool:
     """Returns once the run has let go of its folder, and says whether it finished."""
-    lock, was_stalled = RunLock(folder / CHECKPOINTS / LOCK), False
+    lock, was_stalled = folder / CHECKPOINTS / LOCK, False
     deadline = time.monotonic() + START_SECONDS
     while not (folder / RECORD).exists() and time.monotonic() < deadline:
         time.sleep(POLL_SECONDS)
-    while lock.is_taken():
+    while is_locked(lock):
         if (stall := stall_in(folder)) and not was_stalled:
             say(printable(stall))
         was_stalled = bool(stall)

@@ -1,23 +1,19 @@
 """`trainbus watch`: a run's state and curves in the terminal, until the run ends."""
 
-import codecs
 import contextlib
-import json
 import sys
 import time
 from collections import deque
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from sinks.control.monitor import Monitor
-from sinks.logs.windows import is_rate
-from sinks.reports.record import read_record
-from sinks.reports.summary import Curve, Curves, Summary, monitors_of, overview, summarise, thinned
+from sinks.reports.curves import Curve, LogTail
+from sinks.reports.summary import Summary, overview, summarise
 from sinks.support import aio, packages
 from sinks.support.console import say
 from sinks.support.files import LOG, RECORD
+from sinks.support.rows import is_rate
 from sinks.support.text import printable
 
 with packages.keeping_random_state():
@@ -39,15 +35,11 @@ _DOTS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])
 def watch(folder: Path) -> None:
     with contextlib.suppress(KeyboardInterrupt):
         _wait_for_start(folder)
-    tail = LogTail(folder / LOG, monitors_of(aio.retry(read_record, folder)))
+    tail = LogTail(folder / LOG)
     console, pace = Console(file=sys.stdout, force_jupyter=False), Pace()
 
     def look() -> tuple[Summary, list[tuple[str, str]]]:
-        aio.retry(tail.read)
-        run = aio.retry(summarise, folder, tail.curves)
-        if not run.is_live:
-            aio.retry(tail.read)  # Its last rows may have come since.
-            run = aio.retry(summarise, folder, tail.curves)
+        run = aio.retry(summarise, folder, tail)
         return run, _lines(run, pace.speed_of(run))
 
     live = Live(console=console, auto_refresh=False)
@@ -113,7 +105,9 @@ def _frame(run: Summary, lines: list[tuple[str, str]], console: Console) -> Grou
     down = max((console.height - len(lines) - 1) // (PLOT_HEIGHT + 2), 0)
     rates = [name for name in run.curves if is_rate(name)]
     wanted = dict.fromkeys(["train/loss", *run.bests, *rates[:1], *run.curves])
-    names = [name for name in wanted if name in run.curves][: across * down]
+    names = [name for name in wanted if name in run.curves and name not in run.cells][
+        : across * down
+    ]
     width, plain = console.width // across - 2, console.options.ascii_only
     plots = [_plot(name, run.curves[name], run.step, width, plain) for name in names]
     grid = Table.grid(padding=(0, 2))
@@ -124,7 +118,7 @@ def _frame(run: Summary, lines: list[tuple[str, str]], console: Console) -> Grou
 
 def _plot(name: str, curve: Curve, last_step: int, width: int, plain: bool) -> Text:
     columns, rows = 2 * max(width - LABEL_WIDTH - 1, 1), 4 * PLOT_HEIGHT
-    steps, values = thinned(curve, 4 * columns)
+    steps, values, *_ = curve.thinned(4 * columns)
     steps, values = steps[np.isfinite(values)], values[np.isfinite(values)]
     dots, labels = np.zeros((rows, columns), int), [""] * PLOT_HEIGHT
     if len(steps):
@@ -137,42 +131,9 @@ def _plot(name: str, curve: Curve, last_step: int, width: int, plain: bool) -> T
         x, y = (np.interp(along, np.arange(len(steps)), each).round() for each in (across, down))
         dots[y.astype(int), x.astype(int).clip(0, columns - 1)] = 1
     cells = (dots.reshape(PLOT_HEIGHT, 4, -1, 2) * _DOTS[:, None, :]).sum((1, 3))
-    title = printable(f"{name} {curve[1][-1]:.4g}")[:width]
+    title = printable(f"{name} {curve.values[-1]:.4g}")[:width]
     text = Text.assemble("\n", (title, "bold"), no_wrap=True)
     for label, row in zip(labels, cells, strict=True):
         drawn = "".join(" " if not n else "*" if plain else chr(0x2800 + n) for n in row)
         text.append(f"\n{label:>{LABEL_WIDTH}} ", "dim").append(drawn, "cyan")
     return text
-
-
-SAMPLE_BYTES = 1024
-
-
-class LogTail:
-    def __init__(self, path: Path, monitors: Sequence[Monitor]) -> None:
-        self._path, self._monitors = path, monitors
-        self._start_over()
-
-    def _start_over(self) -> None:
-        self.curves = Curves(self._monitors)
-        self._offset, self._last_bytes = 0, b""
-
-    def read(self) -> None:
-        """A log that was cut back or replaced is read again from its start."""
-        with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
-            file.seek(self._offset - len(self._last_bytes))
-            if file.read(len(self._last_bytes)) != self._last_bytes:
-                self._start_over()
-                file.seek(0)
-            while lines := file.readlines(1 << 20):
-                whole = [line for line in lines if line.endswith(b"\n")]
-                rows = b",".join(x for x in whole if x.strip()).removeprefix(codecs.BOM_UTF8)
-                try:
-                    self.curves.add(json.loads(b"[%s]" % rows))
-                except (ValueError, LookupError) as error:
-                    raise ValueError(f"{self._path} is damaged, or is no JsonlLog") from error
-                data = b"".join(whole)
-                self._offset += len(data)
-                self._last_bytes = (self._last_bytes + data)[-SAMPLE_BYTES:]
-                if len(whole) < len(lines):  # The run is in the middle of that line.
-                    return

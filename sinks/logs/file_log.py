@@ -15,9 +15,9 @@ from sinks.logs.stored_rows import StoredRows
 from sinks.logs.windows import Reach, Row
 from sinks.support import aio, changes
 from sinks.support.appending import LogCalls
+from sinks.support.comparing import ResumeCompared, announce
 from sinks.support.console import logger
 from sinks.support.files import StrPath, atomic_copy, resolve
-from sinks.support.verdicts import ResumeCompared, announce
 
 PROGRESS_SECONDS = 5.0
 """How often an unfinished comparison reports how far it has come."""
@@ -47,6 +47,8 @@ class FileLog(MetricLog):
         self.name, self.outputs = self.path.name, (self.path,)
         self._rows, self._rows_known = 0, False
         self._reach = Reach()
+        self._last_row = 0, 0.0
+        """The step and the time of the last row written, for any thread."""
         self._file: RowFile | None = None
         self._calls = LogCalls(may_lose=options.get("errors") == "warn")
         self._total_steps: int | None = None
@@ -122,6 +124,8 @@ class FileLog(MetricLog):
         self._rows += len(rows)
         for row in rows:
             self._reach.add(row.get("event"), row.get("step"))
+        if self._row_times:
+            self._last_row = self._reach.step, self._row_times[-1]
 
     async def on_iter_end(self, event: IterEnd) -> None:
         self._total_steps = self._planned_steps

@@ -4,14 +4,13 @@ import contextlib
 import io
 import json
 import re
-from collections.abc import Callable, Iterator
-from typing import IO
+from collections.abc import Callable
 
 from sinks.logs.file_log import FileLog
 from sinks.logs.redone import LoggedRow
 from sinks.logs.row_file import Line, RowFile
 from sinks.logs.windows import ROW_KEYS, Row
-from sinks.support.files import StrPath, resolve
+from sinks.support.rows import decoded
 from sinks.support.text import to_json
 
 
@@ -38,7 +37,7 @@ class JsonlFile(RowFile):
 
     def _filter(self, data: bytes, keeps: Callable[[Line], bool]) -> bytes:
         lines = []
-        for text in filter(str.strip, _as_text(io.BytesIO(data))):
+        for text in filter(str.strip, decoded(io.BytesIO(data))):
             row = self._parse(text)  # A torn line is no JSON.
             lines.append(Line(text.strip(), row, row is not None or text.endswith("\n")))
         ended = [line.text for line in lines if line.ended]
@@ -62,27 +61,3 @@ class JsonlLog(FileLog):
     """
 
     _format = JsonlFile
-
-
-def read_rows(path: StrPath) -> Iterator[Row]:
-    """The rows of a log, which may be live or end in a torn line. "nan" and "inf" stay text."""
-    with resolve(path).open("rb") as binary, _as_text(binary) as file:
-        while lines := file.readlines(1 << 20):
-            if torn := not lines[-1].endswith("\n"):
-                try:
-                    json.loads(lines[-1])
-                except ValueError:
-                    lines.pop()
-            try:
-                rows = json.loads(f"[{','.join(filter(str.strip, lines))}]")
-            except ValueError as error:
-                raise ValueError(f"{path} is damaged, or was not written by JsonlLog") from error
-            yield from rows
-            if torn:  # A live run may add the rest of that line now.
-                return
-
-
-def _as_text(file: IO[bytes]) -> IO[str]:
-    encoding = json.detect_encoding(file.read(4))
-    file.seek(0)
-    return io.TextIOWrapper(file, encoding, errors="replace")

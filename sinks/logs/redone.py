@@ -16,8 +16,9 @@ from typing import NamedTuple, TypedDict
 from engine import EpochEnd, IterEnd, RunStart, ValEnd
 from sinks.logs.windows import Sums, add_step, is_rate, means_of
 from sinks.support import aio, changes
+from sinks.support.comparing import kernels_or_unknown
 from sinks.support.files import atomic_path
-from sinks.support.verdicts import Cause, Verdict, kernels_or_unknown
+from sinks.support.verdict import Cause, Verdict
 
 BATCH_LINES = 256
 

@@ -7,19 +7,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from engine import EpochEnd, Every, IterEnd, Logged, RunEnd, RunStart, Traits, ValEnd
+from sinks.support.rows import Row as Row
+from sinks.support.rows import is_rate as is_rate
 
-Row = dict[str, Any]
 _Moment = IterEnd | ValEnd | EpochEnd | RunEnd
 Sums = dict[str, list[float]]
 """A window: for each metric, its count-weighted total and its count."""
 ROW_KEYS = ("event", "step", "epoch")
 RESENT_ROWS, RESENT_SECONDS = 10_000, 60.0
 """A tracker's checkpoint holds the rows that it has not sent, or sent in its last minute."""
-
-
-def is_rate(name: str) -> bool:
-    """Whether a row's key names a learning rate: `lr`, or `lr/...`."""
-    return name.partition("/")[0] == "lr"
 
 
 def add_step(sums: Sums, event: IterEnd) -> None:

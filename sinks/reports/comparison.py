@@ -7,40 +7,52 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from sinks.reports.summary import Summary, monitors_of, summarise
+from sinks.reports.summary import Summary, summarise
 from sinks.support import aio
 from sinks.support.console import logger
-from sinks.support.files import RECORD, resolve
+from sinks.support.files import CHECKPOINTS, LOG, RECORD, resolve
 from sinks.support.text import escape_formula, flattened, printable
 
 Cells = dict[str, str | int | float]
 """One run's values by column. A config value is text, as it was given."""
 
-MAX_DEPTH = 4
+MAX_DEPTH = 6
 """How far below a sweep's folder its runs are looked for."""
 
 
-def read_runs(given: Iterable[str]) -> Iterator[tuple[str, Summary]]:
-    """The runs in these folders or below them, by name. Below, one that is damaged is left out."""
+def find_runs(given: Iterable[str]) -> Iterator[tuple[str, Path, bool]]:
+    """Each run in these folders or below them: its name, its folder, and whether it was named."""
     for name in given:
         top = resolve(name)
-        below = sorted(_runs_below(top, MAX_DEPTH), key=_natural) if top.is_dir() else []
+        below = runs_below(top)
         if below in ([], [top]):
-            yield name, aio.retry(summarise, top)
-            continue
-        for folder in below:
-            try:
-                yield os.path.join(name, folder.relative_to(top)), aio.retry(summarise, folder)
-            except (OSError, ValueError) as error:
-                logger.warning("Left out: %s", printable(error))
+            yield name, top, True
+        else:
+            yield from ((os.path.join(name, each.relative_to(top)), each, False) for each in below)
 
 
-def _runs_below(folder: Path, depth: int) -> Iterator[Path]:
-    if (folder / RECORD).is_file():
-        yield folder
-    elif depth:
-        for child in folder.glob("[!.]*/"):
-            yield from _runs_below(child, depth - 1)
+def read_runs(given: Iterable[str]) -> Iterator[tuple[str, Summary]]:
+    """A run that is damaged is left out, unless it was named."""
+    for name, folder, is_named in find_runs(given):
+        try:
+            yield name, aio.retry(summarise, folder)
+        except (OSError, ValueError) as error:
+            if is_named:
+                raise
+            logger.warning("Left out: %s", printable(error))
+
+
+def runs_below(folder: Path, depth: int = MAX_DEPTH) -> list[Path]:
+    """A folder that has a log and has lost its record counts too, so that it can be marked."""
+    try:
+        entries = {each.name: each for each in os.scandir(folder) if each.name[0] != "."}
+        inner = [Path(each) for each in entries.values() if depth and each.is_dir()]
+    except OSError:
+        return []
+    if RECORD in entries:
+        return [folder]
+    found = [run for each in sorted(inner, key=_natural) for run in runs_below(each, depth - 1)]
+    return found or [folder] * (LOG in entries and CHECKPOINTS in entries)
 
 
 def _natural(path: Path) -> list[tuple[int, str]]:
@@ -55,6 +67,7 @@ class Comparison:
         self._cells: list[Cells] = []
         self._configs: list[dict[str, object]] = []
         self._modes: dict[str, str] = {}
+        self.matrix_columns: set[str] = set()
 
     def add(self, name: str, run: Summary) -> None:
         cells: Cells = {"run": name, "status": run.status, "step": run.step, "epoch": run.epoch}
@@ -67,9 +80,14 @@ class Comparison:
             )
             more = f"; and {len(changes) - 2} more" * (len(changes) > 2)
             cells["changes"] = "; ".join(first_two) + more
+        if run.ending and (reason := run.ending["reason"]) != run.status:
+            cells["reason"] = reason
+        if inherited := [k for k, row in run.bests.items() if run.is_inherited(row["step"])]:
+            cells["inherited best"] = ", ".join(inherited)
         self._cells.append(cells)
         self._configs.append(dict(flattened(run.config)))
-        self._modes |= {monitor.name: monitor.mode for monitor in monitors_of(run.record)}
+        self._modes |= run.monitors
+        self.matrix_columns |= {f"last {name}" for name in run.cells}
 
     def rows(self, sort: str | None = None, reverse: bool = False) -> list[Cells]:
         """With the config values that differ. A monitored metric sorts best first, others rise."""
@@ -92,6 +110,7 @@ class Comparison:
         return known + [row for row in rows if _order(row.get(column)) is None]
 
 
+_IN_WORDS = ("reason", "inherited best", "changes")
 _SHOWN = ("fork", "settings", "lr", "rollback", "reopen")
 
 
@@ -105,7 +124,7 @@ def _order(cell: str | float | None) -> tuple[float, str] | None:
 
 def columns_of(rows: Sequence[Cells]) -> list[str]:
     titles = dict.fromkeys(title for row in rows for title in row)
-    return sorted(titles, key=lambda title: (title == "changes", title.startswith("config ")))
+    return sorted(titles, key=lambda title: (title in _IN_WORDS, title.startswith("config ")))
 
 
 def as_text(rows: Sequence[Cells]) -> list[list[str]]:

@@ -1,150 +1,124 @@
-"""One self-contained HTML page about a run, or about several. The page draws its own curves.
+"""The page about a run or about several: as one self-contained file, or empty for the server.
 
 Never render it on a thread beside training: it holds the interpreter, which each torch call needs.
 """
 
-import base64
-import contextlib
-import json
+import html
 import math
-import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable, Sequence
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from string import Template
+from urllib.parse import quote
 
-import jinja2
-import numpy as np
-
-from sinks.logs.windows import is_rate
-from sinks.reports.comparison import Comparison, as_text
-from sinks.reports.media import read_media
-from sinks.reports.summary import Curve, Summary, summarise, thinned
+from sinks.reports.page_data import UNREADABLE, Json, curve_of, damaged_entry, details_of, entry_of
+from sinks.reports.samples import items_for_a_page
+from sinks.reports.summary import Summary, overview, summarise
 from sinks.support import aio
 from sinks.support.console import logger
-from sinks.support.files import MEDIA, PREDICTIONS, REPORT, StrPath, atomic_write
+from sinks.support.files import REPORT, StrPath, atomic_write
+from sinks.support.text import to_json
 
-MAX_CHARTS = 24
-MAX_POINTS, POINTS_IN_A_CHART = 4000, 40_000
-"""Of one curve, and of all the runs' curves in one chart."""
-SAMPLES, MOMENTS = 4, 6
-
-Lines = dict[str, list[dict[str, Any]]]
-"""For each chart's title, its lines as the page's script takes them."""
+SCRIPTS = "elements view source plot chart charts run_list media run_page main"
+"""The files in `page`, in the order in which they are joined into one module."""
+PAGE_POINTS, LEAST_POINTS, MOST_POINTS = 100_000, 20, 4000
+"""Of all curves in a saved page, and of each. A monitored one gets `MAIN_SHARE` times its share."""
+MAIN_SHARE = 4
 
 
-def write_report(folder: StrPath) -> None:
+def write_report(folder: StrPath, retries: bool = True) -> None:
     """`render_report` for the end of a run, which a picture must not fail."""
     try:
-        aio.retry(render_report, folder)
+        aio.retry(render_report, folder) if retries else render_report(folder)
     except Exception as error:
         logger.warning(
             "The report on %s was not written: %r. `trainbus report` tries again.", folder, error
         )
 
 
+def withdraw_report(folder: Path) -> None:
+    """When a run goes on. After a kill, its old page would still say that it had finished."""
+    if (folder / REPORT).exists():
+        words = (
+            f"This run went on at {_now()}, and has not ended in good order since. To see it as it "
+            "is now, run <code>trainbus report</code> or <code>trainbus serve</code> on its folder."
+        )
+        atomic_write(
+            folder / REPORT, f"<!doctype html><title>No report yet</title><p>{words}".encode()
+        )
+
+
 def render_report(folder: StrPath, path: Path | None = None) -> Path:
     """Render a run's page, by default into its folder, and return the path."""
     run = summarise(folder)
-    attempts, spent = run.record["attempts"], run.time
-    setup = {"command": attempts[-1]["command"], **attempts[-1]["versions"]}
-    setup["started"] = ", ".join(attempt["started"] for attempt in attempts[-5:])
-    lines: Lines = defaultdict(list)
-    for name, curve in run.curves.items():
-        same_chart = lines["learning rate" if is_rate(name) else name.partition("/")[2] or name]
-        same_chart.append(_line(name, len(same_chart), curve, run.bests.get(name), name))
-    return _render(
-        "report.html.jinja",
-        path or run.folder / REPORT,
-        _charts(lines, _marks(run, "")),
-        title=run.folder.name,
-        run=run,
-        bests=[(k, f"{row[k]:.5g}", row["epoch"], row["step"]) for k, row in run.bests.items()],
-        samples=list(_samples(run.folder / PREDICTIONS)),
-        media=read_media(run.folder / MEDIA, MOMENTS),
-        base64=lambda data: base64.b64encode(data).decode(),
-        scores=[(name, f"{value:.5g}") for name, value in run.scores.items()],
-        spent=spent,
-        losses=[(k, f"{s:.2f}", f"{s / spent.total:.1%}") for k, s in spent.causes(0.001).items()],
-        sizes=list(_sizes(run.checkpoints)),
-        setup=setup,
-    )
-
-
-def render_comparison(runs: Iterable[tuple[str, Summary]], path: Path) -> Path:
-    """One page with the runs' curves laid over each other, and the settings that differ."""
-    table, marks, lines = Comparison(), [], defaultdict(list)
-    for number, (label, run) in enumerate(runs):
-        table.add(label, run)
-        marks += [{**mark, "colour": number} for mark in _marks(run, f"{label}: ")]
-        for name, curve in run.curves.items():
-            lines[name].append(_line(label, number, curve, run.bests.get(name), name))
-    header, *rows = as_text(table.rows())
-    data = _charts(lines, marks)
-    return _render(
-        "comparison.html.jinja", path, data, title=f"{len(rows)} runs", header=header, rows=rows
-    )
-
-
-def _render(template: str, path: Path, data: dict[str, Any], **values: object) -> Path:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("sinks", "reports/page"), autoescape=True, trim_blocks=True
-    )
-    page = templates.get_template(template).render(data=data, **values)
-    atomic_write(path, page.encode(errors="backslashreplace"))
+    name, data = run.folder.name, _no_runs()
+    _add(data, name, run, PAGE_POINTS, with_media=True)
+    best_step = next((row["step"] for row in run.bests.values()), math.inf)
+    data["items"] = items_for_a_page(run.folder, data["details"][name]["media"], best_step)
+    plain = "\n".join(f"{title:<12} {text}" for title, text in overview(run, run.speed))
+    atomic_write(path := path or run.folder / REPORT, page(name, data | {"lone": True}, plain))
     return path
 
 
-def _sizes(paths: Iterable[Path]) -> Iterator[tuple[str, str]]:
-    for path in paths:
-        with contextlib.suppress(FileNotFoundError):  # A live run has just pruned it.
-            files = [path, *path.parent.glob(f"{path.stem}.*.shards/*")]
-            yield path.name, f"{sum(file.stat().st_size for file in files) / 1e6:,.2f}"
+def render_comparison(runs: Sequence[tuple[str, Path]], path: Path) -> Path:
+    """One page for several runs, by name and folder. One that is damaged is marked."""
+    data = _no_runs()
+    for name, folder in runs:
+        try:
+            _add(
+                data, name, aio.retry(summarise, folder), PAGE_POINTS // len(runs), with_media=False
+            )
+        except UNREADABLE as error:
+            data["runs"].append(damaged_entry(error) | {"name": name, "version": 0})
+        entry = data["runs"][-1]
+        if os.path.exists(folder / REPORT):
+            entry["report"] = "./" + quote(
+                os.fsencode(os.path.relpath(folder / REPORT, path.parent))
+            )
+    for number, entry in enumerate(sorted(data["runs"], key=lambda each: each.get("began", "~"))):
+        entry["number"] = number  # By age, so a run keeps its colour as others are added.
+    plain = "\n".join(f"{each['name']}: {each['words']}" for each in data["runs"])
+    atomic_write(path, page(f"{len(runs)} runs in {path.parent.name}", data, plain))
+    return path
 
 
-def _line(
-    label: str, colour: int, curve: Curve, best: dict[str, float] | None, name: str
-) -> dict[str, Any]:
-    star = [best["step"], best[name]] if best and math.isfinite(best[name]) else None
-    return {"label": label, "colour": colour, "best": star, "curve": thinned(curve, MAX_POINTS)}
+def _no_runs() -> Json:
+    return {"runs": [], "details": {}, "curves": {}, "items": {}}
 
 
-def _marks(run: Summary, prefix: str) -> list[dict[str, Any]]:
-    """What was done to a run. A roll-back is marked where its batches were passed over."""
-    marks = [(step, "resume", f"resumed, {words}") for step, words in run.resumes]
-    for entry in run.record.get("changes", ()):
-        marks.append((entry["details"].get("first", entry["step"]), entry["kind"], entry["text"]))
-    return [{"step": step, "kind": kind, "text": prefix + text} for step, kind, text in marks]
+def _add(data: Json, name: str, run: Summary, points: int, with_media: bool) -> None:
+    """Only thinned curves are kept, so that a hundred long runs fit in memory."""
+    entry, main = entry_of(run), {"train/loss", *run.monitors}
+    share = _share_of(points, (len(run.curves[each].steps) for each in entry["metrics"]))
+    most = {x: min(share * (MAIN_SHARE if x in main else 1), MOST_POINTS) for x in entry["metrics"]}
+    data["curves"][name] = {metric: curve_of(run, metric, most[metric]) for metric in most}
+    data["details"][name] = details_of(run, with_media)
+    began = run.record["attempts"][0]["started"]
+    data["runs"].append(entry | {"name": name, "number": 0, "version": 0, "began": began})
 
 
-def _charts(lines: Lines, marks: list[dict[str, Any]]) -> dict[str, Any]:
-    titles = sorted(lines, key=lambda title: is_rate(title) or title == "learning rate")
-    for title in titles[:MAX_CHARTS]:
-        most = max(POINTS_IN_A_CHART // len(lines[title]), 100)
-        for line in lines[title]:
-            steps, values = thinned(line.pop("curve"), most)
-            line["steps"] = steps.tolist()
-            line["values"] = [float(f"{x:.6g}") if math.isfinite(x) else None for x in values]
-    charts = [{"title": title, "lines": lines[title]} for title in titles[:MAX_CHARTS]]
-    return {"charts": charts, "marks": marks, "undrawn": len(titles) - len(charts)}
+def _share_of(points: int, lengths: Iterable[int]) -> int:
+    """How many points each of the long curves may have, if the short ones keep all theirs."""
+    left = sorted(lengths, reverse=True)
+    while left and left[-1] <= points / len(left):
+        points -= left.pop()
+    return max(points // len(left), LEAST_POINTS) if left else MOST_POINTS
 
 
-def _samples(folder: Path) -> Iterator[tuple[str, list[str], list[list[str]]]]:
-    """For the first few samples of each split, their records at several moments of the run."""
-    splits: dict[str, list[tuple[int, int, Path]]] = defaultdict(list)
-    for path in folder.glob("*.json"):
-        if match := re.fullmatch(r"(.*)-epoch(\d+)-step(\d+)", path.stem):
-            splits[match[1]].append((int(match[3]), int(match[2]), path))
-    for split, files in sorted(splits.items()):
-        files.sort()
-        picks = np.unique(np.linspace(0, len(files) - 1, MOMENTS).round().astype(int))
-        histories: dict[str, list[dict[str, Any]]] = {}
-        for step, epoch, path in (files[index] for index in picks):
-            for place, record in enumerate(json.loads(path.read_bytes())):
-                key = str(record.get("id", place))
-                if key in histories or len(histories) < SAMPLES:
-                    histories.setdefault(key, []).append({"epoch": epoch, "step": step, **record})
-        for key, history in histories.items():
-            fields = [name for name in history[0] if name != "id"]
-            rows = [[str(entry.get(name, ""))[:500] for name in fields] for entry in history]
-            yield f"{split}: {key}", fields, rows
+def page(title: str, data: Json, plain: str = "") -> bytes:
+    """`plain` is for a reader without JavaScript."""
+    folder = Path(__file__).with_name("page")
+    filled = Template((folder / "page.html").read_text("utf-8")).substitute(
+        title=html.escape(title),
+        made=f"Made {_now()}",
+        plain=html.escape(plain),
+        style=(folder / "style.css").read_text("utf-8"),
+        script="\n".join((folder / f"{name}.js").read_text("utf-8") for name in SCRIPTS.split()),
+        data=to_json(data, compact=True).decode().replace("<", "\\u003c"),
+    )
+    return filled.encode(errors="backslashreplace")
+
+
+def _now() -> str:
+    return datetime.now().astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")

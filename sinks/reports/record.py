@@ -31,6 +31,7 @@ def read_record(folder: Path) -> Record:
         record: dict[str, Any] = json.loads((folder / RECORD).read_bytes())
         if not (newer := record["format"] > RECORD_FORMAT):
             record["attempts"] = list(record["attempts"])
+            record["attempts"][-1]["step"], record["best"]
     except (ValueError, LookupError, TypeError) as error:
         raise DamagedRecord(f"{folder / RECORD} is damaged ({error!r})") from error
     if newer:

@@ -1,73 +1,22 @@
 """Reads a run folder, whether its run has finished, is live or has crashed."""
 
 import contextlib
-import math
-from collections import defaultdict
-from collections.abc import Iterable
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from engine import EpochEnd, ValEnd
-from sinks.checkpoints.store import WEIGHTS, WHOLE, Store
-from sinks.control.monitor import Bests, Monitor
-from sinks.logs.jsonl import read_rows
-from sinks.logs.windows import Row, is_rate
+from sinks.reports.curves import Curves, LogTail
 from sinks.reports.record import read_record, status_of
+from sinks.reports.samples import media_files
 from sinks.support.console import describe_best
-from sinks.support.files import CHECKPOINTS, LOG, StrPath, resolve
+from sinks.support.files import CHECKPOINTS, LOCK, LOG, MEDIA, StrPath, resolve
+from sinks.support.platform import is_locked
 from sinks.support.text import brief, pace, printable
-from sinks.support.timing import TimeSpent, time_spent
-from sinks.support.verdicts import describe
+from sinks.support.time_spent import TimeSpent, time_spent
+from sinks.support.verdict import describe
 
-Curve = tuple[list[int], list[float]]
-Arrays = tuple[NDArray[np.int64], NDArray[np.float64]]
-
-
-class Curves:
-    def __init__(self, monitors: Iterable[Monitor]) -> None:
-        self.by_name: dict[str, Curve] = defaultdict(lambda: ([], []))
-        """Steps and values: the log's windows for training, and each validation."""
-        self.bests = Bests(monitors)
-        self.step = self.epoch = 0
-
-    def add(self, rows: Iterable[Row]) -> None:
-        """Each row loses its `event`, `step` and `epoch`, which spares a copy of a long log."""
-        for row in rows:
-            kind, self.step, self.epoch = row.pop("event"), row.pop("step"), row.pop("epoch")
-            for name, value in row.items():
-                if kind == "iter_end" or _is_its_own(kind, name, self.by_name, self.step):
-                    steps, values = self.by_name[name]
-                    steps.append(self.step)
-                    values.append(float(value))
-            if kind != "iter_end":
-                # A monitored metric that the row lacks counts as NaN, which is never a best.
-                metrics = {m.name: float(row.get(m.name, math.nan)) for m in self.bests.monitors}
-                event = (ValEnd if kind == "val_end" else EpochEnd)(self.step, self.epoch, metrics)
-                self.bests.on_val_end(event)
-
-
-def _is_its_own(kind: str, name: str, curves: dict[str, Curve], step: int) -> bool:
-    """An epoch's row repeats the training means and the validation. It may add logged numbers."""
-    if is_rate(name) or (kind == "epoch_end" and name.startswith("train/")):
-        return False
-    return kind == "val_end" or name not in curves or curves[name][0][-1] < step
-
-
-def thinned(curve: Curve | Arrays, most: int) -> Arrays:
-    """About `most` of its points: the lowest and highest of each stretch, so no spike is lost."""
-    steps, values = np.array(curve[0], np.int64), np.array(curve[1], np.float64)
-    if len(steps) <= most:
-        return steps, values
-    width = -(-len(steps) // (most // 2))
-    stretches = np.pad(values, (0, -len(values) % width), mode="edge").reshape(-1, width)
-    starts = np.arange(len(stretches)) * width
-    picks = [starts + stretches.argmin(1), starts + stretches.argmax(1), [0, len(steps) - 1]]
-    kept = np.unique(np.concatenate(picks))
-    return steps[kept], values[kept]
+_CELL = re.compile(r"(.*)/\d+/\d+")
 
 
 @dataclass
@@ -77,13 +26,21 @@ class Summary:
     folder: Path
     record: dict[str, Any]
     status: str
-    step: int
-    epoch: int
-    curves: dict[str, Curve]
-    """Steps and values: the log's windows for training, and each validation."""
-    bests: dict[str, dict[str, float]]
-    """For each monitor, the epoch, step and monitored values of its best moment."""
+    log: Curves
     checkpoints: list[Path]
+
+    def __post_init__(self) -> None:
+        self.step, self.epoch, self.bests = self.log.step, self.log.epoch, dict(self.log.bests)
+        self.monitors: dict[str, str] = {each["name"]: each["mode"] for each in self.record["best"]}
+        self.curves = dict(self.log.by_name)
+        cells = {name: match[1] for name in self.curves if (match := _CELL.fullmatch(name))}
+        pictured = {each.name for each in media_files(self.folder / MEDIA)} if cells else ()
+        self.cells = {k: v for k, v in cells.items() if v in pictured and k not in self.monitors}
+        """The curves that are cells of a logged matrix, with that matrix's name."""
+
+    def is_inherited(self, step: float) -> bool:
+        """Whether the run was forked from another at this step or later."""
+        return bool(step <= self.record.get("parent", {"step": -1})["step"])
 
     @property
     def is_live(self) -> bool:
@@ -141,9 +98,9 @@ class Summary:
         """The last value of each curve. An earlier attempt's clock readings are left out."""
         began = self.record["attempts"][-1]["step"]
         return {
-            name: values[-1]
-            for name, (steps, values) in self.curves.items()
-            if steps[-1] > began or not name.startswith("time/")
+            name: curve.values[-1]
+            for name, curve in self.curves.items()
+            if curve.steps[-1] > began or not name.startswith("time/")
         }
 
     @property
@@ -160,25 +117,17 @@ class Summary:
         return time_spent(self.record["attempts"], live=self.is_live)
 
 
-def summarise(folder: StrPath, curves: Curves | None = None) -> Summary:
-    """`curves` stands for the log, if that has been read already."""
+def summarise(folder: StrPath, tail: LogTail | None = None) -> Summary:
+    """With a `tail` that has been used for this folder before, only the new rows are read."""
     folder = resolve(folder)
-    store = Store(folder / CHECKPOINTS)
-    record = read_record(folder)
-    live = "end" not in record["attempts"][-1] and store.lock.is_taken()
+    record, saves = read_record(folder), folder / CHECKPOINTS
+    live = "end" not in record["attempts"][-1] and is_locked(saves / LOCK)
     if not live:
-        record = read_record(folder)  # It may have ended this moment.
-    status, _ = status_of(record, live)
-    if curves is None:
-        curves = Curves(monitors_of(record))
-        curves.add(read_rows(folder / LOG) if (folder / LOG).exists() else ())
-    files = [*store.files(WHOLE).values(), *store.files(WEIGHTS).values(), *store.shared_files()]
-    where = curves.step, curves.epoch
-    return Summary(folder, record, status, *where, dict(curves.by_name), curves.bests.rows, files)
-
-
-def monitors_of(record: dict[str, Any]) -> list[Monitor]:
-    return [Monitor(**options) for options in record["best"]]
+        record = read_record(folder)  # It may have ended this moment, or have started again.
+    log = (tail or LogTail(folder / LOG)).read(record["best"])
+    kinds = ("step-*.pt", "best-*.pt", "frozen-*.tensors")
+    files = [path for kind in kinds for path in sorted(saves.glob(kind), reverse=True)]
+    return Summary(folder, record, status_of(record, live)[0], log, files)
 
 
 MAX_CHANGES = 20
@@ -187,13 +136,17 @@ MAX_CHANGES = 20
 def overview(run: Summary, speed: float | None) -> list[tuple[str, str]]:
     """Each line's title and text."""
     total = run.total_steps
+    bests = (
+        describe_best(name, row) + " (inherited)" * run.is_inherited(row["step"])
+        for name, row in run.bests.items()
+    )
     lines: list[tuple[str, object]] = [
         ("run", run.folder),
         ("status", run.status_in_full),
         ("logged to", f"step {run.step:,}{f' of {total:,}' if total else ''}, epoch {run.epoch}"),
         ("speed", ", ".join(pace(speed, run.step, total)) if speed else ""),
-        ("last logged", brief(run.latest)),
-        ("best", ", ".join(describe_best(name, row) for name, row in run.bests.items())),
+        ("last logged", brief({k: v for k, v in run.latest.items() if k not in run.cells})),
+        ("best", ", ".join(bests)),
         ("scores", brief(run.scores)),
         ("checkpoints", " ".join(path.name for path in run.checkpoints)),
         ("time", run.time if run.time.total else ""),

@@ -10,8 +10,6 @@ import time
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from filelock import FileLock, Timeout, lock_descriptor
-
 STOP_SIGNALS = [n for n in signal.Signals if n.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")]
 """The signals that ask a run to stop, as far as this system has them."""
 
@@ -61,6 +59,8 @@ class Lock:
     """
 
     def __init__(self, path: Path, seconds: float) -> None:
+        from filelock import FileLock  # Late, since the commands that only read start quickly.
+
         self._folder, self._unguarded = path.parent, False
         self._lock = FileLock(path, timeout=seconds, thread_local=False, fallback_to_soft=False)
 
@@ -107,9 +107,7 @@ def is_utf8(path: Path) -> bool:
 class RunLock:
     """The lock that a run holds on its checkpoint folder, from its start to its end.
 
-    The only way to learn whether a lock is free is to take it, so `is_taken` holds it for a moment.
-    That must not look like a live run. So `acquire` keeps trying for two seconds, and `is_taken`
-    itself for a fifth of a second, in case another reader is looking too.
+    `acquire` keeps trying for two seconds, so that it outlasts a reader's `is_locked`.
     """
 
     def __init__(self, path: Path) -> None:
@@ -134,21 +132,30 @@ class RunLock:
 
     def is_taken(self) -> bool:
         """Whether any run holds the lock."""
-        if not self._path.exists():
-            return False
-        try:
-            with Lock(self._path, 0.2):
+        return is_locked(self._path)
+
+
+def is_locked(path: Path) -> bool:
+    """Whether a run holds this lock. It changes no file, and keeps no other reader waiting.
+
+    The only way to find out is to ask for the lock. A shared one needs no right to write, on NFS
+    too, and is let go at once.
+    """
+    try:
+        if sys.platform == "win32":
+            with Lock(path, 0.2):
                 return False
-        except Timeout:
-            return True
-        except OSError:  # The folder is read-only, or another user's.
-            with self._path.open("rb") as file:
-                try:
-                    return not lock_descriptor(file.fileno(), blocking=False)
-                except OSError as error:
-                    if error.errno not in _NO_LOCKS:
-                        raise
-                    return False
+        import fcntl
+
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_UN)  # A fork may have copied the descriptor.
+    except (BlockingIOError, TimeoutError):
+        return True
+    except OSError as error:
+        if error.errno not in (*_NO_LOCKS, errno.ENOENT, errno.ENOTDIR):
+            raise
+    return False
 
 
 def peak_memory() -> int:

@@ -38,7 +38,10 @@ def flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def to_json(
-    value: object, unknown: Callable[[object], str] = str, indent: int | None = None
+    value: object,
+    unknown: Callable[[object], str] = str,
+    indent: int | None = None,
+    compact: bool = False,
 ) -> bytes:
     """Strict JSON in UTF-8, for any value. Non-finite numbers become "nan", "inf" and "-inf".
 
@@ -66,6 +69,8 @@ def to_json(
         return strict(convert(item), around)
 
     options: dict[str, Any] = {"ensure_ascii": False, "allow_nan": False, "indent": indent}
+    if compact:
+        options["separators"] = ",", ":"
     try:
         text = json.dumps(value, default=convert, check_circular=False, **options)
     except (ValueError, TypeError, RecursionError):  # A non-finite number, an odd key or a cycle.

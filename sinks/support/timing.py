@@ -1,52 +1,15 @@
-"""Where a run's time went: what each attempt notes as it goes, and the sum over all attempts."""
+"""What an attempt notes of its time as it goes."""
 
 import time
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from engine import Event, RunEnd, RunStart, Snapshot
 from sinks.support.platform import process_start
-from sinks.support.text import printable
+from sinks.support.time_spent import TimeSpent, time_spent, useful_in
 
-USEFUL = ("step", "evaluation", "device")
-"""The keys of `waits` that are no loss. In `device` the host waits for a GPU that is at work."""
-START_UP, REDONE, OTHER = "start-up", "redone steps", "other"
-MAX_SAVES = 16
-IN_A_LINE = 4
-"""How many causes the closing line names. The report has them all."""
-LARGE_SHARE, LARGE_SECONDS, LARGE_START_UP = 0.2, 1.0, 60.0
-"""A loss gets advice from this share of all time and this many seconds. Any script starts up."""
-
-_SAVE_LESS = "Save less often, with Every(seconds=...)"
-_REMEDIES = {
-    START_UP: "Do less before fit, or run longer between restarts.",
-    REDONE: "Save more often, with Every(seconds=...).",
-    "rolled back": "Save more often, or mend the data that the journal names.",
-    "snapshot": f"{_SAVE_LESS}.",
-    "snapshot:copied at once": "Replace each loaded parameter's .data with a clone.",
-    "snapshot:waiting": "Make that writer faster, or give it less to write.",
-    "snapshot:writing": f'{_SAVE_LESS}, which never waits. For frozen weights, pass frozen="once".',
-    "subscriber": "Move its slow work into an `async def` handler.",
-    "queue": "Give that writer less to write, or raise Engine(queue_size=...).",
-    "drain": "Give that writer a faster disk, or less to write.",
-    "fork": "Pass fit(..., prefetch=True), so that loader workers start only once.",
-    "metrics": "Read event.metrics in `async def` handlers only.",
-    "ranks": "Give every rank the same amount of work.",
-    OTHER: "This is the loop's own work. Larger batches make it count for less.",
-}
-
-_FOR_DATA = {
-    "no workers": "Give the loader workers, and pass fit(..., prefetch=True).",
-    "workers": "Pass fit(..., prefetch=True), and give the loader more workers.",
-    "prefetch": "Give the loader more workers, or make a sample cheaper to load.",
-    "other": "Make a batch cheaper to load, or prepare the data beforehand.",
-}
-"""By `RunStart.loading`."""
-
+MAX_SAVES, MAX_READINGS = 16, 64
 _last_fit_ended = 0.0
 
 
@@ -71,6 +34,7 @@ class Stopwatch:
         self._step, self._began, self._loading = start.step, start.time, start.loading
         self._start_up = max(0.0, start.time - max(process_start(), _last_fit_ended))
         self._saves: list[list[float]] = []
+        self._clock: list[list[float]] = []
         self._waits: Mapping[str, float] = {}
         self._ended: float | None = None
 
@@ -86,107 +50,32 @@ class Stopwatch:
         saves = [each for each in self._saves if each[0] < save.step]  # It may have rolled back.
         if len(saves) >= MAX_SAVES:  # A resume is likeliest from one of the last.
             del saves[1:-4:2]
-        self._saves = [*saves, [save.step, save.time - self._began, _useful(self._waits)]]
+        self._saves = [*saves, [save.step, save.time - self._began, useful_in(self._waits)]]
+
+    def note_row(self, step: int, at: float) -> None:
+        """The log's rows have no times, so the report's time axis goes by these readings."""
+        readings = [each for each in self._clock if each[0] < step]
+        if len(readings) >= MAX_READINGS:  # The one whose neighbours are closest says least.
+            gaps = [
+                later[1] - earlier[1]
+                for earlier, later in zip(readings, readings[2:], strict=False)
+            ]
+            del readings[gaps.index(min(gaps)) + 1]
+        if step > self._step and at >= self._began:
+            self._clock = [*readings, [step, round(at - self._began, 3)]]
 
     def notes(self) -> dict[str, Any]:
         """An attempt's `time` in `run.json`."""
-        own = {"start_up": self._start_up, "began": self._began, "seconds": self.seconds}
+        own: dict[str, Any] = {
+            "start_up": self._start_up,
+            "began": self._began,
+            "seconds": self.seconds,
+        }
+        own |= {"clock": self._clock}
         return {**own, "saves": self._saves, "waits": dict(self._waits), "loading": self._loading}
 
-    def spent(self, end: RunEnd, earlier: Sequence[Mapping[str, Any]] = ()) -> "TimeSpent":
+    def spent(self, end: RunEnd, earlier: Sequence[Mapping[str, Any]] = ()) -> TimeSpent:
         """The time of this attempt, and of the `earlier` ones in `run.json`."""
         self.stop(end)
         ending = {"step": end.step, "final": end.final, "waits": end.waits}
         return time_spent([*earlier, {"step": self._step, "time": self.notes(), "end": ending}])
-
-
-@dataclass(frozen=True)
-class TimeSpent:
-    useful: float
-    """The seconds of the steps that were kept, and of validation."""
-    lost: dict[str, float]
-    """The rest by cause, longest first."""
-    loading: str = "workers"
-
-    @property
-    def total(self) -> float:
-        return self.useful + sum(self.lost.values())
-
-    @property
-    def headline(self) -> str:
-        share = self.useful / (self.total or 1.0)
-        return f"{share:.0%} of {self.total:,.1f} s went to kept steps and validation"
-
-    @property
-    def remedy(self) -> str:
-        """For the largest loss that is worth mending, if there is one."""
-        large = (
-            cause
-            for cause, seconds in self.causes(LARGE_SHARE).items()
-            if seconds >= (LARGE_START_UP if cause == START_UP else LARGE_SECONDS)
-        )
-        cause, remedies = next(large, ""), _REMEDIES | {"data": _FOR_DATA[self.loading]}
-        known = [key for key in remedies if f"{cause}:".startswith(f"{key}:")]
-        words = remedies[max(known, key=len)] if known else ""
-        return cause and printable(f"The most time was lost to {cause}. {words}".strip())
-
-    def causes(self, least_share: float) -> dict[str, float]:
-        return {k: s for k, s in self.lost.items() if s >= least_share * self.total}
-
-    def __str__(self) -> str:
-        causes = [f"{k} {s:.2f} s ({s / self.total:.0%})" for k, s in self.causes(0.005).items()]
-        return printable(self.headline + ("; " if causes else "") + ", ".join(causes[:IN_A_LINE]))
-
-
-def time_spent(attempts: Sequence[Mapping[str, Any]], live: bool = False) -> TimeSpent:
-    """The sum over the attempts of `run.json`. A `live` last one counts up to its latest save."""
-    seconds: dict[str, float] = defaultdict(float)
-    kept_until = None
-    for number, attempt in reversed(list(enumerate(attempts))):
-        end = attempt.get("end")
-        if number and end and end["final"] and not _useful(end["waits"]):
-            continue  # It only found that the run had ended.
-        own = _split(attempt, kept_until)
-        if live and kept_until is None:
-            own = {**own, REDONE: 0.0} if _useful(own) else {}
-        for cause, amount in own.items():
-            seconds[cause] += amount
-        kept_until = attempt["step"] if kept_until is None else min(kept_until, attempt["step"])
-    lost = sorted(seconds.items(), key=lambda item: -item[1])
-    loading = attempts[-1].get("time", {}).get("loading") if attempts else None
-    causes = {k: s for k, s in lost if k not in USEFUL and s > 0}
-    return TimeSpent(_useful(seconds), causes, loading if loading in _FOR_DATA else "other")
-
-
-def _split(attempt: Mapping[str, Any], kept_until: int | None) -> dict[str, float]:
-    """One attempt's seconds by cause. All that followed the step `kept_until` was redone.
-
-    Release 0.1 noted only the waits of an attempt that reached its end.
-    """
-    notes, end = attempt.get("time", {}), attempt.get("end")
-    points = [[attempt["step"], 0.0, 0.0], *notes.get("saves", ())]
-    waits, whole = notes.get("waits", {}), notes.get("seconds", 0.0)
-    if end:
-        whole = max(whole, sum(end["waits"].values()))
-        if kept_until is None or kept_until > points[-1][0] or kept_until >= end["step"]:
-            points = [point for point in points if point[0] < end["step"]]
-            points, waits = [*points, [end["step"], whole, _useful(end["waits"])]], end["waits"]
-    steps, elapsed, useful = zip(*points, strict=True)
-    until = steps[-1] if kept_until is None else kept_until
-    kept, work = (float(np.interp(until, steps, each, left=0.0)) for each in (elapsed, useful))
-    if until > steps[-1] and not end:  # It was killed before it could note its last save.
-        rate = (until - steps[0]) / (steps[-1] - steps[0]) if steps[-1] > steps[0] else 0.0
-        later = min(whole, kept * rate) if rate else whole
-        kept, work = later, work * later / (kept or 1.0)
-
-    # Between two saves only the sum of the losses is known. It is split as in the latest waits.
-    losses = {cause: each for cause, each in waits.items() if cause not in USEFUL}
-    losses[OTHER] = max(1e-9, elapsed[-1] - sum(waits.values()))
-    scale = max(0.0, kept - work) / sum(losses.values())
-    split = {cause: each * scale for cause, each in losses.items()}
-    split[START_UP] = split.get(START_UP, 0.0) + notes.get("start_up", 0.0)
-    return {**split, "step": work, REDONE: max(0.0, whole - kept)}
-
-
-def _useful(waits: Mapping[str, float]) -> float:
-    return sum(waits.get(cause, 0.0) for cause in USEFUL)

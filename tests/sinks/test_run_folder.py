@@ -54,9 +54,9 @@ def test_a_failed_attempts_traceback_is_kept_and_shown_as_text(tmp_path, capsys)
     with pytest.raises(ValueError):
         run.trainer.attach(RunFolder(tmp_path), At(8, read_a_bad_row)).fit(run.data, epochs=2)
     said, page = shown()
-    assert all(x in y for x in ("in read_a_bad_row", "\nIt was row 77.") for y in (said, page))
+    assert all(x in y for x in ("in read_a_bad_row", "It was row 77.") for y in (said, page))
     assert "\x1b" not in said and "ValueError: <script>" not in page
     run, folder = job(), RunFolder(tmp_path)
     run.trainer.attach(folder).fit(run.data, epochs=2, resume=folder.latest())
     said, page = shown()
-    assert "Traceback" not in said and "Attempt 1 failed after step 8" in page
+    assert "Traceback" not in said and '"failures":[[1,8,' in page

@@ -100,7 +100,7 @@ def test_the_small_gpt_learns_and_reports_its_samples(tmp_path):
     pytest.importorskip("transformers")
     said = python(EXAMPLES / "gpt.py", "--steps=60", cwd=tmp_path).stdout
     assert float(re.search(r"([\d.]+) bits a byte", said)[1]) < 7
-    assert (tmp_path / "runs/gpt/report.html").read_text().count("<pre>The ") == 4
+    assert (tmp_path / "runs/gpt/report.html").read_text().count('{"text":"The ') == 4
 
 
 def test_the_fine_tuned_model_loads_in_plain_transformers(transformers, tmp_path):

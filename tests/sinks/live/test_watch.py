@@ -14,7 +14,7 @@ from types import SimpleNamespace
 from engine import Every, IterEnd, Stop
 from sinks import Monitor, RunFolder, cli
 from sinks.live import watch
-from sinks.live.watch import LogTail
+from sinks.reports.curves import LogTail
 from tests.support import ENV, job
 
 
@@ -28,19 +28,19 @@ def bytes_read():
 
 
 def test_only_what_is_new_is_read_and_a_cut_is_noticed(tmp_path):
-    path, tail = tmp_path / "log.jsonl", LogTail(tmp_path / "log.jsonl", [])
-    tail.read()
+    path, tail = tmp_path / "log.jsonl", LogTail(tmp_path / "log.jsonl")
+    curves = tail.read([])
     path.write_text(rows(range(1, 20_001)) + rows([20_001])[:20])
-    tail.read()
+    curves = tail.read([])
     with path.open("a") as file:
         file.write(rows([20_001, 20_002])[20:])
     before = bytes_read()
-    tail.read()
+    curves = tail.read([])
     assert bytes_read() - before < path.stat().st_size / 20
-    assert tail.curves.by_name["train/loss"][0] == list(range(1, 20_003))
+    assert curves.by_name["train/loss"].steps.tolist() == list(range(1, 20_003))
     path.write_text(rows(range(1, 11)) + rows(range(11, 30_000), loss=2.0))
-    tail.read()
-    assert tail.curves.by_name["train/loss"][1][9:11] == [1.0, 2.0]
+    curves = tail.read([])
+    assert curves.by_name["train/loss"].values[9:11].tolist() == [1.0, 2.0]
 
 
 def test_a_terminal_shows_a_live_run_until_it_ends(tmp_path):

@@ -14,8 +14,8 @@ import pytest
 from engine import Closed, IterEnd, RunStart
 from sinks import CsvLog, JsonlLog, TensorBoardLog
 from sinks.logs import file_log, row_file
-from sinks.logs.jsonl import read_rows
 from sinks.support import aio
+from sinks.support.rows import read_rows
 from tests.sinks.logs.test_redone import EACH, verified
 
 VERDICTS = []

@@ -11,7 +11,7 @@ import torch
 from engine import Engine, Eval, Every, IterEnd, Mean, ResumeWarning, RunEnd, RunStart, SinkError
 from sinks import Checkpoint, Checkpoints, CsvLog, JsonlLog, RunFolder, WarmupCosine, cli
 from sinks.logs import redone
-from sinks.support.verdicts import ResumeCompared
+from sinks.support.comparing import ResumeCompared
 from tests.support import At, Gate, StopAt, job, python, read_log
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(is later than step|hold no weights|Glyph)")
@@ -260,7 +260,7 @@ KILLED = """
 import os, signal, sys, threading
 from engine import Every, publish
 from sinks import JsonlLog, RunFolder
-from sinks.support.verdicts import ResumeCompared
+from sinks.support.comparing import ResumeCompared
 from tests.support import At, job
 
 folder, last, drift = sys.argv[1], int(sys.argv[2]), float(sys.argv[3])
@@ -279,9 +279,9 @@ async def noting(log):
 compared = RunFolder.on_resume_compared
 
 async def comparing(files, event: ResumeCompared):
-    await compared(files, event)
     if event.log is None:
-        logged.set()
+        return logged.set()
+    await compared(files, event)
 
 def die():
     assert logged.wait(60) and recorded.wait(60)

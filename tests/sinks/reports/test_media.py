@@ -6,6 +6,7 @@ import torch
 
 from engine import EpochEnd, Eval, Image, Log
 from sinks import RunFolder, TensorBoardLog, cli
+from tests.sinks.reports.test_html_report import data_of
 from tests.support import job, read_log
 
 
@@ -26,8 +27,11 @@ def fit(*subscribers, classes=300):
 
 def test_the_report_shows_media_and_the_progress_line_stays_short(tmp_path, capsys):
     fit(RunFolder(tmp_path / "run"))
-    page = (tmp_path / "run/report.html").read_text()
-    assert page.count("data:image/png") == 3 and "&lt;b&gt;hi" in page and "<td>&lt;i&gt;" in page
+    items = data_of(tmp_path / "run/report.html")["items"]
+    assert sum("image" in each for each in items.values()) == 2
+    assert items["media/words-step6.txt"] == {"text": "<b>hi"}
+    assert items["media/rows-step6.json"]["rows"] == [["<i>"]]
+    assert items["media/val%2Fmatrix-step12.json"]["matrix"]
     assert max(map(len, capsys.readouterr().out.splitlines())) < 300
     assert read_log(tmp_path / "run/log.jsonl")[-1]["n"] == 2
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
@@ -56,4 +60,4 @@ def test_a_test_score_and_nan_weights_are_shown(tmp_path, capsys):
     assert cli.main(["show", str(tmp_path)]) == 0
     said = capsys.readouterr().out
     assert "test/loss 1.5" in said and "diverged" in said and "finished" not in said
-    assert "<td>test/loss</td><td>1.5</td>" in (tmp_path / "report.html").read_text()
+    assert data_of(tmp_path / "report.html")["runs"][0]["scores"] == {"test/loss": 1.5}

@@ -121,13 +121,13 @@ def test_any_folder_name_and_extreme_values(tmp_path, caplog):
         files = RunFolder(folder, log_every=Every(steps=1), config={"type": np.float32})
         trainer = Engine(float, state={"model": torch.nn.Linear(1, 1)}).attach(files)
         trainer.fit([1.7e308, -1.7e308], epochs=epochs, resume=files.latest())
-    assert "svg" in (folder / "report.html").read_text() and not caplog.text
+    assert "canvas" in (folder / "report.html").read_text() and not caplog.text
     assert [cli.main([word, str(folder)]) for word in ("show", "export")] == [0, 0]
 
 
 @pytest.mark.filterwarnings("ignore:.*hold no weights")
 def test_a_report_that_fails_is_a_warning(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(html_report, "_charts", Mock(side_effect=ValueError("no ink")))
+    monkeypatch.setattr(html_report, "curve_of", Mock(side_effect=ValueError("no ink")))
     assert Engine(float).attach(RunFolder(tmp_path)).fit([1], epochs=1).step == 1
     assert "no ink" in caplog.text
     assert cli.main(["report", str(tmp_path)]) == 1

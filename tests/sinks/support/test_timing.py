@@ -10,8 +10,7 @@ import pytest
 from engine import Engine, Every
 from sinks import Progress, RunFolder, cli
 from sinks.reports.summary import summarise
-from sinks.support import timing
-from sinks.support.timing import TimeSpent, time_spent
+from sinks.support.time_spent import TimeSpent, time_spent
 from tests.support import ROOT, At, job
 
 KILLED = {
@@ -63,7 +62,7 @@ def test_the_largest_loss_has_a_remedy():
 @pytest.fixture
 def any_loss_is_large(monkeypatch):
     for name in ("LARGE_SHARE", "LARGE_SECONDS", "LARGE_START_UP"):
-        monkeypatch.setattr(timing, name, 0)
+        monkeypatch.setattr(f"sinks.support.time_spent.{name}", 0)
 
 
 @pytest.mark.usefixtures("any_loss_is_large")

@@ -1,0 +1,106 @@
+"""`trainbus serve`: the report's page for every run under a folder, on loopback."""
+
+import contextlib
+import errno
+import threading
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qsl, urlsplit
+
+from sinks.live.following import Runs
+from sinks.reports.html_report import MOST_POINTS, page
+from sinks.reports.page_data import UNREADABLE, curve_of, details_of
+from sinks.reports.samples import file_of, read_item
+from sinks.support.console import say
+from sinks.support.files import RECORD
+from sinks.support.text import printable, to_json
+from trainbus_common.checks import require_number
+
+ADDRESS = "127.0.0.1"
+HOSTS = (ADDRESS, "localhost", "[::1]")
+"""Under any other name, the request comes from a web page that has pointed its own name here."""
+Answer = tuple[str, bytes]
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def __init__(self, folder: Path, port: int) -> None:
+        super().__init__((ADDRESS, port), Request)
+        self.folder, self.runs = folder, Runs(folder)
+
+    def answer(self, path: str, query: dict[str, str]) -> Answer | None:
+        runs = self.runs.summaries()
+        if path == "/":
+            lone = (self.folder / RECORD).exists()
+            return "text/html; charset=utf-8", page(self.folder.name, {"lone": lone})
+        if path == "/runs":
+            return _json(self.runs.news(query.get("since", "")))
+        if path == "/curves":
+            most = min(max(int(query["points"]), 2), MOST_POINTS)
+            wanted = [list(map(int, each.split(":"))) for each in query["runs"].split(",")]
+            return _json(
+                [
+                    curve_of(runs[number], query["metric"], most, *span) if number in runs else None
+                    for number, *span in wanted
+                ]
+            )
+        if path == "/details":
+            return _json(details_of(runs[int(query["run"])]))
+        if path == "/media" and (file := file_of(runs[int(query["run"])].folder, query["file"])):
+            is_image = file.suffix == ".png"
+            return ("image/png", file.read_bytes()) if is_image else _json(read_item(file))
+        return None
+
+
+def _json(value: object) -> Answer:
+    return "application/json", to_json(value, compact=True)
+
+
+class Request(BaseHTTPRequestHandler):
+    server: Server
+
+    def do_GET(self) -> None:
+        host, _, port = self.headers.get("Host", "").lower().rpartition(":")
+        if (host if port.isdigit() else self.headers.get("Host")) not in HOSTS:
+            return self._send(HTTPStatus.FORBIDDEN, "text/plain", b"Ask for this as localhost.")
+        found = None
+        with contextlib.suppress(*UNREADABLE):
+            address = urlsplit(self.path)
+            found = self.server.answer(address.path, dict(parse_qsl(address.query)))
+        if found is None:
+            return self._send(HTTPStatus.NOT_FOUND, "text/plain", b"There is no such page or file.")
+        self._send(HTTPStatus.OK, *found)
+
+    def _send(self, status: HTTPStatus, kind: str, body: bytes) -> None:
+        with contextlib.suppress(ConnectionError):  # The reader has gone on to another page.
+            self.send_response(status)
+            self.send_header("Content-Type", kind)
+            self.send_header("Content-Length", str(len(body)))
+            self.send_header("Cache-Control", "no-store")
+            self.send_header("X-Content-Type-Options", "nosniff")
+            self.send_header("Cross-Origin-Resource-Policy", "same-origin")
+            self.end_headers()
+            self.wfile.write(body)
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+
+def serve(folder: Path, port: int) -> None:
+    """Returns on Ctrl-C."""
+    require_number("--port", port, 0, 65535, whole=True)
+    if not folder.is_dir():
+        why = "is a file" if folder.exists() else "does not exist"
+        raise NotADirectoryError(f"{folder} {why}. Name a run's folder, or one that holds runs.")
+    try:
+        server = Server(folder, port)
+    except OSError as error:
+        why = "is taken" if error.errno == errno.EADDRINUSE else f"is refused ({error.strerror})"
+        raise OSError(f"Port {port} {why}. Choose another with --port, or 0 for any.") from None
+    threading.Thread(target=server.runs.follow, daemon=True).start()
+    with server, contextlib.suppress(KeyboardInterrupt):
+        url = f"http://{ADDRESS}:{server.server_port}/"
+        say(f"The runs in {printable(folder)} are at {url} until Ctrl-C.")
+        server.serve_forever()

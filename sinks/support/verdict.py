@@ -1,0 +1,51 @@
+"""What a comparison of a resume with the earlier run has found, and its words."""
+
+from typing import Literal, TypedDict
+
+from sinks.support.text import printable
+
+Cause = Literal["unknown", "kernels", "length"]
+_CAUSES: dict[Cause, str] = {
+    "unknown": "some state is unsaved, a kernel is not deterministic, or the script changed",
+    "kernels": "as expected on a GPU without torch.use_deterministic_algorithms(True)",
+    "length": "the run's length has changed, and its rates with it",
+}
+
+
+class Difference(TypedDict):
+    step: int
+    metric: str
+    before: float
+    now: float
+    cause: Cause
+
+
+class Verdict(TypedDict):
+    """`run.json` stores this for each resume, so its keys and the causes never change."""
+
+    steps: int
+    """The number of steps from the checkpoint to the last row that was the same."""
+    complete: bool
+    """False while there are earlier rows that the run has not reached."""
+    difference: Difference | None
+
+
+def describe(verdict: Verdict | None) -> str:
+    """A few words for `trainbus show` and the report. None stands for no verdict on record."""
+    if verdict is None:
+        return "not compared"
+    steps = verdict["steps"]
+    verified = f"verified on {steps:,} step{'' if steps == 1 else 's'}"
+    if difference := verdict["difference"]:
+        return (f"{verified}, then " if steps else "") + describe_difference(difference)
+    if not verdict["complete"]:
+        return f"{verified}, with more still to compare"
+    return verified if steps else "nothing to compare"
+
+
+def describe_difference(difference: Difference) -> str:
+    return printable(
+        f"first differs at step {difference['step']}, where {difference['metric']} was "
+        f"{difference['before']} and is now {difference['now']}: "
+        f"{_CAUSES.get(difference['cause'], difference['cause'])}"
+    )
