@@ -133,7 +133,10 @@ def resuming(quick: bool) -> Iterator[Row]:
 def importing(quick: bool) -> Iterator[Row]:
     for package in ("engine", "sinks"):  # As an install leaves them.
         compileall.compile_dir(Path(sys.modules[package].__file__).parent, quiet=1)
-    code = "import torch; from time import time; t = time(); from trainbus import Engine, RunFolder; print(time() - t)"
+    code = (
+        "import torch; from time import time; t = time(); "
+        "from trainbus import Engine, RunFolder; print(time() - t)"
+    )
     times = [
         float(subprocess.check_output([sys.executable, "-c", code]))
         for _ in range(1 if quick else 5)

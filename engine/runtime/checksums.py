@@ -45,7 +45,8 @@ def checksum(value: object, budget: int = WHOLE, objects: bool = False) -> int:
     if not isinstance(value, list | tuple) and (inside := children(value)) is not None:
         value = list(islice(inside.values(), SAMPLE))
     elif objects and not isinstance(value, list | tuple | deque | type | FunctionType):
-        value = list(getattr(value, "__dict__", {}).values())
+        # A cache, such as that of a pandas index, fills as the object is used.
+        value = [v for name, v in getattr(value, "__dict__", {}).items() if "cache" not in name]
     if not isinstance(value, list | tuple | deque) or not budget:
         return 0
     items = spread(value, min(budget, SAMPLE))

@@ -26,7 +26,7 @@ _REMEDIES = {
     "snapshot:copied at once": "Replace each loaded parameter's .data with a clone.",
     "snapshot:waiting": "Make that writer faster, or give it less to write.",
     "snapshot:writing": f'{_SAVE_LESS}, which never waits. For frozen weights, pass frozen="once".',
-    "subscriber": "Move its slow work into an `async def` handler.",
+    "subscriber": "Move its slow work off the training thread, as into an `async def` handler.",
     "queue": "Give that writer less to write, or raise Engine(queue_size=...).",
     "drain": "Give that writer a faster disk, or less to write.",
     "fork": "Pass fit(..., prefetch=True), so that loader workers start only once.",

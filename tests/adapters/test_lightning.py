@@ -369,3 +369,38 @@ def test_prefetch_resumes_exactly_too(tmp_path):
     resumed = run(choices, tmp_path / "b", ckpt_path="last", prefetch=True)
     assert_same(at_the_end(resumed), at_the_end(whole))
     assert whole["counters"] == [15, 3, 15]
+
+
+class Noised(Line):
+    def training_step(self, batch):
+        return self.layer(batch[0] + torch.randn(1)).square().mean()
+
+
+@pytest.mark.parametrize("loading", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_a_second_fit_has_lightnings_bits_under_lightnings_own_name(loading, monkeypatch):
+    def weights():
+        torch.manual_seed(0)
+        module, trainer = Noised(), pl.Trainer(max_epochs=1, **QUIET)
+        loader = DataLoader(TensorDataset(torch.randn(12, 4)), 4, shuffle=True, **loading)
+        trainer.fit(module, loader)
+        trainer.fit_loop.max_epochs = 3
+        trainer.fit(module, loader)
+        return module.state_dict()
+
+    theirs = weights()
+    monkeypatch.setattr(pl, "Trainer", Trainer)
+    assert_same(weights(), theirs)
+
+
+def test_a_pruned_model_goes_on_from_lightnings_file_with_a_warning(capsys):
+    def fit(ckpt_path, *subscribers):
+        callbacks = [pl.callbacks.ModelPruning("l1_unstructured", amount=0.2)]
+        callbacks.append(pl.callbacks.ModelCheckpoint("files", save_last=True))
+        trainer = Trainer(max_epochs=3, callbacks=callbacks, subscribers=subscribers, **QUIET)
+        trainer.fit(Noised(), DataLoader(TensorDataset(torch.randn(12, 4)), 4), ckpt_path=ckpt_path)
+        return trainer.global_step
+
+    assert fit(None, StopAt(7)) == 7
+    assert 'call fit(..., ckpt_path="last")' in capsys.readouterr().err
+    with pytest.warns(ResumeWarning, match="goes on as Lightning would"):
+        assert fit("last") == 9

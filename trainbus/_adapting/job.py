@@ -1,12 +1,13 @@
 """Another engine's training loop, cut into a step and handlers for trainbus's loop."""
 
 import math
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -75,6 +76,7 @@ class Job:
 
     model: nn.Module
     split: str
+    resume_call: str
     data: Iterable[object]
 
     def __init__(self, question: Question | None, resume: Checkpoint | None) -> None:
@@ -154,6 +156,8 @@ class Job:
             return self.engine.fit(self.data, resume=self.resume, reopen=True, **options)
         finally:
             self.is_running = False
+            if self.was_paused and not (dist.is_initialized() and dist.get_rank()):
+                print(f"To go on from a checkpoint, call {self.resume_call}.", file=sys.stderr)
 
     def on_run_start(self, event: RunStart) -> None:
         self.is_running = True
@@ -238,7 +242,7 @@ class _JobState:
 
 def _warn_of_regrouping(model: nn.Module) -> None:
     is_ddp = isinstance(model, DistributedDataParallel)
-    if is_ddp and not model.find_unused_parameters and torch.distributed.get_world_size() > 2:
+    if is_ddp and not model.find_unused_parameters and dist.get_world_size() > 2:
         warnings.warn(
             "This resume is exact only up to rounding: on more than two ranks, DDP adds the "
             "gradients in another order in its first step. Turn on its find_unused_parameters.",

@@ -51,7 +51,8 @@ ACT, END_EPOCH = "log, evaluate and save", "end the epoch"
 class Training(Job):
     """One call of `train`."""
 
-    name, split = "Trainer", "eval"
+    name, split = "the Trainer's callbacks", "eval"
+    resume_call = "train(trainer, resume_from_checkpoint=True)"
 
     def __init__(
         self,

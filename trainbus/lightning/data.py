@@ -37,11 +37,16 @@ class TrainingData:
         self.after_hooks: torch.Tensor | None = None
         self.catches_up_in_step = self.epoch_is_over = self.keeps_on_host = False
         self._fetcher: Any = None
+        self._opens_twice = False
+        """In a trainer's later `fit`, Lightning drops the early pass and opens another."""
 
     def set_up(self) -> None:
         """In place of the loop's `setup_data`."""
         loop = self._loop
         if loop._combined_loader is not None:
+            return self._set_up()  # type: ignore[no-any-return]
+        self._opens_twice = self._trainer.current_epoch > 0 and not loop.restarting
+        if self._opens_twice:
             return self._set_up()  # type: ignore[no-any-return]
         loaders: list[Any] = []
         load_states = loop._load_combined_loader_states
@@ -61,6 +66,8 @@ class TrainingData:
         self._opened = torch.get_rng_state()
 
     def before_first_pass(self) -> None:
+        if self._opens_twice:
+            return
         now = torch.get_rng_state()
         self.after_hooks = None if torch.equal(now, self._opened) else now
         self.catches_up_in_step = isinstance(self.for_engine, DataLoader) and bool(self._workers)
@@ -76,7 +83,8 @@ class TrainingData:
         combined, limit = self._loop._combined_loader, self._loop.max_batches
         loader, reloads = combined.iterables, self._trainer.reload_dataloaders_every_n_epochs
         self.for_engine: Iterable[object]
-        if _is_ordinary(loader) and not (reloads or self.keeps_on_host):
+        has_workers_up = self._opens_twice and getattr(loader, "persistent_workers", False)
+        if _is_ordinary(loader) and not (reloads or self.keeps_on_host or has_workers_up):
             field = "sampler" if loader.batch_sampler is None else "batch_sampler"
             self._workers, self.for_engine = loader.num_workers, copy.copy(loader)
             vars(self.for_engine)[field] = Head(getattr(loader, field), self)

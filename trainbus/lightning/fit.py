@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 class Fit(Job):
     """One call of `fit`."""
 
-    name, split = "Lightning", "val"
+    name, split = "Lightning's hooks", "val"
+    resume_call = 'fit(..., ckpt_path="last")'
     model: "LightningModule"
 
     def __init__(
@@ -156,7 +157,7 @@ class Fit(Job):
                 requeue(signal.SIGUSR1, None)  # Lightning's own, under SLURM.
             raise
         except FileExistsError as error:
-            error.add_note('Here that is fit(..., ckpt_path="last").')
+            error.add_note(f"Here that is {self.resume_call}.")
             raise
         epochs_left = trainer.max_epochs != loop.epoch_progress.current.processed
         if result and result.reason == "finished" and epochs_left and not self.stop_reason():

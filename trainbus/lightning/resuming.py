@@ -56,6 +56,8 @@ def locate(
         place = _last(trainer, home, given, own.path if own and own.latest() else None)
     elif MARK in given:
         place = _twin_of(trainer, given, weights_only)
+    if place and given and _hooks_rebuilt_the_weights(trainer, given, place):
+        place = None
     if place is None and MARK in given and "optimizer_states" in given:
         warnings.warn(
             f"{given[MARK]['folder']} has no checkpoint of step {given[MARK]['step']} with these "
@@ -108,3 +110,14 @@ def _twin_of(
     tensors = (name for name, each in ours.items() if isinstance(each, torch.Tensor))
     same = ours.keys() == theirs.keys() and all(torch.equal(ours[k], theirs[k]) for k in tensors)
     return place if same else None
+
+
+def _hooks_rebuilt_the_weights(trainer: "Trainer", given: Mapping[str, Any], place: Place) -> bool:
+    """As `ModelPruning` does. Then only Lightning's own file fits a new module."""
+
+    def names(weights: Mapping[str, Any]) -> set[str]:
+        return {name.replace("_orig_mod.", "") for name in weights}
+
+    wanted = names(trainer.lightning_module.state_dict())
+    saved = names(place.checkpoint.load()["state"]["model"])
+    return names(given["state_dict"]) == wanted and not wanted <= saved

@@ -149,7 +149,8 @@ class Trainer(_Base):  # type: ignore[misc]
 def _with_base(kind: type, package: str) -> Any:
     if any(each.__module__.startswith(package) for each in kind.__mro__):
         return kind
-    base = importlib.import_module(package).Trainer
+    # Not the package's own name, which a script may have set to this class.
+    base = importlib.import_module(f"{package}.trainer.trainer").Trainer
     # Lightning finds its PL_TRAINER_ variables by the signature.
     members = {"__module__": __name__, "__signature__": inspect.signature(base)}
     return type(kind.__name__, (kind, base), members)
