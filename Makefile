@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint docs bench soak gpu
+.PHONY: demo test test-slow test-oldest lint docs bench soak gpu
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/digits.py $(ARGS)

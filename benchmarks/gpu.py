@@ -24,13 +24,15 @@ from benchmarks import loops, output, peers, workloads
 from benchmarks.trial import Row, Scenario, Task
 from engine import Backprop, Engine, Every, Snapshot
 from sinks import Checkpoints, JsonlLog, WarmupCosine
+from sinks.support.platform import process_start
 
 TARGET = 99.5
 """The percentage of the bare loop's throughput that trainbus is to reach."""
-BUDGET_SECONDS = 600
+BUDGET_SECONDS = 570
 TAIL = 1 / 6
 """How long a round goes on after its save, in periods, so that the write is timed too."""
 TESTS = Path(__file__).parent.parent / "tests/engine/runtime/test_cuda.py"
+ADAPTERS = [TESTS.parents[2] / "adapters" / name for name in ("test_lightning.py", "test_hf.py")]
 
 Sample = tuple[Tensor, Tensor]
 Contender = Callable[[Task], list[int] | None]
@@ -142,8 +144,17 @@ def play(contender: Contender, job: Job, scenario: Scenario, first: int, steps: 
     return {"seconds": seconds, "undone": undone}
 
 
-def measure(job: Job, period: float, rounds: int, deadline: float) -> list[Row]:
-    """The peers play in the first round only. A round that would pass the deadline is left out."""
+def measure(
+    job: Job,
+    period: float,
+    rounds: int,
+    deadline: float,
+    keep: Callable[[list[Row]], object] = len,
+) -> list[Row]:
+    """The peers play in the first round only. A round that would pass the deadline is left out.
+
+    `keep` gets the results so far after each round.
+    """
     ours = {
         "trainbus": functools.partial(trainbus, overlap_saves=True),
         "trainbus, overlap_saves=False": functools.partial(trainbus, overlap_saves=False),
@@ -152,8 +163,19 @@ def measure(job: Job, period: float, rounds: int, deadline: float) -> list[Row]:
     others = {"by hand": loops.by_hand, **{k: installed[k] for k in ("Ignite", "Lightning")}}
     contenders = {"bare loop": loops.bare, **ours, **others}
     present = {name: each for name, each in contenders.items() if each}
-    for each in present.values():  # Imports, first calls, and the first save's allocations.
-        play(each, job, Scenario("warm-up", save_steps=3), 1, 5)
+    failures: dict[str, str] = {}
+
+    def attempt(name: str, scenario: Scenario, first: int, steps: int) -> list[Row]:
+        try:
+            return [] if name in failures else [play(present[name], job, scenario, first, steps)]
+        except Exception as error:
+            if name not in others:
+                raise
+            failures[name] = f"failed: {type(error).__name__}: {error}"[:200]
+            return []
+
+    for name in present:  # Imports, first calls, and the first save's allocations.
+        attempt(name, Scenario("warm-up", save_steps=3), 1, 5)
     pace = play(loops.bare, job, Scenario("pace"), 10, 40)["seconds"] / 30
     timed_steps = max(round(period / pace), 12)
     first = round(timed_steps * TAIL)
@@ -167,16 +189,21 @@ def measure(job: Job, period: float, rounds: int, deadline: float) -> list[Row]:
             break
         for name in names[number:] + names[:number]:
             began, scenario = time.monotonic(), by_clock if name in ours else by_step
-            results[name].append(play(present[name], job, scenario, first, first + timed_steps))
+            for row in attempt(name, scenario, first, first + timed_steps):
+                results[name].append(row)
+                print(f"Round {number + 1}, {name}: {row['seconds']:.3f} s", flush=True)
             longest = max(longest, time.monotonic() - began)
-            print(f"Round {number + 1}, {name}: {results[name][-1]['seconds']:.3f} s", flush=True)
-    samples = timed_steps * job.batch_size
-    return [summary(name, own, results["bare loop"], samples) for name, own in results.items()]
+        rows = [
+            summary(name, own, results["bare loop"], timed_steps * job.batch_size)
+            if own
+            else {"contender": name, "same work": failures.get(name, "missing")}
+            for name, own in results.items()
+        ]
+        keep(rows)
+    return rows
 
 
 def summary(name: str, own: list[Row], bare: list[Row], samples: int) -> Row:
-    if not own:
-        return {"contender": name, "same work": "missing"}
     shares = [100 * b["seconds"] / a["seconds"] for a, b in zip(own, bare, strict=False)]
     return {
         "contender": name,
@@ -188,7 +215,8 @@ def summary(name: str, own: list[Row], bare: list[Row], samples: int) -> Row:
 
 
 def main() -> int:
-    deadline, jobs = time.monotonic() + BUDGET_SECONDS, {"gpt2": gpt2, "resnet50": resnet50}
+    deadline = time.monotonic() + BUDGET_SECONDS - (time.time() - process_start())
+    jobs = {"gpt2": gpt2, "resnet50": resnet50}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--model", choices=jobs, default="gpt2")
     parser.add_argument("--cpu", action="store_true", help="try the path, small, without a GPU")
@@ -196,8 +224,9 @@ def main() -> int:
     options = parser.parse_args()
     if not (options.cpu or torch.cuda.is_available()):
         parser.error("torch sees no GPU. --cpu tries this command's path without one.")
-    marks = "not cuda" if options.cpu else "cuda"
-    failed = subprocess.run([sys.executable, "-m", "pytest", "-q", "-m", marks, TESTS]).returncode
+    marks, tests = ("not cuda", [TESTS]) if options.cpu else ("cuda", [TESTS, *ADAPTERS])
+    pytest = [sys.executable, "-m", "pytest", "-q", "--continue-on-collection-errors", "-m", marks]
+    failed = subprocess.run([*pytest, *tests]).returncode
 
     job = jobs[options.model](options.cpu)
     if options.cpu:
@@ -206,8 +235,9 @@ def main() -> int:
         torch.set_float32_matmul_precision("high")
         job.work.model.cuda()
     period, rounds = (1, 2) if options.cpu else (30, 3)
-    rows = measure(job, period, rounds, deadline)
-    output.save({options.model: rows}, options.out)
+    rows = measure(
+        job, period, rounds, deadline, lambda rows: output.save({options.model: rows}, options.out)
+    )
     print(output.table(rows))
     if options.cpu:
         print("This tried the path on the CPU, so there is no verdict.")

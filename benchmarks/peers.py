@@ -94,7 +94,9 @@ def lightning(task: Task, on_trainbus: bool = False) -> None:
         max_epochs=1,
         logger=False,
         callbacks=savers,
-        plugins=[AsyncCheckpointIO()] if savers and not on_trainbus else [],
+        # Looking for a cluster fails where mpi4py is installed without an MPI library.
+        plugins=[pl.plugins.environments.LightningEnvironment()]
+        + ([AsyncCheckpointIO()] if savers and not on_trainbus else []),
         enable_checkpointing=bool(savers),
         enable_progress_bar=False,
         enable_model_summary=False,

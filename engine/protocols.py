@@ -67,7 +67,7 @@ class Traits:
 
     Args:
         expendable: It only shows things. So its failure is a warning, and when it is far behind it
-            loses events rather than hold the loop.
+            loses events rather than hold the loop. The run's end waits 30 seconds for a call of it.
         fork_safe: Its `async def` handlers hold no lock that a loader worker could need. So the
             loop does not wait for them before it forks workers.
         store: A `RunStore`: an object with `checkpoint_before`, `read_journal`, `whole_journal`

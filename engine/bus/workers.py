@@ -7,6 +7,7 @@ queue four times a second instead.
 
 import asyncio
 import contextlib
+import gc
 import logging
 import math
 import os
@@ -38,6 +39,8 @@ BEHIND_SECONDS = 10.0
 
 
 COMPLAIN_AFTER_SECONDS = 5.0
+EXPENDABLE_SECONDS = 30.0
+"""How long the end of a run waits for one call of a subscriber that only shows things."""
 FORK_WAIT_SECONDS = 3.0
 FORK_GAP_SECONDS = 0.1
 """Writers start no call for so long after a fork, since a loader forks its workers one by one."""
@@ -126,6 +129,9 @@ class Worker(threading.Thread):
     def seconds_in_call(self) -> float:
         began = self.call_began
         return 0.0 if began is None else monotonic() - began
+
+    def holds_up_the_end(self, waited: float) -> bool:
+        return self.expendable and min(waited, self.seconds_in_call()) >= EXPENDABLE_SECONDS
 
     def count_as_large(self, nbytes: int) -> None:
         """Count these bytes in `large` until the event that was queued last has been handled."""
@@ -382,9 +388,10 @@ class WorkerPool:
             while not done():
                 seconds = monotonic() - began
                 slow = _holding_up(workers) if seconds >= COMPLAIN_AFTER_SECONDS else []
-                if slow and self._should_give_up(slow, seconds):
-                    _log.warning("Gave up on %s. What it had not written is lost.", _names(slow))
-                    for worker in slow:
+                lost = [each for each in slow if shared.draining and each.holds_up_the_end(seconds)]
+                if lost := lost or (slow if slow and self._should_give_up(slow, seconds) else []):
+                    _log.warning("Gave up on %s. What it had not written is lost.", _names(lost))
+                    for worker in lost:
                         worker.cancel()
                     began, patience = monotonic(), COMPLAIN_AFTER_SECONDS
                     continue
@@ -469,9 +476,15 @@ def _on_every_pool(method: Callable[[WorkerPool], None]) -> Callable[[], None]:
     return call
 
 
+def _after_fork_in_child() -> None:
+    """Freeing the parent's garbage may call the GPU's driver, which aborts a forked process."""
+    _POOLS.clear()
+    gc.freeze()
+
+
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_on_every_pool(WorkerPool.before_fork),
         after_in_parent=_on_every_pool(WorkerPool.after_fork),
-        after_in_child=_POOLS.clear,
+        after_in_child=_after_fork_in_child,
     )

@@ -38,7 +38,8 @@ class Window:
         right, and the gradient is bit for bit that of `loss / accumulate`.
         """
         if isinstance(count, Tensor):
-            count = count.detach().reshape(()).float()
+            # A copy, since a CUDA graph reuses the memory of its outputs.
+            count = count.detach().reshape(()).to(torch.float32, copy=True)
         if not self.taken:
             first = parallel.average(count, where, self._group) if self._averaged else count
             self._unit = _or_one(first) * self._length

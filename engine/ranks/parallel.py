@@ -1,6 +1,7 @@
 """Models spread over the ranks by DDP or FSDP2, and their sharded tensors."""
 
 import contextlib
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
@@ -53,12 +54,20 @@ def distribute(
     kind, backend = accelerator()
     if mesh is not None:
         kind = mesh.device_type
-    elif cpu or backend not in dist.get_backend():
+    elif cpu:
         kind = "cpu"
+    elif backend not in dist.get_backend() and dist.get_backend() != dist.Backend.UNDEFINED:
+        kind = "cpu"  # With no backend named, torch takes the device's own.
+        if not all(each.is_cpu for each in model.parameters()):
+            warnings.warn(
+                f"distribute() moves the model to the CPU, since the process group does not use "
+                f"{backend}. Join with that backend, or pass cpu=True.",
+                stacklevel=2,
+            )
     elif kind != "cpu" and all(each.is_cpu for each in model.parameters()):
         spread_over_devices()
     group = None
-    if kind == "cpu" and dist.get_backend() in ("nccl", "xccl"):  # They cannot carry host tensors.
+    if kind == "cpu" and "cpu:" not in dist.get_backend_config():  # NCCL carries no host tensor.
         group = dist.new_group(backend="gloo", timeout=timeout)
     if mesh is not None and mesh.ndim == 1:
         group = mesh.get_group()

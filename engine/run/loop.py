@@ -69,7 +69,9 @@ class TrainLoop(Listener):
         self.plan.start(position)
         self._first_step, self.timers.phase = position.step + 1, "handling"
         with self.checks.watching():
-            return self._run_to_a_stop()
+            stop = self._run_to_a_stop()
+        self.updater.context.batch = None  # It is in a cycle, and may fill much of a GPU.
+        return stop
 
     def _run_to_a_stop(self) -> Stop:
         position = self.position
@@ -105,6 +107,7 @@ class TrainLoop(Listener):
 
     def start_epoch(self) -> None:
         self.position.start_epoch()
+        self.run_state.snapshots.before_handlers()
         with self.feed.check.around_epoch_start():
             self.bus.epoch_start.send(EpochStart(self.position.step, self.position.epoch))
         self._open_data()
@@ -169,6 +172,7 @@ class TrainLoop(Listener):
         """Evaluate the splits that are due and send `ValEnd`. If interrupted, they stay due."""
         position = self.position
         self.metrics.flush()
+        self.run_state.snapshots.before_handlers()
         splits = self.plan.due(position)
         mark, self.timers.phase = self.timers.mark(), "validating"
         found = self.evaluator.run(self, self.feed.loader_state, splits)
@@ -215,6 +219,7 @@ class TrainLoop(Listener):
 
         scores = self.metrics.close_epoch(keep)
         position.end_epoch()
+        self.run_state.snapshots.before_handlers()
         with self.feed.check.around_epoch_end():
             self.bus.epoch_end.send(EpochEnd(position.step, position.epoch, scores))
         self.checks.watch_the_rates()

@@ -71,6 +71,17 @@ def _has_streams(where: torch.device) -> bool:
     return where.type != "cpu" and hasattr(_module(where), "Stream")
 
 
+@functools.cache
+def _side_streams(where: torch.device) -> tuple[Any, Any]:
+    """Two, so that a batch never queues behind a snapshot.
+
+    torch hands out a few streams in turn, and inductor captures its graphs on one of them. So these
+    are taken once, from the other pool.
+    """
+    make = _module(where).Stream
+    return make(where, priority=-1), make(where, priority=-1)
+
+
 def detached_scalar(value: Tensor) -> Tensor:
     """A private 0-d copy on the same device. The step or a CUDA graph may reuse the original."""
     return value.detach().reshape(()).to(widest_float(value.device), copy=True)
@@ -81,7 +92,9 @@ def widest_float(where: torch.device) -> torch.dtype:
     """float32 on MPS and on some XPUs, which have no float64."""
     try:
         torch.ones((), dtype=torch.float64, device=where).mul(2)
-    except (TypeError, RuntimeError):
+    except (TypeError, RuntimeError) as error:
+        if not any(name in str(error).lower() for name in ("float64", "fp64", "double")):
+            raise
         return torch.float32
     return torch.float64
 
@@ -186,8 +199,7 @@ class Accelerator(Device):
         if where.index is None:
             where = torch.device(where.type, self._api.current_device())
         super().__init__(where)
-        # Two streams, so that a batch never queues behind a snapshot.
-        self._up, self._down = self._api.Stream(where), self._api.Stream(where)
+        self._up, self._down = _side_streams(where)
         # With this, a thread sleeps in `synchronize` and does not spin. Only CUDA offers it.
         self._event_options = {"blocking": True} if where.type == "cuda" else {}
 
@@ -201,7 +213,9 @@ class Accelerator(Device):
 
         def send(tensor: Tensor) -> Tensor:
             dtype = self._dtype_for(tensor)
-            if dtype != tensor.dtype or not tensor.is_pinned():  # A pageable source would block.
+            if type(tensor) is not Tensor:  # Only its own `to` is sure to keep a subclass.
+                tensor = tensor.to(dtype)
+            elif dtype != tensor.dtype or not tensor.is_pinned():  # A pageable source would block.
                 tensor = torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)
             sent.append(tensor.to(self.where, non_blocking=True))
             return sent[-1]

@@ -133,6 +133,8 @@ class Copy:
             return tensor.to("cpu", copy=True)
         if tensor.is_cpu and tensor.nbytes <= SMALL_BYTES:
             return tensor.clone()
+        if not tensor.nbytes:  # In a slab it would share an address, which torch.save refuses.
+            return torch.empty_like(tensor, device="cpu")
         if self._buffers.device.streams(tensor):
             buffer = self._buffers.take(tensor)
             self._streamed.append((buffer, tensor))

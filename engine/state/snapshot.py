@@ -109,7 +109,7 @@ class Snapshots:
         untied = {}
         for tensor in map(local_part, tensors_by_path(live).values()):
             plain = tensor.layout is torch.strided and not tensor.is_quantized
-            if plain and (tensor.nbytes > SMALL_BYTES or self._device.streams(tensor)):
+            if plain and tensor.nbytes > (0 if self._device.streams(tensor) else SMALL_BYTES):
                 untied[id(tensor.untyped_storage()), tensor.storage_offset()] = tensor
         self._on_copier(self._sets[-1].buffers.reserve, list(untied.values()))
 
@@ -187,7 +187,7 @@ class Snapshots:
                 return
         if not self._hooks:
             self._hooks = [
-                optimizer.register_step_pre_hook(lambda *_: self.before_update())
+                _first(optimizer.register_step_pre_hook(lambda *_: self.before_update()))
                 for optimizer in self._state.optimizers.values()
                 if _takes_hooks(optimizer)
             ]
@@ -242,6 +242,11 @@ class Snapshots:
             return set()
         moments = tensors_by_path([live[name] for name in self._state.optimizers]).values()
         return {id(local_part(tensor).untyped_storage()) for tensor in moments if tensor.ndim}
+
+    def before_handlers(self) -> None:
+        """Between two steps, the script's own code may write to the optimizers' state."""
+        if self._pending is not None:
+            self._pending[1]()
 
     def before_update(self) -> None:
         """Let the copy finish. On the CPU that only saves time: a write would copy its tensor."""
@@ -318,3 +323,10 @@ def _takes_hooks(optimizer: Any) -> bool:
     with contextlib.suppress(AttributeError), optimizer.register_step_pre_hook(lambda *_: None):
         return True
     return False
+
+
+def _first(hook: RemovableHandle) -> RemovableHandle:
+    """The script's own hooks may write to the state."""
+    if (hooks := hook.hooks_dict_ref()) is not None:
+        hooks.move_to_end(hook.id, last=False)
+    return hook

@@ -23,11 +23,10 @@ def write(path: Path, contents: Mapping[str, Any]) -> None:
         partial.touch()  # Names the cause, if the folder cannot be written at all.
         try:
             torch.save(contents, partial)
-        except RuntimeError as error:  # torch's own words for this are of no help.
+        except RuntimeError as error:  # torch's words for a full disk do not name it.
             free = shutil.disk_usage(path.parent).free / 1e6
-            raise OSError(
-                errno.EIO, f"Could not write {path}. Is the disk full? {free:,.0f} MB free."
-            ) from error
+            words = f"Could not write {path}. Is the disk full? {free:,.0f} MB free."
+            raise OSError(errno.EIO, f"{words} torch says: {error}") from error
 
 
 def load(path: Path, mmap: bool = False) -> dict[str, Any]:

@@ -64,8 +64,9 @@ class TensorBoardLog(MetricLog):
         for path in self._folder.glob("events.out.tfevents.*.trainbus"):
             if path.name in self._sizes:
                 os.truncate(path, min(self._sizes[path.name], path.stat().st_size))
-            else:  # Written after the checkpoint. Without "tfevents" in its name it is not shown.
+            elif path.stat().st_size:  # It is of later steps. Only "tfevents" files are shown.
                 path.rename(path.with_name(path.name.replace("tfevents", "superseded")))
+                path.touch()  # A running TensorBoard would wait for ever at a file that has gone.
 
     async def write(self, rows: list[Row]) -> None:
         await self._append(map(self._event, rows, chain(self._row_times, repeat(time.time()))))

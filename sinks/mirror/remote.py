@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, TypeVar
 from sinks.support import jitter, packages
 from sinks.support.console import logger
 from sinks.support.files import PARTIAL
+from sinks.support.platform import fsync
 from trainbus_common.threads import in_background
 
 T = TypeVar("T")
@@ -27,8 +28,10 @@ class Remote:
         self._fsspec = packages.optional("fsspec", "mirror")
         if url.startswith(("s3://", "s3a://")):
             packages.optional("s3fs", "s3")
-            once = {"retries": {"total_max_attempts": 1}}  # The mirror has retries of its own.
-            options["config_kwargs"] = once | options.get("config_kwargs", {})
+            few = {
+                "retries": {"total_max_attempts": 3}
+            }  # The mirror's own retry starts a file anew.
+            options["config_kwargs"] = few | options.get("config_kwargs", {})
         self._url, self._options = url, options
         self._label = re.sub(r"(?<=://)[^/]*@", "", url)  # Without a password.
         self._fs: Any = None
@@ -114,7 +117,7 @@ class Remote:
             # An object store commits a file when it is closed. Others need a temporary name.
             hidden = f".{name.rpartition('/')[2]}.{secrets.token_hex(4)}{PARTIAL}"
             path = target if fs.async_impl else self._path(hidden)
-            fs.makedirs(target.rpartition("/")[0], exist_ok=True)
+            _make_folder_of(target, fs)
             sink = fs.open(path, "wb")
             try:
                 while size > 0 and (block := source.read(min(size, BLOCK))):
@@ -122,8 +125,12 @@ class Remote:
                     size, self._heard_at = size - len(block), time.monotonic()
                 check()
                 sink.close()
+                if is_local := getattr(fs, "local_file", False):
+                    fsync(Path(path))
                 if path != target:
                     self._rename(fs, path, target)
+                if is_local:
+                    fsync(Path(target).parent)
             except BaseException:
                 with contextlib.suppress(Exception):
                     if path == target:
@@ -149,7 +156,7 @@ class Remote:
                 size = fs.size(path)
             except FileNotFoundError:
                 return
-            fs.makedirs(target.rpartition("/")[0], exist_ok=True)
+            _make_folder_of(target, fs)
             try:
                 fs.cp_file(path, target)
             except NotImplementedError:
@@ -172,3 +179,9 @@ class Remote:
                 logger.warning("Still waiting for the mirror %s. Press Ctrl-C to give up.", self)
                 announce_at += 12 * ANNOUNCE_SECONDS
         return result.result()
+
+
+def _make_folder_of(path: str, fs: Any) -> None:
+    """An object store has no folders, and would take this for a wish to create the bucket."""
+    if not fs.async_impl:
+        fs.makedirs(path.rpartition("/")[0], exist_ok=True)

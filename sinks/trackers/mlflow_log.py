@@ -75,15 +75,17 @@ class MlflowLog(Tracker):
         client.update_run(self.run_id, status="RUNNING")
         # MLflow refuses to change a parameter, so a later value goes into a tag.
         params = {_key(name): str(value)[:MAX_PARAM_LENGTH] for name, value in flattened(config)}
-        new = [self._entities.Param(k, v) for k, v in params.items() if k not in run.data.params]
-        for start in range(0, len(new), MAX_PARAMS):
-            client.log_batch(self.run_id, params=new[start : start + MAX_PARAMS])
+        self._log_params(self.run_id, {k: v for k, v in params.items() if k not in run.data.params})
         for name, value in params.items():
             if run.data.params.get(name, value) != value:
                 client.set_tag(self.run_id, f"resumed_with.{name}", value)
-        histories = (client.get_metric_history(self.run_id, name) for name in run.data.metrics)
-        self._last_steps = {each[0].key: max(point.step for point in each) for each in histories}
+        self._last_steps = {each.key: each.step for each in run.data.to_proto().metrics}
         return {}
+
+    def _log_params(self, run_id: str | None, params: Mapping[str, str]) -> None:
+        new = [self._entities.Param(name, value) for name, value in params.items()]
+        for start in range(0, len(new), MAX_PARAMS):
+            self._client.log_batch(run_id, params=new[start : start + MAX_PARAMS])
 
     async def on_run_start(self, event: RunStart) -> None:
         self._scalars = None  # Also after a roll-back, since opening the run cuts it back.
@@ -100,6 +102,7 @@ class MlflowLog(Tracker):
             theirs = {k: v for k, v in run.data.tags.items() if k != KEY_TAG}
             theirs[COPY_TAG] = tags[KEY_TAG]
             copy = client.create_run(info.experiment_id, info.start_time, theirs).info.run_id
+            self._log_params(copy, run.data.params)
             kept = (point for point in points if point.step < first)
             make = self._entities.Metric
             self._log(copy, (make(p.key, p.value, p.timestamp, p.step) for p in kept))

@@ -56,7 +56,12 @@ class WandbLog(Tracker):
             "reinit": "create_new",
             "settings": {"console": "off"},
         }
-        self.run = run = self._wandb.init(**{**fixed, **self._init})
+        try:
+            self.run = run = self._wandb.init(**{**fixed, **self._init})
+        except self._wandb.errors.CommError as error:
+            raise ConnectionError(
+                f'{error} If the run {key} was deleted in W&B, pass init={{"id": "a-new-id"}}.'
+            ) from error
         run.config.update(config, allow_val_change=True)
         run.define_metric("*", step_metric="step")
         self._last_steps: dict[str, int] = json.loads(run.summary.get(LAST_STEPS, "{}"))

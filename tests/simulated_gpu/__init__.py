@@ -12,6 +12,7 @@ whatever the timing. A download that does not block reads as garbage until the h
     wait for older work   the host waits, but the device has newer work to go on with
     pin                   pinned memory is allocated
 
+Streams come from pools, and a forked process dies if it frees a tensor that a side stream used.
 It has no allocator, CUDA graphs, NCCL, cuDNN, autocast casts, second device or timing.
 
 torch cannot unregister a backend, so the tests in this folder run in a process of their own: see

@@ -1,6 +1,7 @@
 """Device memory, which knows the streams that have touched it, and pinned host memory."""
 
 import functools
+import os
 import sys
 import weakref
 
@@ -20,6 +21,7 @@ class Block:
     def __init__(self, host):
         self.host, self.home = host, Api.current_stream()
         self.written, self.used, self.recorded = Clock(), Clock(), set()
+        self.process = os.getpid()
 
     def touch(self, stream, writes):
         if not stream.clock.covers(self.used if writes else self.written):
@@ -28,7 +30,9 @@ class Block:
         if writes:
             self.written = Clock({stream.id: stream.clock[stream.id]})
 
-    def __del__(self, is_finalizing=sys.is_finalizing):
+    def __del__(self, is_finalizing=sys.is_finalizing, os=os):
+        if self.recorded and os.getpid() != self.process:
+            os._exit(134)  # CUDA records an event here, which a forked process cannot.
         for stream, tick in () if is_finalizing() else self.used.items():
             done = max(self.home.clock.get(stream, 0), HOST.clock.get(stream, 0))
             if tick > done and stream not in self.recorded:

@@ -1,5 +1,6 @@
 """Streams and events, ordered by vector clocks, and the device module that offers them."""
 
+import collections
 import contextlib
 import itertools
 import threading
@@ -48,9 +49,16 @@ class Host:
                     self.downloads.append((due, target, values))
 
 
+_POOLS = collections.defaultdict(
+    lambda: itertools.cycle([(next(_ids), Clock()) for _ in range(32)])
+)
+
+
 class Stream:
-    def __init__(self, device=None):
-        self.id, self.clock = next(_ids), Clock()
+    """As on CUDA, each priority has a pool of 32 that are handed out in turn."""
+
+    def __init__(self, device=None, priority=0):
+        self.id, self.clock = next(_POOLS[priority])
 
     def wait_stream(self, other):
         self.clock.advance_to(other.clock)
@@ -84,7 +92,7 @@ class Event:
         HOST.wait(self.clock, "sync" if newest else "wait for older work")
 
 
-HOST, COMPUTE = Host(), Stream()
+HOST, COMPUTE = Host(), Stream(priority="default")
 
 
 class Api:

@@ -8,7 +8,7 @@ import torch
 
 from engine import Backprop, Engine, Every, IterEnd, Save, Snapshot
 from engine.state.copying import Copy
-from sinks import Checkpoints, StopOnNonFinite, WarmupCosine
+from sinks import Checkpoints, RunFolder, StopOnNonFinite, WarmupCosine
 from tests.support import At, Rows, StopAt, assert_same, job, state_of
 
 pytestmark = pytest.mark.parametrize(
@@ -143,3 +143,43 @@ def test_compiled_models_give_each_steps_own_metrics(device, accumulate):
         Engine(step).attach(log, WarmupCosine()).fit(data, epochs=2)
         losses.append([row["train/loss"] for row in log.of("iter_end")])
     assert losses[1] == pytest.approx(losses[0], rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("options", "prefetch"),
+    [
+        ({"loader": {"num_workers": 2}}, False),
+        ({"loader": {"num_workers": 2}}, True),
+        ({"global_batches": 2}, False),
+    ],
+    ids=["workers", "prefetch", "global_batches"],
+)
+def test_each_way_of_loading_resumes_to_the_same_bits(device, options, prefetch, tmp_path):
+    def fit(folder, start, stop):
+        run, saver = job(device=device, start=start, **options), Checkpoints(folder)
+        run.data.pin_memory = device == "cuda"
+        run.trainer.attach(saver, StopAt(stop))
+        run.trainer.fit(
+            run.data, epochs=3, evals=run.evals, prefetch=prefetch, resume=saver.latest()
+        )
+        return saver.latest().load()["state"]
+
+    fit(tmp_path / "b", 0, 4)
+    assert_same(fit(tmp_path / "b", 1, None), fit(tmp_path / "a", 0, None))
+
+
+def test_explain_names_a_poisoned_sample(device, tmp_path):
+    run, folder = job(device=device, loader={"shuffle": False}), RunFolder(tmp_path, progress=False)
+    run.data.dataset.x[9] = torch.nan
+    run.trainer.attach(folder, StopOnNonFinite()).fit(run.data, epochs=1)
+    again = job(device=device, data=run.data)
+    found = again.trainer.attach(RunFolder(tmp_path, progress=False)).explain(3, run.data, epochs=1)
+    assert list(found.culprits) == [9]
+
+
+def test_a_compiled_optimizer_can_be_saved_at_every_step(device, tmp_path):
+    run, saver = job(device=device), Checkpoints(tmp_path, every=Every(steps=1))
+    run.optimizer.step = torch.compile(run.optimizer.step, backend="aot_eager")
+    run.trainer.attach(saver).fit(run.data, epochs=1)
+    saved = saver.latest().load()["state"]["model"]
+    assert_same(saved, {name: each.cpu() for name, each in run.model.state_dict().items()})
