@@ -20,10 +20,10 @@ from engine import (
     ValEnd,
     Validate,
 )
-from sinks.logs.windows import ROW_KEYS, Row, is_rate
+from sinks.logs.windows import ROW_KEYS
 from sinks.support import aio, files
 from sinks.support.files import StrPath, resolve
-from sinks.support.rows import read_rows
+from sinks.support.rows import Row, is_rate, read_rows
 
 Command = Stop | Save | Validate | ScaleLR | Log | Rollback | Change
 

@@ -52,19 +52,17 @@ class LoaderState:
     def search_again(self) -> None:
         """Loading may have made a generator that was not there at first."""
         self._found = search(self._data, self._state)
-        self._installed = [x for x in installed_globals(self._found) if self._has_state(x.value)]
-        self._with_state = [x for x in self._found if self._has_state(x.value)] + self._installed
+        self._installed = self._having_state(installed_globals(self._found))
+        self._with_state = self._having_state(self._found) + self._installed
 
-    def _has_state(self, value: object) -> bool:
-        return _is_generator(value) or self._is_part(value)
+    def _having_state(self, found: list[Found]) -> list[Found]:
+        return [each for each in found if _is_generator(each.value) or self._is_part(each.value)]
 
     def _search(self) -> list[Found]:
         """The generators and the parts."""
         if len(self._found) < NEAR and are_in_place(self._installed):
             self._found = search(self._data, self._state)
-            self._with_state = [
-                x for x in self._found if self._has_state(x.value)
-            ] + self._installed
+            self._with_state = self._having_state(self._found) + self._installed
         elif not are_in_place(self._with_state):
             self.search_again()
         return self._with_state
@@ -73,9 +71,12 @@ class LoaderState:
         """The path of the nearest object in the loader that passes a test."""
         return next((each.path for each in self._found if test(each.value)), None)
 
+    def _ids_in_state(self) -> set[int]:
+        return {*map(id, self._state), *(id(getattr(x, "value", x)) for x in self._state)}
+
     def follows_the_run(self) -> bool:
         """Whether its batches may depend on the model, on the rest of `state` or on the step."""
-        ours = {*map(id, self._state), *(id(getattr(x, "value", x)) for x in self._state)}
+        ours = self._ids_in_state()
 
         def changes(value: object) -> bool:
             trained = type(value) is nn.Parameter and value.requires_grad
@@ -198,7 +199,7 @@ class LoaderState:
         for path, kind, live, saved in self._match(state):
             if kind == "part" and (live is None or _difference(live.state_dict(), saved)):
                 return path
-        apart = {id(getattr(each, "value", each)) for each in self._state} | {*map(id, self._state)}
+        apart = self._ids_in_state()
         return self.holds(lambda value: id(value) in apart and not isinstance(value, nn.Module))
 
     def checksums(self) -> dict[str, int]:

@@ -16,7 +16,8 @@ from engine.data.samplers import copy_loader, is_indexed, order_of, set_epoch
 from engine.data.search import search
 from engine.data.turns import RankList, Turns
 from engine.protocols import is_stateful
-from engine.ranks.collectives import Collectives, join
+from engine.ranks.collectives import Collectives
+from engine.ranks.groups import join
 from engine.runtime import rng
 from engine.runtime.checksums import checksum
 

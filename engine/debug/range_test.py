@@ -3,8 +3,6 @@
 import math
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from engine.commands import Stop
 from engine.metrics.values import bring_to_host, merge
 from engine.run.attempt import Attempt
@@ -49,8 +47,7 @@ def range_test(config: EngineConfig, fit: FitConfig, rates: list[float]) -> Rang
         total = 0.0
         for count, rate in enumerate(rates, 1):
             for group, share in groups:
-                held = group["lr"]
-                group["lr"] = held.fill_(rate * share) if isinstance(held, Tensor) else rate * share
+                attempt.loop.rates.set_rate(group, rate * share)
             losses.append(loss := _next_loss(attempt))
             total = SMOOTHING * total + (1 - SMOOTHING) * loss
             smoothed.append(total / (1 - SMOOTHING**count))

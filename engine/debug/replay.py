@@ -11,7 +11,6 @@ from engine.data.batches import END
 from engine.debug.probe import Outcome, Probe, Taken, modules_of
 from engine.debug.tracing import Trace
 from engine.events import Changed, IterEnd
-from engine.run.attempt import Attempt
 from engine.run.build import build_attempt
 from engine.run.config import EngineConfig, FitConfig
 from engine.run.diagnostics import first_nan
@@ -65,7 +64,7 @@ class Replay:
     difference: str | None = None
 
     def __post_init__(self) -> None:
-        self.attempt: Attempt = build_attempt(self.config, self.fit, trial=True)
+        self.attempt = build_attempt(self.config, self.fit, trial=True)
         self.outcome, self.trace = Outcome(), Trace(modules_of(self.config.state))
         self.probe: Probe | None = None
         self.began_at = self.epoch = 0

@@ -1,1 +1,1 @@
-"""The update: the usual training step, and the learning rates."""
+"""The update: the usual training step, and its parts."""

@@ -33,7 +33,7 @@ class WeightAverage:
                 self._averages[place] = each.detach().to(dtype, copy=True)
 
     @torch.no_grad()
-    def move(self, skipped: Tensor | None = None) -> None:
+    def move(self, skipped: Tensor | None) -> None:
         """`skipped` is on the device, and says whether the update was left out."""
         if not (pairs := [tuple(map(local_part, pair)) for pair in self.pairs()]):
             return

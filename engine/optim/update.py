@@ -17,7 +17,7 @@ from engine.metrics.values import Mean
 from engine.optim.ema import WeightAverage
 from engine.ranks.replicas import graph_of
 from trainbus_common import torch_private
-from trainbus_common.tensors import is_shard
+from trainbus_common.tensors import is_shard, local_part
 
 
 @dataclass
@@ -166,9 +166,8 @@ def outlive_graphs(parameters: Iterable[Tensor]) -> None:
 def rescale(parameters: Iterable[Tensor], factor: Tensor | float) -> None:
     with torch.no_grad():
         for parameter in parameters:
-            gradient: Any = parameter.grad
-            if gradient is not None:
-                (gradient.to_local() if is_shard(gradient) else gradient).mul_(factor)
+            if parameter.grad is not None:
+                local_part(parameter.grad).mul_(factor)
 
 
 def _by_kind(tensors: list[Tensor], sharded: bool) -> list[list[Tensor]]:

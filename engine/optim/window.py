@@ -20,7 +20,7 @@ def is_zero(count: Count) -> bool | None:
 class Window:
     """For the training thread. With `averaged`, all ranks of `group` must make the same calls."""
 
-    def __init__(self, length: int, averaged: bool, group: dist.ProcessGroup | None = None) -> None:
+    def __init__(self, length: int, averaged: bool, group: dist.ProcessGroup | None) -> None:
         self._length, self._averaged, self._group = length, averaged, group
         self.weighs = length > 1 or averaged
         """Whether an update joins several batches."""

@@ -24,7 +24,6 @@ import torch.distributed as dist
 from engine.errors import Abort
 from engine.ranks import groups
 from engine.ranks.groups import gloo_group
-from engine.ranks.groups import join as join
 from trainbus_common.threads import JobThread
 
 T = TypeVar("T")
@@ -72,7 +71,7 @@ class Channel:
         self._failure: RankError | None = None
         self.submit = JobThread("trainbus ranks").submit
 
-    def exchange(self, own: Header, share: Share | None = None) -> Header:
+    def exchange(self, own: Header, share: Share | None) -> Header:
         """The sum of all ranks' headers. After a failure it raises, until `announce_failure`."""
         while self._failure is None:
             total = self._sum(own, self._loop)
@@ -177,7 +176,7 @@ class Collectives:
 
     def shard_group(self) -> dist.ProcessGroup:
         self.writes_shards = True
-        return groups.gloo_group("shards")
+        return gloo_group("shards")
 
     def _post(self, header: Header) -> Future[Header]:
         channel = self._channel

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
-from engine.ranks.collectives import join
-from engine.ranks.groups import accelerator, spread_over_devices
+from engine.ranks.groups import accelerator, join, spread_over_devices
 from engine.ranks.replicas import Replicated
 from trainbus_common.tensors import is_on_disk, is_shard
 from trainbus_common.trees import map_tensors
@@ -49,7 +48,7 @@ def distribute(
         raise TypeError(f"distribute takes an nn.Module; got {type(model).__name__}")
     if not isinstance(timeout, timedelta | None):
         raise TypeError(f"timeout must be a datetime.timedelta; got {timeout!r}")
-    if not (join(timeout) if timeout else join()):
+    if not join(timeout or None):
         return model
     kind, backend = accelerator()
     if mesh is not None:

@@ -37,13 +37,16 @@ class Reduction:
             if isinstance(wrapper, Replicated):
                 wrapper.synced = False
 
+    def _parameters(self) -> list[Tensor]:
+        groups = [group for each in self._optimizers for group in each.param_groups]
+        return [each for group in groups for each in group["params"]]
+
     def _find_outside(self) -> None:
         """Parameters that are new to the ranks start from the first one's."""
         known, held = set(map(id, self._outside)), self._held
         self._outside = [
             each
-            for group in [group for each in self._optimizers for group in each.param_groups]
-            for each in group["params"]
+            for each in self._parameters()
             if id(each) not in held and not is_shard(each) and not is_lazy(each)
         ]
         if new := [each for each in self._outside if id(each) not in known]:
@@ -61,8 +64,7 @@ class Reduction:
         """After a window's last backward pass, average whatever that pass has left local."""
         for wrapper in self._wrappers:
             if after_no_sync or (isinstance(wrapper, Replicated) and not wrapper.synced):
-                groups = [group for each in self._optimizers for group in each.param_groups]
-                ours = self._held & {id(each) for group in groups for each in group["params"]}
+                ours = self._held & set(map(id, self._parameters()))
                 left = [
                     each for each in torch_private.parameters_of_ddp(wrapper) if id(each) in ours
                 ]

@@ -243,7 +243,10 @@ class Evaluator:
                 "earlier pass used up: pass a DataLoader or a list."
             )
 
-        scores = [read(dict(_flat(objects.compute(), found.media, name)), 1, name)]
+        def read_scores(given: Mapping[str, Any]) -> Reading:
+            return read(dict(_flat(given, found.media, name)), 1, name)
+
+        scores = [read_scores(objects.compute())]
         bring_to_host(readings + scores, self._device)  # The one sync. The records arrive before.
         own = readings if self._on_any_ranks else [merge(readings)]
         by_rank = self._ranks.gather((own, own_records.on_host()))
@@ -255,12 +258,12 @@ class Evaluator:
             scored = spec.score(records)
             if not isinstance(scored, Mapping):
                 raise TypeError(f"evals[{name!r}]: score must return a mapping, like {{'bleu': x}}")
-            scores.append(read(dict(_flat(scored, found.media, name)), 1, name))
+            scores.append(read_scores(scored))
             bring_to_host(scores, self._device)
         for each in scores:
             means |= merge([each])[0]
         if more := listener.split_end(name, means):
-            scores = [read(dict(_flat(more, found.media, name)), 1, name)]
+            scores = [read_scores(more)]
             bring_to_host(scores, self._device)
             means |= merge(scores)[0]
         found.update(means)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from sinks.reports.record import read_record, status_of
 from sinks.support.files import CHECKPOINTS, COMMANDS, LOCK, atomic_write
-from sinks.support.platform import RunLock
+from sinks.support.platform import is_locked
 from sinks.support.text import to_json
 
 POLL_SECONDS = 0.05
@@ -28,8 +28,8 @@ def send(
     if factor is not None and not 0 <= factor < math.inf:
         raise ValueError(f"The factor must be a finite number, 0 or more; got {factor!r}")
     name = f"{time.time_ns()}-{secrets.token_hex(4)}"  # Commands are read in the order of names.
-    lock = RunLock(run_folder / CHECKPOINTS / LOCK)
-    if not lock.is_taken():
+    lock = run_folder / CHECKPOINTS / LOCK
+    if not is_locked(lock):
         read_record(run_folder)
         remedy = " To change its rate, edit the script and resume with apply_changes=True."
         raise ValueError(
@@ -38,7 +38,7 @@ def send(
         )
     deadline = time.monotonic() + START_SECONDS
     while not (folders := list((run_folder / COMMANDS).glob("*/"))):
-        if time.monotonic() > deadline or not lock.is_taken():
+        if time.monotonic() > deadline or not is_locked(lock):
             raise ValueError(
                 f"The run in {run_folder} takes no commands: it is starting or ending."
             )
@@ -47,7 +47,7 @@ def send(
     command, reply = folders[0] / f"{name}.json", folders[0] / f"{name}.reply"
     try:
         atomic_write(command, to_json({"action": action, "factor": factor, "steps": steps}))
-        while _is_waiting(command, reply) and lock.is_taken():
+        while _is_waiting(command, reply) and is_locked(lock):
             time.sleep(POLL_SECONDS)
             _refuse_if_stalled(run_folder, "If it goes on, it may still carry out the command.")
         if reply.name not in _names_in(reply.parent):
@@ -58,13 +58,13 @@ def send(
         answer = json.loads(reply.read_bytes())
         if answer["problem"]:
             raise ValueError(f"The run answers that {answer['problem']}.")
-        while action == "stop" and folders[0].exists() and lock.is_taken():
+        while action == "stop" and folders[0].exists() and is_locked(lock):
             time.sleep(POLL_SECONDS)  # So that a resume can follow, here or from the mirror.
         return int(answer["step"])
     finally:
         command.unlink(missing_ok=True)
         reply.unlink(missing_ok=True)
-        if not lock.is_taken():
+        if not is_locked(lock):
             tidy(folders[0])
 
 

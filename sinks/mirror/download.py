@@ -22,7 +22,7 @@ from sinks.mirror.remote import BLOCK, Remote
 from sinks.support import aio
 from sinks.support.console import logger
 from sinks.support.files import CHECKPOINTS, JOURNAL, LOCK, atomic_write, set_aside
-from sinks.support.platform import Lock, RunLock, fsync
+from sinks.support.platform import Lock, fsync, is_locked
 
 PLAN = ".plan.json"
 PATIENCE_SECONDS = 30.0
@@ -40,7 +40,7 @@ def _restore(remote: Remote, folder: Path) -> bool:
         _install(folder)
         listing, paths = local.list_files([folder], folder)
         homes = sorted({paths[name].parent for name in resumable(listing)})
-        if any(RunLock(home / LOCK).is_taken() for home in homes):
+        if any(is_locked(home / LOCK) for home in homes):
             return False
         # The first rank's answer holds for the others, even if the mirror changes in between.
         ranked = int(os.environ.get("WORLD_SIZE", 1)) > 1

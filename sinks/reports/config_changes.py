@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from engine import Change, RunStart
-from sinks.reports.record import read_record
+from sinks.reports.record import attempts_that_trained, read_record
 from sinks.support import aio, changes
-from sinks.support.text import to_json
+from sinks.support.text import flattened, to_json
 
 NAMED_KEYS = 10
 
@@ -27,8 +27,7 @@ class ConfigChanges:
             record = aio.retry(read_record, changes.in_parent(event, self._folder) or self._folder)
         except (OSError, ValueError):
             return None
-        # An attempt that made no step has trained nothing with its config.
-        made = [x for x in record["attempts"] if (x.get("end") or {}).get("step") != x["step"]]
+        made = attempts_that_trained(record)
         if not (made and (before := made[-1]["config"])):
             return None
         now = json.loads(to_json(changes.config_in_use(self._config, event, before)))
@@ -47,12 +46,8 @@ class ConfigChanges:
         return Change("config", f"config: {'; '.join(words[:NAMED_KEYS])}{more}", outside=True)
 
 
-def _flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
-    found: dict[str, str] = {}
-    for key, value in config.items():
-        is_nested = isinstance(value, Mapping)
-        found |= _flat(value, f"{prefix}{key}.") if is_nested else {prefix + key: _as_text(value)}
-    return found
+def _flat(config: Mapping[str, Any]) -> dict[str, str]:
+    return {key: _as_text(value) for key, value in flattened(config) if value != {}}
 
 
 def _as_text(value: object) -> str:

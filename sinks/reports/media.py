@@ -3,11 +3,11 @@
 from pathlib import Path
 from urllib.parse import quote
 
-from engine import Logged, RunStart, Traits, pause
+from engine import Logged, RunStart, Traits
+from sinks.reports.predictions import json_list
 from sinks.reports.samples import media_files
 from sinks.support import aio, pictures
 from sinks.support.files import set_aside
-from sinks.support.text import to_json
 
 SLICE_ROWS = 50
 
@@ -37,11 +37,7 @@ class MediaFiles:
         for name, text in event.text.items():
             await self._write(name, event.step, "txt", text.encode(errors="backslashreplace"))
         for name, table in event.tables.items():
-            slices = []
-            for start in range(0, len(table), SLICE_ROWS):
-                slices.append(to_json(table[start : start + SLICE_ROWS])[1:-1])
-                await pause()
-            await self._write(name, event.step, "json", b"[%s]\n" % b",\n".join(slices))
+            await self._write(name, event.step, "json", await json_list(table, SLICE_ROWS))
 
     async def _write(self, name: str, step: int, suffix: str, data: bytes) -> None:
         safe = quote(name, safe="", errors="backslashreplace").replace(".", "%2E")[:200]

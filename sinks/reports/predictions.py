@@ -77,16 +77,16 @@ class Predictions:
         if len(set(paths.values())) < len(paths):
             raise ValueError(f"{list(paths)} would share one file. Put {{split}} in the template.")
         for split, path in paths.items():
-            await _write(path, event.records[split])
+            await aio.atomic_write(path, await json_list(event.records[split], SLICE_RECORDS))
 
     def _path(self, split: str, event: ValEnd) -> Path:
         safe = re.sub(r'^\.|[\\:*?"<>|%\x00-\x1f]', lambda m: f"%{ord(m[0]):02X}", split)
         return self._base / self._template.format(split=safe, epoch=event.epoch, step=event.step)
 
 
-async def _write(path: Path, records: Sequence[Mapping[str, Any]]) -> None:
+async def json_list(records: Sequence[Mapping[str, Any]], at_a_time: int) -> bytes:
     slices = []
-    for start in range(0, len(records), SLICE_RECORDS):
-        slices.append(to_json(records[start : start + SLICE_RECORDS])[1:-1])
+    for start in range(0, len(records), at_a_time):
+        slices.append(to_json(records[start : start + at_a_time])[1:-1])
         await pause()  # Encoding holds the interpreter, which training needs between torch calls.
-    await aio.atomic_write(path, b"[%s]\n" % b",\n".join(slices))
+    return b"[%s]\n" % b",\n".join(slices)

@@ -74,9 +74,18 @@ def status_of(record: Record, live: bool) -> tuple[str, str]:
     return "stalled", f"stalled for {seconds}, {cause}"
 
 
+def attempts_that_trained(record: Record) -> list[dict[str, Any]]:
+    """One that made no step, as when it found the run over, has trained nothing with its config."""
+    return [x for x in record["attempts"] if (x.get("end") or {}).get("step") != x["step"]]
+
+
 def add_scores(folder: Path, scores: Mapping[str, float]) -> None:
     record = read_record(folder)
     record["scores"] = {**record.get("scores", {}), **scores}
+    _write_record(folder, record)
+
+
+def _write_record(folder: Path, record: Record) -> None:
     atomic_write(folder / RECORD, to_json(record, indent=1) + b"\n")
 
 
@@ -87,7 +96,7 @@ class LiveRecord:
     """
 
     def __init__(self, folder: Path) -> None:
-        self._path, self._lock = folder / RECORD, threading.Lock()
+        self._folder, self._lock = folder, threading.Lock()
         self._record: dict[str, Any] | None = None
         self._added: dict[str, object] = {}
         self._changes: dict[int, Mapping[str, Any]] = {}
@@ -126,7 +135,7 @@ class LiveRecord:
         if (record := self._record) is not None:
             record["attempts"][-1].update(self._added)
             record |= {"changes": list(self._changes.values())} if self._changes else {}
-            atomic_write(self._path, to_json(record, unknown=str, indent=1) + b"\n")
+            _write_record(self._folder, record)
 
     def close(self) -> None:
         self._record, self._added = None, {}

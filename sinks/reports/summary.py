@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sinks.reports.curves import Curves, LogTail
-from sinks.reports.record import read_record, status_of
+from sinks.reports.record import attempts_that_trained, read_record, status_of
 from sinks.reports.samples import media_files
 from sinks.support.console import describe_best
 from sinks.support.files import CHECKPOINTS, LOCK, LOG, MEDIA, StrPath, resolve
@@ -62,10 +62,8 @@ class Summary:
 
     @property
     def config(self) -> dict[str, Any]:
-        """That of the last attempt which trained. One that found the run over used nothing."""
-        attempts = self.record["attempts"]
-        trained = [each for each in attempts if each.get("end", {}).get("step") != each["step"]]
-        return dict((trained or attempts)[-1]["config"])
+        """That of the last attempt which trained."""
+        return dict((attempts_that_trained(self.record) or self.record["attempts"])[-1]["config"])
 
     @property
     def changes(self) -> list[tuple[int, str, str]]:

@@ -1,1 +1,1 @@
-"""Tools that all subscribers share: argument checks, files, text and the console."""
+"""Tools that all subscribers share: files, text and the console."""

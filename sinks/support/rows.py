@@ -16,9 +16,7 @@ def is_rate(name: str) -> bool:
     return name.partition("/")[0] == "lr"
 
 
-def is_better(
-    value: float, best: float, mode: str, min_delta: float = 0, ties: str = "first"
-) -> bool:
+def is_better(value: float, best: float, mode: str, min_delta: float, ties: str) -> bool:
     """A `Monitor`'s rule. NaN is never better."""
     if mode == "min":
         value, best = -value, -best

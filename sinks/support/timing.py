@@ -66,15 +66,17 @@ class Stopwatch:
 
     def notes(self) -> dict[str, Any]:
         """An attempt's `time` in `run.json`."""
-        own: dict[str, Any] = {
+        return {
             "start_up": self._start_up,
             "began": self._began,
             "seconds": self.seconds,
+            "clock": self._clock,
+            "saves": self._saves,
+            "waits": dict(self._waits),
+            "loading": self._loading,
         }
-        own |= {"clock": self._clock}
-        return {**own, "saves": self._saves, "waits": dict(self._waits), "loading": self._loading}
 
-    def spent(self, end: RunEnd, earlier: Sequence[Mapping[str, Any]] = ()) -> TimeSpent:
+    def spent(self, end: RunEnd, earlier: Sequence[Mapping[str, Any]]) -> TimeSpent:
         """The time of this attempt, and of the `earlier` ones in `run.json`."""
         self.stop(end)
         ending = {"step": end.step, "final": end.final, "waits": end.waits}

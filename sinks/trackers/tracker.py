@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 
 from engine import Logged, RunEnd, RunStart
 from sinks.logs.metric_log import MetricLog
-from sinks.logs.windows import Row, Scalars
+from sinks.logs.windows import Scalars
 from sinks.support import changes, jitter
 from sinks.support.files import CHECKPOINTS
+from sinks.support.rows import Row
 from sinks.support.text import to_json
 
 T = TypeVar("T")

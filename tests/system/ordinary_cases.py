@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Subset
 
 from engine import Backprop, Engine, EpochStart, Eval, Repeat, ResumeWarning, distribute, split
-from engine.ranks.collectives import join
+from engine.ranks.groups import join
 from sinks import RunFolder, WarmupCosine
 from tests.listening import assert_said, listening
 from tests.support import At, StopAt, assert_same

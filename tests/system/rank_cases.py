@@ -38,7 +38,8 @@ from engine import (
     split,
 )
 from engine.ranks import collectives
-from engine.ranks.collectives import Collectives, join
+from engine.ranks.collectives import Collectives
+from engine.ranks.groups import join
 from sinks import Checkpoints, EarlyStopping, Monitor, RollBackOnSpike, RunFolder, WarmupCosine
 from sinks.live.sender import send
 from sinks.support import aio

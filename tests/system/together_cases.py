@@ -20,7 +20,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import BatchSampler, DataLoader
 
 from engine import Backprop, Engine, Eval, ResumeWarning, distribute, split
-from engine.ranks.collectives import Collectives, join
+from engine.ranks.collectives import Collectives
+from engine.ranks.groups import join
 from engine.runtime import rng
 from sinks import Checkpoint, Checkpoints
 from sinks.checkpoints import shards

@@ -154,6 +154,9 @@ class Job:
             _warn_of_regrouping(wrapped)
         try:
             return self.engine.fit(self.data, resume=self.resume, reopen=True, **options)
+        except FileExistsError as error:
+            error.add_note(f"Here that is {self.resume_call}.")
+            raise
         finally:
             self.is_running = False
             if self.was_paused and not (dist.is_initialized() and dist.get_rank()):

@@ -160,9 +160,6 @@ class Training(Job):
                 steps=trainer.state.max_steps,
                 validates=trainer.eval_dataset is not None,
             )
-        except FileExistsError as error:
-            error.add_note("Here that is resume_from_checkpoint=True.")
-            raise
         finally:
             trainer.remove_callback(ticker)
 
@@ -217,14 +214,13 @@ class Training(Job):
             if self._epoch_is_over:
                 return
 
-    def on_epoch_start(self, event: EpochStart) -> list[Save | Stop]:
+    def on_epoch_start(self, event: EpochStart) -> None:
         is_first = self.begin_epoch(event)
         self._epoch, self._batches_done = event.epoch - 1, self._skipped_at_first * is_first
         self._in_epoch, self._epoch_is_over = True, False
         self._tell("on_epoch_begin")
         if is_first and self._theirs and not self._batches_done:
             self._trainer._load_rng_state(self._theirs)
-        return []
 
     def __call__(self, batch: Any) -> Mapping[str, object]:
         trainer, self.loaded = self._trainer, None

@@ -156,9 +156,6 @@ class Fit(Job):
             if stop.code == 128 + signal.SIGUSR1 and callable(requeue):
                 requeue(signal.SIGUSR1, None)  # Lightning's own, under SLURM.
             raise
-        except FileExistsError as error:
-            error.add_note(f"Here that is {self.resume_call}.")
-            raise
         epochs_left = trainer.max_epochs != loop.epoch_progress.current.processed
         if result and result.reason == "finished" and epochs_left and not self.stop_reason():
             warnings.warn(

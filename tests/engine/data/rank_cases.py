@@ -9,7 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from engine import Backprop, Draws, Engine, Eval, ResumeWarning, distribute, split
-from engine.ranks.collectives import Collectives, join
+from engine.ranks.collectives import Collectives
+from engine.ranks.groups import join
 from sinks import Checkpoints
 from tests.support import StopAt, assert_same, seed
 
