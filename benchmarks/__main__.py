@@ -16,6 +16,7 @@ from benchmarks import (
     output,
     pages,
     ranks,
+    save_cost,
     saving,
     whole_job,
 )
@@ -25,7 +26,7 @@ parser.add_argument(
     "parts",
     nargs="*",
     help="default: peers, job and saving, which compare engines. The others are overhead, tracker, "
-    "ranks, growth, around, pages and instructions, or all",
+    "save-cost, ranks, growth, around, pages and instructions, or all",
 )
 parser.add_argument("--quick", action="store_true", help="a minute's smoke test: do not quote it")
 parser.add_argument("--workload", action="append", help="mlp, cnn, transformer or module:function")
@@ -42,6 +43,7 @@ parts = {
     "tracker": compare.tracker,
     "instructions": instructions.run,
     "saving": saving.run,
+    "save-cost": save_cost.run,
     "ranks": ranks.run,
     "growth": growth.run,
     "around": around.run,

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import json
 import math
 import os
@@ -13,10 +14,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
 from benchmarks.workloads import Batch, Workload
+from trainbus_common import torch_archive
 
 Row = dict[str, Any]
 """One line of a table of results."""
@@ -89,21 +92,21 @@ class Round:
 
 @contextlib.contextmanager
 def disk(mb_per_second: float | None) -> Iterator[list[int]]:
-    """Counts what goes through torch.save, and holds each call as one shared slow disk would."""
-    real, sizes, head = torch.save, [], threading.Lock()
+    """Counts the files that are saved, and holds each call as one shared slow disk would."""
+    sizes, head = [], threading.Lock()
 
-    def save(value: Any, target: Any, *arguments: Any, **options: Any) -> None:
+    def save(real: Callable[..., None], value: Any, target: Any, *arguments, **options) -> None:
         real(value, target, *arguments, **options)
         sizes.append(target.tell() if hasattr(target, "tell") else os.path.getsize(target))
         if mb_per_second:
             with head:
                 time.sleep(sizes[-1] / 1e6 / mb_per_second)
 
-    torch.save = save
-    try:
+    with (
+        mock.patch.object(torch, "save", functools.partial(save, torch.save)),
+        mock.patch.object(torch_archive, "save", functools.partial(save, torch_archive.save)),
+    ):
         yield sizes
-    finally:
-        torch.save = real
 
 
 def memory_mb(field: str) -> float:

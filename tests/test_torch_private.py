@@ -101,6 +101,7 @@ def test_shards_are_read_at_once_where_they_cannot_be_read_lazily(monkeypatch):
 def test_distribute_refuses_a_ddp_that_would_let_the_replicas_drift(monkeypatch):
     monkeypatch.setattr(parallel, "join", lambda timeout: True)
     monkeypatch.setattr(torch.distributed, "get_backend", lambda: "gloo")
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda: "cpu:gloo")
     rename(monkeypatch, "_post_forward", DistributedDataParallel)
     with pytest.raises(RuntimeError, match=r"distribute\(\) relies on torch's private .*Install"):
         distribute(nn.Linear(1, 1), cpu=True)

@@ -8,8 +8,9 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -80,6 +81,14 @@ def lerp_all(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
             tensor.lerp_(end, weight)
 
 
+def joined(tensors: list[Tensor]) -> Tensor:
+    """The elements of them all, in one flat tensor."""
+    if join := _member(torch, "_utils._flatten_dense_tensors"):
+        flat: Tensor = join(tensors)
+        return flat
+    return torch.cat([each.flatten() for each in tensors])
+
+
 def shard_offsets(shard: Tensor) -> list[int]:
     """The index of the first element that this rank holds of a DTensor."""
     chunks = _member(shard, "__create_chunk_list__", 'frozen="once" with a sharded model')
@@ -107,6 +116,25 @@ def may_use_cuda_graphs() -> bool:
     return ("torch._inductor.cudagraph_trees" if IS_TESTED else "torch._inductor") in sys.modules
 
 
+# Files
+
+REBUILD_TENSOR = _member(torch, "_utils._rebuild_tensor_v2")
+
+
+def writes_archives_as_known() -> bool:
+    """Whether `torch.save` would write the format that `torch_archive` does."""
+    alignment = _member(torch, "serialization._get_storage_alignment")
+    writer = _member(torch, "serialization._open_zipfile_writer")
+    return bool(IS_TESTED and REBUILD_TENSOR and writer and alignment and alignment() == 64)
+
+
+@contextlib.contextmanager
+def archive_writer(path: Path) -> Iterator[Callable[[str, object, int], None]]:
+    """Yields a function that takes a member's name, its contents and their size."""
+    with _member(torch, "serialization._open_zipfile_writer", "Saving")(str(path)) as archive:
+        yield archive.write_record
+
+
 # Modules
 
 COMPILED_MODULE = "_orig_mod"
@@ -123,11 +151,15 @@ def child_modules(module: nn.Module) -> Mapping[str, nn.Module | None]:
     return dict(module.named_children()) if found is None else found
 
 
+def unsaved_buffers(module: nn.Module) -> Collection[str]:
+    """The names of a module's own buffers that are not persistent."""
+    return getattr(module, "_non_persistent_buffers_set", ())
+
+
 def saves_buffer(module: nn.Module, name: str) -> bool:
     """Whether a module has a buffer of this name in its state dict."""
-    return name in dict(module.named_buffers(recurse=False, remove_duplicate=False)) and (
-        name not in (_member(module, "_non_persistent_buffers_set") or ())
-    )
+    own = dict(module.named_buffers(recurse=False, remove_duplicate=False))
+    return name in own and name not in unsaved_buffers(module)
 
 
 def loads_in_its_own_way(module: nn.Module | None) -> bool:

@@ -6,7 +6,7 @@ Mappings, lists, tuples and dataclasses are containers. All else is a leaf.
 import copy
 import dataclasses
 import sys
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from itertools import islice
 from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
@@ -99,6 +99,22 @@ def dotted(path: Path) -> str:
 def tensors_by_path(value: object, *start: str) -> dict[str, Tensor]:
     found = leaves(value, at=start)
     return {dotted(path): leaf for path, leaf in found if isinstance(leaf, Tensor)}
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    """The values of `tensors_by_path`, found several times as fast."""
+    found: list[Tensor] = []
+
+    def search(values: Iterable[object], depth: int) -> None:
+        for each in values:
+            if isinstance(each, Tensor):
+                found.append(each)
+            elif type(each) not in _COMMON_LEAVES and (inside := children(each)) is not None:
+                check_depth(depth)
+                search(inside.values(), depth + 1)
+
+    search([value], 0)
+    return found
 
 
 def map_leaves(

@@ -17,7 +17,7 @@ from torch.utils.data import default_collate
 
 from engine.debug.probe import GRAD_NORM, Outcome, Probe, Taken
 from engine.ranks.collectives import Collectives
-from trainbus_common.trees import map_tensors, tensors_by_path
+from trainbus_common.trees import map_tensors, tensors_in
 
 Rows = Sequence[int]
 Rebuild = Callable[[Rows], Any]
@@ -69,7 +69,7 @@ def bad_rows(size: int, is_bad: Callable[[Rows], bool]) -> list[int]:
 
 
 def _by_row(taken: Taken) -> Rebuild | None:
-    tensors = [each for each in tensors_by_path(taken.batch).values() if each.ndim]
+    tensors = [each for each in tensors_in(taken.batch) if each.ndim]
     if not any(len(each) == taken.size for each in tensors):
         return None
 

@@ -5,6 +5,7 @@ values whatever is written to the original. The bytes are then copied out of the
 background. A CUDA tensor is copied in stream order. Anything else is copied at once.
 """
 
+import functools
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from time import perf_counter
@@ -47,12 +48,9 @@ class Copy:
         self, buffers: "Buffers | None" = None, lazy: bool = False, fixed: Iterable[Tensor] = ()
     ) -> None:
         self._buffers, self._lazy = buffers, lazy
-        self._seen: dict[tuple[object, ...], Tensor] = {}
-        self._storages = [
-            each.untyped_storage() for each in map(local_part, fixed) if _is_plain(each)
-        ]
-        """Kept alive, so that their ids stay their own."""
-        self._fixed = set(map(id, self._storages))
+        self._seen: dict[tuple[torch.UntypedStorage, object], list[tuple[Tensor, Tensor]]] = {}
+        """The tensors that start at each place in a storage, with their copies."""
+        self._unread_fixed = fixed
         self.shared: list[Tensor] = []
         """The originals of the lazy clones."""
         self._clones: list[Tensor] = []
@@ -60,6 +58,12 @@ class Copy:
         self.shards: dict[int, Any] = {}
         """The layout of each copied DTensor, by the id of its local part."""
         self.seconds_at_once, self.nbytes = 0.0, 0
+
+    @functools.cached_property
+    def _fixed(self) -> set[torch.UntypedStorage]:
+        """Only large tensors on the host ask for it."""
+        local = map(local_part, self._unread_fixed)
+        return {each.untyped_storage() for each in local if _is_plain(each)}
 
     def take(self, value: Any, path: str = "") -> Any:
         """The same structure, with copies that are complete once `complete` has returned."""
@@ -119,13 +123,13 @@ class Copy:
             return tensor.to("cpu", copy=True)
         # Tied weights are distinct objects over one storage. They get one copy, and stay tied.
         storage = tensor.untyped_storage()
-        place = tensor.storage_offset(), tensor.shape, tensor.stride()
-        key = id(storage), tensor.dtype, tensor.is_conj(), place
-        copy = self._seen.get(key)
-        if copy is None:
-            self._storages.append(storage)
-            self.nbytes += tensor.nbytes
-            copy = self._seen[key] = self._copy(tensor, storage)
+        same_start = self._seen.setdefault((storage, tensor.storage_offset()), [])
+        for other, copy in same_start:
+            if _view_of(other) == _view_of(tensor):
+                return copy
+        self.nbytes += tensor.nbytes
+        copy = self._copy(tensor, storage)
+        same_start.append((tensor, copy))
         return copy
 
     def _copy(self, tensor: Tensor, storage: torch.UntypedStorage) -> Tensor:
@@ -141,7 +145,7 @@ class Copy:
             return buffer
         # Storage that is not resizable came from torch.load or is shared with NumPy. A lazy clone
         # of the first segfaults on the next write, and one of the second misses writes.
-        fixed = id(storage) in self._fixed
+        fixed = storage in self._fixed
         lazily = self._lazy and fixed and tensor.is_cpu and storage.resizable()
         if lazily and (clone := torch_private.lazy_clone(tensor)) is not None:
             self._clones.append(clone)
@@ -172,7 +176,8 @@ class Copy:
             # the original need not copy it.
             clone.data = self._buffers.take(clone).copy_(clone)
         self._arrive()
-        self._seen, self._storages, self._streamed = {}, [], []
+        self._seen, self._streamed, self._unread_fixed = {}, [], ()
+        vars(self).pop("_fixed", None)
 
 
 class _NoCopy(Copy):
@@ -198,25 +203,13 @@ def savable(value: object, path: str) -> Any:
     return _NoCopy().take(value, path)
 
 
+def _view_of(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.is_conj(), tensor.shape, tensor.stride()
+
+
 def _is_plain(tensor: Tensor) -> bool:
     plain = type(tensor) in (Tensor, torch.nn.Parameter)
     return plain and tensor.layout is torch.strided and tensor.is_cpu
-
-
-def is_finite(tensor: Any) -> bool:
-    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
-        return True
-    tensor = local_part(tensor)
-    if tensor.is_sparse:
-        tensor = torch_private.sparse_parts(tensor)[1]
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor.resolve_conj())
-    if not tensor.is_floating_point() or tensor.layout is not torch.strided:
-        return True
-    if tensor.itemsize < 2:  # The 8-bit floats have no sum, and the 4-bit ones no NaN.
-        return "float8" not in str(tensor.dtype) or is_finite(tensor.float())
-    # A sum is the quickest look at every element, but a large one can overflow.
-    return abs(tensor.sum().item()) < float("inf") or bool(tensor.isfinite().all())
 
 
 ALIGNMENT = 64

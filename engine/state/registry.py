@@ -211,20 +211,13 @@ class State:
             entries = on_host[name].items()
             on_host[name] = {k: v.item() if isinstance(v, Tensor) else v for k, v in entries}
 
-    def trained_state(self, state: Mapping[str, Any]) -> dict[str, Tensor]:
-        """The tensors that training produces, out of what `state_dict` returned, by path."""
-        found: dict[str, Tensor] = {}
-        for name in state.keys() & {
-            *self.modules,
-            *self.optimizers,
-            *self.averages,
-            schema.EXTRA_PARAMETERS,
-        }:
-            found |= tensors_by_path(state[name], name)
+    def trained_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """The parts that training produces, out of what `state_dict` returned."""
+        names = {*self.modules, *self.optimizers, *self.averages, schema.EXTRA_PARAMETERS}
         for name, value in self.values.items():
             if any(each.requires_grad and each.is_leaf for each in value.built_tensors()):
-                found |= tensors_by_path(state[name], name)
-        return found
+                names.add(name)
+        return {name: part for name, part in state.items() if name in names}
 
     def layout(self) -> Layout:
         self._find_loose_parameters()

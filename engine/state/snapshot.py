@@ -30,12 +30,13 @@ from engine.protocols import Traits
 from engine.ranks.collectives import Collectives
 from engine.ranks.parallel import on_host
 from engine.runtime.device import Device, Wait
-from engine.state.copying import SMALL_BYTES, Buffers, Copy, is_finite, savable
+from engine.state.copying import SMALL_BYTES, Buffers, Copy, savable
+from engine.state.finite import all_finite, is_finite
 from engine.state.registry import State
 from engine.state.subscriber_states import Collected, SubscriberStates
 from engine.timers import Timers
 from trainbus_common.tensors import is_shard, local_part
-from trainbus_common.trees import ReadOnlyDict, map_tensors, tensors_by_path
+from trainbus_common.trees import ReadOnlyDict, map_tensors, tensors_by_path, tensors_in
 
 
 @dataclass
@@ -95,7 +96,7 @@ class Snapshots:
         self._group = ranks.shard_group() if self._sharded else None
         # Some tensors are infinite on purpose, like attention masks and quantization ranges.
         saving = bool(bus.snapshot.async_handlers)
-        self._never_finite = set(self._not_finite(state.state_dict()) if saving else ())
+        self._never_finite = self._not_finite(state.state_dict()) if saving else set()
 
     def prepare(self) -> None:
         """Refuse what cannot be saved, and get the host buffers ready in the background.
@@ -107,7 +108,7 @@ class Snapshots:
         if (self._ranks.rank and not self._sharded) or self._sets[-1].busy:
             return
         untied = {}
-        for tensor in map(local_part, tensors_by_path(live).values()):
+        for tensor in map(local_part, tensors_in(live)):
             plain = tensor.layout is torch.strided and not tensor.is_quantized
             if plain and tensor.nbytes > (0 if self._device.streams(tensor) else SMALL_BYTES):
                 untied[id(tensor.untyped_storage()), tensor.storage_offset()] = tensor
@@ -230,7 +231,7 @@ class Snapshots:
             for module in held_by(holder, torch.nn.Module):
                 yield from module.parameters()
         for name in (*self._state.optimizers, *self._state.averages):
-            yield from tensors_by_path(live[name]).values()
+            yield from tensors_in(live[name])
 
     def _untouched(self, live: Mapping[str, Any]) -> set[int]:
         """The storages on the device that are known not to change before the next update.
@@ -240,7 +241,7 @@ class Snapshots:
         hooked = len(self._hooks) == len(self._state.optimizers)
         if not (hooked and self._overlap and self._state.step and self._device.where.type != "cpu"):
             return set()
-        moments = tensors_by_path([live[name] for name in self._state.optimizers]).values()
+        moments = tensors_in([live[name] for name in self._state.optimizers])
         return {id(local_part(tensor).untyped_storage()) for tensor in moments if tensor.ndim}
 
     def before_handlers(self) -> None:
@@ -276,7 +277,7 @@ class Snapshots:
                 raise taken.failure
             self._pool.wake()
             self._state.settle_scalers(contents["state"])
-            not_finite = set(self._not_finite(contents["state"])) - self._never_finite
+            not_finite = self._not_finite(contents["state"]) - self._never_finite
             ruined = min(not_finite, default=None)
             self.subscribers.finish(subscribers)
             contents["subscribers"] = subscribers.states
@@ -297,9 +298,11 @@ class Snapshots:
         except BaseException as error:
             event.set_exception(error)
 
-    def _not_finite(self, state: dict[str, Any]) -> Iterator[str]:
-        tensors = self._state.trained_state(state)
-        return (path for path, tensor in tensors.items() if not is_finite(tensor))
+    def _not_finite(self, state: dict[str, Any]) -> set[str]:
+        trained = self._state.trained_state(state)
+        if all_finite(tensors_in(trained)):
+            return set()
+        return {path for path, each in tensors_by_path(trained).items() if not is_finite(each)}
 
     def close(self) -> None:
         for hook in self._hooks:

@@ -29,18 +29,22 @@ class UnlistedState:
         return {
             f"{path}.{name}".lstrip("."): each
             for path, owner in submodules(self._module).items()
+            if torch_private.unsaved_buffers(owner)
             for name, each in owner.named_buffers(recurse=False)
-            if not torch_private.saves_buffer(owner, name) and _is_plain(each)
+            if name in torch_private.unsaved_buffers(owner) and _is_plain(each)
         }
 
     def _metrics(self) -> dict[str, Any]:
-        """A `MetricCollection` has only the first of the two, and its members are found."""
-        found, names = submodules(self._module).items(), ("metric_state", "update_count")
-        return {path: each for path, each in found if all(hasattr(type(each), x) for x in names)}
+        """A `MetricCollection` has no `update_count`, and its members are found."""
+        return {
+            path: each
+            for path, each in submodules(self._module).items()
+            if hasattr(type(each), "metric_state") and hasattr(type(each), "update_count")
+        }
 
     def compare_values(self, may_sync: bool = True) -> None:
         """Find the buffers that were written through `.data`, which torch does not count."""
-        for key, live in self._buffers().items():
+        for key, live in self._buffers().items() if self._as_built else ():
             seems_unchanged = key in self._as_built and self._marks[key] == _mark(live)
             can_look = seems_unchanged and (may_sync or live.is_cpu)
             if can_look and not torch.equal(live.cpu(), self._as_built[key]):

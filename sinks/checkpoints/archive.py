@@ -13,6 +13,7 @@ import torch
 
 from sinks.support.files import atomic_path
 from sinks.support.platform import is_utf8
+from trainbus_common import torch_archive
 
 T = TypeVar("T")
 
@@ -22,7 +23,7 @@ def write(path: Path, contents: Mapping[str, Any]) -> None:
     with atomic_path(path) as partial:
         partial.touch()  # Names the cause, if the folder cannot be written at all.
         try:
-            torch.save(contents, partial)
+            torch_archive.save(contents, partial)
         except RuntimeError as error:  # torch's words for a full disk do not name it.
             free = shutil.disk_usage(path.parent).free / 1e6
             words = f"Could not write {path}. Is the disk full? {free:,.0f} MB free."

@@ -5,7 +5,6 @@ import signal
 import threading
 
 import pytest
-import torch
 
 from engine import Every, IterEnd, RunEnd, SinkError, Stop, Waiting
 from engine.bus import workers
@@ -13,6 +12,7 @@ from engine.state import subscriber_states
 from sinks import Checkpoints, JsonlLog, StopOnSignal
 from sinks.control import stopping
 from tests.support import At, Gate, Rows, StopAt, assert_same, counter, job, state_of
+from trainbus_common import torch_archive
 
 
 @pytest.fixture
@@ -145,7 +145,7 @@ def test_a_signal_gives_up_on_a_stuck_writer_and_saves(
 
 
 def test_a_stalled_save_is_named_and_a_stop_gives_up_on_it(tmp_path, impatient, never, monkeypatch):
-    monkeypatch.setattr(torch, "save", lambda *_: never.wait(60))
+    monkeypatch.setattr(torch_archive, "save", lambda *_: never.wait(60))
     run, heard = job(), []
     run.trainer.attach(Checkpoints(tmp_path, every=Every(steps=1)))
     run.trainer.on(Waiting)(lambda event: heard.append(event) or Stop("stalled", final=False))

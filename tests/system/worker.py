@@ -7,13 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import torch
 from torch.utils.data import DataLoader
 
 from engine import Eval, Every, IterEnd, ValBatch
 from sinks import RunFolder
 from sinks.checkpoints import store
 from tests.support import Noisy, job
+from trainbus_common import torch_archive
 
 
 def main(folder, workers=0, send=None, at=None, sender=None, die_in=None, epochs=3):
@@ -49,7 +49,7 @@ def signal_group(number, sender):
 
 def die_during_second_save(stage):
     owner, name = {
-        "write": (torch, "save"),
+        "write": (torch_archive, "save"),
         "rename": (Path, "replace"),
         "prune": (store.Store, "prune"),
     }[stage]
