@@ -14,6 +14,11 @@ test: $(VENV)/dev.installed
 test-slow: $(VENV)/dev.installed
 	$(BIN)/python -m pytest -n 2 --dist loadgroup -m slow --durations=20 $(ARGS)
 
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet --requirement .ci/oldest.txt --editable .
+	.venv-oldest/bin/python -m pytest -n 2 --dist loadgroup -m "not slow" tests/engine tests/sinks $(ARGS)
+
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -15,6 +15,9 @@ Contenders = dict[str, Callable[[Task], object] | None]
 
 PLAIN = Scenario("plain")
 SAVES = 3
+"""In a workload's `steps`."""
+LAPS = 4
+"""A round beside the peers has this many times those steps, so that no one save decides it."""
 
 
 def measure(
@@ -76,6 +79,7 @@ def _same_work(
 def against_peers(names: list[str], quick: bool) -> Iterator[Row]:
     contenders = {"bare loop": loops.bare, "by hand": loops.by_hand, "trainbus": loops.trainbus}
     contenders |= peers.installed()
+    laps, rounds = (1, 1) if quick else (LAPS, 5)
     for name in names[:1] if quick else names:
         work = workloads.find(name)
         steps = max(work.steps // (3 if quick else 1) // SAVES, 2) * SAVES
@@ -87,7 +91,7 @@ def against_peers(names: list[str], quick: bool) -> Iterator[Row]:
             saving, name="saves, slow disk", disk_mb_per_second=size / interval / 0.6
         )
         for scenario in (PLAIN, saving, slow):
-            yield from measure(name, work, scenario, contenders, steps, 1 if quick else 5)
+            yield from measure(name, work, scenario, contenders, steps * laps, rounds)
         slow_log = Scenario("5 ms log", write_seconds=0.005)
         yield from measure(name, work, slow_log, contenders, min(steps, 100), 1 if quick else 3)
 

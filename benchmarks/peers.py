@@ -54,6 +54,7 @@ def ignite(task: Task) -> None:
 
 def lightning(task: Task, on_trainbus: bool = False) -> None:
     import lightning.pytorch as pl
+    from lightning.pytorch.plugins.environments import LightningEnvironment
     from lightning.pytorch.plugins.io import AsyncCheckpointIO
 
     from trainbus.lightning import Trainer
@@ -95,7 +96,7 @@ def lightning(task: Task, on_trainbus: bool = False) -> None:
         logger=False,
         callbacks=savers,
         # Looking for a cluster fails where mpi4py is installed without an MPI library.
-        plugins=[pl.plugins.environments.LightningEnvironment()]
+        plugins=[LightningEnvironment()]
         + ([AsyncCheckpointIO()] if savers and not on_trainbus else []),
         enable_checkpointing=bool(savers),
         enable_progress_bar=False,

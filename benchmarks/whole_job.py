@@ -291,8 +291,8 @@ def run(quick: bool) -> Iterator[Row]:
     The three others, which mostly sleep, run side by side to save time.
     """
     short: dict[str, Any] = {"epochs": 2, "steps": 9} if quick else {}
-    yield from measure(replace(ORDINARY, **short), 1)
+    yield from measure(replace(ORDINARY, **short), 1 if quick else 3)
     plans = [replace(plan, **short) for plan in OTHERS]
     with ProcessPoolExecutor(len(plans), multiprocessing.get_context("fork")) as pool:
         yield from itertools.chain(*pool.map(measure, plans, itertools.repeat(1)))
-    yield from measure(replace(REAL, epochs=1) if quick else REAL, 1)
+    yield from measure(replace(REAL, epochs=1) if quick else REAL, 1 if quick else 3)

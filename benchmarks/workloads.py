@@ -22,7 +22,7 @@ class Workload:
         model(batch[0]), batch[1]
     )
     steps: int = 30
-    """The length of one round. Rounds of under a second are the least disturbed by other work."""
+    """About a third of a second of them. A round beside the peers has four times as many."""
 
 
 def sgd(parameters: object) -> torch.optim.Optimizer:

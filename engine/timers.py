@@ -41,9 +41,8 @@ class Timers:
 
     def charge(self, cause: str, mark: float) -> None:
         self.advanced_at = now = perf_counter()
-        seconds = now - self._charged - mark
-        self._seconds[cause] += seconds
-        self._charged += seconds
+        self._seconds[cause] += (charged := now - mark) - self._charged
+        self._charged = charged
 
     def beat(self) -> None:
         """Note some progress inside a long span."""

@@ -147,3 +147,15 @@ print(Engine(float).fit([1, 2], epochs=1).step)
 @pytest.mark.slow
 def test_the_import_needs_no_private_name():
     assert python("-c", WITHOUT_PRIVATE_NAMES).stdout.split() == ["2"]
+
+
+@pytest.mark.parametrize(("backend", "where"), [("undefined", "cuda"), ("gloo", "cpu")])
+def test_distribute_takes_the_gpu_if_the_script_named_no_backend(monkeypatch, backend, where):
+    monkeypatch.setattr(parallel, "join", lambda timeout: True)
+    monkeypatch.setattr(parallel, "accelerator", lambda: ("cuda", "nccl"))
+    monkeypatch.setattr(parallel, "spread_over_devices", lambda: None)
+    monkeypatch.setattr(parallel, "Replicated", lambda model, **options: model)
+    monkeypatch.setattr(torch.distributed, "get_backend", lambda: backend)
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda: "cpu:gloo")
+    monkeypatch.setattr(nn.Linear, "to", lambda self, device: device)
+    assert distribute(nn.Linear(1, 1)) == where

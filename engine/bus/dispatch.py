@@ -90,9 +90,13 @@ class Dispatcher:
         if get_ident() != self._thread:
             self.require_training_thread("send events")
         kind, entries = type(event), self._outbox.entries
-        place = len(entries)
         if kind is IterEnd:
             self._latest = event
+            is_late = type(event.metrics) is not ReadOnlyDict
+            if not (is_late or entries or guards or self._holds or self.logged_in_step):
+                return self._deliver_at_once(event, deciders, writers if self.writes else ())
+        place = len(entries)
+        if kind is IterEnd:
             if writers and self.writes:
                 entries.append(Entry(writers, event, event.step))
         elif kind is Waiting:  # It comes in the middle of other deliveries, so it moves no event.
@@ -109,15 +113,25 @@ class Dispatcher:
         answers = self._call(deciders, event, logs) if deciders else []
         if logs and kind is not SplitEnd:  # Ahead of the event, so that they can join its row.
             self._log(logs, event, len(entries) if kind is RunStart else place)
-        usual = kind is IterEnd and len(entries) == 1 and type(event.metrics) is ReadOnlyDict
-        if (
-            usual
-            and entries[0].event is event
-            and not (self._holds or self._unheard or self.commands.rollbacks)
-        ):
-            self._outbox.hand_over(entries.pop(), True)  # What `release` would do, at less cost.
-        else:
+        self.release()
+        return answers
+
+    def _deliver_at_once(self, event: IterEnd, deciders: Route, writers: Route) -> Answers:
+        """The usual step has nothing ahead of it, and needs a place only if a handler adds more."""
+        outbox = self._outbox
+        logs: Logs = {}
+        try:
+            answers = self._call(deciders, event, logs) if deciders else []
+        except BaseException:
+            outbox.entries.appendleft(Entry(writers, event, event.step))
+            raise
+        if logs or outbox.entries or self._unheard or self.commands.rollbacks:
+            outbox.entries.appendleft(Entry(writers, event, event.step))
+            if logs:
+                self._log(logs, event, 0)
             self.release()
+        else:
+            outbox.queue(event, writers)
         return answers
 
     def _call(self, handlers: Route, event: object, logs: Logs) -> Answers:

@@ -79,12 +79,15 @@ class Outbox:
         self.entries = deque(entry for entry in self.entries if entry.outlasts_rollback)
 
     def hand_over(self, entry: Entry, wait: bool) -> None:
+        if type(entry.event) is not SaveTurn:
+            self.queue(entry.event, entry.writers, wait, entry.nbytes if wait else 0)
+        elif not self._commands.forbids_saving:
+            entry.event.take()
+
+    def queue(self, event: object, writers: Route, wait: bool = True, nbytes: int = 0) -> None:
         """Put an event in its writers' queues. With `wait`, see that they have room for more."""
-        event, nbytes = entry.event, entry.nbytes if wait else 0
-        if type(event) is SaveTurn:
-            return None if self._commands.forbids_saving else event.take()
         full: tuple[Worker, ...] = ()
-        for subscriber, handler in entry.writers:
+        for subscriber, handler in writers:
             worker = self._pool.workers.get(subscriber) or self._pool.worker(subscriber)
             if not worker.takes_events or (self._dropping and wait and self._drops(worker)):
                 continue

@@ -226,8 +226,8 @@ class Worker(threading.Thread):
                 answer = await handler(event)
                 if answer is not None and _holds_a_command(answer):
                     raise TypeError(f"it returned {answer}, but only a `def` handler can command")
-                if shared.loop_is_waiting:
-                    shared.progress.set()
+                if shared.loop_is_waiting and not shared.draining:
+                    shared.progress.set()  # It may be waiting only for room in the queue.
             del handler, event
             if self._flush:
                 await self._let_forks_pass()

@@ -160,7 +160,7 @@ class Batches:
         ranks, width = self._ranks, turns.width(self.taken)
         if self._limit:
             width = min(width, self._limit - self.taken)
-        batch = self._fetch() if turns.rank < width else END
+        batch = self._fetch_in_turn() if turns.rank < width else END
         if self._true_length and self.length is not None:
             width = min(width, self.length - self.taken)
         else:
@@ -195,9 +195,12 @@ class Batches:
             data.refill()
 
     def _on_the_device(self, batch: Any) -> Any:
-        staged = self._source.staged
-        batch = staged() if staged and not self.is_padding else self._device.upload(batch)
-        self.size = size_of(batch, None if self.is_padding else self._source.samples)
+        source = self._source
+        if source.staged and not self.is_padding:
+            batch = source.staged()
+        elif self._device.moves:
+            batch = self._device.upload(batch)
+        self.size = size_of(batch, None if self.is_padding else source.samples)
         return batch
 
     def _fetch(self) -> Any:
@@ -205,6 +208,9 @@ class Batches:
             return self._source.next()
         except StopIteration:
             return END
+
+    def _fetch_in_turn(self) -> Any:
+        return self._fetch()
 
     def _even_out(self, batch: Any) -> tuple[Any, bool]:
         """Lend a batch to the ranks that have none left: they must still join each collective."""

@@ -176,15 +176,12 @@ class Feed(Batches):
         streams = rng.capture(self._device.where)
         return {"epoch": self._epoch or 0, "streams": streams, **self.loader_state.capture()}
 
-    def _fetch(self) -> Any:
-        if self.global_turns and not self._has_loaded and self.indexed_loader is not None:
-            return self._fetch_and_watch(self.indexed_loader)
-        return self._fetch_next()
-
-    def _fetch_and_watch(self, loader: Any) -> Any:
+    def _fetch_in_turn(self) -> Any:
         """Each rank has its own copy of the dataset, so loading must change nothing in it."""
+        if self._has_loaded or (loader := self.indexed_loader) is None:
+            return self._fetch()
         held = LoaderState(held_by_workers(loader.dataset, loader.collate_fn))
-        before, batch = held.checksums(), self._fetch_next()
+        before, batch = held.checksums(), self._fetch()
         self._has_loaded = True
         changed = [path for path, now in held.checksums().items() if before.get(path) != now]
         for path in filter(None, changed[:1] or [self._source.state_dict()["changed"]]):
@@ -195,7 +192,7 @@ class Feed(Batches):
             )
         return batch
 
-    def _fetch_next(self) -> Any:
+    def _fetch(self) -> Any:
         try:
             batch = self._source.next()
         except StopIteration:

@@ -74,7 +74,8 @@ class MetricBuffer:
         self.epoch = Sums()
         self.on_not_finite: Callable[[int, Mapping[str, float]], None] = lambda step, values: None
         self._always_late = device.where.type != "cpu"
-        self._held: list[Held] = []
+        self.held: list[Held] = []
+        """The steps whose numbers have not been sent for."""
         self._sent: list[Held] = []
         self._places: list[tuple[dict[str, Any], str]] = []
         self._arrive: Callable[[], list[float]] = list
@@ -89,7 +90,7 @@ class MetricBuffer:
     def record(
         self, step: int, epoch: int, readings: list[Reading], rates: dict[str, Any]
     ) -> IterEnd:
-        late = self._always_late or bool(self._held or self._sent)
+        late = self._always_late or bool(self.held or self._sent)
         for values, _ in readings:
             late = late or type(values) is DeviceValues
         if late:
@@ -97,7 +98,7 @@ class MetricBuffer:
             event = IterEnd(
                 step, epoch, PendingMetrics(fetch), PendingMetrics(fetch), PendingMetrics(fetch)
             )
-            self._held.append((event, readings, rates))
+            self.held.append((event, readings, rates))
             return event
         values, counts = readings[0]
         if len(readings) > 1 or 0 in counts.values():
@@ -107,9 +108,9 @@ class MetricBuffer:
         return IterEnd(step, epoch, ReadOnlyDict(values), ReadOnlyDict(counts), ReadOnlyDict(rates))
 
     def transfer_due(self) -> bool:
-        return bool(self._held) and (
+        return bool(self.held) and (
             bool(self._callbacks)
-            or len(self._held) >= BATCH_STEPS
+            or len(self.held) >= BATCH_STEPS
             or monotonic() - self._sent_at > BATCH_SECONDS
         )
 
@@ -118,7 +119,7 @@ class MetricBuffer:
 
         That is after the next step has been queued, so the device has work meanwhile.
         """
-        if self._held:
+        if self.held:
             self.start_transfer()
         if self._sent:
             self._callbacks.append(callback)
@@ -142,7 +143,7 @@ class MetricBuffer:
         """Receive the last transfer and start the next."""
         mark = self._timers.mark()
         self._receive(charge)
-        self._sent, self._held, self._sent_at = self._held, [], monotonic()
+        self._sent, self.held, self._sent_at = self.held, [], monotonic()
         self._places = tensors_in(
             reading for _, readings, rates in self._sent for reading in (*readings, (rates, {}))
         )
@@ -157,7 +158,7 @@ class MetricBuffer:
         self._flush()
 
     def _flush(self, charge: bool = True) -> None:
-        while self._held or self._sent:
+        while self.held or self._sent:
             self.start_transfer(charge)
 
     def _fetch(self) -> None:
@@ -257,8 +258,8 @@ class SharedMetrics(MetricBuffer):
         """Complete the events whose numbers have come from every rank."""
         while self._shared:
             by_rank = [each or {} for each in self._shared.popleft()]
-            while self._held and all(self._held[0][0].step in each for each in by_rank):
-                event, _, rates = self._held.pop(0)
+            while self.held and all(self.held[0][0].step in each for each in by_rank):
+                event, _, rates = self.held.pop(0)
                 del self._on_host[event.step]
                 readings = [each[event.step] for each in by_rank]
                 self._complete(event, of_all_ranks(readings, self._in_batch_order), rates)

@@ -239,7 +239,7 @@ class TrainLoop(Listener):
             decision = replace(decision, stop=merge_stops(decision.stop, stop_for(error)))
         if self.ranks.is_distributed:
             decision = self._agree(decision, error, pause)
-        elif self.metrics.transfer_due():
+        elif self.metrics.held and self.metrics.transfer_due():
             self.metrics.start_transfer()
         if decision.changes or self.journal.pending:
             self._change_the_run(decision.changes)

@@ -66,12 +66,11 @@ class Updater:
             if batch is END:
                 ended = True
                 break
-            at_length, size = feed.taken == feed.ends_at, feed.size
-            context.width = feed.width
-            batches += feed.width
+            at_length, batches = feed.taken == feed.ends_at, batches + feed.width
+            context.width, context.is_padding = feed.width, feed.is_padding
             context.is_last = at_length and self._closes_window(batches)
             timers.phase = "stepping"
-            context.batch, context.size, context.is_padding = batch, size, feed.is_padding
+            context.batch, context.size = batch, feed.size
             if self._note_batch:
                 self._note_batch()
             timers.charge("data", mark)
@@ -80,7 +79,7 @@ class Updater:
                 output = self.step(batch)
             finally:
                 STEP_CONTEXT.reset(outer)
-            readings.append(read(output, size, "train", feed.is_padding))
+            readings.append(read(output, feed.size, "train", feed.is_padding))
             if self.keeps_output:
                 self.output = output
             timers.charge("step", mark)

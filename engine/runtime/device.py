@@ -104,22 +104,23 @@ class Device:
 
     def __init__(self, where: torch.device) -> None:
         self.where = where
-        self._moves = True
+        self.moves = True
+        """False once the batches are known to be where the model is."""
 
     def upload(self, batch: Any) -> Any:
         """The batch on the device."""
-        return self.stage(batch)() if self._moves else batch
+        return self.stage(batch)() if self.moves else batch
 
     def stage(self, batch: Any) -> Callable[[], Any]:
         """Begin an upload, on any thread. The training thread calls the result to get the batch."""
         return functools.partial(self._move, batch)
 
     def _move(self, batch: Any) -> Any:
-        if not self._moves:
+        if not self.moves:
             return batch
         moved = map_tensors(batch, self._move_tensor, self._move_object)
         if self.where.type == "cpu" and moved is batch:
-            self._moves = False  # Host data for a host model: later batches need no look.
+            self.moves = False  # Host data for a host model: later batches need no look.
         return moved
 
     def _move_tensor(self, tensor: Tensor) -> Tensor:

@@ -122,8 +122,7 @@ class FileLog(MetricLog):
         self._file = self._file or self._format(self.path)
         await self._calls.write(self._file.add, rows)
         self._rows += len(rows)
-        for row in rows:
-            self._reach.add(row.get("event"), row.get("step"))
+        self._reach.add_rows(rows)
         if self._row_times:
             self._last_row = self._reach.step, self._row_times[-1]
 

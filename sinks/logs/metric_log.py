@@ -202,6 +202,5 @@ class Outgoing:
                 self._held.append((row, time))
         ready = [each for each in self._held if each[0]["step"] <= step - self._lag]
         del self._held[: len(ready)]
-        for row, _ in ready:
-            self._sent.add(row["event"], row["step"])
-        return [row for row, _ in ready], [time for _, time in ready]
+        self._sent.add_rows(rows := [row for row, _ in ready])
+        return rows, [time for _, time in ready]

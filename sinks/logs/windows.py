@@ -4,6 +4,7 @@ import copy
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from engine import EpochEnd, Every, IterEnd, Logged, RunEnd, RunStart, Traits, ValEnd
@@ -40,6 +41,13 @@ class Reach:
         if isinstance(step, int) and step >= self.step:
             self.kinds = [*self.kinds, str(kind)] if step == self.step else [str(kind)]
             self.step = step
+
+    def add_rows(self, rows: list[Row]) -> None:
+        """Rows come in the order of their steps, so only those of the last step matter."""
+        last = next((x["step"] for x in reversed(rows) if isinstance(x.get("step"), int)), None)
+        tail = takewhile(lambda row: row.get("step", last) == last, reversed(rows))
+        for row in reversed(list(tail)):
+            self.add(row.get("event"), row.get("step"))
 
     def covers(self) -> Callable[[object, object], bool]:
         """A test of whether a row is within reach. Ask it once for each row, in order."""

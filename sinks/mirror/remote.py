@@ -28,9 +28,8 @@ class Remote:
         self._fsspec = packages.optional("fsspec", "mirror")
         if url.startswith(("s3://", "s3a://")):
             packages.optional("s3fs", "s3")
-            few = {
-                "retries": {"total_max_attempts": 3}
-            }  # The mirror's own retry starts a file anew.
+            # The mirror's own retry would start the file anew.
+            few = {"retries": {"total_max_attempts": 3}}
             options["config_kwargs"] = few | options.get("config_kwargs", {})
         self._url, self._options = url, options
         self._label = re.sub(r"(?<=://)[^/]*@", "", url)  # Without a password.

@@ -1,6 +1,7 @@
 """Reads a run folder, whether its run has finished, is live or has crashed."""
 
 import contextlib
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -141,6 +142,7 @@ def overview(run: Summary, speed: float | None) -> list[tuple[str, str]]:
     lines: list[tuple[str, object]] = [
         ("run", run.folder),
         ("status", run.status_in_full),
+        ("first NaN", _first_bad_loss(run) if run.status == "diverged" else ""),
         ("logged to", f"step {run.step:,}{f' of {total:,}' if total else ''}, epoch {run.epoch}"),
         ("speed", ", ".join(pace(speed, run.step, total)) if speed else ""),
         ("last logged", brief({k: v for k, v in run.latest.items() if k not in run.cells})),
@@ -156,3 +158,14 @@ def overview(run: Summary, speed: float | None) -> list[tuple[str, str]]:
         lines.append(("changed", f"{earlier:,} times before these, which the journal has"))
     lines += [("changed", f"at step {n:,}: {text}") for n, _, text in run.changes[-MAX_CHANGES:]]
     return [(title, printable(value)) for title, value in lines if value]
+
+
+def _first_bad_loss(run: Summary) -> str:
+    """A row of the log holds the mean of the steps since the row before."""
+    curve, before = run.curves.get("train/loss"), 0
+    for step, value in zip(curve.steps, curve.values, strict=False) if curve else ():
+        if not math.isfinite(value):
+            steps = f"step {step:,}" if step == before + 1 else f"steps {before + 1:,} to {step:,}"
+            return f"in train/loss of {steps}. trainer.explain(STEP, ...) looks for the cause."
+        before = step
+    return ""

@@ -404,3 +404,23 @@ def test_a_pruned_model_goes_on_from_lightnings_file_with_a_warning(capsys):
     assert 'call fit(..., ckpt_path="last")' in capsys.readouterr().err
     with pytest.warns(ResumeWarning, match="goes on as Lightning would"):
         assert fit("last") == 9
+
+
+@pytest.mark.parametrize("saves", [True, False])
+def test_the_hint_at_a_pause_leads_to_a_resume_with_a_versioned_logger(tmp_path, capsys, saves):
+    def fit(*subscribers, version=None):
+        _, module, data, *_ = build(Choices(), tmp_path, True, logger=False)
+        options = {"enable_checkpointing": saves, "subscribers": subscribers, **QUIET}
+        logger = pl.loggers.CSVLogger(tmp_path, version=version)
+        trainer = Trainer(max_epochs=1, logger=logger, **options)
+        trainer.fit(module, data, ckpt_path="last")
+        return trainer.run_folder
+
+    with pytest.warns(UserWarning, match="give the logger its number"):
+        first = fit(StopAt(2))
+    version = int(re.search(r"give the logger version=(\d+)", capsys.readouterr().err)[1])
+    assert fit(version=version) == first
+    assert [each["step"] for each in json.loads((first / "run.json").read_text())["attempts"]] == [
+        0,
+        2,
+    ]

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from engine import Backprop, Engine
+from engine import Backprop, Engine, Every
 from sinks import (
     Monitor,
     RunFolder,
@@ -98,3 +98,13 @@ def test_a_sweep_gets_a_row_for_each_run_sorted_and_as_csv(tmp_path, capsys, cap
     assert "config adam.eps" not in best
     assert cli.main(["compare", "sweep", "--sort", "acc"]) == 1
     assert "The columns are" in capsys.readouterr().err
+
+
+def test_show_says_where_a_diverged_runs_loss_was_first_not_finite(tmp_path, capsys):
+    batches = list(job().data)
+    batches[2][0].fill_(float("nan"))
+    run = job(data=batches)
+    folder = RunFolder(tmp_path, log_every=Every(steps=2), report=False)
+    run.trainer.attach(folder).fit(run.data, epochs=1)
+    cli.main(["show", str(tmp_path)])
+    assert "in train/loss of steps 3 to 4." in capsys.readouterr().out

@@ -1,3 +1,4 @@
+import io
 import json
 import random
 import shutil
@@ -360,3 +361,11 @@ def test_a_mirror_that_hangs_is_given_up(tmp_path, url, monkeypatch, caplog, unb
         gate.set()
     until(lambda: not any(each.name.startswith("trainbus") for each in threading.enumerate()))
     assert "has not answered" in caplog.text and "out of date" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_mistyped_bucket_is_not_created(s3, tmp_path):
+    remote = Remote("s3://rums/a", s3.options)
+    with pytest.raises(FileNotFoundError):
+        remote.write("file", io.BytesIO(b"x"), 1)
+    assert not s3.fs.exists("rums")

@@ -1,3 +1,5 @@
+import re
+import tomllib
 from importlib import metadata
 
 import pytest
@@ -6,7 +8,7 @@ import engine
 import sinks
 import trainbus
 from sinks import cli
-from tests.support import python
+from tests.support import ROOT, python
 
 
 def test_trainbus_offers_every_public_name_of_both_packages():
@@ -36,3 +38,17 @@ def test_sinks_lists_its_names_and_has_no_others():
     assert set(sinks.__all__) <= set(dir(sinks))
     with pytest.raises(AttributeError, match="'sinks' has no attribute 'Runfolder'"):
         _ = sinks.Runfolder
+
+
+def test_the_oldest_versions_that_are_tested_are_the_lower_bounds():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [
+        v for k, v in project["optional-dependencies"].items() if k not in ("lightning", "hf")
+    ]
+    wanted = " ".join(each for group in (project["dependencies"], *extras) for each in group)
+
+    def versions(text, sign):
+        found = re.findall(rf"([\w-]+){sign}([\d.]+)", text)
+        return {name: re.sub(r"(\.0)+$", "", version) for name, version in found}
+
+    assert versions((ROOT / ".ci/oldest.txt").read_text(), "==") == versions(wanted, ">=")

@@ -80,7 +80,9 @@ class Fit(Job):
             trainer.subscribers
         ):
             return
-        found = trainer, self._request, resuming.home_of(trainer), given, self._weights_only
+        if resuming.last_needs_the_version(trainer, home := resuming.home_of(trainer)):
+            self.resume_call += f", and give the logger version={home.name.partition('_')[2]}"
+        found = trainer, self._request, home, given, self._weights_only
         folder = resuming.locate(*found) if trainer.is_global_zero else None
         trainer.run_folder, place = trainer.strategy.broadcast(folder)
         if place:

@@ -39,6 +39,13 @@ def home_of(trainer: "Trainer") -> Path:
     return Path(next(each for each in found if "://" not in each)).resolve()
 
 
+def last_needs_the_version(trainer: "Trainer", home: Path) -> bool:
+    """Whether the job's checkpoints go elsewhere each time that its logger takes a new version."""
+    places = identity(trainer)
+    moves = not places or any(Path(each).resolve().is_relative_to(home) for each in places)
+    return moves and home.match("version_*") and not folders.own_folder(trainer.subscribers)
+
+
 def locate(
     trainer: "Trainer",
     request: Request,
@@ -67,8 +74,11 @@ def locate(
             stacklevel=1,
         )
     elif place is None and request.wants_last and not given:
+        hint = " To go on with an earlier version, give the logger its number, as version=0."
         warnings.warn(
-            'ckpt_path="last" found no checkpoint, so the run starts afresh.', stacklevel=1
+            'ckpt_path="last" found no checkpoint, so the run starts afresh.'
+            + hint * last_needs_the_version(trainer, home),
+            stacklevel=1,
         )
     if own:
         return own.path, place

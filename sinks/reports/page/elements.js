@@ -59,4 +59,4 @@ function pen(number) {
   return { colour: COLOURS[number % COLOURS.length], style, dash };
 }
 
-const swatch = ({ colour, style }) => make("span", { className: "swatch", style: `border-top: 4px ${style} ${colour}` });
+const swatch = ({ colour, style }) => make("span", { className: "swatch", style: `border-top: 3px ${style} ${colour}` });

@@ -364,3 +364,19 @@ def test_a_rollback_deletes_no_checkpoint_before_its_entry_is_durable(tmp_path, 
     seen = when_the_loop_waits(trainer, monkeypatch, lambda _: saver.latest().step, gate)
     trainer.fit(DATA, epochs=1)
     assert seen == [4] and saver.latest().step == 2
+
+
+def test_the_end_of_a_run_gives_up_on_an_expendable_writer_that_hangs(monkeypatch, caplog):
+    monkeypatch.setattr(workers, "COMPLAIN_AFTER_SECONDS", 0.01)
+    monkeypatch.setattr(workers, "EXPENDABLE_SECONDS", 0.02)
+    gate = Gate()
+
+    class Display:
+        traits = Traits(expendable=True)
+
+        async def on_iter_end(self, event):
+            await gate.passed()
+
+    assert counter().attach(Display()).fit(range(3), epochs=1).reason == "finished"
+    gate.set()
+    assert "Gave up on Display" in caplog.text

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from engine import Engine, Every, IterEnd, Mean, ResumeWarning, SinkError
+from engine import Engine, Every, IterEnd, Mean, ResumeWarning, SinkError, Stop
 from sinks import Checkpoints, CsvLog, JsonlLog, MetricLog, TensorBoardLog
 from tests.support import At, Rows, StopAt, cases, job, read_log, scripted
 
@@ -150,3 +150,18 @@ def test_a_cadence_in_seconds_and_tensorboards_times_follow_the_events(tmp_path)
     assert [row["train/loss"] for row in log.rows[:3]] == [2, 5, 8]
     scalars = reader.EventAccumulator(str(tmp_path)).Reload().Scalars("train/loss")
     assert [each.wall_time for each in scalars] == [start + n for n in range(1, 13)]
+
+
+def test_a_running_tensorboard_follows_a_resume_from_before_the_file_that_it_reads(tmp_path):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.plugin_event_accumulator")
+    running, seen = reader.EventAccumulator(str(tmp_path / "board")), []
+    for step, save in ((10, True), (15, False), (None, True)):
+        run, saver = job(), Checkpoints(tmp_path / "saves", every=None)
+        stop = Stop("killed", final=False, save=save)
+        run.trainer.on(IterEnd)(
+            lambda event, at=step, stop=stop: stop if event.step == at else None
+        )
+        run.trainer.attach(saver, TensorBoardLog(tmp_path / "board", every=Every(steps=1)))
+        run.trainer.fit(run.data, steps=30, resume=saver.latest())
+        seen.append(running.Reload().Tensors("train/loss")[-1].step)
+    assert seen == [10, 15, 30]

@@ -103,10 +103,16 @@ def test_mlflow_ends_without_the_rolled_back_steps_and_a_fork_is_a_new_run(
     monkeypatch.chdir(tmp_path)
     client = pytest.importorskip("mlflow").MlflowClient(uri)
 
+    def add_a_param(log):
+        until(lambda: log.run_id)
+        if not client.search_runs(["0"], "params.own = 'kept'"):
+            client.log_param(log.run_id, "own", "kept")
+
     def fit(name, steps, resume=None, **commands):
         run, folder = job(), RunFolder(name, log_every=Every(steps=1), config={"n": 1}, keep=None)
         log = MlflowLog(tracking_uri=uri, every=Every(steps=1), errors="raise")
         run.trainer.on(IterEnd)(lambda x: Log({"words": "hi"}) if x.step in (2, 13) else None)
+        run.trainer.on(IterEnd)(lambda x: add_a_param(log) if x.step == 10 else None)
         run.trainer.attach(folder, log, Once(**commands)).fit(run.data, steps=steps, resume=resume)
         return folder, log.run_id
 
@@ -115,7 +121,8 @@ def test_mlflow_ends_without_the_rolled_back_steps_and_a_fork_is_a_new_run(
     curve = sorted((p.step, p.value) for p in client.get_metric_history(parents_id, "train/loss"))
     rows = [row for row in read_log(parent.path / "log.jsonl") if row["event"] == "iter_end"]
     assert curve == [(row["step"], row["train/loss"]) for row in rows]
-    assert run.data.params == {"n": "1"} and len(client.list_artifacts(parents_id, "words")) == 1
+    assert run.data.params == {"n": "1", "own": "kept"}
+    assert len(client.list_artifacts(parents_id, "words")) == 1
     assert fit("child", 14, parent.latest())[1] != parents_id
     assert len(client.search_runs(["0"])) == 2
 
