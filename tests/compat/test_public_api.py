@@ -20,7 +20,7 @@ def breaks(old, new):
     return found + [f"{name} is newly required" for name, _, default in added if default is None]
 
 
-@pytest.mark.parametrize("release", ["format-1", "release-0.2"])
+@pytest.mark.parametrize("release", ["format-1", "release-0.2", "release-0.3"])
 def test_every_released_signature_holds(release):
     released = json.loads((ROOT / "tests/fixtures" / release / "signatures.json").read_text())
     now = public_names()

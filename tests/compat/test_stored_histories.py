@@ -17,7 +17,7 @@ from tests.support import ROOT, read_log
 each_run = pytest.mark.parametrize("name", SCRIPTS)
 
 
-@pytest.fixture(params=["release-0.2"])
+@pytest.fixture(params=["release-0.2", "release-0.3"])
 def stored(request, tmp_path):
     for package in ("fsspec", "tensorboard"):
         pytest.importorskip(package)

@@ -25,7 +25,7 @@ from tests.support import ROOT, assert_same, job
 LOSS = Monitor("val/loss", "min")
 
 
-@pytest.fixture(params=["format-1", "release-0.2"])
+@pytest.fixture(params=["format-1", "release-0.2", "release-0.3"])
 def stored(request, tmp_path):
     return shutil.copytree(ROOT / "tests/fixtures" / request.param, tmp_path / "stored")
 
