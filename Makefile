@@ -17,7 +17,7 @@ test-slow: $(VENV)/dev.installed
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/python -m pip install --quiet --requirement .ci/oldest.txt --editable .
-	.venv-oldest/bin/python -m pytest -n 2 --dist loadgroup -m "not slow" tests/engine tests/sinks $(ARGS)
+	.venv-oldest/bin/python -m pytest -n 2 --dist loadgroup -m "not slow" tests/engine tests/sinks tests/compat tests/test_*.py $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

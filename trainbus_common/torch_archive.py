@@ -1,11 +1,13 @@
-"""What `torch.save` writes, written in a third of its time.
+"""What `torch.save` writes, written in a fraction of its time.
 
-Most of that time goes on asking each tensor and each number, in Python, what it might be. A
-snapshot holds little but plain tensors on the host, and those are described here at once.
+Most of that time goes on pickling each tensor's description, which is the same in every save of a
+run. So those pickles are kept, by all that they say, and are put in the places that a marker holds.
 """
 
+import functools
 import io
 import pickle
+import secrets
 import sys
 from collections import OrderedDict
 from pathlib import Path
@@ -29,35 +31,36 @@ _STORAGE_CLASSES = {
     torch.bool: torch.BoolStorage,
 }
 _NOTES = {".format_version": "1", ".storage_alignment": "64", "byteorder": sys.byteorder}
+_MARKER = secrets.randbits(128)
+"""A number, since text would be pickled only once and then referred to."""
 
 
 class _NotPlain(Exception):
     """Only `torch.save` knows how to write this."""
 
 
-class _Reference(tuple[Any, ...]):
-    """How the pickle names a storage, whose bytes are a member of the archive."""
-
-    __slots__ = ()
+class _Gap(tuple[()]):
+    """Stands for a tensor's description."""
 
 
-class _NoHooks:
-    """Stands for an empty `OrderedDict`, which is slow to pickle. Each tensor needs its own."""
+_GAP = _Gap()
 
 
-class _Pickler(pickle.Pickler):
+class _Outline(pickle.Pickler):
+    """Pickles all but the tensors' descriptions, which it lists in their order."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=2)
-        self.storages: dict[torch.UntypedStorage, _Reference] = {}
+        self.descriptions: list[bytes] = []
+        self.storages: dict[torch.UntypedStorage, tuple[int, type]] = {}
+        """Each one's number in the archive, and the class that it is loaded as."""
 
     @staticmethod
     def persistent_id(value: object) -> object:
-        return value[:] if type(value) is _Reference else None
+        return _MARKER if value is _GAP else None
 
     def reducer_override(self, value: Any) -> Any:
         """Called for all but numbers, text and the built-in containers."""
-        if type(value) is _NoHooks:
-            return OrderedDict, ()
         if type(value) is not Tensor:
             if isinstance(value, Tensor) or torch.is_storage(value):
                 raise _NotPlain
@@ -68,26 +71,45 @@ class _Pickler(pickle.Pickler):
         ):
             raise _NotPlain
         storage = value.untyped_storage()
-        if (reference := self.storages.get(storage)) is None:
-            key, length = str(len(self.storages)), storage.nbytes() // value.itemsize
-            reference = self.storages[storage] = _Reference(("storage", kind, key, "cpu", length))
-        elif reference[1] is not kind:
+        number, first_kind = self.storages.setdefault(storage, (len(self.storages), kind))
+        if first_kind is not kind:
             raise _NotPlain
-        start, shape, stride = value.storage_offset(), tuple(value.shape), value.stride()
-        return torch_private.REBUILD_TENSOR, (reference, start, shape, stride, False, _NoHooks())
+        length = storage.nbytes() // value.itemsize
+        place = value.storage_offset(), value.shape, value.stride()
+        self.descriptions.append(_description(number, kind, length, place))
+        return torch_private.REBUILD_TENSOR, _GAP
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def _description(number: int, kind: type, length: int, place: tuple[Any, ...]) -> bytes:
+    """The pickled arguments with which torch rebuilds a tensor."""
+    start, shape, stride = place
+    storage = _pickled(("storage", kind, str(number), "cpu", length)) + pickle.BINPERSID
+    others = map(_pickled, (start, tuple(shape), stride, False, OrderedDict()))
+    return b"".join([pickle.MARK, storage, *others, pickle.TUPLE])
+
+
+def _pickled(value: object) -> bytes:
+    """As a piece of a larger pickle: with no header, no end and no entries in the memo."""
+    pickler = pickle.Pickler(file := io.BytesIO(), protocol=2)
+    pickler.fast = True
+    pickler.dump(value)
+    return file.getvalue()[2:-1]
 
 
 def save(value: object, path: Path) -> None:
-    pickler = _Pickler(pickled := io.BytesIO())
+    outline = _Outline(file := io.BytesIO())
     try:
         if not torch_private.writes_archives_as_known():
             raise _NotPlain
-        pickler.dump(value)
+        outline.dump(value)
     except _NotPlain:
         return torch.save(value, path)
+    pieces = file.getvalue().split(_pickled(_MARKER) + pickle.BINPERSID)
+    whole = b"".join(map(bytes.__add__, pieces, [*outline.descriptions, b""]))
     with torch_private.archive_writer(path) as write:
-        write("data.pkl", pickled.getvalue(), pickled.tell())
+        write("data.pkl", whole, len(whole))
         for name, text in _NOTES.items():
             write(name, text, len(text))
-        for storage, reference in pickler.storages.items():
-            write(f"data/{reference[2]}", storage, storage.nbytes())
+        for storage, (number, _) in outline.storages.items():
+            write(f"data/{number}", storage, storage.nbytes())

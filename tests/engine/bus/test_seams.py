@@ -379,4 +379,5 @@ def test_the_end_of_a_run_gives_up_on_an_expendable_writer_that_hangs(monkeypatc
 
     assert counter().attach(Display()).fit(range(3), epochs=1).reason == "finished"
     gate.set()
+    until(lambda: not any("Display" in each.name for each in threading.enumerate()))
     assert "Gave up on Display" in caplog.text
