@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -64,8 +65,10 @@ def at(run, step):
 
 
 def flip(path):
+    with zipfile.ZipFile(path) as archive:  # Between two members lie bytes that nothing reads.
+        largest = max(archive.infolist(), key=lambda member: member.file_size)
     data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
+    data[largest.header_offset + largest.file_size // 2] ^= 1
     path.write_bytes(data)
 
 
