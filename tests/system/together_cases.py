@@ -277,8 +277,8 @@ def lazy_split(folder):
         return split(DataLoader(range(99), batch_sampler=BatchSampler(Random(count), 1, False)))
 
     order, whole = loader(700).batch_sampler, Random(700)
-    rng.seed_host(rng.mix(order.seed, 0))
-    whole.own.manual_seed(rng.mix(order.seed, 0))
+    rng.seed_host(rng.mix(order.turns.seed, 0))
+    whole.own.manual_seed(rng.mix(order.turns.seed, 0))
     expected = [[index] for index in whole][RANK::WORLD]
     seed(RANK)
     draws = [random.random() for _ in expected]
