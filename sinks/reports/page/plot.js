@@ -105,12 +105,14 @@ function plot(canvas, lines, { zoom, log, lit }) {
   context.clip();
   const isLit = (line) => line.run.name === lit;
   const dims = lines.some(isLit);
+  // Beyond this the pens repeat in any case, and thick or dashed lines would take seconds to draw.
+  const isCrowded = lines.length > COLOURS.length * DASHES.length;
   for (const line of [...lines.filter((each) => !isLit(each)), ...lines.filter(isLit)]) {
     const strength = dims && !isLit(line) ? 0.15 : 1;
     context.strokeStyle = context.fillStyle = line.pen.colour;
     context.lineJoin = "round";
-    context.lineWidth = isLit(line) ? 2.5 : line.xs.length > 600 ? 1 : 1.5;
-    context.setLineDash(line.pen.dash);
+    context.lineWidth = isLit(line) ? 2.5 : isCrowded || line.xs.length > 600 ? 1 : 1.5;
+    context.setLineDash(isCrowded ? [] : line.pen.dash);
     context.globalAlpha = strength * (line.smooth ? 0.18 : 1);
     stroke(context, line.xs, line.ys, frame);
     context.globalAlpha = strength;
