@@ -203,12 +203,19 @@ class _Download:
             if not (same or (new.exists() and _starts_with(new, own))):
                 losers.add(own)
         plan = {
+            "changed": any(map(self._has_new_entries, whole)),
             "losers": [str(path.relative_to(self._folder)) for path in sorted(losers)],
             "files": [name.removeprefix(self._prefix) for name in order],
             "homes": [str(home.relative_to(self._folder)) for home in self._homes],
             "note": self._note.plain(),
         }
         atomic_write(self._staging / PLAN, json.dumps(plan).encode())
+
+    def _has_new_entries(self, name: str) -> bool:
+        """Whether this is a journal that tells of a change which this folder has not seen."""
+        own, new = self._path(name), self._path(name, self._staging)
+        is_fetched = own.name == JOURNAL and new.exists()
+        return is_fetched and not (own.exists() and _starts_with(own, new))
 
 
 def _prefix(manifest: Manifest, folder: Path) -> str:
@@ -230,7 +237,7 @@ def _install(folder: Path) -> list[Path]:
                 set_aside(folder / name)
         for name in plan["files"]:
             if (staging / name).exists():
-                _replace(folder / name, staging / name)
+                _replace(folder / name, staging / name, plan.get("changed", False))
         homes, note = [folder / name for name in plan["homes"]], Note.parse(plan["note"])
         note.set_aside = {path.name for path in local.set_aside_in(homes)}
         note.write(homes)
@@ -239,14 +246,17 @@ def _install(folder: Path) -> list[Path]:
     return homes
 
 
-def _replace(path: Path, new: Path) -> None:
-    """Of two files of which one continues the other, as logs do, the longer is kept."""
+def _replace(path: Path, new: Path, run_has_changed: bool) -> None:
+    """Of two files of which one continues the other, as logs do, the longer is kept.
+
+    But after a roll-back or a command elsewhere, a longer log here goes on in another way.
+    """
     if path.exists() and not path.samefile(new):
         # The rows that a log still had to compare belong to the file that loses.
         path.with_name(f".{path.name}.redo").unlink(missing_ok=True)
         if not _starts_with(new, path):
             is_log = not (owner_of(str(path)) or frozen.is_shared(path))
-            if is_log and _starts_with(path, new):
+            if is_log and not run_has_changed and _starts_with(path, new):
                 return
             set_aside(path)
     path.parent.mkdir(parents=True, exist_ok=True)

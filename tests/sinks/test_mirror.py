@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from engine import SinkError
+from engine import Every, Rollback, SinkError, Stop
 from sinks import (
     Checkpoint,
     Checkpoints,
@@ -24,7 +24,7 @@ from sinks import (
 )
 from sinks.mirror import download
 from sinks.mirror.remote import Remote
-from tests.support import At, StopAt, assert_same, job, read_log, until
+from tests.support import At, Once, StopAt, assert_same, job, read_log, until
 
 fsspec = pytest.importorskip("fsspec")
 LOSS = Monitor("val/loss", "min")
@@ -369,3 +369,26 @@ def test_a_mistyped_bucket_is_not_created(s3, tmp_path):
     with pytest.raises(FileNotFoundError):
         remote.write("file", io.BytesIO(b"x"), 1)
     assert not s3.fs.exists("rums")
+
+
+@pytest.mark.filterwarnings("error::engine.ResumeWarning")
+def test_a_folders_rows_from_before_a_roll_back_elsewhere_are_not_compared(tmp_path):
+    def train(name, *extra):
+        cadences = {"log_every": Every(steps=1), "save_every": Every(steps=2), "keep": None}
+        folder = RunFolder(tmp_path / name, mirror=str(tmp_path / "m"), report=False, **cadences)
+        run = job()
+        run.trainer.attach(folder, *extra).fit(run.data, steps=12, resume=folder.latest())
+        return read_log(folder.path / "log.jsonl")
+
+    class StopOnceRedone:
+        def on_run_start(self, event):
+            self.is_redoing = event.rolled_back
+
+        def on_iter_end(self, event):
+            return Stop("moved", final=False) if self.is_redoing else None
+
+    train("a", StopAt(5))
+    train("b", Once(at6=Rollback(4, 4)), StopOnceRedone())
+    rows = train("a")
+    assert rows == train("b") and rows[-1]["step"] == 12
+    assert (tmp_path / "a/log.jsonl.old").exists()
