@@ -1,8 +1,10 @@
+import weakref
+
 import numpy as np
 import pytest
 import torch
 
-from trainbus_common.trees import first_difference
+from trainbus_common.trees import first_difference, tensors_in
 
 NAN = float("nan")
 
@@ -30,3 +32,11 @@ def test_any_difference_in_dtype_or_bits_is_named(one, other):
 def test_equal_bits_are_the_same_whatever_the_layout():
     one, other = torch.tensor([[NAN, 1], [2, 3]]), torch.tensor([[NAN, 2], [1, 3]]).T
     assert first_difference([one, NAN, torch.ones(0)], [other, NAN, torch.ones(0)]) is None
+
+
+def test_listing_tensors_keeps_none_of_them_alive():
+    value = {"a": [torch.ones(1), 2], "b": (torch.zeros(1),)}
+    assert list(map(id, tensors_in(value))) == [id(value["a"][0]), id(value["b"][0])]
+    reference = weakref.ref(value["a"][0])
+    del value
+    assert reference() is None

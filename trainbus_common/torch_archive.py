@@ -1,7 +1,8 @@
 """What `torch.save` writes, written in a fraction of its time.
 
 Most of that time goes on pickling each tensor's description, which is the same in every save of a
-run. So those pickles are kept, by all that they say, and are put in the places that a marker holds.
+run. So each description is pickled once and cached. A save pickles the rest, with a marker in the
+place of each description, and then replaces the markers.
 """
 
 import functools

@@ -104,17 +104,17 @@ def tensors_by_path(value: object, *start: str) -> dict[str, Tensor]:
 def tensors_in(value: object) -> list[Tensor]:
     """The values of `tensors_by_path`, found several times as fast."""
     found: list[Tensor] = []
-
-    def search(values: Iterable[object], depth: int) -> None:
-        for each in values:
-            if isinstance(each, Tensor):
-                found.append(each)
-            elif type(each) not in _COMMON_LEAVES and (inside := children(each)) is not None:
-                check_depth(depth)
-                search(inside.values(), depth + 1)
-
-    search([value], 0)
+    _add_tensors([value], found, depth=0)
     return found
+
+
+def _add_tensors(values: Iterable[object], found: list[Tensor], depth: int) -> None:
+    for each in values:
+        if isinstance(each, Tensor):
+            found.append(each)
+        elif type(each) not in _COMMON_LEAVES and (inside := children(each)) is not None:
+            check_depth(depth)
+            _add_tensors(inside.values(), found, depth + 1)
 
 
 def map_leaves(

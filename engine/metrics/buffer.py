@@ -13,7 +13,14 @@ from time import monotonic
 from typing import Any
 
 from engine.events import IterEnd
-from engine.metrics.values import DeviceValues, Reading, Sums, merge, of_all_ranks, tensors_in
+from engine.metrics.values import (
+    DeviceValues,
+    Reading,
+    Sums,
+    merge,
+    of_all_ranks,
+    places_of_tensors,
+)
 from engine.ranks.collectives import Collectives, Gather, Share
 from engine.runtime.device import Device
 from engine.timers import Timers
@@ -144,7 +151,7 @@ class MetricBuffer:
         mark = self._timers.mark()
         self._receive(charge)
         self._sent, self.held, self._sent_at = self.held, [], monotonic()
-        self._places = tensors_in(
+        self._places = places_of_tensors(
             reading for _, readings, rates in self._sent for reading in (*readings, (rates, {}))
         )
         scalars = [part[name] for part, name in self._places]
@@ -220,7 +227,7 @@ class SharedMetrics(MetricBuffer):
     def record(
         self, step: int, epoch: int, readings: list[Reading], rates: dict[str, Any]
     ) -> IterEnd:
-        places = tensors_in((*readings, (rates, {})))
+        places = places_of_tensors((*readings, (rates, {})))
         scalars = [part[name] for part, name in places]
         copies, arrived = self._device.copy_to_host(scalars) if scalars else ([], None)
 

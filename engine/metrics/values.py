@@ -109,7 +109,7 @@ def read(output: Any, size: int, split: str, discard: bool = False) -> Reading:
             values[name], counts[name] = scalar(key, value.value), scalar(key, value.count)
         else:
             values[name], counts[name] = scalar(key, value), size
-    return (DeviceValues(values) if tensors_in([(values, counts)]) else values), counts
+    return (DeviceValues(values) if places_of_tensors([(values, counts)]) else values), counts
 
 
 def _is_per_sample(value: Tensor | NDArray[Any], size: int) -> bool:
@@ -170,7 +170,7 @@ def of_all_ranks(by_rank: Sequence[Sequence[Reading]], in_batch_order: bool) -> 
     return in_turns(by_rank) if in_batch_order else [each for own in by_rank for each in own]
 
 
-def tensors_in(readings: Iterable[Reading]) -> list[tuple[dict[str, Any], str]]:
+def places_of_tensors(readings: Iterable[Reading]) -> list[tuple[dict[str, Any], str]]:
     """The places in these readings that still hold a tensor."""
     return [
         (part, name)
@@ -183,7 +183,7 @@ def tensors_in(readings: Iterable[Reading]) -> list[tuple[dict[str, Any], str]]:
 
 def bring_to_host(readings: Iterable[Reading], device: Device) -> None:
     """Put numbers in the place of the tensors. If there are any, it is a sync."""
-    if places := tensors_in(readings):
+    if places := places_of_tensors(readings):
         numbers = device.download([part[name] for part, name in places])()
         for (part, name), number in zip(places, numbers, strict=True):
             part[name] = number
