@@ -18,9 +18,20 @@ from torch.utils.data import DataLoader
 
 from benchmarks import workloads
 from benchmarks.trial import Row, interleaved, memory_mb
-from engine import Backprop, Engine, Eval, Every, IterEnd, Stop
-from sinks import Checkpoint, Checkpoints, Predictions, RunFolder, WarmupCosine
-from sinks.reports.summary import summarise
+from trainbus import (
+    Backprop,
+    Checkpoint,
+    Checkpoints,
+    Engine,
+    Eval,
+    Every,
+    IterEnd,
+    Predictions,
+    RunFolder,
+    Stop,
+    WarmupCosine,
+)
+from trainbus.sinks.reports.summary import summarise
 
 
 def memory(quick: bool) -> Iterator[Row]:
@@ -131,7 +142,7 @@ def resuming(quick: bool) -> Iterator[Row]:
 
 
 def importing(quick: bool) -> Iterator[Row]:
-    for package in ("engine", "sinks"):  # As an install leaves them.
+    for package in ("trainbus", "trainbus.engine", "trainbus.sinks"):  # As an install leaves them.
         compileall.compile_dir(Path(sys.modules[package].__file__).parent, quiet=1)
     code = (
         "import torch; from time import time; t = time(); "

@@ -8,7 +8,7 @@ import threading
 import time
 from pathlib import Path
 
-from sinks import MetricLog
+from trainbus import MetricLog
 
 PASSING = ("write error", "sync error", "read error", "stall", "hung tracker", "closed output")
 OUTAGE = "mirror outage"

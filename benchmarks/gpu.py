@@ -22,9 +22,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from benchmarks import loops, output, peers, workloads
 from benchmarks.trial import Row, Scenario, Task
-from engine import Backprop, Engine, Every, Snapshot
-from sinks import Checkpoints, JsonlLog, WarmupCosine
-from sinks.support.platform import process_start
+from trainbus import Backprop, Checkpoints, Engine, Every, JsonlLog, Snapshot, WarmupCosine
+from trainbus._common.platform import process_start
 
 TARGET = 99.5
 """The percentage of the bare loop's throughput that trainbus is to reach."""

@@ -9,8 +9,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.trial import Row, interleaved
-from engine import Engine, Every, IterEnd
-from sinks import Checkpoints, JsonlLog
+from trainbus import Checkpoints, Engine, Every, IterEnd, JsonlLog
 
 
 class Decider:

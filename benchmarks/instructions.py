@@ -17,7 +17,7 @@ import torch
 
 from benchmarks import loops, workloads
 from benchmarks.trial import Row, Scenario, Task
-from engine.bus import workers
+from trainbus.engine.bus import workers
 
 SHORT, LONG = 100, 500
 SLOWDOWN = 50

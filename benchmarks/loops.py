@@ -8,8 +8,16 @@ import time
 import torch
 
 from benchmarks.trial import Task
-from engine import Backprop, Engine, Every
-from sinks import Checkpoints, JsonlLog, MetricLog, RunFolder, WarmupCosine
+from trainbus import (
+    Backprop,
+    Checkpoints,
+    Engine,
+    Every,
+    JsonlLog,
+    MetricLog,
+    RunFolder,
+    WarmupCosine,
+)
 
 
 def bare(task: Task) -> None:

@@ -15,8 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.trial import Row
-from engine import Engine
-from sinks import RunFolder
+from trainbus import Engine, RunFolder
 
 COMMAND = [sys.executable, "-m", "trainbus"]
 QUIET = "gpu", "quic", "background-networking", "component-update", "sync"

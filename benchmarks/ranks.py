@@ -15,8 +15,8 @@ import torch.distributed as dist
 
 from benchmarks import workloads
 from benchmarks.trial import Row, interleaved, ratios
-from engine import Backprop, Engine, distribute, split
-from engine.ranks.ordered_sum import BUCKET_BYTES, IN_FLIGHT
+from trainbus import Backprop, Engine, distribute, split
+from trainbus.engine.ranks.ordered_sum import BUCKET_BYTES, IN_FLIGHT
 
 SPAWN = multiprocessing.get_context("spawn")
 

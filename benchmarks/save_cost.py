@@ -12,8 +12,7 @@ import torch
 from torch import nn
 
 from benchmarks.trial import Row, interleaved, ratios
-from engine import Engine, Every, IterEnd
-from sinks import Checkpoints, Saved
+from trainbus import Checkpoints, Engine, Every, IterEnd, Saved
 
 SKIPPED = 3
 """The first saves of a round, which are not timed."""

@@ -17,8 +17,7 @@ import torch
 
 from benchmarks import workloads
 from benchmarks.trial import Row, interleaved, memory_mb, reset_peak
-from engine import Backprop, Engine, Every, IterEnd, Stop
-from sinks import Checkpoints
+from trainbus import Backprop, Checkpoints, Engine, Every, IterEnd, Stop
 
 SAVES = 3
 

@@ -31,19 +31,26 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset
 
 from benchmarks.faults import OUTAGE, PASSING, Faults
-from engine import Backprop, Change, Engine, Eval, Every, IterEnd, RunEnd, distribute
-from sinks import (
+from trainbus import (
+    Backprop,
+    Change,
     CsvLog,
     EarlyStopping,
+    Engine,
+    Eval,
+    Every,
+    IterEnd,
     Monitor,
     Plateau,
     ResultsTable,
     RollBackOnSpike,
+    RunEnd,
     RunFolder,
     WarmupCosine,
+    distribute,
 )
-from sinks.live.sender import send
-from trainbus_common.trees import first_difference
+from trainbus._common.trees import first_difference
+from trainbus.sinks.live.sender import send
 
 FORK = multiprocessing.get_context("fork")
 KINDS = [*PASSING, OUTAGE]

@@ -19,7 +19,7 @@ from unittest import mock
 import torch
 
 from benchmarks.workloads import Batch, Workload
-from trainbus_common import torch_archive
+from trainbus._common import torch_archive
 
 Row = dict[str, Any]
 """One line of a table of results."""

@@ -24,8 +24,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from benchmarks import peers, workloads
 from benchmarks.trial import Row, disk, interleaved
-from engine import Backprop, Engine, Eval, IterEnd
-from sinks import Checkpoints
+from trainbus import Backprop, Checkpoints, Engine, Eval, IterEnd
 
 COMPUTE_SECONDS, LOAD_SECONDS, LOG_SECONDS = 0.02, 0.024, 0.005
 

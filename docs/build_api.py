@@ -8,13 +8,23 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 SECTIONS = {
-    "Training": ("engine.trainer", "engine.optim", "engine.run", "engine."),
-    "Events": ("engine.events",),
-    "Commands": ("engine.commands", "engine.media"),
-    "Run folders and checkpoints": ("sinks.run_folder", "sinks.checkpoints", "sinks."),
-    "Stops, schedules and guards": ("sinks.control",),
-    "Logs": ("sinks.logs", "sinks.trackers", "sinks.reports"),
-    "Errors": ("engine.errors",),
+    "Training": (
+        "trainbus.engine.trainer",
+        "trainbus.engine.optim",
+        "trainbus.engine.run",
+        "trainbus.engine.",
+    ),
+    "Events": ("trainbus.engine.events",),
+    "Commands": ("trainbus.engine.commands", "trainbus.engine.media"),
+    "Run folders and checkpoints": (
+        "trainbus.sinks.run_folder",
+        "trainbus.sinks.checkpoints",
+        "trainbus._checkpoint",
+        "trainbus.sinks.",
+    ),
+    "Stops, schedules and guards": ("trainbus.sinks.control",),
+    "Logs": ("trainbus.sinks.logs", "trainbus.sinks.trackers", "trainbus.sinks.reports"),
+    "Errors": ("trainbus.engine.errors",),
 }
 """Each name goes under the longest start of its module's name, in this order."""
 CALLED_BY_THE_ENGINE = {

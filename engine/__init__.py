@@ -4,16 +4,16 @@ Everything public is named here. The modules are private, and `run/loop.py` is t
 first.
 """
 
-from engine.bus.workers import heartbeat, pause, publish
-from engine.cadence import Every
-from engine.commands import Change, Log, Rollback, Save, ScaleLR, Stop, Validate
-from engine.data.draws import Draws
-from engine.data.rank_split import split
-from engine.data.repeat import Repeat
-from engine.debug.explanation import Explanation
-from engine.debug.range_test import RangeTest
-from engine.errors import Abort, ResumeWarning, SinkError
-from engine.events import (
+from trainbus.engine.bus.workers import heartbeat, pause, publish
+from trainbus.engine.cadence import Every
+from trainbus.engine.commands import Change, Log, Rollback, Save, ScaleLR, Stop, Validate
+from trainbus.engine.data.draws import Draws
+from trainbus.engine.data.rank_split import split
+from trainbus.engine.data.repeat import Repeat
+from trainbus.engine.debug.explanation import Explanation
+from trainbus.engine.debug.range_test import RangeTest
+from trainbus.engine.errors import Abort, ResumeWarning, SinkError
+from trainbus.engine.events import (
     Changed,
     Closed,
     EpochEnd,
@@ -30,15 +30,15 @@ from engine.events import (
     ValEnd,
     Waiting,
 )
-from engine.media import Image
-from engine.metrics.values import Mean
-from engine.optim.backprop import Backprop
-from engine.protocols import Traits
-from engine.ranks.parallel import distribute
-from engine.run.evaluation import Eval
-from engine.run.result import Result
-from engine.trainer import Engine
-from engine.verify import verify_resume
+from trainbus.engine.media import Image
+from trainbus.engine.metrics.values import Mean
+from trainbus.engine.optim.backprop import Backprop
+from trainbus.engine.protocols import Traits
+from trainbus.engine.ranks.parallel import distribute
+from trainbus.engine.run.evaluation import Eval
+from trainbus.engine.run.result import Result
+from trainbus.engine.trainer import Engine
+from trainbus.engine.verify import verify_resume
 
 __all__ = [
     "Abort",

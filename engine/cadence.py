@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from trainbus_common.checks import require_count, require_positive
+from trainbus._common.checks import require_count, require_positive
 
 
 @dataclass(frozen=True, kw_only=True)

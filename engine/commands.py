@@ -10,8 +10,8 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
-from engine.media import Image
-from trainbus_common.checks import require_count
+from trainbus._common.checks import require_count
+from trainbus.engine.media import Image
 
 
 @dataclass(frozen=True)

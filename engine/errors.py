@@ -7,19 +7,19 @@ import warnings
 class SinkError(RuntimeError):
     """An `async def` handler failed. The message names it, and `__cause__` is its error."""
 
-    __module__ = "engine"
+    __module__ = "trainbus"
 
 
 class Abort(KeyboardInterrupt):
     """Raise this on the training thread to leave `fit` at once, without draining the writers."""
 
-    __module__ = "engine"
+    __module__ = "trainbus"
 
 
 class ResumeWarning(UserWarning):
     """The run goes on, but may not match an unbroken one. The message says why."""
 
-    __module__ = "engine"
+    __module__ = "trainbus"
 
 
 def warn_inexact(reason: str) -> None:

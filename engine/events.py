@@ -6,12 +6,9 @@ from pathlib import Path
 from time import time as now
 from typing import Any, ClassVar
 
-from engine import schema
-from engine.media import Image
-from trainbus_common.trees import ReadOnlyDict
-
-Frozen = ReadOnlyDict
-"""Events that release 0.2 pickled name their mappings' class so."""
+from trainbus._checkpoint import schema
+from trainbus._common.trees import ReadOnlyDict
+from trainbus.engine.media import Image
 
 _NOTHING: ReadOnlyDict[float] = ReadOnlyDict()
 

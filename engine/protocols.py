@@ -7,8 +7,8 @@ from typing import Any, Protocol, TypeGuard
 
 from torch import nn
 
-from engine.commands import Change
-from engine.events import Changed, IterEnd
+from trainbus.engine.commands import Change
+from trainbus.engine.events import Changed, IterEnd
 
 
 class Stateful(Protocol):
@@ -111,8 +111,8 @@ class Stepper(Protocol):
     def parts_to_save(self) -> dict[str, Any]:
         """What a checkpoint must hold, by name. The first is "model"."""
 
-    def finish_window(self) -> dict[str, Any]:
-        """Make the update for the batches so far, if there are any. Returns its metrics."""
+    def finish_window(self) -> object:
+        """Make the update for the batches so far, if there are any. It may return metrics."""
 
     def user_function(self) -> Callable[[Any], Any]:
         """What it calls with each batch."""

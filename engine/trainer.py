@@ -11,41 +11,32 @@ from typing import Any, Literal, Self, TypeVar
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from engine.bus.signals import Bus
-from engine.cadence import Every
-from engine.commands import Log
-from engine.data.repeat import Repeat, is_endless
-from engine.data.samplers import is_one_shot
-from engine.debug.explain import explain
-from engine.debug.explanation import Explanation
-from engine.debug.range_test import RangeTest, range_test
-from engine.protocols import Loadable
-from engine.ranks.collectives import Collectives
-from engine.run.build import build_attempt
-from engine.run.config import EngineConfig, FitConfig
-from engine.run.diagnostics import NAME_THEM, check_guards, warn_of_plan
-from engine.run.evaluation import Eval, Evaluator, Scores, check_evals
-from engine.run.predictions import PerSample, unwrapped
-from engine.run.result import Result
-from engine.run.run_state import checkpoint_at, contents_of
-from engine.run.trial import run_dry
-from engine.runtime import rng
-from engine.runtime.device import choose, open_device
-from engine.state.registry import State
-from engine.timers import Timers
-from trainbus_common.checks import require_count, require_positive
+from trainbus._checkpoint.checkpoint import Checkpoint
+from trainbus._common.checks import require_count, require_positive
+from trainbus.engine.bus.signals import Bus
+from trainbus.engine.cadence import Every
+from trainbus.engine.commands import Log
+from trainbus.engine.data.repeat import Repeat, is_endless
+from trainbus.engine.data.samplers import is_one_shot
+from trainbus.engine.debug.explain import explain
+from trainbus.engine.debug.explanation import Explanation
+from trainbus.engine.debug.range_test import RangeTest, range_test
+from trainbus.engine.protocols import Loadable
+from trainbus.engine.ranks.collectives import Collectives
+from trainbus.engine.run.build import build_attempt
+from trainbus.engine.run.config import EngineConfig, FitConfig
+from trainbus.engine.run.diagnostics import NAME_THEM, check_guards, warn_of_plan
+from trainbus.engine.run.evaluation import Eval, Evaluator, Scores, check_evals
+from trainbus.engine.run.predictions import PerSample, unwrapped
+from trainbus.engine.run.result import Result
+from trainbus.engine.run.run_state import contents_of
+from trainbus.engine.run.trial import run_dry
+from trainbus.engine.runtime import rng
+from trainbus.engine.runtime.device import choose, open_device
+from trainbus.engine.state.registry import State
+from trainbus.engine.timers import Timers
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-
-class _Counter:
-    """A counter of the run. Unlike a property, it lets a subclass use the name itself."""
-
-    def __init__(self, read: Callable[[EngineConfig], int]) -> None:
-        self._read = read
-
-    def __get__(self, engine: "Engine | None", owner: type | None = None) -> int:
-        return 0 if engine is None else int(self._read(engine._config))
 
 
 class Engine:
@@ -70,10 +61,6 @@ class Engine:
         >>> trainer = Engine(Backprop(model, optimizer, loss))
         >>> trainer.fit(train_loader, epochs=2, evals=evals)
     """
-
-    step = _Counter(lambda config: config.position.step)
-    epoch = _Counter(lambda config: config.position.epoch)
-    batch_index = _Counter(lambda config: feed.index if (feed := config.feed()) else 0)
 
     def __init__(
         self,
@@ -110,6 +97,18 @@ class Engine:
         # Held by whichever thread is using the model. That thread may take it again, so that a
         # `def` handler can call `evaluate`.
         self._in_use = threading.RLock()
+
+    @property
+    def step(self) -> int:
+        return self._config.position.step
+
+    @property
+    def epoch(self) -> int:
+        return self._config.position.epoch
+
+    @property
+    def batch_index(self) -> int:
+        return feed.index if (feed := self._config.feed()) else 0
 
     def attach(self, *subscribers: object) -> Self:
         """Connect the `on_...` methods of each object. A mistake in any of them fails here.
@@ -217,7 +216,7 @@ class Engine:
                 engine. A fresh run counts on from there.
         """
         if isinstance(resume, str | os.PathLike):
-            resume = checkpoint_at(resume)
+            resume = Checkpoint.read(resume)
         options = eval_every, prefetch, eval_first, whole_epochs, reopen, apply_changes
         splits = {} if evals is None else evals
         fit = FitConfig(data, epochs, steps, splits, *options, seed_batches, start_at)

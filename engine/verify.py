@@ -11,26 +11,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.cadence import Every
-from engine.commands import Stop
-from engine.data.repeat import is_endless
-from engine.data.samplers import is_one_shot
-from engine.events import IterEnd
-from engine.protocols import is_stateful, is_stepper
-from engine.run.build import Miniature
-from engine.run.config import FitConfig
-from engine.run.trial import through_a_file, trial_of
-from engine.runtime import rng
-from engine.schema import Contents
-from engine.state.copying import Copy, Unsavable
-from engine.trainer import Engine
-from trainbus_common.checks import require_count
-from trainbus_common.trees import first_difference
+from trainbus._checkpoint.schema import Contents
+from trainbus._common.checks import require_count
+from trainbus._common.trees import first_difference
+from trainbus.engine.cadence import Every
+from trainbus.engine.commands import Stop
+from trainbus.engine.data.repeat import is_endless
+from trainbus.engine.data.samplers import is_one_shot
+from trainbus.engine.events import IterEnd
+from trainbus.engine.protocols import is_stateful, is_stepper
+from trainbus.engine.run.build import Miniature
+from trainbus.engine.run.config import FitConfig
+from trainbus.engine.run.trial import through_a_file, trial_of
+from trainbus.engine.runtime import rng
+from trainbus.engine.state.copying import Copy, Unsavable
+from trainbus.engine.trainer import Engine
 
 _OURS = (
-    "engine",
-    "sinks",
-    "trainbus_common",
+    "trainbus",
     "torch",
     "numpy",
     "blinker",

@@ -7,8 +7,6 @@ They are imported together when the first is asked for, so `trainbus stop` need 
 import importlib
 from typing import TYPE_CHECKING
 
-from sinks.support import shadowing  # noqa: F401
-
 __all__ = [
     "Checkpoint",
     "Checkpoints",
@@ -41,13 +39,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from sinks._public import *  # noqa: F403
+    from trainbus.sinks._public import *  # noqa: F403
 else:
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
-            raise AttributeError(f"module 'sinks' has no attribute {name!r}")
-        return getattr(importlib.import_module("sinks._public"), name)
+            raise AttributeError(f"module 'trainbus.sinks' has no attribute {name!r}")
+        return getattr(importlib.import_module("trainbus.sinks._public"), name)
 
     def __dir__() -> list[str]:
         return [*globals(), *__all__]

@@ -5,14 +5,14 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from sinks.live.sender import send
-from sinks.live.trace import add_ranges_and_describe, trace_path
-from sinks.live.wait import wait
-from sinks.support import packages
-from sinks.support.console import say
-from sinks.support.files import resolve
-from sinks.support.text import printable
-from trainbus_common.checks import require_count
+from trainbus._common.checks import require_count
+from trainbus._common.files import resolve
+from trainbus._common.text import printable
+from trainbus.sinks.live.sender import send
+from trainbus.sinks.live.trace import add_ranges_and_describe, trace_path
+from trainbus.sinks.live.wait import wait
+from trainbus.sinks.support import packages
+from trainbus.sinks.support.console import say
 
 ANSWERS = {
     "save": "Saved step {step}.",
@@ -34,11 +34,13 @@ def _run(options: argparse.Namespace) -> int:
         step = send(folder, "profile", steps=options.steps)
         say("\n".join(add_ranges_and_describe(trace_path(folder, step))))
     elif options.command == "watch":  # Each imports only what it needs, and so starts quickly.
-        import_module("sinks.live.watch").watch(resolve(options.run))
+        import_module("trainbus.sinks.live.watch").watch(resolve(options.run))
     elif options.command == "serve":
-        import_module("sinks.live.server").serve(resolve(options.folder), options.port)
+        import_module("trainbus.sinks.live.server").serve(resolve(options.folder), options.port)
     else:
-        module = "sinks.exporting" if options.command == "export" else "sinks.viewing"
+        module = (
+            "trainbus.sinks.exporting" if options.command == "export" else "trainbus.sinks.viewing"
+        )
         getattr(import_module(module), options.command)(options)
     return 0
 

@@ -2,13 +2,13 @@
 
 import argparse
 
-from sinks.checkpoints.checkpoint import Checkpoint, ranking_of
-from sinks.checkpoints.export import export_weights
-from sinks.checkpoints.store import Store
-from sinks.support import aio
-from sinks.support.console import say
-from sinks.support.files import CHECKPOINTS, resolve
-from sinks.support.text import brief, printable
+from trainbus._checkpoint.checkpoint import Checkpoint, ranking_of
+from trainbus._common import aio
+from trainbus._common.files import CHECKPOINTS, resolve
+from trainbus._common.text import brief, printable
+from trainbus.sinks.checkpoints.export import export_weights
+from trainbus.sinks.checkpoints.store import Store
+from trainbus.sinks.support.console import say
 
 
 def export(options: argparse.Namespace) -> None:

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from engine import (
+from trainbus._common import aio, files
+from trainbus._common.files import StrPath, resolve
+from trainbus.engine import (
     Change,
     Closed,
     Engine,
@@ -20,10 +22,8 @@ from engine import (
     ValEnd,
     Validate,
 )
-from sinks.logs.windows import ROW_KEYS
-from sinks.support import aio, files
-from sinks.support.files import StrPath, resolve
-from sinks.support.rows import Row, is_rate, read_rows
+from trainbus.sinks.logs.windows import ROW_KEYS
+from trainbus.sinks.support.rows import Row, is_rate, read_rows
 
 Command = Stop | Save | Validate | ScaleLR | Log | Rollback | Change
 

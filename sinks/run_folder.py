@@ -14,28 +14,35 @@ from typing import Any, Literal
 
 import torch
 
-from engine import Changed, Closed, Every, RunEnd, RunStart, Snapshot, Traits, publish
-from sinks.checkpoints.checkpoint import Checkpoint
-from sinks.checkpoints.journal import as_dict
-from sinks.checkpoints.saver import Checkpoints
-from sinks.control.monitor import Bests, Monitor, monitors
-from sinks.control.stopping import StopOnSignal
-from sinks.live.inbox import Inbox
-from sinks.live.stalls import Stalls
-from sinks.logs.jsonl import JsonlLog
-from sinks.logs.progress import Progress
-from sinks.mirror import Mirror
-from sinks.mirror.local import NOTE
-from sinks.reports.config_changes import ConfigChanges
-from sinks.reports.html_report import withdraw_report, write_report
-from sinks.reports.media import MediaFiles
-from sinks.reports.predictions import Predictions
-from sinks.reports.record import RECORD_FORMAT, DamagedRecord, LiveRecord, add_scores, read_record
-from sinks.support import aio, changes, files, packages, timing
-from sinks.support.comparing import ResumeCompared
-from sinks.support.console import logger
-from sinks.support.files import StrPath, resolve, set_aside
-from trainbus_common.checks import require_cadence
+from trainbus._checkpoint.checkpoint import Checkpoint
+from trainbus._common import aio, files
+from trainbus._common.checks import require_cadence
+from trainbus._common.files import StrPath, resolve, set_aside
+from trainbus.engine import Changed, Closed, Every, RunEnd, RunStart, Snapshot, Traits, publish
+from trainbus.sinks.checkpoints.journal import as_dict
+from trainbus.sinks.checkpoints.saver import Checkpoints
+from trainbus.sinks.control.monitor import Bests, Monitor, monitors
+from trainbus.sinks.control.stopping import StopOnSignal
+from trainbus.sinks.live.inbox import Inbox
+from trainbus.sinks.live.stalls import Stalls
+from trainbus.sinks.logs.jsonl import JsonlLog
+from trainbus.sinks.logs.progress import Progress
+from trainbus.sinks.mirror import Mirror
+from trainbus.sinks.mirror.local import NOTE
+from trainbus.sinks.reports.config_changes import ConfigChanges
+from trainbus.sinks.reports.html_report import withdraw_report, write_report
+from trainbus.sinks.reports.media import MediaFiles
+from trainbus.sinks.reports.predictions import Predictions
+from trainbus.sinks.reports.record import (
+    RECORD_FORMAT,
+    DamagedRecord,
+    LiveRecord,
+    add_scores,
+    read_record,
+)
+from trainbus.sinks.support import changes, packages, timing
+from trainbus.sinks.support.comparing import ResumeCompared
+from trainbus.sinks.support.console import logger
 
 NOTE_SECONDS = 0.5, 30.0
 """The least and the most time between two notes that an attempt is still alive."""

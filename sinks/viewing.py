@@ -3,14 +3,14 @@
 import argparse
 import os
 
-from sinks.reports import comparison
-from sinks.reports.html_report import render_comparison, render_report
-from sinks.reports.record import read_record
-from sinks.reports.summary import overview, summarise
-from sinks.support import aio
-from sinks.support.console import say, table_lines
-from sinks.support.files import COMPARISON, RECORD, atomic_write, resolve
-from sinks.support.text import printable
+from trainbus._common import aio
+from trainbus._common.files import COMPARISON, RECORD, atomic_write, resolve
+from trainbus._common.text import printable
+from trainbus.sinks.reports import comparison
+from trainbus.sinks.reports.html_report import render_comparison, render_report
+from trainbus.sinks.reports.record import read_record
+from trainbus.sinks.reports.summary import overview, summarise
+from trainbus.sinks.support.console import say, table_lines
 
 SIDE_BY_SIDE = 4
 """Up to so many runs get a column each, and more get a row each."""

@@ -13,7 +13,7 @@ def listening():
     logger.addHandler(handler)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for ours in (r"(engine|sinks|trainbus_common|tests)\..*", "__main__"):
+        for ours in (r"(trainbus|tests)\..*", "__main__"):
             warnings.filterwarnings("always", category=UserWarning, module=ours)
         warnings.showwarning = lambda message, *_, **__: said.append(str(message))
         try:

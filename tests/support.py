@@ -18,9 +18,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from engine import Backprop, Engine, Eval, Stop
-from sinks import Checkpoints, MetricLog
-from trainbus_common.trees import first_difference
+from trainbus import Backprop, Checkpoints, Engine, Eval, MetricLog, Stop
+from trainbus._common.trees import first_difference
 
 ROOT = Path(__file__).parent.parent
 ENV = {**os.environ, "PYTHONPATH": f"{ROOT}:{ROOT}/tests/startup", "OMP_NUM_THREADS": "1"}

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from tests.support import assert_same
-from trainbus_common import torch_archive, torch_private
+from trainbus._common import torch_archive, torch_private
 
 PLAIN = list(torch_archive._STORAGE_CLASSES)
 

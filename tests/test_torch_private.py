@@ -10,10 +10,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, dataloader
 
-from engine.ranks import parallel
 from tests.support import ROOT, StopAt, assert_same, job, python
 from trainbus import Checkpoint, Checkpoints, Every, TorchScheduler, distribute
-from trainbus_common import torch_private
+from trainbus._common import torch_private
+from trainbus.engine.ranks import parallel
 
 ITERATORS = dataloader._BaseDataLoaderIter, dataloader._MultiProcessingDataLoaderIter
 
@@ -76,7 +76,7 @@ CHANGES = {
 SLOW = "_tasks_outstanding", "_try_put_index", "_shutdown_workers"
 
 
-@pytest.mark.filterwarnings("ignore:.*persistent_workers:engine.ResumeWarning")
+@pytest.mark.filterwarnings("ignore:.*persistent_workers:trainbus.ResumeWarning")
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in CHANGES]
 )

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from trainbus_common.trees import first_difference, tensors_in
+from trainbus._common.trees import first_difference, tensors_in
 
 NAN = float("nan")
 

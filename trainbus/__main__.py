@@ -2,7 +2,7 @@
 
 import sys
 
-from sinks.cli import main
+from trainbus.sinks.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from engine.bus.subscribers import Subscriber
-from engine.commands import (
+from trainbus.engine.bus.subscribers import Subscriber
+from trainbus.engine.commands import (
     Change,
     Command,
     Log,

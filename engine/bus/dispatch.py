@@ -15,13 +15,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from engine.bus.decisions import Commands, Logs
-from engine.bus.outbox import Entry, Outbox, SaveTurn
-from engine.bus.subscribers import LOOP_EVENTS, Answers, Route, Subscriber
-from engine.bus.workers import Deferred, Worker, WorkerPool
-from engine.commands import Stop, commands_in
-from engine.errors import Failures
-from engine.events import (
+from trainbus._common.trees import ReadOnlyDict, size_in_bytes
+from trainbus.engine.bus.decisions import Commands, Logs
+from trainbus.engine.bus.outbox import Entry, Outbox, SaveTurn
+from trainbus.engine.bus.subscribers import LOOP_EVENTS, Answers, Route, Subscriber
+from trainbus.engine.bus.workers import Deferred, Worker, WorkerPool
+from trainbus.engine.commands import Stop, commands_in
+from trainbus.engine.errors import Failures
+from trainbus.engine.events import (
     Changed,
     Closed,
     EpochEnd,
@@ -34,10 +35,9 @@ from engine.events import (
     ValEnd,
     Waiting,
 )
-from engine.media import Image
-from engine.runtime.device import Device
-from engine.timers import Timers
-from trainbus_common.trees import ReadOnlyDict, size_in_bytes
+from trainbus.engine.media import Image
+from trainbus.engine.runtime.device import Device
+from trainbus.engine.timers import Timers
 
 _ROW_OF: dict[type, str] = {ValEnd: "val_end", EpochEnd: "epoch_end"}
 _THE_LOOP = Subscriber(None, "")

@@ -3,7 +3,7 @@
 import functools
 import logging
 
-from engine.bus.subscribers import Handler, is_async, label_of
+from trainbus.engine.bus.subscribers import Handler, is_async, label_of
 
 
 def warning_of_errors(handler: Handler) -> Handler:

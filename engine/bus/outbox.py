@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from engine.bus import workers
-from engine.bus.decisions import Commands
-from engine.bus.subscribers import Route
-from engine.bus.workers import Worker, WorkerPool
-from engine.events import EpochEnd, IterEnd
+from trainbus.engine.bus import workers
+from trainbus.engine.bus.decisions import Commands
+from trainbus.engine.bus.subscribers import Route
+from trainbus.engine.bus.workers import Worker, WorkerPool
+from trainbus.engine.events import EpochEnd, IterEnd
 
 BACKLOG_BYTES = 256_000_000
 """How much of records and users' events a writer may have queued, besides the one in hand."""

@@ -10,12 +10,12 @@ from typing import Any, TypeVar, cast
 
 from blinker import ANY, Signal
 
-from engine import events
-from engine.bus.decisions import Commands
-from engine.bus.dispatch import Dispatcher
-from engine.bus.forgiving import warning_of_errors
-from engine.bus.outbox import Entry
-from engine.bus.subscribers import (
+from trainbus.engine import events
+from trainbus.engine.bus.decisions import Commands
+from trainbus.engine.bus.dispatch import Dispatcher
+from trainbus.engine.bus.forgiving import warning_of_errors
+from trainbus.engine.bus.outbox import Entry
+from trainbus.engine.bus.subscribers import (
     LOOP_EVENTS,
     Answers,
     Handler,
@@ -26,11 +26,12 @@ from engine.bus.subscribers import (
     is_async,
     label_of,
     offers_of,
+    refuse_namesakes,
     relabel,
 )
-from engine.protocols import is_stateful
-from engine.runtime.device import Device
-from engine.timers import Timers
+from trainbus.engine.protocols import is_stateful
+from trainbus.engine.runtime.device import Device
+from trainbus.engine.timers import Timers
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -163,6 +164,7 @@ class Bus:
             names = ", ".join(known.__name__ for known in LOOP_EVENTS)
             raise TypeError(f"{kind!r:.60} is no event class. Use a dataclass, or one of {names}.")
         if kind not in self.signals:
+            refuse_namesakes([*self.signals, kind])
             self.signals[kind] = EventSignal(kind, self)
             for subscriber in self.subscribers:
                 self._connect_method(subscriber, kind)
@@ -225,7 +227,6 @@ class Bus:
                 self.signal(kind)
             subscriber = self.record(target)
             subscriber.parent = self.find(parent)
-            subscriber.takes = kinds
             for kind in self.signals:
                 self._connect_method(subscriber, kind)
 

@@ -1,19 +1,17 @@
 """What makes an object a subscriber. No other module of the engine looks for its members."""
 
-import contextlib
 import difflib
 import functools
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from numbers import Real
 from pathlib import Path
 from typing import Any, TypeVar
 
-from engine import events
-from engine.commands import Command
-from engine.protocols import Traits, is_stateful
+from trainbus.engine import events
+from trainbus.engine.commands import Command
+from trainbus.engine.protocols import Traits, is_stateful
 
 T = TypeVar("T")
 Handler = Callable[[Any], Any]
@@ -44,8 +42,6 @@ _ONLY_SYNC: dict[type, str] = {
     events.SplitStart: "it is for acting while the model is in eval mode",
     events.SplitEnd: "its answer joins the scores. Writers get those with ValEnd",
 }
-_RESERVED = [kind for kind in LOOP_EVENTS if kind not in (events.SplitStart, events.SplitEnd)]
-"""The events whose methods no program has ever had for an event of its own."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +53,7 @@ class Offers:
     outputs: tuple[Path, ...] | None = None
     """None for a subscriber that writes no files."""
     subscribers: Iterable[object] | None = None
-    best_scores: Callable[[], object] | None = None
+    best_scores: Callable[[], Mapping[str, tuple[float, int]]] | None = None
     run_config: Mapping[str, Any] = field(default_factory=dict)
     rollback_reach: int = 0
     """Above 0 for a guard."""
@@ -65,24 +61,35 @@ class Offers:
 
 
 def offers_of(target: object) -> Offers:
-    """A member of another type than the manual gives is the subscriber's own, and is left alone."""
+    """Read a subscriber's optional members, and refuse one that has another type."""
 
-    def member(name: str, fits: Callable[[Any], bool], otherwise: object = None) -> Any:
-        with contextlib.suppress(Exception):  # A property may not be ready to answer.
-            if fits(found := getattr(target, name)):
-                return found
-        return otherwise
+    def member(name: str, fits: Callable[[Any], bool], meaning: str) -> Any:
+        found = getattr(target, name, None)
+        if found is not None and not fits(found):
+            raise TypeError(
+                f"{label_of(target)}.{name} is {found!r:.40}, but trainbus reads that name as "
+                f"{meaning}. If it is for something else, rename it."
+            )
+        return found
 
-    outputs = member("outputs", lambda each: type(each) is tuple)
+    def are_paths(value: object) -> bool:
+        return isinstance(value, tuple) and all(isinstance(each, Path) for each in value)
+
+    def is_plain_method(value: object) -> bool:
+        return callable(value) and not is_async(value)
+
+    flush = getattr(target, "flush", None)
+    config = member("run_config", lambda x: isinstance(x, Mapping), "a dict of the run's settings")
+    reach = member("rollback_reach", lambda x: type(x) is int, "a number of steps")
     return Offers(
         stateful=is_stateful(target),
-        flush=member("flush", is_async),
-        outputs=outputs and tuple(each for each in outputs if isinstance(each, Path)),
+        flush=flush if is_async(flush) else None,
+        outputs=member("outputs", are_paths, "a tuple of the Paths that the subscriber writes"),
         subscribers=getattr(target, "subscribers", None),
-        best_scores=member("best_scores", lambda each: callable(each) and not is_async(each)),
-        run_config=member("run_config", lambda each: isinstance(each, Mapping), {}),
-        rollback_reach=member("rollback_reach", lambda each: type(each) is int, 0),
-        traits=member("traits", lambda each: isinstance(each, Traits), Traits()),
+        best_scores=member("best_scores", is_plain_method, "a method that gives the best scores"),
+        run_config=config or {},
+        rollback_reach=reach or 0,
+        traits=member("traits", lambda x: isinstance(x, Traits), "a Traits") or Traits(),
     )
 
 
@@ -106,8 +113,6 @@ class Subscriber:
     parent: "Subscriber | None" = None
     attached: bool = True
     has_run: bool = False
-    takes: Mapping[str, type] = field(default_factory=dict)
-    """The event class of each of its handlers, as `check_subscriber` found them."""
 
     @property
     def has_state(self) -> bool:
@@ -120,20 +125,11 @@ class Subscriber:
         return self.offers.outputs is not None
 
     def handler_for(self, kind: type) -> Handler | None:
-        name = method_name(kind)
-        meant = self.takes.get(name, kind)
-        if kind is not meant and (_is_built_in(kind) or _is_built_in(meant)):
-            return None
-        method = getattr(self.target, name, None)
+        method = getattr(self.target, method_name(kind), None)
         return method if callable(method) else None
 
-    def best_scores(self) -> dict[str, tuple[Any, Any]]:
-        """Empty unless it has the method, and that gives (value, step) pairs by name."""
-        with contextlib.suppress(Exception):  # Release 0.1 left the name to the subscriber.
-            scores: Any = self.offers.best_scores() if self.offers.best_scores else {}
-            pairs = {name: (value, step) for name, (value, step) in scores.items()}
-            return {name: pair for name, pair in pairs.items() if isinstance(pair[1], Real)}
-        return {}
+    def best_scores(self) -> Mapping[str, tuple[float, int]]:
+        return self.offers.best_scores() if self.offers.best_scores else {}
 
     def is_named_by(self, given: object) -> bool:
         """Whether `detach(given)` means this one: the thing itself, its class or its name."""
@@ -169,10 +165,20 @@ def is_async(handler: Any) -> bool:
     )
 
 
+def refuse_namesakes(kinds: Iterable[type]) -> None:
+    """Refuse an event class of the user's whose handler has the name of a built-in event's."""
+    by_method: dict[str, type] = {}
+    for kind in sorted(kinds, key=_is_built_in, reverse=True):
+        first = by_method.setdefault(method_name(kind), kind)
+        if first is not kind and _is_built_in(first):
+            raise TypeError(
+                f"The event {kind.__module__}.{kind.__qualname__} has the name of trainbus's "
+                f"{first.__name__}, so {method_name(kind)} would get both. Rename your class."
+            )
+
+
 def _is_built_in(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] in ("engine", "sinks") and issubclass(
-        kind, events.Event
-    )
+    return kind.__module__.startswith("trainbus.")
 
 
 def _with_subclasses(kind: type) -> list[type]:
@@ -187,14 +193,12 @@ def check_subscriber(target: object, kinds: Iterable[type]) -> dict[str, type]:
     """
     if isinstance(target, type):
         raise TypeError(f"attach takes instances: write {target.__name__}(...), not the class")
-    # A program's own event may have the name of one that a later release has added, like `Saved`.
-    # The program's then keeps its handlers, but for those that are annotated with the other.
-    known = sorted([*_with_subclasses(events.Event), *kinds], key=_is_built_in, reverse=True)
-    methods = {method_name(kind): kind for kind in (*known, *_RESERVED)}
+    known = sorted([*_with_subclasses(events.Event), *kinds], key=_is_built_in)
+    methods = {method_name(kind): kind for kind in known}
     label, found = label_of(target), {}
     for name in (name for name in dir(target) if name.startswith("on_")):
         handler, kind = getattr(target, name), methods.get(name)
-        if not callable(handler) and kind not in _RESERVED:
+        if not callable(handler) and kind not in LOOP_EVENTS:
             continue
         if kind is None:
             (nearest,) = difflib.get_close_matches(name, methods, n=1, cutoff=0)
@@ -203,8 +207,8 @@ def check_subscriber(target: object, kinds: Iterable[type]) -> dict[str, type]:
                 f"{', '.join(LOOP_EVENTS.values())}. An event of your own must inherit from "
                 "Event, or be named first with trainer.bus.signal(MyEvent)."
             )
-        hints = [] if kind in _RESERVED else getattr(handler, "__annotations__", {}).values()
-        kind = next((x for x in hints if x in known and method_name(x) == name), kind)
+        if not _is_built_in(type(target)):
+            refuse_namesakes(each for each in known if method_name(each) == name)
         check_handler(handler, kind, f"{label}.{name}")
         found[name] = kind
     if not found and not hasattr(target, "subscribers"):

@@ -20,11 +20,11 @@ from dataclasses import dataclass, field, is_dataclass
 from time import monotonic, sleep, thread_time
 from typing import Any, ParamSpec, TypeVar
 
-from engine.bus.subscribers import Handler, Route, Subscriber
-from engine.commands import Command
-from engine.errors import Failures, SinkError
-from engine.timers import Heartbeat, Timers
-from trainbus_common.threads import JobThread
+from trainbus._common.threads import JobThread
+from trainbus.engine.bus.subscribers import Handler, Route, Subscriber
+from trainbus.engine.commands import Command
+from trainbus.engine.errors import Failures, SinkError
+from trainbus.engine.timers import Heartbeat, Timers
 
 P = ParamSpec("P")
 

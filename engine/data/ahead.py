@@ -15,11 +15,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from engine.data.loader_workers import Collated
-from engine.runtime.device import Device
-from trainbus_common import torch_private
-from trainbus_common.threads import JobThread
-from trainbus_common.trees import map_tensors
+from trainbus._common import torch_private
+from trainbus._common.threads import JobThread
+from trainbus._common.trees import map_tensors
+from trainbus.engine.data.loader_workers import Collated
+from trainbus.engine.runtime.device import Device
 
 T = TypeVar("T")
 Staged = Callable[[], Any]

@@ -9,14 +9,14 @@ from typing import Any, cast
 
 import torch
 
-from engine import schema
-from engine.data import loader_workers, samplers
-from engine.data.ahead import is_accelerator
-from engine.data.draws import Draws
-from engine.data.loader_state import LoaderState
-from engine.data.prefetch import Passes, PrefetchSource, can_prefetch
-from engine.data.rank_split import RankDraws, turns_of
-from engine.data.sources import (
+from trainbus._checkpoint import schema
+from trainbus.engine.data import loader_workers, samplers
+from trainbus.engine.data.ahead import is_accelerator
+from trainbus.engine.data.draws import Draws
+from trainbus.engine.data.loader_state import LoaderState
+from trainbus.engine.data.prefetch import Passes, PrefetchSource, can_prefetch
+from trainbus.engine.data.rank_split import RankDraws, turns_of
+from trainbus.engine.data.sources import (
     DrawsSource,
     IterableSource,
     ListSource,
@@ -26,11 +26,11 @@ from engine.data.sources import (
     has_true_length,
     keeps_its_place,
 )
-from engine.data.turns import HANDLERS, LISTS, STEP, RankList, Turns
-from engine.protocols import is_stateful
-from engine.ranks.collectives import Collectives
-from engine.runtime.batches import size_of
-from engine.runtime.device import Device
+from trainbus.engine.data.turns import HANDLERS, LISTS, STEP, RankList, Turns
+from trainbus.engine.protocols import is_stateful
+from trainbus.engine.ranks.collectives import Collectives
+from trainbus.engine.runtime.batches import size_of
+from trainbus.engine.runtime.device import Device
 
 END: Any = object()
 

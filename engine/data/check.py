@@ -6,10 +6,10 @@ from typing import Any
 
 from torch.utils.weak import WeakIdKeyDictionary
 
-from engine import schema
-from engine.data.loader_state import LoaderState
-from engine.errors import warn_inexact
-from engine.runtime.checksums import fingerprint
+from trainbus._checkpoint import schema
+from trainbus.engine.data.loader_state import LoaderState
+from trainbus.engine.errors import warn_inexact
+from trainbus.engine.runtime.checksums import fingerprint
 
 EPOCHS_REMEMBERED = 1000
 REMEDY = "If it has state of its own, give it state_dict and load_state_dict methods"
@@ -106,7 +106,7 @@ class DataCheck:
         self, state: schema.FeedState, epoch: int | None, reread: list[int], seen: list[str]
     ) -> list[str]:
         """Once the place is found. `seen` has what the replay itself came upon."""
-        loader, first, saved = self._loader, self.first, state.get("values", {})
+        loader, first, saved = self._loader, self.first, state["values"]
         self._first_settings = None if "settings" in state else loader.settings()
         for path, now in loader.selections().items():
             if saved.get(path, now) != now and ("opening" in state or not self.set_at_start):

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
-from trainbus_common.checks import require_count
+from trainbus._common.checks import require_count
 
 Batch = TypeVar("Batch")
 

@@ -8,26 +8,26 @@ from typing import Any, cast
 
 import torch
 
-from engine import schema
-from engine.data import samplers
-from engine.data.batches import END, Batches, EvalFeed
-from engine.data.check import OTHER_DATA, REMEDY, DataCheck
-from engine.data.loader_state import LoaderState
-from engine.data.loader_workers import held_by_workers
-from engine.data.prefetch import Passes, can_prefetch
-from engine.data.rank_split import RankIterable
-from engine.data.repeat import EMPTY_PASS
-from engine.data.resharing import order_of_new_pass
-from engine.data.sources import (
+from trainbus._checkpoint import schema
+from trainbus.engine.data import samplers
+from trainbus.engine.data.batches import END, Batches, EvalFeed
+from trainbus.engine.data.check import OTHER_DATA, REMEDY, DataCheck
+from trainbus.engine.data.loader_state import LoaderState
+from trainbus.engine.data.loader_workers import held_by_workers
+from trainbus.engine.data.prefetch import Passes, can_prefetch
+from trainbus.engine.data.rank_split import RankIterable
+from trainbus.engine.data.repeat import EMPTY_PASS
+from trainbus.engine.data.resharing import order_of_new_pass
+from trainbus.engine.data.sources import (
     SamplerSource,
     StatefulSource,
     is_from_hugging_face,
 )
-from engine.ranks.collectives import Collectives
-from engine.runtime import rng
-from engine.runtime.checksums import checksum, mark_of
-from engine.runtime.device import Device
-from engine.runtime.rng import Streams
+from trainbus.engine.ranks.collectives import Collectives
+from trainbus.engine.runtime import rng
+from trainbus.engine.runtime.checksums import checksum
+from trainbus.engine.runtime.device import Device
+from trainbus.engine.runtime.rng import Streams
 
 SHORT_EPOCH = 100
 """An epoch of an iterable that has ended is read again only if it has fewer batches than this."""
@@ -49,7 +49,7 @@ class Feed(Batches):
         state: Collection[object] = (),
         evals: Mapping[str, EvalFeed] | None = None,
     ) -> None:
-        self.loader_state = LoaderState(data, state, by_position=True)
+        self.loader_state = LoaderState(data, state, trains=True)
         super().__init__(data, device, ranks, limit)
         self._evals, self._first_length = evals or {}, self.length
         self._epoch: int | None = None
@@ -174,7 +174,8 @@ class Feed(Batches):
 
     def _moment(self) -> schema.EpochOpening:
         streams = rng.capture(self._device.where)
-        return {"epoch": self._epoch or 0, "streams": streams, **self.loader_state.capture()}
+        moment = {"epoch": self._epoch or 0, "streams": streams, **self.loader_state.capture()}
+        return cast(schema.EpochOpening, moment)
 
     def _fetch_in_turn(self) -> Any:
         """Each rank has its own copy of the dataset, so loading must change nothing in it."""
@@ -250,7 +251,6 @@ class Feed(Batches):
             schema.BATCH_SIZE: getattr(data, "batch_size", None) or self.loader_state.first_size,
             schema.BATCHES: self._first_length,
             schema.WORKERS: bool(getattr(data, "num_workers", 0)) and not seeded_alike,
-            schema.LOADER_PARTS: self.loader_state.positions,
         }
 
     def state_dict(self, mid_epoch: bool) -> schema.FeedState:
@@ -268,7 +268,6 @@ class Feed(Batches):
         if mid_epoch and self._opening:
             state["opening"], state["taken"] = self._opening, self.taken
             state["length"], state["epoch_length"] = self._first_length, self.length
-            state["mark"] = None
             if not self.is_padding:
                 state["checksum"] = checksum(source.last)
             if self._look and self._look[0] == self.taken:
@@ -278,7 +277,7 @@ class Feed(Batches):
         return state
 
     def _load_evals(self, state: schema.FeedState) -> list[str]:
-        saved = state.get("evals", {})
+        saved = state["evals"]
         return [
             f"in evals[{name!r}], {problem}"
             for name, feed in self._evals.items()
@@ -297,7 +296,7 @@ class Feed(Batches):
         self.loader_state.search_again()
         self._follow_edits()
         self.check.load(state)
-        if self._turns and "share" in state:
+        if self._turns:
             self._turns.seed = state["share"]["seed"]
         if unchanged[schema.LOADER_KIND]:
             self._source.load_state_dict(state["source"])
@@ -349,6 +348,7 @@ class Feed(Batches):
         try:
             self._go_to(opening)
             source.resumes_in_the_pass = False
+            source.seeds_first = opening.get("seeds_first", False)
             source.open(opening["epoch"], batches + 1, self._same_moment)
             return source.reread
         except Exception:  # If the cause lasts, the next epoch raises it.
@@ -389,11 +389,11 @@ class Feed(Batches):
         """Start the epoch as it was started, and pass over the batches that are done."""
         source, self._epoch = self._source, opening["epoch"]
         self._go_to(opening)
-        share = state.get("share")
-        if share and share["start"]:
+        share = state["share"]
+        if share["start"]:
             self._take_over(self._epoch, share)
         # With `global_batches`, a save comes where an update is about to begin.
-        start = state["taken"] if self.global_turns else share["start"] if share else 0
+        start = state["taken"] if self.global_turns else share["start"]
         self._begin_turns(self._epoch, start)
         self._measure_again()
         self.taken, then, now = state["taken"], state["length"], self._first_length
@@ -405,6 +405,7 @@ class Feed(Batches):
             self.taken = self.taken * now // then
             self._begin_turns(self._epoch, self.taken if self.global_turns else start)
         own = self.global_turns.count(self.taken) if self.global_turns else self.taken
+        source.seeds_first = opening.get("seeds_first", False)
         source.open(self._epoch, own, self._same_moment if checks else None)
         if isinstance(source, StatefulSource) and not unchanged[schema.LOADER_KIND]:
             source.pass_over(own)  # It was split, and so has no place of its own to go back to.
@@ -418,11 +419,7 @@ class Feed(Batches):
             source.has_next()
         if then != now:
             problems.append(f"the epoch had {then} batches, and now has {now}. {REMEDY}")
-        if "checksum" in state:
-            met = state["checksum"] == checksum(source.last)
-        else:
-            met = state["mark"] in (None, mark_of(source.last))
-        if not met:
+        if "checksum" in state and state["checksum"] != checksum(source.last):
             problems.append(
                 f"replaying the data did not lead to the batch last trained on. {OTHER_DATA}. If "
                 "it shuffles in mid-epoch, as a cycled loader does, give it a seeded generator"

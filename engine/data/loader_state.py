@@ -1,7 +1,6 @@
 """The state inside a loader: its random generators, and its parts, which have a `state_dict`.
 
-Those close to the loader are stored by position, as the first release stored them. All others are
-stored by path. Nothing else in a loader is saved or judged: `Feed` checks the batches instead.
+Each is stored by its path. Nothing else in a loader is saved: `Feed` checks the batches instead.
 """
 
 import contextlib
@@ -20,15 +19,22 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset
 
-from engine import schema
-from engine.data import samplers
-from engine.data.search import Found, are_in_place, attributes, has, installed_globals, search
-from engine.data.turns import LISTS
-from engine.protocols import Stateful, is_stateful
-from engine.runtime import rng
-from engine.runtime.checksums import SAMPLE, WHOLE, checksum, spread
-from trainbus_common import torch_private
-from trainbus_common.trees import first_difference, map_tensors, size_in_bytes
+from trainbus._checkpoint import schema
+from trainbus._common import torch_private
+from trainbus._common.trees import first_difference, map_tensors, size_in_bytes
+from trainbus.engine.data import samplers
+from trainbus.engine.data.search import (
+    Found,
+    are_in_place,
+    attributes,
+    has,
+    installed_globals,
+    search,
+)
+from trainbus.engine.data.turns import LISTS
+from trainbus.engine.protocols import Stateful, is_stateful
+from trainbus.engine.runtime import rng
+from trainbus.engine.runtime.checksums import SAMPLE, WHOLE, checksum, spread
 
 NEAR = 300
 """A loader that holds more objects than this is searched only once, unless a part is replaced."""
@@ -37,17 +43,17 @@ _SAVABLE = {type(None), bool, int, float, complex, str, torch.dtype, torch.devic
 
 
 class LoaderState:
-    def __init__(
-        self, data: object, state: Collection[object] = (), by_position: bool = False
-    ) -> None:
+    def __init__(self, data: object, state: Collection[object] = (), trains: bool = False) -> None:
         """`state` holds the entries of the engine's `state`, which are saved apart."""
         self._data, self._state = data, state
-        self._generators = rng.generators_in(data) if by_position else []
-        near = samplers.parts_of(data) if by_position and not is_stateful(data) else []
-        self._parts: list[Stateful] = list(filter(is_stateful, near))
-        self.first_size = samplers.batch_size_of(data) if by_position else None
-        self.positions = len(self._generators) + len(self._parts)
+        near = samplers.parts_of(data) if trains and not is_stateful(data) else []
+        self._required = {id(each) for each in near if is_stateful(each)}
+        """The training dataset and samplers. If their state cannot be saved, that is an error."""
+        self.first_size = samplers.batch_size_of(data) if trains else None
         self.search_again()
+
+    def path_of(self, value: object) -> str | None:
+        return self.holds(lambda each: each is value)
 
     def search_again(self) -> None:
         """Loading may have made a generator that was not there at first."""
@@ -80,7 +86,9 @@ class LoaderState:
 
         def changes(value: object) -> bool:
             trained = type(value) is nn.Parameter and value.requires_grad
-            is_engine = any(each.__module__ == "engine.trainer" for each in type(value).__mro__)
+            is_engine = any(
+                each.__module__ == "trainbus.engine.trainer" for each in type(value).__mro__
+            )
             return trained or is_engine or id(value) in ours
 
         return self.holds(changes) is not None
@@ -108,25 +116,18 @@ class LoaderState:
         return {path: each for path, each in sums.items() if each is not None}
 
     def generators(self) -> list[rng.Generator]:
-        found = [each.value for each in self._search() if _is_generator(each.value)]
-        return [*self._generators, *found]
+        return [each.value for each in self._search() if _is_generator(each.value)]
 
     def capture(self) -> schema.LoaderParts:
-        state: schema.LoaderParts = {
-            "generators": [rng.state_of(each) for each in self._generators],
-            "parts": copy.deepcopy([each.state_dict() for each in self._parts]),
-        }
-        placed = set(map(id, (*self._generators, *self._parts)))
         by_path: dict[str, Any] = {}
         for each in self._search():
-            if id(each.value) in placed:
-                continue
             if _is_generator(each.value):
                 by_path[each.path] = {"generator": rng.state_of(each.value)}
+            elif id(each.value) in self._required:
+                by_path[each.path] = {"part": copy.deepcopy(each.value.state_dict())}
             elif self._is_part(each.value) and (own := _savable_state(each.value)) is not None:
                 by_path[each.path] = {"part": copy.deepcopy(own)}
-        if by_path:
-            state["by_path"] = by_path
+        state: schema.LoaderParts = {"by_path": by_path}
         if self.first_size and (size := samplers.batch_size_of(self._data)):
             state["batch_sizes"] = self.first_size, size
         return state
@@ -139,6 +140,8 @@ class LoaderState:
                 self._data.batch_sampler.batch_size = size  # type: ignore[attr-defined]
 
     def _is_part(self, value: Any) -> bool:
+        if id(value) in self._required:
+            return True
         if not has(value, "state_dict", "load_state_dict") or value is self._data:
             return False
         # Asking a stateful DataLoader for its state starts it, which draws from the streams.
@@ -151,17 +154,8 @@ class LoaderState:
 
     def _match(self, state: schema.LoaderParts) -> Iterator[tuple[str, str, Any, Any]]:
         """Each saved entry's path, kind, live object (None if it has gone) and saved state."""
-        found = self._search()
-        paths = {id(each.value): each.path for each in found}
-        for kind, live, saved in (
-            ("generator", self._generators, state["generators"]),
-            ("part", self._parts, state["parts"]),
-        ):
-            if len(live) == len(saved):
-                for one, its in zip(live, saved, strict=True):
-                    yield paths.get(id(one), type(one).__name__), kind, one, its
-        values = {each.path: each.value for each in found}
-        for path, entry in state.get("by_path", {}).items():
+        values = {each.path: each.value for each in self._search()}
+        for path, entry in state["by_path"].items():
             ((kind, its),) = entry.items()
             value = values.get(path)
             fits = _is_generator(value) if kind == "generator" else self._is_part(value)
@@ -204,7 +198,7 @@ class LoaderState:
 
     def checksums(self) -> dict[str, int]:
         """One for each generator and each part that is stored by path."""
-        return {path: checksum(each) for path, each in self.capture().get("by_path", {}).items()}
+        return {path: checksum(each) for path, each in self.capture()["by_path"].items()}
 
 
 def _setting(value: Any) -> object:
@@ -221,7 +215,6 @@ def _setting(value: Any) -> object:
 
 
 def _of_indices(indices: object) -> int | None:
-    """Stored files hold this, so it cannot change."""
     if type(indices) is list:
         return checksum((len(indices), spread(indices, SAMPLE)), 64 * SAMPLE)
     return checksum(indices) if isinstance(indices, Tensor | np.ndarray) else None

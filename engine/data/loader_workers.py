@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, dataloader, get_worker_info
 
-from engine.data.loader_state import LoaderState
-from engine.runtime import rng
-from trainbus_common import torch_private
+from trainbus._common import torch_private
+from trainbus.engine.data.loader_state import LoaderState
+from trainbus.engine.runtime import rng
 
 CHECKS = 16
 """A worker looks at its state after each of its first batches, and then once in this many."""

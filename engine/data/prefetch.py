@@ -11,16 +11,16 @@ from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any, Self
 
-from engine.data import samplers
-from engine.data.loader_workers import held_by_workers
-from engine.data.samplers import ResumableSampler, Seeded
-from engine.data.search import has, search
-from engine.data.sources import SameMoment, SamplerSource, has_true_length
-from engine.protocols import is_stateful
-from engine.runtime import rng
-from engine.runtime.device import Device
-from trainbus_common import torch_private
-from trainbus_common.trees import first_difference
+from trainbus._common import torch_private
+from trainbus._common.trees import first_difference
+from trainbus.engine.data import samplers
+from trainbus.engine.data.loader_workers import held_by_workers
+from trainbus.engine.data.samplers import ResumableSampler, Seeded
+from trainbus.engine.data.search import has, search
+from trainbus.engine.data.sources import SameMoment, SamplerSource, has_true_length
+from trainbus.engine.protocols import is_stateful
+from trainbus.engine.runtime import rng
+from trainbus.engine.runtime.device import Device
 
 AT_A_TIME = 32
 """How many batches' indices are drawn for one swap of the random streams."""

@@ -10,16 +10,16 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DistributedSampler, Subset
 
-from engine.data.draws import Draws
-from engine.data.repeat import Repeat
-from engine.data.samplers import copy_loader, is_indexed, order_of, set_epoch
-from engine.data.search import search
-from engine.data.turns import RankList, Turns
-from engine.protocols import is_stateful
-from engine.ranks.collectives import Collectives
-from engine.ranks.groups import join
-from engine.runtime import rng
-from engine.runtime.checksums import checksum
+from trainbus.engine.data.draws import Draws
+from trainbus.engine.data.repeat import Repeat
+from trainbus.engine.data.samplers import copy_loader, is_indexed, order_of, set_epoch
+from trainbus.engine.data.search import search
+from trainbus.engine.data.turns import RankList, Turns
+from trainbus.engine.protocols import is_stateful
+from trainbus.engine.ranks.collectives import Collectives
+from trainbus.engine.ranks.groups import join
+from trainbus.engine.runtime import rng
+from trainbus.engine.runtime.checksums import checksum
 
 Data = TypeVar("Data", bound=Iterable[Any])
 
@@ -86,7 +86,7 @@ class RankSampler:
                 batches = list(islice(turns, count))
 
     def _at_a_time(self) -> int:
-        """A finite sampler with a `state_dict` is read whole, as checkpoints hold it that way."""
+        """A finite sampler with a `state_dict` is read whole, so all ranks save the same state."""
         sampler = getattr(self.inner, "sampler", self.inner)
         if isinstance(sampler, Sized) and (is_stateful(sampler) or is_stateful(self.inner)):
             return min(len(self) + 1, 2**20)

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
-from engine.data.draws import Draws
-from engine.data.samplers import is_one_shot, set_epoch
+from trainbus.engine.data.draws import Draws
+from trainbus.engine.data.samplers import is_one_shot, set_epoch
 
 Batch = TypeVar("Batch")
 

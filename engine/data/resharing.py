@@ -10,8 +10,8 @@ from typing import Any, cast
 
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from engine import schema
-from engine.data.rank_split import turns_of
+from trainbus._checkpoint import schema
+from trainbus.engine.data.rank_split import turns_of
 
 _ONE_RANKS_OWN = ("look", "checksum", "epoch_length")
 
@@ -37,23 +37,13 @@ class Resharing:
 
     def __post_init__(self) -> None:
         self._first = first = self.saved[0]
-        self.share = first.get("share") or self._share_of_an_earlier_release()
+        self.share = first["share"]
         orders = {self.share["order"], self.order_now}
         ours = orders <= {schema.BY_ONE_PROCESS, schema.BY_SPLIT}
         self.finds_the_place = ours or orders == {schema.BY_DISTRIBUTED_SAMPLER}
         """Whether the order is known, so that each sample that remains is trained on once."""
         self.keeps_the_bits = all(x.get(schema.GLOBAL_BATCHES) for x in (self.before, self.now))
         self.is_mid_epoch = "opening" in first
-
-    def _share_of_an_earlier_release(self) -> schema.Share:
-        is_indexed = self.before[schema.LOADER_KIND] == schema.SAMPLER_SOURCE
-        seed = self._first["source"]["share"] if is_indexed else 0
-        order: schema.Order = schema.BY_ONE_PROCESS if len(self.saved) == 1 else schema.BY_SPLIT
-        if self.order_now in (schema.BY_DISTRIBUTED_SAMPLER, schema.BY_THE_USER):
-            order = self.order_now
-        elif seed is None and len(self.saved) > 1:
-            order = schema.BY_THE_USER
-        return {"order": order, "seed": seed or 0, "start": 0}
 
     def _done(self) -> int:
         """In batches of today's size."""
@@ -78,14 +68,11 @@ class Resharing:
             state["share"] = self.share | {"start": 0 if keeps_order else done}
             # The replay moves the generators, and an iterable's parts, as far as this rank reads.
             indexed = self.now[schema.LOADER_KIND] == schema.SAMPLER_SOURCE
-            parts = {k: v for k, v in state.get("by_path", {}).items() if indexed and "part" in v}
-            state |= {
-                "generators": [],
-                "parts": state["parts"] if indexed else [],
-                "by_path": parts,
+            state["by_path"] = {
+                k: v for k, v in state["by_path"].items() if indexed and "part" in v
             }
         elif self.is_mid_epoch:
-            state.pop("share", None)
+            state["share"] = self.share | {"start": 0}
         return cast(schema.FeedState, state)
 
     def in_words(self) -> str:

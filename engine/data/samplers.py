@@ -11,10 +11,10 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from engine.data.search import attributes, entries, has
-from engine.data.turns import Turns
-from engine.runtime import rng
-from trainbus_common import torch_private
+from trainbus._common import torch_private
+from trainbus.engine.data.search import attributes, entries, has
+from trainbus.engine.data.turns import Turns
+from trainbus.engine.runtime import rng
 
 
 def is_plain_loader(data: object) -> bool:

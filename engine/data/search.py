@@ -21,8 +21,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from engine.runtime import rng
-from trainbus_common import torch_private
+from trainbus._common import torch_private
+from trainbus.engine.runtime import rng
 
 FEW = 32
 """Of a longer container, only datasets, transforms and the like are followed."""
@@ -35,7 +35,7 @@ _PLAIN = {bool, int, float, str, bytes}
 _LEAVES = (torch.Tensor, np.ndarray, np.generic, rng.Generator, type, types.ModuleType)
 _IGNORED = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 _SOURCES = (Dataset, DataLoader, Sampler, rng.Generator)
-_OURS = ("engine", "sinks", "trainbus", "trainbus_common")
+_OURS = ("trainbus",)
 _NAMESPACES = ("argparse", "collections", "types")
 _GLOBAL_STREAMS = (vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator)
 
@@ -222,7 +222,9 @@ def _classes_to_read(kind: type) -> list[type] | None:
     package = module.partition(".")[0]
     if package in sys.stdlib_module_names and package not in _NAMESPACES:
         return None
-    if package in _OURS and not (module.startswith("engine.data") or hasattr(kind, "__iter__")):
+    if package in _OURS and not (
+        module.startswith("trainbus.engine.data") or hasattr(kind, "__iter__")
+    ):
         return None
     return [each for each in reversed(kind.__mro__) if _is_users_type(each)]
 

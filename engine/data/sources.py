@@ -13,21 +13,21 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from engine import schema
-from engine.data import loader_workers, samplers
-from engine.data.ahead import ListUploader, Receiver, Staged, is_accelerator, marks_of
-from engine.data.draws import Draws
-from engine.data.loader_state import Outline, read_back
-from engine.data.loader_workers import Collated, Collator, held_by_workers
-from engine.data.rank_split import RankDraws, RankIterable, RankSampler, turns_of
-from engine.data.samplers import ResumableSampler, is_indexed, order_of
-from engine.data.search import search
-from engine.data.turns import LISTS, Turns
-from engine.protocols import is_stateful
-from engine.runtime import rng
-from engine.runtime.checksums import fingerprint
-from engine.runtime.device import Device
-from trainbus_common import torch_private
+from trainbus._checkpoint import schema
+from trainbus._common import torch_private
+from trainbus.engine.data import loader_workers, samplers
+from trainbus.engine.data.ahead import ListUploader, Receiver, Staged, is_accelerator, marks_of
+from trainbus.engine.data.draws import Draws
+from trainbus.engine.data.loader_state import Outline, read_back
+from trainbus.engine.data.loader_workers import Collated, Collator, held_by_workers
+from trainbus.engine.data.rank_split import RankDraws, RankIterable, RankSampler, turns_of
+from trainbus.engine.data.samplers import ResumableSampler, is_indexed, order_of
+from trainbus.engine.data.search import search
+from trainbus.engine.data.turns import LISTS, Turns
+from trainbus.engine.protocols import is_stateful
+from trainbus.engine.runtime import rng
+from trainbus.engine.runtime.checksums import fingerprint
+from trainbus.engine.runtime.device import Device
 
 SameMoment = Callable[[], contextlib.AbstractContextManager[None]]
 """Makes a context after which the random streams and the loader's parts are as they were before."""
@@ -53,6 +53,8 @@ class IterableSource:
         """How many samples the loader put into that batch, if it can tell."""
         self.staged: Staged | None = None
         """That batch's upload, if it was begun ahead."""
+        self.seeds_first = False
+        """As `EpochOpening.seeds_first`, for the next pass that is opened."""
         self.resumes_in_the_pass = True
         """False if a pass is opened only to be checked, and training goes on with the next."""
         self.reread: list[int] = []
@@ -289,7 +291,6 @@ class SamplerSource(IterableSource):
         self._device, self._rank = device, rank
         self._receiver: Receiver | None = None
         self._seed: int | None = None
-        self._sampler_first = not data.num_workers
         self._changed_in_workers: str | None = None
         self._given_to_workers: Outline | None = None
 
@@ -305,8 +306,9 @@ class SamplerSource(IterableSource):
         order = self._order
         self._stop_receiving()
         order.begin(skip, self._rereads() if check and skip else 0)
-        if self._sampler_first:
+        if not self.seeds_first:
             order.start()
+        self.seeds_first = False
         if epoch == 1 or self._seed is None or not self.data.persistent_workers:
             self._seed = self._draw_seed()
         if self.data.num_workers:
@@ -433,20 +435,10 @@ class SamplerSource(IterableSource):
         super().close()
 
     def state_dict(self) -> Any:
-        return {
-            "seed": self._seed,
-            "share": turns.seed if (turns := turns_of(self.data)) else None,
-            "sampler_first": self._sampler_first,
-            "changed": self._changed_in_workers,
-        }
+        return {"seed": self._seed, "changed": self._changed_in_workers}
 
     def load_state_dict(self, state: Any) -> None:
-        self._seed, self._sampler_first = state["seed"], state.get("sampler_first", False)
-        if (turns := turns_of(self.data)) and state["share"] is not None:
-            turns.seed = state["share"]
-        # Where the checkpoint does not say, a generator in the dataset is taken to be in use.
-        holds_generator = self.data.num_workers and rng.generators_in(self.data.dataset)
-        self._changed_in_workers = state.get("changed", "data.dataset" if holds_generator else None)
+        self._seed, self._changed_in_workers = state["seed"], state["changed"]
 
 
 class TorchSeededSource(SamplerSource):

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from engine.runtime import rng
+from trainbus.engine.runtime import rng
 
 T = TypeVar("T")
 

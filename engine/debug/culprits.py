@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
-from engine.debug.probe import GRAD_NORM, Outcome, Probe, Taken
-from engine.ranks.collectives import Collectives
-from trainbus_common.trees import map_tensors, tensors_in
+from trainbus._common.trees import map_tensors, tensors_in
+from trainbus.engine.debug.probe import GRAD_NORM, Outcome, Probe, Taken
+from trainbus.engine.ranks.collectives import Collectives
 
 Rows = Sequence[int]
 Rebuild = Callable[[Rows], Any]

@@ -6,14 +6,14 @@ import statistics
 
 import torch
 
-from engine.debug.culprits import culprits_in, levels_of, unloadable
-from engine.debug.explanation import Explanation
-from engine.debug.probe import Outcome, Probe, Taken, modules_of
-from engine.debug.replay import History, Replay
-from engine.debug.tracing import Origin, Trace, is_finite
-from engine.ranks.collectives import in_turns
-from engine.run.config import EngineConfig, FitConfig
-from engine.run.trail import listed
+from trainbus.engine.debug.culprits import culprits_in, levels_of, unloadable
+from trainbus.engine.debug.explanation import Explanation
+from trainbus.engine.debug.probe import Outcome, Probe, Taken, modules_of
+from trainbus.engine.debug.replay import History, Replay
+from trainbus.engine.debug.tracing import Origin, Trace, is_finite
+from trainbus.engine.ranks.collectives import in_turns
+from trainbus.engine.run.config import EngineConfig, FitConfig
+from trainbus.engine.run.trail import listed
 
 OTHER_BATCHES = 16
 """So many other batches are tried at the step's weights. That tells the data from the model."""

@@ -11,19 +11,19 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from engine.metrics.values import bring_to_host, merge, read
-from engine.optim import update
-from engine.optim.backprop import STEP_CONTEXT, Backprop, StepContext, tapped
-from engine.ranks import parallel
-from engine.ranks.collectives import RankError
-from engine.ranks.replicas import WRAPPERS
-from engine.run.attempt import Attempt
-from engine.run.diagnostics import first_nan
-from engine.run.trail import as_indices
-from engine.runtime import rng
-from engine.state.registry import State
-from trainbus_common import torch_private
-from trainbus_common.modules import submodules
+from trainbus._common import torch_private
+from trainbus._common.modules import submodules
+from trainbus.engine.metrics.values import bring_to_host, merge, read
+from trainbus.engine.optim import update
+from trainbus.engine.optim.backprop import STEP_CONTEXT, Backprop, StepContext, tapped
+from trainbus.engine.ranks import parallel
+from trainbus.engine.ranks.collectives import RankError
+from trainbus.engine.ranks.replicas import WRAPPERS
+from trainbus.engine.run.attempt import Attempt
+from trainbus.engine.run.diagnostics import first_nan
+from trainbus.engine.run.trail import as_indices
+from trainbus.engine.runtime import rng
+from trainbus.engine.state.registry import State
 
 T = TypeVar("T")
 GRAD_NORM = "the gradient's norm"

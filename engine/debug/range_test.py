@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from engine.commands import Stop
-from engine.metrics.values import bring_to_host, merge
-from engine.run.attempt import Attempt
-from engine.run.build import build_attempt
-from engine.run.config import EngineConfig, FitConfig
-from engine.run.trial import trial_of
+from trainbus.engine.commands import Stop
+from trainbus.engine.metrics.values import bring_to_host, merge
+from trainbus.engine.run.attempt import Attempt
+from trainbus.engine.run.build import build_attempt
+from trainbus.engine.run.config import EngineConfig, FitConfig
+from trainbus.engine.run.trial import trial_of
 
 SMOOTHING = 0.8
 GIVE_UP = 3.0

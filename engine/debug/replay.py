@@ -6,18 +6,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from engine.commands import Stop
-from engine.data.batches import END
-from engine.debug.probe import Outcome, Probe, Taken, modules_of
-from engine.debug.tracing import Trace
-from engine.events import Changed, IterEnd
-from engine.run.build import build_attempt
-from engine.run.config import EngineConfig, FitConfig
-from engine.run.diagnostics import first_nan
-from engine.run.journal import passes_over
-from engine.run.run_state import contents_of
-from engine.run.trail import as_indices
-from engine.run.trial import Trial
+from trainbus.engine.commands import Stop
+from trainbus.engine.data.batches import END
+from trainbus.engine.debug.probe import Outcome, Probe, Taken, modules_of
+from trainbus.engine.debug.tracing import Trace
+from trainbus.engine.events import Changed, IterEnd
+from trainbus.engine.run.build import build_attempt
+from trainbus.engine.run.config import EngineConfig, FitConfig
+from trainbus.engine.run.diagnostics import first_nan
+from trainbus.engine.run.journal import passes_over
+from trainbus.engine.run.run_state import contents_of
+from trainbus.engine.run.trail import as_indices
+from trainbus.engine.run.trial import Trial
 
 FURTHEST_ROW = 100
 """The replay goes on to the log's next row if that is at most so many steps later."""

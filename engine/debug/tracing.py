@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from trainbus_common.tensors import local_part
-from trainbus_common.trees import leaves
+from trainbus._common.tensors import local_part
+from trainbus._common.trees import leaves
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ from threading import get_ident
 from time import monotonic
 from typing import Any
 
-from engine.events import IterEnd
-from engine.metrics.values import (
+from trainbus._common.trees import ReadOnlyDict
+from trainbus.engine.events import IterEnd
+from trainbus.engine.metrics.values import (
     DeviceValues,
     Reading,
     Sums,
@@ -21,10 +22,9 @@ from engine.metrics.values import (
     of_all_ranks,
     places_of_tensors,
 )
-from engine.ranks.collectives import Collectives, Gather, Share
-from engine.runtime.device import Device
-from engine.timers import Timers
-from trainbus_common.trees import ReadOnlyDict
+from trainbus.engine.ranks.collectives import Collectives, Gather, Share
+from trainbus.engine.runtime.device import Device
+from trainbus.engine.timers import Timers
 
 BATCH_STEPS = 16
 BATCH_SECONDS = 0.5

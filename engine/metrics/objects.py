@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from engine.ranks.collectives import Collectives, in_turns
-from trainbus_common.trees import map_tensors
+from trainbus._common.trees import map_tensors
+from trainbus.engine.ranks.collectives import Collectives, in_turns
 
 
 class MetricObjects:

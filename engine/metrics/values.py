@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.ranks.collectives import in_turns
-from engine.runtime.device import Device, detached_scalar, widest_float
+from trainbus.engine.ranks.collectives import in_turns
+from trainbus.engine.runtime.device import Device, detached_scalar, widest_float
 
 MAX_METRICS = 10_000
 

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from engine.ranks import groups, parallel
-from engine.ranks.ordered_sum import SPARSE, OrderedSum
-from trainbus_common import torch_private
+from trainbus._common import torch_private
+from trainbus.engine.ranks import groups, parallel
+from trainbus.engine.ranks.ordered_sum import SPARSE, OrderedSum
 
 
 class AnyRanks:

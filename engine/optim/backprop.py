@@ -11,18 +11,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from engine.metrics.values import Mean, named
-from engine.optim import update
-from engine.optim.any_ranks import AnyRanks
-from engine.optim.ema import WeightAverage
-from engine.optim.update import Update
-from engine.optim.window import Count, GlobalWindow, Window, is_zero
-from engine.protocols import Stepper
-from engine.ranks import parallel
-from engine.ranks.reduction import Reduction
-from engine.runtime.batches import size_of
-from trainbus_common import torch_private
-from trainbus_common.checks import require_count, require_positive
+from trainbus._common import torch_private
+from trainbus._common.checks import require_count, require_positive
+from trainbus.engine.metrics.values import Mean
+from trainbus.engine.optim import update
+from trainbus.engine.optim.any_ranks import AnyRanks
+from trainbus.engine.optim.ema import WeightAverage
+from trainbus.engine.optim.update import Update
+from trainbus.engine.optim.window import Count, GlobalWindow, Window, is_zero
+from trainbus.engine.protocols import Stepper
+from trainbus.engine.ranks import parallel
+from trainbus.engine.ranks.reduction import Reduction
+from trainbus.engine.runtime.batches import size_of
 
 _LABELS = "A Hugging Face model computes its loss only if it is given `labels`."
 _AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -36,8 +36,6 @@ class StepContext:
     steppers: Sequence[Stepper] = ()
     saved: Collection[object] | None = None
     """The optimizers that the checkpoints hold, if there are checkpoints."""
-    clips_by_group: bool = False
-    """True in a run that was begun by a release which summed the norms group by group."""
     batch: Any = None
     size: int = 1
     """The number of samples in `batch`."""
@@ -153,13 +151,12 @@ class Backprop:
             if self._any_ranks:
                 raise ValueError("With global_batches, accumulate cannot be changed.")
             raise RuntimeError("accumulate cannot change inside a step. Set it in a `def` handler.")
-        if "_any_ranks" in vars(self):  # A subclass may set it before this class's __init__.
-            group = self._reduction.group if self._reduction else None
-            self._plain = batches == 1 and not self._parallel and self._autocast is None
-            self._window: Window = Window(batches, bool(self._parallel), group)
-            if ranks := self._any_ranks:
-                self._plain = False
-                self._window = GlobalWindow(batches, ranks.rank, group, ranks.world > 1)
+        group = self._reduction.group if self._reduction else None
+        self._plain = batches == 1 and not self._parallel and self._autocast is None
+        self._window: Window = Window(batches, bool(self._parallel), group)
+        if ranks := self._any_ranks:
+            self._plain = False
+            self._window = GlobalWindow(batches, ranks.rank, group, ranks.world > 1)
 
     @property
     def global_batches(self) -> int | None:
@@ -190,7 +187,7 @@ class Backprop:
         return self._loss
 
     def __call__(self, batch: Any) -> Any:
-        """Returns what `loss` returned. Under fp16, an update also reports `skipped`, 0 or 1."""
+        """Returns what `loss` returned."""
         context = STEP_CONTEXT.get()
         if context is not self._context:
             self._check_registered(context)
@@ -231,7 +228,6 @@ class Backprop:
                     "to count its updates and save it: Engine(step, state={'main': backprop})."
                 )
         self._context, self._window.taken = context, 0
-        self._apply.in_model_order = not (context and known and context.clips_by_group)
         self._apply.places.clear()
         if self._reduction:
             self._reduction.forget()
@@ -259,8 +255,7 @@ class Backprop:
             self._backward(output, size, context, last)
         if last:
             self._finish_reduction(after_no_sync=False)
-        if last and (extra := self._update()):
-            return {**named(output), **extra}
+            self._update()
         return output
 
     @property
@@ -321,27 +316,21 @@ class Backprop:
             return update.zeroed_unless(counts, self._parameters())
         return contextlib.nullcontext()
 
-    def finish_window(self) -> dict[str, Any]:
+    def finish_window(self) -> None:
         """Make the update for a window that the data left unfinished."""
-        if not self._window.taken:
-            return {}
-        self._window.close(self._device)
-        self._finish_reduction(after_no_sync=True)
-        return self._update()
+        if self._window.taken:
+            self._window.close(self._device)
+            self._finish_reduction(after_no_sync=True)
+            self._update()
 
-    def _update(self) -> dict[str, Any]:
-        """Returns what is reported through the step's output, as `skipped` is under fp16."""
+    def _update(self) -> None:
         window = self._window
         window.taken = 0
         if window.is_empty():
-            return {}
+            return
         if self._weighs_batches and (correction := window.correction()) is not None:
             update.rescale(self._parameters(), correction)
-        report = self._apply(self._scaler)
-        returns = self._scaler and "skipped" in report and not self._any_ranks
-        returned = {"skipped": report.pop("skipped")} if returns else {}
-        self._report(report)
-        return returned
+        self._report(self._apply(self._scaler))
 
     def _report(self, report: dict[str, Mean]) -> None:
         if report and self._context is not None:

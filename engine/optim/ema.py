@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from trainbus_common import torch_private
-from trainbus_common.tensors import is_shard, local_part, share_of
+from trainbus._common import torch_private
+from trainbus._common.tensors import is_shard, local_part, share_of
 
 
 class WeightAverage:

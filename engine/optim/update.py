@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from engine.metrics.values import Mean
-from engine.optim.ema import WeightAverage
-from engine.ranks.replicas import graph_of
-from trainbus_common import torch_private
-from trainbus_common.tensors import is_shard, local_part
+from trainbus._common import torch_private
+from trainbus._common.tensors import is_shard, local_part
+from trainbus.engine.metrics.values import Mean
+from trainbus.engine.optim.ema import WeightAverage
+from trainbus.engine.ranks.replicas import graph_of
 
 
 @dataclass
@@ -30,7 +30,6 @@ class Update:
     average: WeightAverage | None
     sharded: bool
     """Whether some of the parameters may be DTensors."""
-    in_model_order: bool = True
     before_clip: list[Callable[[], object]] = field(default_factory=list)
     """Called when the gradients are whole and unscaled."""
     places: dict[int, int] = field(default_factory=dict)
@@ -131,7 +130,7 @@ class Update:
     def _in_order(self) -> list[Tensor]:
         """A sum of floats depends on its order, and a plain loop clips `model.parameters()`."""
         parameters, places = self.parameters(), self.places
-        if self.in_model_order and self.clip_norm:
+        if self.clip_norm:
             if not places.keys() >= set(map(id, parameters)):
                 places.clear()
                 for each in (*self.model.parameters(), *parameters):

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from engine.ranks import parallel
-from engine.runtime.device import Device, open_device
+from trainbus.engine.ranks import parallel
+from trainbus.engine.runtime.device import Device, open_device
 
 Count = Tensor | float
 

@@ -21,10 +21,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from engine.errors import Abort
-from engine.ranks import groups
-from engine.ranks.groups import gloo_group
-from trainbus_common.threads import JobThread
+from trainbus._common.threads import JobThread
+from trainbus.engine.errors import Abort
+from trainbus.engine.ranks import groups
+from trainbus.engine.ranks.groups import gloo_group
 
 T = TypeVar("T")
 Gather = Callable[[Any], list[Any]]

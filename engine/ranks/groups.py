@@ -13,7 +13,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from trainbus_common import torch_private
+from trainbus._common import torch_private
 
 _GROUPS: dict[tuple[str, object], dist.ProcessGroup] = {}
 """Our gloo groups, by purpose and world. Nothing else holds the loop's: see `_end_own_groups`."""

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from engine.ranks.groups import gloo_group
+from trainbus.engine.ranks.groups import gloo_group
 
 BUCKET_BYTES = 25 * 2**20
 IN_FLIGHT = 2

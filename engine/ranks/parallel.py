@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
-from engine.ranks.groups import accelerator, join, spread_over_devices
-from engine.ranks.replicas import Replicated
-from trainbus_common.tensors import is_on_disk, is_shard
-from trainbus_common.trees import map_tensors
+from trainbus._common.tensors import is_on_disk, is_shard
+from trainbus._common.trees import map_tensors
+from trainbus.engine.ranks.groups import accelerator, join, spread_over_devices
+from trainbus.engine.ranks.replicas import Replicated
 
 
 def distribute(

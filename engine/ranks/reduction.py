@@ -8,10 +8,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from engine.ranks import parallel
-from engine.ranks.replicas import WRAPPERS, Replicated, average_gradients
-from trainbus_common import torch_private
-from trainbus_common.tensors import is_shard
+from trainbus._common import torch_private
+from trainbus._common.tensors import is_shard
+from trainbus.engine.ranks import parallel
+from trainbus.engine.ranks.replicas import WRAPPERS, Replicated, average_gradients
 
 
 class Reduction:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.rnn import PackedSequence
 
-from trainbus_common import torch_private
-from trainbus_common.trees import leaves
+from trainbus._common import torch_private
+from trainbus._common.trees import leaves
 
 _NONE, _SPARSE, _DENSE = range(3)
 WRAPPERS: "WeakSet[Replicated]" = WeakSet()

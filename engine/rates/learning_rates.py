@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from engine.bus.decisions import Scales
-from engine.bus.subscribers import Subscriber
-from engine.commands import ScaleLR
-from engine.runtime.device import detached_scalar
-from trainbus_common import torch_private
+from trainbus._common import torch_private
+from trainbus.engine.bus.decisions import Scales
+from trainbus.engine.bus.subscribers import Subscriber
+from trainbus.engine.commands import ScaleLR
+from trainbus.engine.runtime.device import detached_scalar
 
 _LEFT_BY_A_SCHEDULER = (
     " If only the optimizer's loaded state is from a run with a scheduler, set "

@@ -13,13 +13,12 @@ from typing import Any
 from torch.optim import lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
-from engine.bus.subscribers import held_by
-from engine.errors import warn_inexact
-from engine.rates.learning_rates import LearningRates
-from engine.schema import STARTING_RATE, Contents, Edit
-from engine.state.optimizers import base_rate, saved_groups
-from engine.state.registry import State
-from trainbus_common import torch_private
+from trainbus._checkpoint.schema import Contents, Edit, base_rate, saved_groups
+from trainbus._common import torch_private
+from trainbus.engine.bus.subscribers import held_by
+from trainbus.engine.errors import warn_inexact
+from trainbus.engine.rates.learning_rates import LearningRates
+from trainbus.engine.state.registry import State
 
 OfGroups = dict[str, list[dict[str, str]]]
 """For each optimizer, the settings of each group as text."""
@@ -59,7 +58,7 @@ class Settings:
     def load(self, saved: Contents) -> None:
         """Take the saved run's settings for the run's own."""
         self.of_groups = _of_saved_run(saved, self._state.settings)
-        for name, settings in saved["loop"].get("schedulers", {}).items():
+        for name, settings in saved["loop"]["schedulers"].items():
             self._of_schedulers[name] = dict(settings)
 
     def edits(self, saved: Contents, script: OfGroups, planned: Iterable[Edit]) -> list[Edit]:
@@ -81,7 +80,7 @@ class Settings:
 
     def _in_schedulers(self, saved: Contents) -> Iterator[_Values]:
         for name, script in self._script.items():
-            old, at = saved["loop"].get("schedulers", {}).get(name, {}), self._stepped_to[name]
+            old, at = saved["loop"]["schedulers"].get(name, {}), self._stepped_to[name]
             # One that an earlier fit has stepped elsewhere differs in its progress too.
             if at <= 0 or str(at) == old.get("last_epoch"):
                 for key in sorted(script.keys() & old.keys()):
@@ -140,12 +139,7 @@ class Settings:
 
 
 def _of_saved_run(saved: Contents, script: OfGroups) -> OfGroups:
-    loop = saved["loop"]
-    settings = copy.deepcopy({**script, **loop["settings"]})
-    for name in loop["settings"].keys() & script.keys():
-        first = loop["setup"][STARTING_RATE].get(name)
-        _add_missing_rates(settings[name], first, saved_groups(saved["state"][name]))
-    return settings
+    return copy.deepcopy({**script, **saved["loop"]["settings"]})
 
 
 def _in_groups(saved: Contents, script: OfGroups) -> Iterator[_Values]:
@@ -165,18 +159,6 @@ def _as_text(settings: Mapping[str, object]) -> dict[str, str]:
 def _value_of(text: str) -> object:
     """A sweep's values are often NumPy's, whose repr is like `np.float64(0.1)`."""
     return ast.literal_eval(text.replace("np.float64", ""))
-
-
-def _add_missing_rates(
-    settings: list[dict[str, str]], first: float | None, latest: list[dict[str, Any]]
-) -> None:
-    """Release 0.1 noted only the first group's rate. If that still holds, so do the others'."""
-    for index, (given, group) in enumerate(zip(settings, latest, strict=False)):
-        if "lr" not in given and group.get("lr") is not None:
-            if not index and first is not None:
-                given["lr"] = repr(first)
-            elif base_rate(latest[0]) == first:
-                given["lr"] = repr(base_rate(group))
 
 
 PROGRESS = {"last_epoch", "_step_count", "_last_lr", "base_lrs"}

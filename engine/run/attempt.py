@@ -12,26 +12,26 @@ from pathlib import Path
 from time import time
 from typing import cast
 
-from engine.commands import Rollback, Save, Stop, merge_stops
-from engine.data import loader_workers
-from engine.errors import Abort
-from engine.events import Closed, RunEnd, RunStart
-from engine.ranks.collectives import RankError
-from engine.run.config import EngineConfig, FitConfig
-from engine.run.diagnostics import (
+from trainbus._checkpoint.schema import Contents, Edit
+from trainbus._common.trees import ReadOnlyDict
+from trainbus.engine.commands import Rollback, Save, Stop, merge_stops
+from trainbus.engine.data import loader_workers
+from trainbus.engine.errors import Abort
+from trainbus.engine.events import Closed, RunEnd, RunStart
+from trainbus.engine.ranks.collectives import RankError
+from trainbus.engine.run.config import EngineConfig, FitConfig
+from trainbus.engine.run.diagnostics import (
     explain_first_failure,
     first_nan,
     tell_of_unscored_weights,
     warn_of_rnn_dropout,
 )
-from engine.run.loop import TrainLoop, stop_for
-from engine.run.parts import Restore
-from engine.run.result import Result, bests_of
-from engine.run.run_state import contents_of
-from engine.run.witness import witness_step
-from engine.runtime.device import Device, using
-from engine.schema import Contents, Edit
-from trainbus_common.trees import ReadOnlyDict
+from trainbus.engine.run.loop import TrainLoop, stop_for
+from trainbus.engine.run.parts import Restore
+from trainbus.engine.run.result import Result, bests_of
+from trainbus.engine.run.run_state import contents_of
+from trainbus.engine.run.witness import witness_step
+from trainbus.engine.runtime.device import Device, using
 
 ROLLED_BACK = "rolled back"
 """The key in `waits` for the steps that were undone, and for going back."""

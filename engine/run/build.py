@@ -4,34 +4,35 @@ import functools
 import math
 from dataclasses import dataclass
 
-from engine.cadence import Every
-from engine.data.feed import Feed, RepeatFeed
-from engine.data.rank_split import for_any_ranks
-from engine.data.repeat import Repeat
-from engine.data.turns import UPDATE
-from engine.events import RunStart
-from engine.metrics.buffer import MetricBuffer, SharedMetrics
-from engine.optim.backprop import StepContext, can_sit_out
-from engine.ranks.collectives import Collectives
-from engine.rates.learning_rates import LearningRates
-from engine.rates.settings import Settings
-from engine.run import parts
-from engine.run.attempt import Attempt
-from engine.run.config import EngineConfig, FitConfig
-from engine.run.evaluation import Evaluator
-from engine.run.journal import Journal
-from engine.run.learning import LearningChecks
-from engine.run.loop import TrainLoop
-from engine.run.position import Position, ValidationPlan
-from engine.run.run_state import RunState
-from engine.run.swaps import OptimizerSwaps
-from engine.run.trail import Trail
-from engine.run.updater import Updater
-from engine.runtime.device import open_device
-from engine.state.snapshot import Snapshots
-from engine.state.subscriber_states import stateful_subscribers
-from engine.timers import Timers
-from trainbus_common.trees import ReadOnlyDict
+from trainbus._checkpoint import migration
+from trainbus._common.trees import ReadOnlyDict
+from trainbus.engine.cadence import Every
+from trainbus.engine.data.feed import Feed, RepeatFeed
+from trainbus.engine.data.rank_split import for_any_ranks
+from trainbus.engine.data.repeat import Repeat
+from trainbus.engine.data.turns import UPDATE
+from trainbus.engine.events import RunStart
+from trainbus.engine.metrics.buffer import MetricBuffer, SharedMetrics
+from trainbus.engine.optim.backprop import StepContext, can_sit_out
+from trainbus.engine.ranks.collectives import Collectives
+from trainbus.engine.rates.learning_rates import LearningRates
+from trainbus.engine.rates.settings import Settings
+from trainbus.engine.run import parts
+from trainbus.engine.run.attempt import Attempt
+from trainbus.engine.run.config import EngineConfig, FitConfig
+from trainbus.engine.run.evaluation import Evaluator
+from trainbus.engine.run.journal import Journal
+from trainbus.engine.run.learning import LearningChecks
+from trainbus.engine.run.loop import TrainLoop
+from trainbus.engine.run.position import Position, ValidationPlan
+from trainbus.engine.run.run_state import RunState
+from trainbus.engine.run.swaps import OptimizerSwaps
+from trainbus.engine.run.trail import Trail
+from trainbus.engine.run.updater import Updater
+from trainbus.engine.runtime.device import open_device
+from trainbus.engine.state.snapshot import Snapshots
+from trainbus.engine.state.subscriber_states import stateful_subscribers
+from trainbus.engine.timers import Timers
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def build_attempt(
     streams, subscribers = parts.RandomStreams(ranks, device.where, feed), snapshots.subscribers
     in_order = [
         parts.Structure(state, journal, swaps),
-        parts.Entries(state, context, ranks),
+        parts.Entries(state, ranks),
         parts.Subscribers(bus, subscribers),
         parts.Rates(rates, settings, state, bus, journal),
         parts.Data(feed, position, state, bus, subscribers, ranks, timers, device.where),
@@ -98,6 +99,7 @@ def build_attempt(
     cadences = fit.cadences | dict.fromkeys(fit.evals if is_dry else (), Every(epochs=1))
     calls = (each.offers.traits.explain_call for each in bus.subscribers)
     trail = Trail(feed, position, fit, ranks, next(filter(None, calls), None))
+    job = migration.Job(list(fit.evals), data, feed.loader_state.path_of, feed.share()["order"])
     updater = Updater(config.step, state, context, feed, trail, timers, saves, ranks)
     loop = TrainLoop(
         position=position,
@@ -114,7 +116,7 @@ def build_attempt(
         metrics=metrics,
         rates=rates,
         settings=settings,
-        run_state=RunState(in_order, streams, *saved_objects, ranks, timers, saves),
+        run_state=RunState(in_order, streams, *saved_objects, ranks, timers, job, saves),
         journal=journal,
         ranks=ranks,
         timers=timers,

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from engine.bus.signals import Bus
-from engine.cadence import Every
-from engine.data.batches import Batches, require_iterable
-from engine.run.evaluation import Eval, check_evals
-from engine.run.position import Position
-from engine.schema import Contents
-from engine.state.registry import State
-from trainbus_common.checks import require_cadence, require_count, require_number
+from trainbus._checkpoint.schema import Contents
+from trainbus._common.checks import require_cadence, require_count, require_number
+from trainbus.engine.bus.signals import Bus
+from trainbus.engine.cadence import Every
+from trainbus.engine.data.batches import Batches, require_iterable
+from trainbus.engine.run.evaluation import Eval, check_evals
+from trainbus.engine.run.position import Position
+from trainbus.engine.state.registry import State
 
 
 @dataclass

@@ -9,19 +9,19 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from engine.bus.subscribers import Subscriber
-from engine.data.feed import NO_GOING_BACK
-from engine.data.prefetch import NO_PREFETCH, can_prefetch
-from engine.data.repeat import is_endless
-from engine.data.samplers import is_one_shot
-from engine.errors import warn_inexact
-from engine.events import RunStart
-from engine.protocols import is_stepper
-from engine.ranks.collectives import Collectives
-from engine.run.config import FitConfig
-from engine.run.position import Position
-from engine.state.registry import State
-from trainbus_common.tensors import local_part
+from trainbus._common.tensors import local_part
+from trainbus.engine.bus.subscribers import Subscriber
+from trainbus.engine.data.feed import NO_GOING_BACK
+from trainbus.engine.data.prefetch import NO_PREFETCH, can_prefetch
+from trainbus.engine.data.repeat import is_endless
+from trainbus.engine.data.samplers import is_one_shot
+from trainbus.engine.errors import warn_inexact
+from trainbus.engine.events import RunStart
+from trainbus.engine.protocols import is_stepper
+from trainbus.engine.ranks.collectives import Collectives
+from trainbus.engine.run.config import FitConfig
+from trainbus.engine.run.position import Position
+from trainbus.engine.state.registry import State
 
 NAME_THEM = "Engine(step, state={'model': model, 'optimizer': optimizer})"
 

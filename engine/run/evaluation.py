@@ -10,21 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.cadence import Every
-from engine.data.batches import END, EvalFeed, require_iterable
-from engine.data.loader_state import LoaderState
-from engine.data.rank_split import for_any_ranks
-from engine.data.repeat import is_endless
-from engine.media import Image
-from engine.metrics.objects import MetricObjects
-from engine.metrics.values import Reading, bring_to_host, mean_of, merge, named, read
-from engine.ranks.collectives import Collectives, in_turns
-from engine.run.predictions import PerSample
-from engine.runtime import rng
-from engine.runtime.device import Device, Wait, using
-from engine.state.registry import State
-from trainbus_common.checks import require_cadence, require_number
-from trainbus_common.trees import map_tensors
+from trainbus._common.checks import require_cadence, require_number
+from trainbus._common.trees import map_tensors
+from trainbus.engine.cadence import Every
+from trainbus.engine.data.batches import END, EvalFeed, require_iterable
+from trainbus.engine.data.loader_state import LoaderState
+from trainbus.engine.data.rank_split import for_any_ranks
+from trainbus.engine.data.repeat import is_endless
+from trainbus.engine.media import Image
+from trainbus.engine.metrics.objects import MetricObjects
+from trainbus.engine.metrics.values import Reading, bring_to_host, mean_of, merge, named, read
+from trainbus.engine.ranks.collectives import Collectives, in_turns
+from trainbus.engine.run.predictions import PerSample
+from trainbus.engine.runtime import rng
+from trainbus.engine.runtime.device import Device, Wait, using
+from trainbus.engine.state.registry import State
 
 Record = dict[str, Any]
 

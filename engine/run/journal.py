@@ -21,16 +21,16 @@ from pathlib import Path
 from time import time
 from typing import Any
 
-from engine.bus.dispatch import Dispatcher
-from engine.bus.signals import Bus
-from engine.bus.workers import POLL_SECONDS, Deferred, Worker
-from engine.commands import Change, Rollback
-from engine.events import Changed
-from engine.protocols import Loadable
-from engine.ranks.collectives import Collectives
-from engine.run.trail import Trail, listed, repeat_offenders
-from engine.schema import Contents, Edit
-from trainbus_common.trees import ReadOnlyDict
+from trainbus._checkpoint.schema import Contents, Edit
+from trainbus._common.trees import ReadOnlyDict
+from trainbus.engine.bus.dispatch import Dispatcher
+from trainbus.engine.bus.signals import Bus
+from trainbus.engine.bus.workers import POLL_SECONDS, Deferred, Worker
+from trainbus.engine.commands import Change, Rollback
+from trainbus.engine.events import Changed
+from trainbus.engine.protocols import Loadable
+from trainbus.engine.ranks.collectives import Collectives
+from trainbus.engine.run.trail import Trail, listed, repeat_offenders
 
 STORED_INDICES = 10_000
 """How many of its samples a roll-back's entry keeps. Every later checkpoint holds the entry."""
@@ -193,9 +193,7 @@ class Journal:
     def state_dict(self) -> list[dict[str, Any]]:
         pending = {entry.number for entry in self.pending}
         done = (entry for number, entry in self.entries.items() if number not in pending)
-        stored = [{**vars(entry), "details": dict(entry.details)} for entry in done]
-        optional = ("by_handler", "replaces")  # Without them, release 0.2 can read an entry.
-        return [{k: v for k, v in each.items() if v or k not in optional} for each in stored]
+        return [{**vars(entry), "details": dict(entry.details)} for entry in done]
 
     def write(self) -> None:
         """Have the stores take the new entries, in the background."""
@@ -238,7 +236,7 @@ class Journal:
 
 
 def _entries_of(saved: Contents | None) -> list[Changed]:
-    return [Changed(**fields) for fields in saved["loop"].get("journal", ())] if saved else []
+    return [Changed(**fields) for fields in saved["loop"]["journal"]] if saved else []
 
 
 def passes_over(entry: Changed, step: int) -> bool:

@@ -9,17 +9,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from engine.bus.signals import Bus
-from engine.metrics.values import Mean, named
-from engine.optim.update import leaves_of
-from engine.rates.learning_rates import LearningRates
-from engine.rates.settings import Settings
-from engine.run.diagnostics import NAME_THEM
-from engine.run.position import Position
-from engine.run.trail import Trail
-from engine.run.updater import Updater
-from engine.state.registry import State
-from trainbus_common import torch_private
+from trainbus._common import torch_private
+from trainbus.engine.bus.signals import Bus
+from trainbus.engine.metrics.values import Mean, named
+from trainbus.engine.optim.update import leaves_of
+from trainbus.engine.rates.learning_rates import LearningRates
+from trainbus.engine.rates.settings import Settings
+from trainbus.engine.run.diagnostics import NAME_THEM
+from trainbus.engine.run.position import Position
+from trainbus.engine.run.trail import Trail
+from trainbus.engine.run.updater import Updater
+from trainbus.engine.state.registry import State
 
 TRIES = 10
 """The first updates may be empty, so this many get a look."""

@@ -9,25 +9,33 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from engine.bus.decisions import NOTHING, Decision, merged
-from engine.bus.dispatch import Dispatcher
-from engine.bus.signals import Bus
-from engine.commands import Change, Log, Stop, commands_in, merge_stops
-from engine.data.feed import Feed
-from engine.events import EpochEnd, EpochStart, IterEnd, SplitEnd, SplitStart, ValBatch, ValEnd
-from engine.metrics.buffer import MetricBuffer, SharedMetrics
-from engine.ranks.collectives import Collectives, RankError
-from engine.rates.learning_rates import LearningRates
-from engine.rates.settings import Settings
-from engine.run.evaluation import Evaluator, Listener
-from engine.run.journal import Journal
-from engine.run.learning import LearningChecks
-from engine.run.position import Position, ValidationPlan
-from engine.run.run_state import RunState
-from engine.run.trail import Trail
-from engine.run.updater import Updater
-from engine.timers import Timers
-from trainbus_common.trees import ReadOnlyDict
+from trainbus._common.trees import ReadOnlyDict
+from trainbus.engine.bus.decisions import NOTHING, Decision, merged
+from trainbus.engine.bus.dispatch import Dispatcher
+from trainbus.engine.bus.signals import Bus
+from trainbus.engine.commands import Change, Log, Stop, commands_in, merge_stops
+from trainbus.engine.data.feed import Feed
+from trainbus.engine.events import (
+    EpochEnd,
+    EpochStart,
+    IterEnd,
+    SplitEnd,
+    SplitStart,
+    ValBatch,
+    ValEnd,
+)
+from trainbus.engine.metrics.buffer import MetricBuffer, SharedMetrics
+from trainbus.engine.ranks.collectives import Collectives, RankError
+from trainbus.engine.rates.learning_rates import LearningRates
+from trainbus.engine.rates.settings import Settings
+from trainbus.engine.run.evaluation import Evaluator, Listener
+from trainbus.engine.run.journal import Journal
+from trainbus.engine.run.learning import LearningChecks
+from trainbus.engine.run.position import Position, ValidationPlan
+from trainbus.engine.run.run_state import RunState
+from trainbus.engine.run.trail import Trail
+from trainbus.engine.run.updater import Updater
+from trainbus.engine.timers import Timers
 
 
 @dataclass

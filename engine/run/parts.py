@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -11,31 +10,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine import schema
-from engine.bus.signals import Bus
-from engine.bus.subscribers import is_async
-from engine.data.feed import Feed
-from engine.data.resharing import Resharing
-from engine.metrics.buffer import MetricBuffer
-from engine.metrics.values import Sums
-from engine.optim.backprop import StepContext
-from engine.ranks.collectives import Collectives
-from engine.ranks.parallel import parallel_modules
-from engine.ranks.replicas import regroups_gradients
-from engine.rates.learning_rates import LearningRates
-from engine.rates.settings import Settings
-from engine.run.journal import Journal
-from engine.run.position import Position
-from engine.run.swaps import OptimizerSwaps
-from engine.runtime import rng
-from engine.runtime.checksums import digest
-from engine.state.copying import Copy, savable
-from engine.state.modules import undo_of_lazy
-from engine.state.optimizers import ParamChanges
-from engine.state.registry import State
-from engine.state.subscriber_states import SubscriberStates, stateful_subscribers
-from engine.timers import Timers
-from trainbus_common.trees import MISSING, Difference, differences, dotted, size_in_bytes
+from trainbus._checkpoint import schema
+from trainbus._common.trees import MISSING, Difference, differences, dotted, size_in_bytes
+from trainbus.engine.bus.signals import Bus
+from trainbus.engine.bus.subscribers import is_async
+from trainbus.engine.data.feed import Feed
+from trainbus.engine.data.resharing import Resharing
+from trainbus.engine.metrics.buffer import MetricBuffer
+from trainbus.engine.metrics.values import Sums
+from trainbus.engine.ranks.collectives import Collectives
+from trainbus.engine.ranks.parallel import parallel_modules
+from trainbus.engine.ranks.replicas import regroups_gradients
+from trainbus.engine.rates.learning_rates import LearningRates
+from trainbus.engine.rates.settings import Settings
+from trainbus.engine.run.journal import Journal
+from trainbus.engine.run.position import Position
+from trainbus.engine.run.swaps import OptimizerSwaps
+from trainbus.engine.runtime import rng
+from trainbus.engine.runtime.checksums import digest
+from trainbus.engine.state.copying import Copy, savable
+from trainbus.engine.state.modules import undo_of_lazy
+from trainbus.engine.state.optimizers import ParamChanges
+from trainbus.engine.state.registry import State
+from trainbus.engine.state.subscriber_states import SubscriberStates, stateful_subscribers
+from trainbus.engine.timers import Timers
 
 SMALL_STATE_BYTES = 1_000_000
 _RATE_KEYS = {"lr", "base_lr", "scaled_lr"}
@@ -79,8 +77,7 @@ class Restore:
 
     @property
     def layout(self) -> schema.Layout:
-        none = schema.Layout(parameters={}, reshaped={}, replaced={})
-        return self.saved["loop"].get("layout", none)
+        return self.saved["loop"]["layout"]
 
     def new_in(self, state: State) -> list[str]:
         return [name for name in state.parts if name not in self.saved["state"]]
@@ -170,8 +167,8 @@ class Structure(Part):
 class Entries(Part):
     """The entries of the engine's `state`, and the modules' modes."""
 
-    def __init__(self, state: State, context: StepContext, ranks: Collectives) -> None:
-        self._state, self._context, self._ranks = state, context, ranks
+    def __init__(self, state: State, ranks: Collectives) -> None:
+        self._state, self._ranks = state, ranks
         self._scripts_modes = self._first_modes = state.modes.in_eval()
         """As this script built the job, and as the run's first script did."""
         self._as_built: dict[str, Any] = {}
@@ -181,7 +178,6 @@ class Entries(Part):
         state = self._state
         draft.top.update(modules=list(state.modules), modes=state.modes.in_eval())
         draft.loop["built_in_eval"] = self._first_modes
-        draft.loop["clips_by_group"] = self._context.clips_by_group
         if self._ranks.is_distributed and (entries := self._unlike_rank_0s()):
             draft.own.update(state=entries, replaced=draft.loop["layout"]["replaced"])
         if self._ranks.is_distributed and (unlisted := state.unlisted_state(shared_by_ranks=True)):
@@ -213,8 +209,7 @@ class Entries(Part):
                 )
         gone = [name for name in saved["state"] if name not in state.parts]
         restore.changes += [f"state no longer has {name!r}" for name in gone]
-        first = saved["loop"].get("built_in_eval", self._first_modes)
-        self._switched = state.modes.edited(first, saved.get("modes"))
+        self._switched = state.modes.edited(saved["loop"]["built_in_eval"], saved["modes"])
         for name in list(self._switched)[:1]:
             restore.changes.append(f"{name} is built in another mode, which holds")
 
@@ -227,16 +222,14 @@ class Entries(Part):
         else:
             restore.cannot_put_back([name for name in new if name not in afresh])
         state.modes.start_training()
-        state.modes.set(saved.get("modes", {}))
+        state.modes.set(saved["modes"])
         state.load_state_dict(schema.decode_arrays(afresh) | saved["state"], restore.layout)
-        # A checkpoint without any may be an older release's, and then the script's values hold.
         unlisted = saved.get("unlisted", restore.own.get("unlisted"))
-        if unlisted is not None or not restore.is_first:
+        if unlisted is not None or not restore.is_first:  # Or else the script's values hold.
             state.load_unlisted_state(unlisted or {})
         for module, training in self._switched.values():
             module.train(training)
-        self._first_modes = self._first_modes | saved["loop"].get("built_in_eval", {})
-        self._context.clips_by_group = saved["loop"].get("clips_by_group", True)
+        self._first_modes = self._first_modes | saved["loop"]["built_in_eval"]
 
     def finish(self, restore: Restore) -> None:
         """Capture the state again, and name whatever is not as it was saved."""
@@ -359,10 +352,10 @@ class Data(Part):
         if restore.saved["loop"].get("accumulate") == self._accumulate:  # An earlier fit left it.
             self._accumulate = before[schema.ACCUMULATE]
         setup = self._setup()
-        self._unchanged = {key: before.get(key, now) == now for key, now in setup.items()}
+        self._unchanged = {key: before[key] == now for key, now in setup.items()}
         changed = [key for key, same in self._unchanged.items() if not same]
         self._place = restore.own["feed"]
-        was_global = before.get(schema.GLOBAL_BATCHES, False)
+        was_global = before[schema.GLOBAL_BATCHES]
         if schema.RANKS in changed or was_global != setup[schema.GLOBAL_BATCHES]:
             changed = self._share_anew(restore, setup, changed)
         restore.changes += [f"{key} was {before[key]} and is {setup[key]}" for key in changed]
@@ -427,7 +420,7 @@ class RandomStreams(Part):
     def finish(self, restore: Restore) -> None:
         rng.restore(restore.own["streams"], self.device)
         loop = restore.saved["loop"]
-        own_streams = 1 if loop["setup"].get(schema.GLOBAL_BATCHES) else len(loop["ranks"])
+        own_streams = 1 if loop["setup"][schema.GLOBAL_BATCHES] else len(loop["ranks"])
         if self.ranks.rank >= own_streams and not self.feed.global_turns:
             self._set_apart()
 
@@ -456,8 +449,7 @@ class Progress(Part):
     def save(self, draft: Draft) -> None:
         position = copy.copy(self.position)
         draft.top.update(step=position.step, epoch=position.epoch)
-        if done := self.journal.state_dict():
-            draft.loop["journal"] = done
+        draft.loop["journal"] = self.journal.state_dict()
 
         def add_metrics() -> None:
             position.note_means(self.position.epoch_means)
@@ -469,8 +461,6 @@ class Progress(Part):
     def load(self, restore: Restore) -> None:
         loop = restore.saved["loop"]
         self.position.load_state_dict(loop["position"])
-        if "epoch_steps" not in loop["position"] and (batches := loop["setup"].get(schema.BATCHES)):
-            self.position.note_length(math.ceil(batches / loop["setup"][schema.ACCUMULATE]))
         self.metrics.epoch = Sums(copy.deepcopy(loop["sums"]))
         if any(entry.step == self.position.step for entry in self.journal.pending_of("reopen")):
             self.position.reopen()

@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import cast
 
-from engine.cadence import Every
-from engine.commands import Stop
-from engine.ranks.collectives import Collectives
-from engine.schema import StoredPosition
+from trainbus._checkpoint.schema import StoredPosition
+from trainbus.engine.cadence import Every
+from trainbus.engine.commands import Stop
+from trainbus.engine.ranks.collectives import Collectives
 
 
 @dataclass
@@ -26,9 +26,9 @@ class Position:
     validation: dict[str, float] = field(default_factory=dict)
     epoch_means: dict[str, float] = field(default_factory=dict)
     final_reason: str | None = None
-    due_splits: list[str] | None = None
-    validated_splits: list[str] | None = None
-    """Those of `validation`. In both lists, None stands for every split."""
+    due_splits: list[str] = field(default_factory=list)
+    validated_splits: list[str] = field(default_factory=list)
+    """Those of `validation`."""
     earlier_validation: dict[str, float] = field(default_factory=dict)
     """The latest metrics of the other splits."""
     dropped: int = 0
@@ -45,7 +45,7 @@ class Position:
         )
 
     def load_state_dict(self, state: StoredPosition) -> None:
-        vars(self).update(vars(Position()), **copy.deepcopy(state))
+        vars(self).update(copy.deepcopy(state))
 
     def start_at(self, step: int, epoch: int) -> None:
         self.step, self.epoch = step, epoch
@@ -79,7 +79,7 @@ class Position:
         self.data_ended = data_ended
 
     def note_due(self, splits: list[str]) -> None:
-        self.validation_due, self.due_splits = bool(splits), splits or None
+        self.validation_due, self.due_splits = bool(splits), splits
 
     def note_validation(self, splits: list[str], metrics: dict[str, float]) -> None:
         """`splits` are all that have been validated at this step."""
@@ -161,9 +161,8 @@ class ValidationPlan:
     def due(self, position: Position) -> tuple[str, ...]:
         return self._known(position.due_splits)
 
-    def _known(self, splits: list[str] | None) -> tuple[str, ...]:
-        """None stands for all, as in a checkpoint from before splits had cadences."""
-        return tuple(name for name in self.splits if splits is None or name in splits)
+    def _known(self, splits: list[str]) -> tuple[str, ...]:
+        return tuple(name for name in self.splits if name in splits)
 
     def _done(self, position: Position) -> tuple[str, ...]:
         here = position.validated_step == position.step

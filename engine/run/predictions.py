@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from trainbus_common.trees import leaves
+from trainbus._common.trees import leaves
 
 _LONE = "a lone value"
 """The key of the record that stands for an output which is no dict."""

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from engine.bus.subscribers import Subscriber
+from trainbus.engine.bus.subscribers import Subscriber
 
 
 class Best(NamedTuple):
@@ -35,9 +35,6 @@ class Result:
     metrics: dict[str, float]
     waits: dict[str, float]
     best: dict[str, Best] = field(default_factory=dict)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"best": {}, **state})  # An older pickle has none.
 
     def __repr__(self) -> str:
         parts = [f"step={self.step}", f"epoch={self.epoch}", f"reason={self.reason!r}"]

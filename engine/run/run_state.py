@@ -1,28 +1,26 @@
 """Saving and restoring a run as a whole. For the training thread."""
 
-import importlib
-import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from engine import schema
-from engine.bus.signals import Bus
-from engine.data.feed import Feed
-from engine.errors import warn_inexact
-from engine.metrics.buffer import MetricBuffer
-from engine.protocols import Loadable
-from engine.ranks.collectives import Collectives
-from engine.run.journal import Journal
-from engine.run.parts import Draft, Entries, Part, RandomStreams, Restore, Structure
-from engine.run.position import Position
-from engine.schema import FORMAT, Contents
-from engine.state.copying import Copy, loadable_copy, savable
-from engine.state.registry import State
-from engine.state.snapshot import Snapshots
-from engine.state.subscriber_states import stateful_subscribers
-from engine.timers import Timers
+from trainbus._checkpoint import migration, schema
+from trainbus._checkpoint.schema import FORMAT, Contents
+from trainbus.engine.bus.signals import Bus
+from trainbus.engine.data.feed import Feed
+from trainbus.engine.errors import warn_inexact
+from trainbus.engine.metrics.buffer import MetricBuffer
+from trainbus.engine.protocols import Loadable
+from trainbus.engine.ranks.collectives import Collectives
+from trainbus.engine.run.journal import Journal
+from trainbus.engine.run.parts import Draft, Entries, Part, RandomStreams, Restore, Structure
+from trainbus.engine.run.position import Position
+from trainbus.engine.state.copying import Copy, loadable_copy, savable
+from trainbus.engine.state.registry import State
+from trainbus.engine.state.snapshot import Snapshots
+from trainbus.engine.state.subscriber_states import stateful_subscribers
+from trainbus.engine.timers import Timers
 
 
 @dataclass
@@ -45,6 +43,7 @@ class RunState:
     journal: Journal
     ranks: Collectives
     timers: Timers
+    job: migration.Job
     saves: bool
     """Whether anyone takes the snapshots."""
     saved_step: int | None = field(init=False, default=None)
@@ -118,6 +117,7 @@ class RunState:
     def restore(self, saved: Contents, apply_changes: bool = False, quiet: bool = False) -> Restore:
         """Load all but the place in the data and the random streams: see `finish_restore`."""
         self._require_one_step(saved["step"])
+        saved = migration.completed(saved, self.job)
         warn = (lambda reason: None) if quiet else self._warn_once
         restore = Restore(*self._own_view(saved), not self._has_started, apply_changes, warn)
         self.journal.stand_at(saved)
@@ -175,12 +175,6 @@ class RunState:
             )
 
 
-def checkpoint_at(path: str | os.PathLike[str]) -> Loadable:
-    """The files' format is the sinks' business, and they import this package."""
-    found: Loadable = importlib.import_module("sinks").Checkpoint.read(path)
-    return found
-
-
 def contents_of(resume: Loadable | Mapping[str, Any]) -> Contents:
     load = getattr(resume, "load_lazily", None) or getattr(resume, "load", None)
     contents = load() if load else resume
@@ -190,11 +184,7 @@ def contents_of(resume: Loadable | Mapping[str, Any]) -> Contents:
         )
     if "format" not in contents:
         raise ValueError("resume was given no trainbus checkpoint. Use model.load_state_dict.")
-    if contents["format"] > FORMAT:
-        raise ValueError(
-            f"This checkpoint has format {contents['format']}, and this trainbus reads up to "
-            f"{FORMAT}. Upgrade trainbus."
-        )
+    contents = migration.migrated(contents, "This checkpoint")
     if "frozen" in contents:
         raise ValueError(
             "This checkpoint shares its frozen tensors with others, in a file beside it. "

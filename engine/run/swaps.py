@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from engine import schema
-from engine.rates.learning_rates import LearningRates
-from engine.rates.settings import Settings
-from engine.schema import Contents
-from engine.state import optimizers
-from engine.state.copying import Copy
-from engine.state.registry import State
+from trainbus._checkpoint import schema
+from trainbus._checkpoint.schema import Contents
+from trainbus.engine.rates.learning_rates import LearningRates
+from trainbus.engine.rates.settings import Settings
+from trainbus.engine.state import optimizers
+from trainbus.engine.state.copying import Copy
+from trainbus.engine.state.registry import State
 
 
 @dataclass
@@ -32,9 +32,9 @@ class OptimizerSwaps:
         names, words = self.state.parameter_names(added), []
         for name in (name for name in names if name in saved["state"]):
             optimizer, loop = self.state.optimizers[name], saved["loop"]
-            there = loop["layout"]["parameters"].get(name) if "layout" in loop else None
+            there = loop["layout"]["parameters"].get(name)
             kind, old = type(optimizer).__name__, saved["state"][name]
-            same_kind = loop.get("optimizers", {}).get(name, kind) == kind
+            same_kind = loop["optimizers"].get(name, kind) == kind
             same_kind = same_kind and not optimizers.missing_settings(optimizer, old)
             fits = not optimizers.misfits(name, optimizer, old, names[name], there)
             if same_kind and fits and (not there or optimizers.order_of_groups(names[name], there)):
@@ -56,15 +56,14 @@ class OptimizerSwaps:
             kept = ((now, places.get(each)) for each, now in _places(new, here).items())
             new["state"] = {now: known[then] for now, then in kept if then in known}
         saved["state"][name] = new
-        if "layout" in loop:
-            loop["layout"]["parameters"][name] = here
+        loop["layout"]["parameters"][name] = here
         loop["settings"].pop(name, None)
         loop["tuning"]["groups"][name] = {}
         loop["setup"][schema.STARTING_RATE][name] = self.rates.initial()[name]
         for holder in self.settings.holders_of_schedulers(optimizer):
             place = saved["state" if holder in self.state.parts else "subscribers"]
             place[holder] = _copy(self.holders[holder].state_dict())
-            loop.get("schedulers", {}).pop(holder, None)
+            loop["schedulers"].pop(holder, None)
         swapped: Contents = saved
         return swapped
 

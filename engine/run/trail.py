@@ -7,11 +7,11 @@ from numbers import Integral
 import numpy as np
 from torch import Tensor
 
-from engine.cadence import Every
-from engine.data.feed import Feed
-from engine.ranks.collectives import Collectives, in_turns
-from engine.run.config import FitConfig
-from engine.run.position import Position
+from trainbus.engine.cadence import Every
+from trainbus.engine.data.feed import Feed
+from trainbus.engine.ranks.collectives import Collectives, in_turns
+from trainbus.engine.run.config import FitConfig
+from trainbus.engine.run.position import Position
 
 REMEMBERED_BATCHES = 1024
 """Metrics can be 32 steps late, and a roll-back reaches further back."""

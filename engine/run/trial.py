@@ -8,12 +8,12 @@ from pathlib import Path
 
 import torch
 
-from engine.data.samplers import is_one_shot
-from engine.run.build import Miniature, build_attempt
-from engine.run.config import EngineConfig, FitConfig
-from engine.run.diagnostics import NAME_THEM
-from engine.run.result import Result
-from engine.schema import Contents
+from trainbus._checkpoint.schema import Contents
+from trainbus.engine.data.samplers import is_one_shot
+from trainbus.engine.run.build import Miniature, build_attempt
+from trainbus.engine.run.config import EngineConfig, FitConfig
+from trainbus.engine.run.diagnostics import NAME_THEM
+from trainbus.engine.run.result import Result
 
 DRY_STEPS = 2
 DRY_EVAL_BATCHES = 2

@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from engine.data.batches import END
-from engine.data.feed import Feed
-from engine.metrics.values import Reading, joined, read
-from engine.optim.backprop import STEP_CONTEXT, StepContext
-from engine.ranks.collectives import Collectives
-from engine.run.trail import Trail
-from engine.state.registry import State
-from engine.timers import Timers
+from trainbus.engine.data.batches import END
+from trainbus.engine.data.feed import Feed
+from trainbus.engine.metrics.values import Reading, joined, read
+from trainbus.engine.optim.backprop import STEP_CONTEXT, StepContext
+from trainbus.engine.ranks.collectives import Collectives
+from trainbus.engine.run.trail import Trail
+from trainbus.engine.state.registry import State
+from trainbus.engine.timers import Timers
 
 
 class Updater:

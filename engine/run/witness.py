@@ -5,12 +5,12 @@ A crash leaves steps that are made again and compared with the log. A clean stop
 
 from collections.abc import Callable
 
-from engine.metrics.values import bring_to_host, merge, of_all_ranks
-from engine.protocols import Loadable
-from engine.run.loop import TrainLoop
-from engine.run.run_state import contents_of
-from engine.runtime.device import Device
-from trainbus_common.trees import ReadOnlyDict
+from trainbus._common.trees import ReadOnlyDict
+from trainbus.engine.metrics.values import bring_to_host, merge, of_all_ranks
+from trainbus.engine.protocols import Loadable
+from trainbus.engine.run.loop import TrainLoop
+from trainbus.engine.run.run_state import contents_of
+from trainbus.engine.runtime.device import Device
 
 MAX_STEP_SECONDS, MAX_STATE_BYTES = 2.0, 2e9
 """A scheduler kills the process soon after its signal, so a larger job makes no such step."""

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from trainbus_common.trees import check_depth, children, leaves
+from trainbus._common.trees import check_depth, children, leaves
 
 
 def size_of(batch: Any, sampled: int | None = None) -> int:

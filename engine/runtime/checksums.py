@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainbus_common.tensors import bytes_of
-from trainbus_common.trees import children, map_tensors
+from trainbus._common.tensors import bytes_of
+from trainbus._common.trees import children
 
 WHOLE = 2**16
 """An array of up to this many elements is read whole."""
@@ -76,24 +76,6 @@ def _thinned(array: Any, budget: int) -> Any:
         rows_fit = size // len(array) <= max(limit, 1)
         array = array[:: -(-size // max(limit, 1))] if rows_fit else array[0]
     return array
-
-
-def mark_of(batch: Any) -> int:
-    """The checksum under the key `mark`. Stored files hold it, so it cannot change.
-
-    It covers the start of each host tensor, and the plain values at the top level.
-    """
-    crc = 0
-
-    def add(tensor: Tensor) -> Tensor:
-        nonlocal crc
-        if tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested:
-            crc = zlib.crc32(repr(tensor.flatten()[:32].tolist()).encode(), crc)
-        return tensor
-
-    map_tensors(batch, add)
-    plain = batch if isinstance(batch, list | tuple) else [batch]
-    return zlib.crc32(repr([x for x in plain if isinstance(x, int | float | str)]).encode(), crc)
 
 
 def digest(state: object) -> int:

@@ -19,8 +19,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
-from trainbus_common import torch_private
-from trainbus_common.trees import map_leaves, map_tensors
+from trainbus._common import torch_private
+from trainbus._common.trees import map_leaves, map_tensors
 
 T = TypeVar("T")
 Wait = Callable[[], None]

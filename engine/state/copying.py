@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine import schema
-from engine.runtime.device import Device, Wait
-from trainbus_common import torch_private
-from trainbus_common.tensors import is_on_disk, is_shard, local_part
+from trainbus._checkpoint import schema
+from trainbus._common import torch_private
+from trainbus._common.tensors import is_on_disk, is_shard, local_part
+from trainbus.engine.runtime.device import Device, Wait
 
 SMALL_BYTES = 4096
 """Up to this size, a plain clone is as quick as a lazy one."""

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainbus_common import torch_private
-from trainbus_common.tensors import local_part
+from trainbus._common import torch_private
+from trainbus._common.tensors import local_part
 
 JOINED_BYTES = 2**15
 """Tensors up to this size are quicker to copy into one than to look at one by one."""

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from engine.optim.ema import WeightAverage
-from engine.ranks import parallel
-from trainbus_common import torch_private
-from trainbus_common.modules import plain_key, set_modes, submodules, unwrapped
+from trainbus._common import torch_private
+from trainbus._common.modules import plain_key, set_modes, submodules, unwrapped
+from trainbus.engine.optim.ema import WeightAverage
+from trainbus.engine.ranks import parallel
 
 InEval = Mapping[str, Collection[str]]
 """For each module of `state`, the names of its submodules that are in eval mode."""
@@ -55,12 +55,12 @@ class Modes:
             named = module.named_modules()
             set_modes((each, plain_key(module, key) not in keys) for key, each in named)
 
-    def edited(self, first: InEval, saved: InEval | None) -> dict[str, tuple[nn.Module, bool]]:
+    def edited(self, first: InEval, saved: InEval) -> dict[str, tuple[nn.Module, bool]]:
         """The submodules that the script now builds in a mode that they had neither at the start
         of the run nor when it was saved. A model wholly in eval mode says nothing of its parts."""
         found = {}
         for name, module in self._modules.items():
-            if saved is None or not module.training or "" in first.get(name, [""]):
+            if name not in saved or not module.training or "" in first.get(name, [""]):
                 continue
             at_first, when_saved = set(first[name]), set(saved[name])
             for key, part in submodules(module).items():

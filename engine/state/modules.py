@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
-from engine.ranks import parallel
-from engine.state.unlisted import UnlistedState
-from trainbus_common import torch_private
-from trainbus_common.modules import plain_key, submodules, unwrapped
-from trainbus_common.tensors import is_shard, share_of
+from trainbus._common import torch_private
+from trainbus._common.modules import plain_key, submodules, unwrapped
+from trainbus._common.tensors import is_shard, share_of
+from trainbus.engine.ranks import parallel
+from trainbus.engine.state.unlisted import UnlistedState
 
 
 class SavedModule:

@@ -5,7 +5,6 @@ replaces the groups and rate tensors that wrappers, schedulers and compiled step
 """
 
 import contextlib
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from engine.ranks import parallel
-from engine.schema import ParamChangesState
-from trainbus_common import torch_private
-from trainbus_common.tensors import is_on_disk, is_shard, share_of
-from trainbus_common.trees import map_tensors, tensors_by_path
+from trainbus._checkpoint.schema import ParamChangesState, base_rate, saved_groups
+from trainbus._common import torch_private
+from trainbus._common.tensors import is_on_disk, is_shard, share_of
+from trainbus._common.trees import map_tensors, tensors_by_path
+from trainbus.engine.ranks import parallel
 
 Names = list[list[str]]
 """The names of the parameters in each group."""
@@ -61,38 +60,20 @@ def settings_of(optimizer: Any) -> list[dict[str, str]]:
     ]
 
 
-def base_rate(group: Mapping[str, Any]) -> float:
-    """A group's rate before any scheduler or factor. One that was set by hand since counts."""
-    rate = float(group["lr"])
-    still_scaled = math.isclose(rate, group.get("scaled_lr", math.nan), rel_tol=1e-6)
-    return float(group.get("initial_lr", group["base_lr"] if still_scaled else rate))
-
-
 def _defaults(optimizer: object) -> set[str]:
     return set(getattr(optimizer, "defaults", ())) - _IMPLEMENTATION
 
 
-def saved_groups(saved: Any) -> list[dict[str, Any]]:
-    """The groups in an optimizer's saved state, wherever a wrapper has put them."""
-    if isinstance(saved, Mapping):
-        if "param_groups" in saved:
-            return list(saved["param_groups"])
-        saved = list(saved.values())
-    parts = saved if isinstance(saved, list | tuple) else ()
-    return [group for part in parts for group in saved_groups(part)]
-
-
 def misfits(name: str, optimizer: Any, saved: Any, here: Names, there: Names | None) -> list[str]:
-    """Why `saved` cannot be loaded. `there` is None for a checkpoint that holds no names."""
-    groups = saved_groups(saved)
+    """Why `saved` cannot be loaded. Without the saved names, `there`, only sizes are compared."""
+    sizes = [[len(group["params"]) for group in saved_groups(saved)], list(map(len, here))]
+    regrouped = False
     if there is not None:
         ours, theirs = ({each for group in side for each in group} for side in (here, there))
-        if len(here) == len(there) and len(ours) == len(theirs) and ours != theirs:
-            return [f"{name} trained {min(theirs - ours)} there and {min(ours - theirs)} here"]
-    sizes = [[len(group["params"]) for group in groups], list(map(len, here))]
-    if there is not None:
         sizes[0] = list(map(len, there))
-    regrouped = there is not None and len(here) == len(there) and sum(sizes[0]) == sum(sizes[1])
+        regrouped = len(here) == len(there) and sum(sizes[0]) == sum(sizes[1])
+        if regrouped and ours != theirs and len(ours) == len(theirs):
+            return [f"{name} trained {min(theirs - ours)} there and {min(ours - theirs)} here"]
     if sizes[0] and sizes[0] != sizes[1] and not regrouped:
         return [f"{name} has groups of {sizes[0]} tensors there and {sizes[1]} here"]
     if missing := missing_settings(optimizer, saved):

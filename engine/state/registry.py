@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from engine import schema
-from engine.optim.ema import WeightAverage
-from engine.protocols import is_stateful, is_stepper
-from engine.schema import Layout, Unlisted
-from engine.state import optimizers
-from engine.state.modes import Modes
-from engine.state.modules import SavedModule
-from engine.state.optimizers import ExtraParameters
-from engine.state.values import KINDS, Value
-from trainbus_common import torch_private
-from trainbus_common.modules import plain_key
-from trainbus_common.trees import tensors_by_path
+from trainbus._checkpoint import schema
+from trainbus._checkpoint.schema import Layout, Unlisted
+from trainbus._common import torch_private
+from trainbus._common.modules import plain_key
+from trainbus._common.trees import tensors_by_path
+from trainbus.engine.optim.ema import WeightAverage
+from trainbus.engine.protocols import is_stateful, is_stepper
+from trainbus.engine.state import optimizers
+from trainbus.engine.state.modes import Modes
+from trainbus.engine.state.modules import SavedModule
+from trainbus.engine.state.optimizers import ExtraParameters
+from trainbus.engine.state.values import KINDS, Value
 
 
 class State:

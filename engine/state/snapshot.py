@@ -20,23 +20,23 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from engine.bus.dispatch import Dispatcher
-from engine.bus.outbox import SaveTurn
-from engine.bus.signals import Bus
-from engine.bus.subscribers import Offers, Subscriber, held_by
-from engine.bus.workers import Deferred, Worker
-from engine.events import Snapshot
-from engine.protocols import Traits
-from engine.ranks.collectives import Collectives
-from engine.ranks.parallel import on_host
-from engine.runtime.device import Device, Wait
-from engine.state.copying import SMALL_BYTES, Buffers, Copy, savable
-from engine.state.finite import all_finite, is_finite
-from engine.state.registry import State
-from engine.state.subscriber_states import Collected, SubscriberStates
-from engine.timers import Timers
-from trainbus_common.tensors import is_shard, local_part
-from trainbus_common.trees import ReadOnlyDict, map_tensors, tensors_by_path, tensors_in
+from trainbus._common.tensors import is_shard, local_part
+from trainbus._common.trees import ReadOnlyDict, map_tensors, tensors_by_path, tensors_in
+from trainbus.engine.bus.dispatch import Dispatcher
+from trainbus.engine.bus.outbox import SaveTurn
+from trainbus.engine.bus.signals import Bus
+from trainbus.engine.bus.subscribers import Offers, Subscriber, held_by
+from trainbus.engine.bus.workers import Deferred, Worker
+from trainbus.engine.events import Snapshot
+from trainbus.engine.protocols import Traits
+from trainbus.engine.ranks.collectives import Collectives
+from trainbus.engine.ranks.parallel import on_host
+from trainbus.engine.runtime.device import Device, Wait
+from trainbus.engine.state.copying import SMALL_BYTES, Buffers, Copy, savable
+from trainbus.engine.state.finite import all_finite, is_finite
+from trainbus.engine.state.registry import State
+from trainbus.engine.state.subscriber_states import Collected, SubscriberStates
+from trainbus.engine.timers import Timers
 
 
 @dataclass

@@ -14,12 +14,12 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
-from engine.bus.signals import Bus
-from engine.bus.subscribers import Subscriber, is_async
-from engine.bus.workers import POLL_SECONDS, Worker, WorkerPool
-from engine.state.copying import Copy, savable
-from engine.state.optimizers import owned
-from trainbus_common.threads import in_background
+from trainbus._common.threads import in_background
+from trainbus.engine.bus.signals import Bus
+from trainbus.engine.bus.subscribers import Subscriber, is_async
+from trainbus.engine.bus.workers import POLL_SECONDS, Worker, WorkerPool
+from trainbus.engine.state.copying import Copy, savable
+from trainbus.engine.state.optimizers import owned
 
 HUNG_SECONDS = 10.0
 """A writer that has been in one call for so long is taken to hang."""

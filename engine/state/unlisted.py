@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from engine.schema import Unlisted
-from trainbus_common import torch_private
-from trainbus_common.modules import submodules
-from trainbus_common.trees import map_tensors
+from trainbus._checkpoint.schema import Unlisted
+from trainbus._common import torch_private
+from trainbus._common.modules import submodules
+from trainbus._common.trees import map_tensors
 
 COPIED_BYTES = 2**22
 """A buffer up to this size is remembered as it was built, so that a roll-back can reset it."""

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import torch
 
-from sinks.checkpoints.checkpoint import Checkpoint
-from sinks.checkpoints.weights import named_weights, without_averaging
-from sinks.support import packages
-from sinks.support.files import atomic_path
-from sinks.support.platform import is_utf8
+from trainbus._checkpoint.checkpoint import Checkpoint
+from trainbus._checkpoint.weights import named_weights, without_averaging
+from trainbus._common.files import atomic_path
+from trainbus._common.platform import is_utf8
+from trainbus.sinks.support import packages
 
 
 def export_weights(checkpoint: Checkpoint, module: str | None, path: Path) -> None:

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from engine import Change, Changed, RunStart, Traits
-from sinks.checkpoints.checkpoint import Checkpoint
-from sinks.checkpoints.store import Store
-from sinks.support import aio
-from sinks.support.appending import AppendFile
-from sinks.support.console import logger, say
-from sinks.support.files import JOURNAL, OWNER, RECORD, atomic_write, set_aside
-from sinks.support.text import printable, to_json
+from trainbus._checkpoint.checkpoint import Checkpoint
+from trainbus._common import aio
+from trainbus._common.files import JOURNAL, OWNER, RECORD, atomic_write, set_aside
+from trainbus._common.text import printable, to_json
+from trainbus.engine import Change, Changed, RunStart, Traits
+from trainbus.sinks.checkpoints.store import Store
+from trainbus.sinks.support.appending import AppendFile
+from trainbus.sinks.support.console import logger, say
 
 _FIELDS = {"number": int, "step": int, "epoch": int, "details": dict}
 

@@ -2,10 +2,8 @@
 
 from collections.abc import Collection
 
-from sinks.control.monitor import Monitor
-
-Places = dict[str, list[tuple[int, float]]]
-"""For each metric, the (step, value) of its best checkpoints, best first."""
+from trainbus._checkpoint.schema import Places
+from trainbus.sinks.control.monitor import Monitor
 
 
 def offer(places: Places, monitor: Monitor, step: int, value: float, size: int) -> bool:

@@ -7,7 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from engine import (
+from trainbus._checkpoint import archive
+from trainbus._checkpoint.checkpoint import Checkpoint
+from trainbus._checkpoint.schema import Places
+from trainbus._checkpoint.weights import without_optimizers
+from trainbus._common import aio
+from trainbus._common.checks import require_cadence, require_count
+from trainbus._common.files import OWNER, StrPath, atomic_write, resolve
+from trainbus.engine import (
     Closed,
     EpochEnd,
     Event,
@@ -21,18 +28,14 @@ from engine import (
     ValEnd,
     publish,
 )
-from sinks.checkpoints import archive, ranking
-from sinks.checkpoints.checkpoint import Checkpoint
-from sinks.checkpoints.journal import JournalFile
-from sinks.checkpoints.sharing import Sharing
-from sinks.checkpoints.store import WEIGHTS, WHOLE, Store
-from sinks.checkpoints.weights import without_optimizers
-from sinks.checkpoints.witness import Witness
-from sinks.control.monitor import Monitor, Watcher, monitors
-from sinks.support import aio, changes
-from sinks.support.console import logger
-from sinks.support.files import OWNER, StrPath, atomic_write, resolve
-from trainbus_common.checks import require_cadence, require_count
+from trainbus.sinks.checkpoints import ranking
+from trainbus.sinks.checkpoints.journal import JournalFile
+from trainbus.sinks.checkpoints.sharing import Sharing
+from trainbus.sinks.checkpoints.store import WEIGHTS, WHOLE, Store
+from trainbus.sinks.checkpoints.witness import Witness
+from trainbus.sinks.control.monitor import Monitor, Watcher, monitors
+from trainbus.sinks.support import changes
+from trainbus.sinks.support.console import logger
 
 
 @dataclass(frozen=True)
@@ -110,8 +113,8 @@ class Checkpoints(Watcher):
         self._keep, self._keep_best, self._weights_only = keep, keep_best, best_weights_only
         # Training runs ahead of the disk, so each thread has its own ranking. The training
         # thread's says when to ask for a save, and the writer's which files to keep.
-        self._decided: ranking.Places = {}
-        self._written: ranking.Places = {}
+        self._decided: Places = {}
+        self._written: Places = {}
         self._prune_failed, self._witness = False, Witness(self._store.folder)
         self._run_folder = None if run_folder is None else resolve(run_folder)
         self.subscribers = (JournalFile(self._store.folder, self._run_folder),)

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from sinks.checkpoints import archive, frozen, shards
-from sinks.checkpoints.store import WHOLE, Store
-from sinks.checkpoints.weights import without_optimizers
-from sinks.support.console import logger
-from trainbus_common import torch_private
-from trainbus_common.tensors import is_shard
-from trainbus_common.trees import leaves, map_leaves
+from trainbus._checkpoint import archive, frozen, shards
+from trainbus._checkpoint.weights import without_optimizers
+from trainbus._common import torch_private
+from trainbus._common.tensors import is_shard
+from trainbus._common.trees import leaves, map_leaves
+from trainbus.sinks.checkpoints.store import WHOLE, Store
+from trainbus.sinks.support.console import logger
 
 PARTS = ("state", "scored", "subscribers")
 SMALLEST_BYTES = 256
@@ -95,7 +95,7 @@ class Sharing:
         if not stand_ins:
             return contents
         parts = map_leaves(parts, lambda value: stand_ins.get(id(value), value))
-        return {**contents, **parts, "frozen": {}}
+        return {**contents, **parts, "frozen": True}
 
     def _place(
         self, contents: Mapping[str, Any], tensors: Tensors, keys: Mapping[int, str]

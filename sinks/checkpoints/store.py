@@ -12,11 +12,11 @@ from typing import Any
 
 from torch.distributed import ProcessGroup
 
-from sinks.checkpoints import archive, frozen, shards
-from sinks.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint, ranking_of
-from sinks.support import aio
-from sinks.support.files import LOCK, PARTIAL, atomic_copy, set_aside
-from sinks.support.platform import RunLock
+from trainbus._checkpoint import archive, frozen, shards
+from trainbus._checkpoint.checkpoint import Checkpoint, DamagedCheckpoint, ranking_of
+from trainbus._common import aio
+from trainbus._common.files import LOCK, PARTIAL, atomic_copy, set_aside
+from trainbus._common.platform import RunLock
 
 WHOLE, WEIGHTS = "step", "best"
 """The two kinds of file, by their names' first word: the whole state, and the weights alone."""
@@ -141,7 +141,7 @@ class Store:
         if not self.lock.held:
             return
         replaces = path.exists()
-        archive.write(path, frozen.guarded(contents))
+        archive.write(path, contents)
         if replaces or "shards" in contents:
             self._drop_shards(path, but=shards.folder_of(path, contents))
 

@@ -6,10 +6,10 @@ import math
 from collections.abc import Mapping
 from pathlib import Path
 
-from engine import IterEnd, RunEnd, RunStart, publish
-from sinks.support.comparing import ResumeCompared, announce, kernels_or_unknown
-from sinks.support.files import atomic_write
-from sinks.support.verdict import Verdict
+from trainbus._common.files import atomic_write
+from trainbus.engine import IterEnd, RunEnd, RunStart, publish
+from trainbus.sinks.support.comparing import ResumeCompared, announce, kernels_or_unknown
+from trainbus.sinks.support.verdict import Verdict
 
 SUMMING_ERROR = 1e-12
 """A step's batches and ranks are averaged in another order than the witness's were."""

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from engine import EpochEnd, RunStart, Traits, ValEnd
-from sinks.support.rows import is_better
-from trainbus_common.checks import require_number
+from trainbus._common.checks import require_number
+from trainbus.engine import EpochEnd, RunStart, Traits, ValEnd
+from trainbus.sinks.support.rows import is_better
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from engine import EpochEnd, Every, IterEnd, RunStart, ScaleLR, ValEnd
-from sinks.control.monitor import Monitor, Watcher, one_monitor
-from sinks.support.console import logger
-from trainbus_common.checks import require_cadence, require_count, require_number
+from trainbus._common.checks import require_cadence, require_count, require_number
+from trainbus.engine import EpochEnd, Every, IterEnd, RunStart, ScaleLR, ValEnd
+from trainbus.sinks.control.monitor import Monitor, Watcher, one_monitor
+from trainbus.sinks.support.console import logger
 
 DRIFT = 0.05
 """A loader's length may vary a little from epoch to epoch, as one of buckets does."""
@@ -228,7 +228,7 @@ class Plateau(Watcher):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._best, self._waited, self._scale = state["best"], state["waited"], state["scale"]
-        self._best_step, self._cooling = state.get("best_step"), state.get("cooling", 0)
+        self._best_step, self._cooling = state["best_step"], state["cooling"]
 
 
 class TorchScheduler:

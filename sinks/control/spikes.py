@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from engine import IterEnd, Rollback, RunStart, Stop
-from sinks.support import changes
-from trainbus_common.checks import require_count, require_number
+from trainbus._common.checks import require_count, require_number
+from trainbus.engine import IterEnd, Rollback, RunStart, Stop
+from trainbus.sinks.support import changes
 
 WINDOW = 100
 """A value is compared with so many before it."""

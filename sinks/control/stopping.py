@@ -8,7 +8,9 @@ from collections.abc import Mapping
 from time import monotonic
 from typing import Any
 
-from engine import (
+from trainbus._common.checks import require_count, require_number
+from trainbus._common.platform import STOP_SIGNALS
+from trainbus.engine import (
     Abort,
     Closed,
     EpochEnd,
@@ -20,10 +22,8 @@ from engine import (
     ValEnd,
     Waiting,
 )
-from sinks.control.monitor import Monitor, Watcher, one_monitor
-from sinks.control.stuck_signals import StuckSignals
-from sinks.support.platform import STOP_SIGNALS
-from trainbus_common.checks import require_count, require_number
+from trainbus.sinks.control.monitor import Monitor, Watcher, one_monitor
+from trainbus.sinks.control.stuck_signals import StuckSignals
 
 GRACE_SECONDS = 10.0
 SLOWEST_DISK = 5e6
@@ -110,7 +110,7 @@ class EarlyStopping(Watcher):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.best, self._waited, self._seen = state["best"], state["waited"], state["seen"]
-        self._best_step = state.get("best_step")
+        self._best_step = state["best_step"]
 
 
 class StopOnNonFinite:

@@ -13,8 +13,8 @@ import threading
 from collections.abc import Collection
 from time import monotonic
 
-from sinks.support.console import logger
-from sinks.support.silence import Silence
+from trainbus.sinks.support.console import logger
+from trainbus.sinks.support.silence import Silence
 
 SAY_SECONDS, END_SECONDS = 2.0, 5.0
 """How long the run must have stood still for the line, and for a repeated signal to end it."""

@@ -4,10 +4,10 @@ import faulthandler
 import os
 import threading
 
-from engine import Closed, RunEnd, RunStart
-from sinks.support import stacks
-from sinks.support.silence import Silence
-from trainbus_common.checks import require_positive
+from trainbus._common.checks import require_positive
+from trainbus.engine import Closed, RunEnd, RunStart
+from trainbus.sinks.support import stacks
+from trainbus.sinks.support.silence import Silence
 
 SPARE_SECONDS = 5.0
 """How long the watchdog's own thread gets to end the process, before faulthandler does."""

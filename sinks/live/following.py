@@ -8,12 +8,12 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sinks.reports.comparison import runs_below
-from sinks.reports.curves import LogTail
-from sinks.reports.page_data import UNREADABLE, Json, damaged_entry, entry_of
-from sinks.reports.record import read_record
-from sinks.reports.summary import Summary, summarise
-from sinks.support.files import LOG, MEDIA, PREDICTIONS, RECORD
+from trainbus._common.files import LOG, MEDIA, PREDICTIONS, RECORD
+from trainbus.sinks.reports.comparison import runs_below
+from trainbus.sinks.reports.curves import LogTail
+from trainbus.sinks.reports.page_data import UNREADABLE, Json, damaged_entry, entry_of
+from trainbus.sinks.reports.record import read_record
+from trainbus.sinks.reports.summary import Summary, summarise
 
 LOOK_SECONDS = 0.3
 SEARCH_SHARE = 0.1

@@ -14,7 +14,11 @@ from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
-from engine import (
+from trainbus._common import aio
+from trainbus._common.checks import require_count
+from trainbus._common.files import CHECKPOINTS, COMMANDS, atomic_write, resolve
+from trainbus._common.text import printable, to_json
+from trainbus.engine import (
     Change,
     Changed,
     Closed,
@@ -27,14 +31,10 @@ from engine import (
     Traits,
     ValBatch,
 )
-from sinks.checkpoints.saver import Saved
-from sinks.live.profiling import Profile
-from sinks.live.sender import tidy
-from sinks.support import aio
-from sinks.support.console import logger
-from sinks.support.files import CHECKPOINTS, COMMANDS, atomic_write, resolve
-from sinks.support.text import printable, to_json
-from trainbus_common.checks import require_count
+from trainbus.sinks.checkpoints.saver import Saved
+from trainbus.sinks.live.profiling import Profile
+from trainbus.sinks.live.sender import tidy
+from trainbus.sinks.support.console import logger
 
 POLL_SECONDS = 0.25
 MAX_BYTES = 10_000

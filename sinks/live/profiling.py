@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from engine import heartbeat
-from sinks.live.trace import RANGES, trace_path
-from sinks.support import packages
-from sinks.support.files import atomic_path
-from trainbus_common import torch_private
+from trainbus._common import torch_private
+from trainbus._common.files import atomic_path
+from trainbus.engine import heartbeat
+from trainbus.sinks.live.trace import RANGES, trace_path
+from trainbus.sinks.support import packages
 
 
 class Profile:

@@ -11,10 +11,10 @@ import secrets
 import time
 from pathlib import Path
 
-from sinks.reports.record import read_record, status_of
-from sinks.support.files import CHECKPOINTS, COMMANDS, LOCK, atomic_write
-from sinks.support.platform import is_locked
-from sinks.support.text import to_json
+from trainbus._common.files import CHECKPOINTS, COMMANDS, LOCK, atomic_write
+from trainbus._common.platform import is_locked
+from trainbus._common.text import to_json
+from trainbus.sinks.reports.record import read_record, status_of
 
 POLL_SECONDS = 0.05
 START_SECONDS = 10.0

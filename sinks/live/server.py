@@ -8,14 +8,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
-from sinks.live.following import Runs
-from sinks.reports.html_report import MOST_POINTS, page
-from sinks.reports.page_data import UNREADABLE, curve_of, details_of
-from sinks.reports.samples import file_of, read_item
-from sinks.support.console import say
-from sinks.support.files import RECORD
-from sinks.support.text import printable, to_json
-from trainbus_common.checks import require_number
+from trainbus._common.checks import require_number
+from trainbus._common.files import RECORD
+from trainbus._common.text import printable, to_json
+from trainbus.sinks.live.following import Runs
+from trainbus.sinks.reports.html_report import MOST_POINTS, page
+from trainbus.sinks.reports.page_data import UNREADABLE, curve_of, details_of
+from trainbus.sinks.reports.samples import file_of, read_item
+from trainbus.sinks.support.console import say
 
 ADDRESS = "127.0.0.1"
 HOSTS = (ADDRESS, "localhost", "[::1]")

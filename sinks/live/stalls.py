@@ -9,14 +9,15 @@ from collections import defaultdict
 from datetime import datetime
 from pathlib import Path
 
-from engine import RunStart, Traits, Waiting
-from sinks.control.stopping import SLOWEST_DISK
-from sinks.reports.record import LiveRecord
-from sinks.support import aio, stacks
-from sinks.support.console import logger
-from sinks.support.files import STACKS, atomic_write
-from sinks.support.silence import Silence
-from sinks.support.text import printable
+from trainbus._common import aio
+from trainbus._common.files import STACKS, atomic_write
+from trainbus._common.text import printable
+from trainbus.engine import RunStart, Traits, Waiting
+from trainbus.sinks.control.stopping import SLOWEST_DISK
+from trainbus.sinks.reports.record import LiveRecord
+from trainbus.sinks.support import stacks
+from trainbus.sinks.support.console import logger
+from trainbus.sinks.support.silence import Silence
 
 POLL_SECONDS = 0.5
 MAX_STALLS = 20

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from sinks.support.console import table_lines
-from sinks.support.files import PROFILES, atomic_write
-from sinks.support.text import printable
+from trainbus._common.files import PROFILES, atomic_write
+from trainbus._common.text import printable
+from trainbus.sinks.support.console import table_lines
 
 RANGES = {"opening": "data", "loading": "data", "stepping": "step", "voting": "ranks"}
 """The range that the run marks for a phase of the heartbeat."""

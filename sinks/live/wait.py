@@ -3,12 +3,12 @@
 import time
 from pathlib import Path
 
-from sinks.live.sender import stall_in
-from sinks.reports.record import read_record, status_of
-from sinks.support.console import say
-from sinks.support.files import CHECKPOINTS, LOCK, RECORD
-from sinks.support.platform import is_locked
-from sinks.support.text import printable
+from trainbus._common.files import CHECKPOINTS, LOCK, RECORD
+from trainbus._common.platform import is_locked
+from trainbus._common.text import printable
+from trainbus.sinks.live.sender import stall_in
+from trainbus.sinks.reports.record import read_record, status_of
+from trainbus.sinks.support.console import say
 
 POLL_SECONDS = 0.5
 START_SECONDS = 30.0

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from sinks.reports.curves import Curve, LogTail
-from sinks.reports.summary import Summary, overview, summarise
-from sinks.support import aio, packages
-from sinks.support.console import say
-from sinks.support.files import LOG, RECORD
-from sinks.support.rows import is_rate
-from sinks.support.text import printable
+from trainbus._common import aio
+from trainbus._common.files import LOG, RECORD
+from trainbus._common.text import printable
+from trainbus.sinks.reports.curves import Curve, LogTail
+from trainbus.sinks.reports.summary import Summary, overview, summarise
+from trainbus.sinks.support import packages
+from trainbus.sinks.support.console import say
+from trainbus.sinks.support.rows import is_rate
 
 with packages.keeping_random_state():
     from rich.console import Console, Group

@@ -8,12 +8,12 @@ from decimal import Decimal
 from pathlib import Path
 from typing import BinaryIO
 
-from sinks.logs.file_log import FileLog
-from sinks.logs.redone import LoggedRow
-from sinks.logs.row_file import Line, RowFile
-from sinks.logs.windows import ROW_KEYS, Row, is_rate
-from sinks.support.spreadsheet import Sheet, find_columns
-from sinks.support.text import escape_formula, printable
+from trainbus._common.text import escape_formula, printable
+from trainbus.sinks.logs.file_log import FileLog
+from trainbus.sinks.logs.redone import LoggedRow
+from trainbus.sinks.logs.row_file import Line, RowFile
+from trainbus.sinks.logs.windows import ROW_KEYS, Row, is_rate
+from trainbus.sinks.support.spreadsheet import Sheet, find_columns
 
 _GROUPED = re.compile(r"\d{1,3}(\D\d{3})+")  # A whole number like 12,000.
 SPREADSHEET_DIGITS = range(6, 16)

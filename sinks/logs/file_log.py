@@ -7,17 +7,28 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from engine import Changed, Closed, EpochEnd, IterEnd, RunEnd, RunStart, Traits, ValEnd, publish
-from sinks.logs.metric_log import MetricLog
-from sinks.logs.redone import EarlierRows, RedoneSteps
-from sinks.logs.row_file import RowFile
-from sinks.logs.stored_rows import StoredRows
-from sinks.logs.windows import Reach, Row
-from sinks.support import aio, changes
-from sinks.support.appending import LogCalls
-from sinks.support.comparing import ResumeCompared, announce
-from sinks.support.console import logger
-from sinks.support.files import StrPath, atomic_copy, resolve
+from trainbus._common import aio
+from trainbus._common.files import StrPath, atomic_copy, resolve
+from trainbus.engine import (
+    Changed,
+    Closed,
+    EpochEnd,
+    IterEnd,
+    RunEnd,
+    RunStart,
+    Traits,
+    ValEnd,
+    publish,
+)
+from trainbus.sinks.logs.metric_log import MetricLog
+from trainbus.sinks.logs.redone import EarlierRows, RedoneSteps
+from trainbus.sinks.logs.row_file import RowFile
+from trainbus.sinks.logs.stored_rows import StoredRows
+from trainbus.sinks.logs.windows import Reach, Row
+from trainbus.sinks.support import changes
+from trainbus.sinks.support.appending import LogCalls
+from trainbus.sinks.support.comparing import ResumeCompared, announce
+from trainbus.sinks.support.console import logger
 
 PROGRESS_SECONDS = 5.0
 """How often an unfinished comparison reports how far it has come."""
@@ -59,7 +70,7 @@ class FileLog(MetricLog):
 
     @property
     def traits(self) -> Traits:
-        is_ours = self.write.__module__.startswith("sinks.")
+        is_ours = self.write.__module__.startswith("trainbus.")
         rows = StoredRows(self._format(self.path), self._open_window, self._drops_steps())
         return dataclasses.replace(super().traits, log=rows if is_ours else None)
 
@@ -78,7 +89,7 @@ class FileLog(MetricLog):
             await aio.run(lambda: file.cut_path.unlink(missing_ok=True))
             await aio.run(earlier.discard)
         # A subclass's own `write` may change the values, as by rounding them.
-        elif event.resumed and self.write.__module__.startswith("sinks."):
+        elif event.resumed and self.write.__module__.startswith("trainbus."):
             self._redone = redone = RedoneSteps(event, earlier, file.column, self._drops_steps())
             await redone.begin(self._open_window(), after)
             await self._report(redone)
@@ -108,8 +119,7 @@ class FileLog(MetricLog):
             self._rows, self._reach, self._total_steps = 0, Reach(), None
             file.start()
             return 0
-        reach = self._reach if self._rows and self._reach.kinds else None
-        found, self._reach, after = file.rewind(self._rows, reach, earlier, self._total_steps)
+        found, self._reach, after = file.rewind(self._rows, self._reach, earlier, self._total_steps)
         if found < self._rows:
             logger.warning(
                 "%s has %d of the %d rows written before this checkpoint. It goes on from there.",

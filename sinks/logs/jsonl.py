@@ -6,12 +6,12 @@ import json
 import re
 from collections.abc import Callable
 
-from sinks.logs.file_log import FileLog
-from sinks.logs.redone import LoggedRow
-from sinks.logs.row_file import Line, RowFile
-from sinks.logs.windows import ROW_KEYS, Row
-from sinks.support.rows import decoded
-from sinks.support.text import to_json
+from trainbus._common.text import to_json
+from trainbus.sinks.logs.file_log import FileLog
+from trainbus.sinks.logs.redone import LoggedRow
+from trainbus.sinks.logs.row_file import Line, RowFile
+from trainbus.sinks.logs.windows import ROW_KEYS, Row
+from trainbus.sinks.support.rows import decoded
 
 
 class JsonlFile(RowFile):

@@ -7,11 +7,11 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
-from engine import EpochEnd, Every, IterEnd, Logged, RunEnd, RunStart, Traits, ValEnd
-from sinks.logs.windows import Reach, Row, Sums, Windows, WindowStandIn
-from sinks.support import changes
-from sinks.support.console import logger
-from trainbus_common.checks import require_cadence
+from trainbus._common.checks import require_cadence
+from trainbus.engine import EpochEnd, Every, IterEnd, Logged, RunEnd, RunStart, Traits, ValEnd
+from trainbus.sinks.logs.windows import Reach, Row, Sums, Windows, WindowStandIn
+from trainbus.sinks.support import changes
+from trainbus.sinks.support.console import logger
 
 
 class MetricLog:

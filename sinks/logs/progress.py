@@ -8,11 +8,11 @@ from itertools import islice
 from time import monotonic
 from typing import Any
 
-from engine import Closed, EpochEnd, IterEnd, RunEnd, RunStart, Traits, ValBatch, ValEnd
-from sinks.control.monitor import Bests, Monitor
-from sinks.support import packages, timing
-from sinks.support.console import describe_best, output_failed, say, table_lines
-from sinks.support.text import brief, pace, printable
+from trainbus._common.text import brief, pace, printable
+from trainbus.engine import Closed, EpochEnd, IterEnd, RunEnd, RunStart, Traits, ValBatch, ValEnd
+from trainbus.sinks.control.monitor import Bests, Monitor
+from trainbus.sinks.support import packages, timing
+from trainbus.sinks.support.console import describe_best, output_failed, say, table_lines
 
 with packages.keeping_random_state():
     from rich.cells import cell_len

@@ -13,12 +13,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
-from engine import EpochEnd, IterEnd, RunStart, ValEnd
-from sinks.logs.windows import Sums, add_step, is_rate, means_of
-from sinks.support import aio, changes
-from sinks.support.comparing import kernels_or_unknown
-from sinks.support.files import atomic_path
-from sinks.support.verdict import Cause, Verdict
+from trainbus._common import aio
+from trainbus._common.files import atomic_path
+from trainbus.engine import EpochEnd, IterEnd, RunStart, ValEnd
+from trainbus.sinks.logs.windows import Sums, add_step, is_rate, means_of
+from trainbus.sinks.support import changes
+from trainbus.sinks.support.comparing import kernels_or_unknown
+from trainbus.sinks.support.verdict import Cause, Verdict
 
 BATCH_LINES = 256
 

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, ClassVar, NamedTuple
 
-from sinks.logs.redone import EarlierRows, LoggedRow
-from sinks.logs.windows import Reach, Row
-from sinks.support.appending import AppendFile
-from sinks.support.console import logger
-from sinks.support.files import atomic_path, set_aside
+from trainbus._common.files import atomic_path, set_aside
+from trainbus.sinks.logs.redone import EarlierRows, LoggedRow
+from trainbus.sinks.logs.windows import Reach, Row
+from trainbus.sinks.support.appending import AppendFile
+from trainbus.sinks.support.console import logger
 
 RECENT_CELLS = 200_000
 """How much of its latest rows a log remembers, to add them again to an older copy of its file."""
@@ -107,7 +107,7 @@ class RowFile:
         self._replace(data)
 
     def rewind(
-        self, count: int, reach: Reach | None, earlier: EarlierRows, total_steps: int | None
+        self, count: int, reach: Reach, earlier: EarlierRows, total_steps: int | None
     ) -> tuple[int, Reach, int]:
         """Cut the file back to a checkpoint, when it had `count` rows that went as far as `reach`.
 
@@ -119,7 +119,7 @@ class RowFile:
         self._file.adopt()
         with self.path.open("r+b") as file:
             plain, found, after = self._skip_plain(file, count)
-            if plain and reach in (None, found):
+            if plain and reach == found:
                 end = file.tell()
                 rows = (self._parse(line) if line.endswith(b"\n") else None for line in file)
                 earlier.keep(rows, {"after": after, "total_steps": total_steps})
@@ -131,11 +131,9 @@ class RowFile:
                 self._file.adopt()
                 return count, found, after
 
-        numbers, covers = itertools.count(), (reach or Reach()).covers()
+        covers = reach.covers()
 
         def keeps(line: Line) -> bool:
-            if reach is None:  # The first release's checkpoints have only the count.
-                return next(numbers) < count
             return covers(line.row.kind, line.row.step) if line.row else line.ended
 
         kept, cut, data = self._split(keeps)

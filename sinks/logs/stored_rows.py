@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from engine import IterEnd
-from sinks.logs.redone import LoggedRow, is_same
-from sinks.logs.row_file import RowFile
-from sinks.logs.windows import Sums, add_step, means_of
+from trainbus.engine import IterEnd
+from trainbus.sinks.logs.redone import LoggedRow, is_same
+from trainbus.sinks.logs.row_file import RowFile
+from trainbus.sinks.logs.windows import Sums, add_step, means_of
 
 
 class StoredRows:

@@ -8,12 +8,13 @@ from collections.abc import Iterable, Mapping
 from itertools import chain, repeat
 from typing import Any
 
-from engine import Closed, Logged, RunStart, pause
-from sinks.logs.metric_log import MetricLog
-from sinks.logs.windows import Row, Scalars
-from sinks.support import aio, changes, packages, pictures
-from sinks.support.appending import AppendFile, LogCalls
-from sinks.support.files import StrPath, atomic_copy, resolve
+from trainbus._common import aio
+from trainbus._common.files import StrPath, atomic_copy, resolve
+from trainbus.engine import Closed, Logged, RunStart, pause
+from trainbus.sinks.logs.metric_log import MetricLog
+from trainbus.sinks.logs.windows import Row, Scalars
+from trainbus.sinks.support import changes, packages, pictures
+from trainbus.sinks.support.appending import AppendFile, LogCalls
 
 
 class TensorBoardLog(MetricLog):

@@ -5,8 +5,8 @@ from time import perf_counter
 
 import torch
 
-from engine import IterEnd, Log, RunStart
-from sinks.support.platform import peak_memory
+from trainbus._common.platform import peak_memory
+from trainbus.engine import IterEnd, Log, RunStart
 
 WINDOW_STEPS = 20
 MEMORY_SECONDS = 1.0

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
-from engine import EpochEnd, Every, IterEnd, Logged, RunEnd, RunStart, Traits, ValEnd
-from sinks.support.rows import Row as Row
-from sinks.support.rows import is_rate as is_rate
+from trainbus.engine import EpochEnd, Every, IterEnd, Logged, RunEnd, RunStart, Traits, ValEnd
+from trainbus.sinks.support.rows import Row as Row
+from trainbus.sinks.support.rows import is_rate as is_rate
 
 _Moment = IterEnd | ValEnd | EpochEnd | RunEnd
 Sums = dict[str, list[float]]

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from engine import Changed, Closed, RunEnd, RunStart, Traits
-from sinks.mirror import download
-from sinks.mirror.remote import Remote
-from sinks.mirror.upload import AnotherRun, Uploader, Withheld
-from sinks.support.console import logger
-from sinks.support.files import StrPath, resolve
+from trainbus._common.files import StrPath, resolve
+from trainbus.engine import Changed, Closed, RunEnd, RunStart, Traits
+from trainbus.sinks.mirror import download
+from trainbus.sinks.mirror.remote import Remote
+from trainbus.sinks.mirror.upload import AnotherRun, Uploader, Withheld
+from trainbus.sinks.support.console import logger
 
 POLL_SECONDS = 1.0
 LOG_SECONDS = 60.0

@@ -12,17 +12,24 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from sinks.checkpoints import frozen
-from sinks.checkpoints.checkpoint import DamagedCheckpoint
-from sinks.checkpoints.store import is_checkpoint
-from sinks.mirror import local
-from sinks.mirror.local import STAGING, Note, versions
-from sinks.mirror.manifest import OUTSIDE, Manifest, newest_step, owner_of, resumable, step_of
-from sinks.mirror.remote import BLOCK, Remote
-from sinks.support import aio
-from sinks.support.console import logger
-from sinks.support.files import CHECKPOINTS, JOURNAL, LOCK, atomic_write, set_aside
-from sinks.support.platform import Lock, fsync, is_locked
+from trainbus._checkpoint import frozen
+from trainbus._checkpoint.checkpoint import DamagedCheckpoint
+from trainbus._common import aio
+from trainbus._common.files import CHECKPOINTS, JOURNAL, LOCK, atomic_write, set_aside
+from trainbus._common.platform import Lock, fsync, is_locked
+from trainbus.sinks.checkpoints.store import is_checkpoint
+from trainbus.sinks.mirror import local
+from trainbus.sinks.mirror.local import STAGING, Note, versions
+from trainbus.sinks.mirror.manifest import (
+    OUTSIDE,
+    Manifest,
+    newest_step,
+    owner_of,
+    resumable,
+    step_of,
+)
+from trainbus.sinks.mirror.remote import BLOCK, Remote
+from trainbus.sinks.support.console import logger
 
 PLAN = ".plan.json"
 PATIENCE_SECONDS = 30.0

@@ -8,10 +8,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from sinks.checkpoints.checkpoint import Checkpoint, DamagedCheckpoint
-from sinks.checkpoints.store import checkpoint_of, is_checkpoint
-from sinks.mirror.manifest import OUTSIDE, Listing, Manifest, derived_id, newest_step, step_of
-from sinks.support.files import COMMANDS, LOCK, RECORD, atomic_write
+from trainbus._checkpoint.checkpoint import Checkpoint, DamagedCheckpoint
+from trainbus._common.files import COMMANDS, LOCK, RECORD, atomic_write
+from trainbus.sinks.checkpoints.store import checkpoint_of, is_checkpoint
+from trainbus.sinks.mirror.manifest import (
+    OUTSIDE,
+    Listing,
+    Manifest,
+    derived_id,
+    newest_step,
+    step_of,
+)
 
 NOTE, STAGING = ".mirror.json", ".download"
 _SET_ASIDE = re.compile(r"\.old\d*$")

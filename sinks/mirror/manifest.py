@@ -8,13 +8,16 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
 
-from sinks.checkpoints.store import WHOLE, checkpoint_of, is_checkpoint
-from sinks.mirror.remote import Remote
-from sinks.support.files import RECORD
+from trainbus._common.files import RECORD
+from trainbus.sinks.checkpoints.store import WHOLE, checkpoint_of, is_checkpoint
+from trainbus.sinks.mirror.remote import Remote
 
 FORMAT = 1
 MANIFEST, IDENTITY = "mirror.json", ".run-id"
 OUTSIDE, SET_ASIDE = ".outside", "set-aside"
+
+_OF_RELEASE_0_1 = {"format": 1, "run": "", "rewound": 0, "writer": "", "rooted": False}
+"""The migration: the first release wrote only `files`. `read` then derives the run's id."""
 
 Listing = dict[str, list[int]]
 """For each file's relative path, its size and time of change."""
@@ -57,7 +60,7 @@ class Manifest:
     rewound: int = 0
     """When the run was last taken back to an earlier checkpoint, in nanoseconds."""
     writer: str = ""
-    """The `fit` that uploads. Empty if the manifest was rebuilt, or is of the first release."""
+    """The `fit` that uploads. Empty if that is not known, as when the manifest was rebuilt."""
     rooted: bool = False
     """Whether the names start at the run's folder, rather than at the outputs' common parent."""
 
@@ -81,14 +84,14 @@ class Manifest:
     @classmethod
     def _parse(cls, data: bytes | None) -> "Manifest | None":
         try:
-            stored = json.loads(data or b"")
-            if (version := stored.get("format", FORMAT)) <= FORMAT:
+            stored = _OF_RELEASE_0_1 | json.loads(data or b"")
+            if (version := stored["format"]) <= FORMAT:
                 return cls(
                     {name: [int(size), int(at)] for name, (size, at) in stored["files"].items()},
-                    str(stored.get("run", "")),
-                    int(stored.get("rewound", 0)),
-                    str(stored.get("writer", "")),
-                    bool(stored.get("rooted")),
+                    str(stored["run"]),
+                    int(stored["rewound"]),
+                    str(stored["writer"]),
+                    bool(stored["rooted"]),
                 )
         except (ValueError, LookupError, TypeError, AttributeError):
             return None

@@ -10,11 +10,11 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-from sinks.support import jitter, packages
-from sinks.support.console import logger
-from sinks.support.files import PARTIAL
-from sinks.support.platform import fsync
-from trainbus_common.threads import in_background
+from trainbus._common.files import PARTIAL
+from trainbus._common.platform import fsync
+from trainbus._common.threads import in_background
+from trainbus.sinks.support import jitter, packages
+from trainbus.sinks.support.console import logger
 
 T = TypeVar("T")
 BLOCK = 1 << 23

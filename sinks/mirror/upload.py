@@ -9,14 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from engine import RunStart
-from sinks.checkpoints import frozen
-from sinks.checkpoints.checkpoint import Checkpoint, ranking_of
-from sinks.checkpoints.ranking import ranked_steps
-from sinks.checkpoints.store import is_checkpoint
-from sinks.mirror import local
-from sinks.mirror.local import Note, version, versions
-from sinks.mirror.manifest import (
+from trainbus._checkpoint import frozen
+from trainbus._checkpoint.checkpoint import Checkpoint, ranking_of
+from trainbus._common.files import PARTIAL
+from trainbus.engine import RunStart
+from trainbus.sinks.checkpoints.ranking import ranked_steps
+from trainbus.sinks.checkpoints.store import is_checkpoint
+from trainbus.sinks.mirror import local
+from trainbus.sinks.mirror.local import Note, version, versions
+from trainbus.sinks.mirror.manifest import (
     IDENTITY,
     SET_ASIDE,
     Listing,
@@ -26,8 +27,7 @@ from sinks.mirror.manifest import (
     resumable,
     step_of,
 )
-from sinks.mirror.remote import Remote
-from sinks.support.files import PARTIAL
+from trainbus.sinks.mirror.remote import Remote
 
 
 class Withheld(Exception):

@@ -7,11 +7,11 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from sinks.reports.summary import Summary, summarise
-from sinks.support import aio
-from sinks.support.console import logger
-from sinks.support.files import CHECKPOINTS, LOG, RECORD, resolve
-from sinks.support.text import escape_formula, flattened, printable
+from trainbus._common import aio
+from trainbus._common.files import CHECKPOINTS, LOG, RECORD, resolve
+from trainbus._common.text import escape_formula, flattened, printable
+from trainbus.sinks.reports.summary import Summary, summarise
+from trainbus.sinks.support.console import logger
 
 Cells = dict[str, str | int | float]
 """One run's values by column. A config value is text, as it was given."""

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from engine import Change, RunStart
-from sinks.reports.record import attempts_that_trained, read_record
-from sinks.support import aio, changes
-from sinks.support.text import flattened, to_json
+from trainbus._common import aio
+from trainbus._common.text import flattened, to_json
+from trainbus.engine import Change, RunStart
+from trainbus.sinks.reports.record import attempts_that_trained, read_record
+from trainbus.sinks.support import changes
 
 NAMED_KEYS = 10
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sinks.support.rows import Row, is_better, is_rate, read_rows
+from trainbus.sinks.support.rows import Row, is_better, is_rate, read_rows
 
 SAMPLE_BYTES = 1024
 """If the file still has these last bytes at their place, it has only grown."""

@@ -12,13 +12,20 @@ from pathlib import Path
 from string import Template
 from urllib.parse import quote
 
-from sinks.reports.page_data import UNREADABLE, Json, curve_of, damaged_entry, details_of, entry_of
-from sinks.reports.samples import items_for_a_page
-from sinks.reports.summary import Summary, overview, summarise
-from sinks.support import aio
-from sinks.support.console import logger
-from sinks.support.files import REPORT, StrPath, atomic_write
-from sinks.support.text import to_json
+from trainbus._common import aio
+from trainbus._common.files import REPORT, StrPath, atomic_write
+from trainbus._common.text import to_json
+from trainbus.sinks.reports.page_data import (
+    UNREADABLE,
+    Json,
+    curve_of,
+    damaged_entry,
+    details_of,
+    entry_of,
+)
+from trainbus.sinks.reports.samples import items_for_a_page
+from trainbus.sinks.reports.summary import Summary, overview, summarise
+from trainbus.sinks.support.console import logger
 
 SCRIPTS = "elements view source plot chart charts run_list media run_page main"
 """The files in `page`, in the order in which they are joined into one module."""

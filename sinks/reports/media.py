@@ -3,11 +3,12 @@
 from pathlib import Path
 from urllib.parse import quote
 
-from engine import Logged, RunStart, Traits
-from sinks.reports.predictions import json_list
-from sinks.reports.samples import media_files
-from sinks.support import aio, pictures
-from sinks.support.files import set_aside
+from trainbus._common import aio
+from trainbus._common.files import set_aside
+from trainbus.engine import Logged, RunStart, Traits
+from trainbus.sinks.reports.predictions import json_list
+from trainbus.sinks.reports.samples import media_files
+from trainbus.sinks.support import pictures
 
 SLICE_ROWS = 50
 

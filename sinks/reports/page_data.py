@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sinks.reports.samples import series_in
-from sinks.reports.summary import Summary
-from sinks.support.files import STACKS
-from sinks.support.rows import is_rate
-from sinks.support.text import flattened, pace
-from sinks.support.verdict import describe
+from trainbus._common.files import STACKS
+from trainbus._common.text import flattened, pace
+from trainbus.sinks.reports.samples import series_in
+from trainbus.sinks.reports.summary import Summary
+from trainbus.sinks.support.rows import is_rate
+from trainbus.sinks.support.verdict import describe
 
 Json = dict[str, Any]
 Pairs = list[tuple[float, float]]
@@ -113,11 +113,11 @@ def _sizes(run: Summary) -> Iterator[tuple[str, int]]:
 
 
 def _readings(attempt: Mapping[str, Any]) -> Pairs:
-    """An attempt's steps with their seconds, both rising. Release 0.2 noted only those of saves."""
-    notes, end = attempt.get("time", {}), attempt.get("end")
-    found = [(step, seconds) for step, seconds, *_ in notes.get("clock") or notes.get("saves", ())]
+    """An attempt's steps with their seconds, both rising."""
+    notes, end = attempt["time"], attempt.get("end")
+    found = [(step, seconds) for step, seconds, *_ in notes["clock"] or notes["saves"]]
     if end:
-        seconds = notes.get("seconds", sum(end["waits"].values()))
+        seconds = notes["seconds"]
         found = [*(each for each in found if each[0] < end["step"]), (end["step"], seconds)]
     return [(attempt["step"], 0.0), *(each for each in found if each[0] > attempt["step"])]
 

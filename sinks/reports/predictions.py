@@ -9,10 +9,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from engine import RunStart, Traits, ValEnd, pause
-from sinks.support import aio, changes
-from sinks.support.files import StrPath, resolve
-from sinks.support.text import to_json
+from trainbus._common import aio
+from trainbus._common.files import StrPath, resolve
+from trainbus._common.text import to_json
+from trainbus.engine import RunStart, Traits, ValEnd, pause
+from trainbus.sinks.support import changes
 
 SLICE_RECORDS = 200
 

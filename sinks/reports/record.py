@@ -4,15 +4,15 @@ import json
 import threading
 import time
 from collections.abc import Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sinks.support.files import RECORD, STACKS, atomic_write
-from sinks.support.text import to_json
+from trainbus._common.files import RECORD, STACKS, atomic_write
+from trainbus._common.text import to_json
 
 if TYPE_CHECKING:  # It needs torch, which a command to a live run does without.
-    from sinks.support.timing import Stopwatch
+    from trainbus.sinks.support.timing import Stopwatch
 
 Record = dict[str, Any]
 RECORD_FORMAT = 1
@@ -30,7 +30,7 @@ def read_record(folder: Path) -> Record:
     try:
         record: dict[str, Any] = json.loads((folder / RECORD).read_bytes())
         if not (newer := record["format"] > RECORD_FORMAT):
-            record["attempts"] = list(record["attempts"])
+            record["attempts"] = list(map(_migrated, record["attempts"]))
             record["attempts"][-1]["step"], record["best"]
     except (ValueError, LookupError, TypeError) as error:
         raise DamagedRecord(f"{folder / RECORD} is damaged ({error!r})") from error
@@ -39,6 +39,22 @@ def read_record(folder: Path) -> Record:
             f"{folder / RECORD} has the newer format {record['format']}. Upgrade trainbus."
         )
     return record
+
+
+def _migrated(attempt: Mapping[str, Any]) -> dict[str, Any]:
+    """An attempt with all of today's notes of time. No other code knows what a release lacked.
+
+    Release 0.1 noted only the waits at an attempt's end, and 0.2 only the times of its saves.
+    """
+    notes = attempt.get("time") or {
+        "start_up": 0.0,
+        "began": datetime.fromisoformat(attempt["started"]).timestamp(),
+        "seconds": sum(attempt["end"]["waits"].values()) if attempt.get("end") else 0.0,
+        "saves": [],
+        "waits": {},
+    }
+    clock = [[step, seconds] for step, seconds, _ in notes["saves"]]
+    return {**attempt, "time": {"clock": clock, "loading": "other", **notes}}
 
 
 def _hint(folder: Path) -> str:
@@ -60,13 +76,13 @@ def status_of(record: Record, live: bool) -> tuple[str, str]:
         if not end["failed"] and (end.get("ruined") or reason.startswith("diverged")):
             status = "diverged"
         return status, reason if reason.startswith(status) else f"{status} ({reason})"
-    stall, notes = attempt.get("stall"), attempt.get("time")
+    stall, notes = attempt.get("stall"), attempt["time"]
     if not live:
         cause = f" (it had stalled, waiting for {stall['waiting_for']})" if stall else ""
         return "crashed", f"crashed{cause}"
     if stall:
         since, cause = stall["since"], f"waiting for {stall['waiting_for']}; see {STACKS}"
-    elif notes and time.time() - (since := notes["began"] + notes["seconds"]) > FROZEN_SECONDS:
+    elif time.time() - (since := notes["began"] + notes["seconds"]) > FROZEN_SECONDS:
         cause = "and its process is suspended, or stuck in a call that holds the interpreter"
     else:
         return "live", "live"

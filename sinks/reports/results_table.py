@@ -9,13 +9,14 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
-from engine import RunEnd, RunStart
-from sinks.control.monitor import Bests, Monitor
-from sinks.support import aio, changes, spreadsheet
-from sinks.support.console import say
-from sinks.support.files import RECORD, StrPath, atomic_path, atomic_write, resolve
-from sinks.support.platform import Lock, fsync
-from sinks.support.text import as_text, brief, plain, printable
+from trainbus._common import aio
+from trainbus._common.files import RECORD, StrPath, atomic_path, atomic_write, resolve
+from trainbus._common.platform import Lock, fsync
+from trainbus._common.text import as_text, brief, plain, printable
+from trainbus.engine import RunEnd, RunStart
+from trainbus.sinks.control.monitor import Bests, Monitor
+from trainbus.sinks.support import changes, spreadsheet
+from trainbus.sinks.support.console import say
 
 LOCK_SECONDS = 60.0
 

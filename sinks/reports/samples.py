@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple, TypedDict
 from urllib.parse import unquote
 
-from sinks.support.files import MEDIA, PREDICTIONS
-from sinks.support.text import to_json
+from trainbus._common.files import MEDIA, PREDICTIONS
+from trainbus._common.text import to_json
 
 _MEDIA = re.compile(r"(.*)-step(\d+)\.(png|txt|json)")
 _PREDICTIONS = re.compile(r"(.*)-epoch\d+-step(\d+)\.json")

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sinks.reports.curves import Curves, LogTail
-from sinks.reports.record import attempts_that_trained, read_record, status_of
-from sinks.reports.samples import media_files
-from sinks.support.console import describe_best
-from sinks.support.files import CHECKPOINTS, LOCK, LOG, MEDIA, StrPath, resolve
-from sinks.support.platform import is_locked
-from sinks.support.text import brief, pace, printable
-from sinks.support.time_spent import TimeSpent, time_spent
-from sinks.support.verdict import describe
+from trainbus._common.files import CHECKPOINTS, LOCK, LOG, MEDIA, StrPath, resolve
+from trainbus._common.platform import is_locked
+from trainbus._common.text import brief, pace, printable
+from trainbus.sinks.reports.curves import Curves, LogTail
+from trainbus.sinks.reports.record import attempts_that_trained, read_record, status_of
+from trainbus.sinks.reports.samples import media_files
+from trainbus.sinks.support.console import describe_best
+from trainbus.sinks.support.time_spent import TimeSpent, time_spent
+from trainbus.sinks.support.verdict import describe
 
 _CELL = re.compile(r"(.*)/\d+/\d+")
 

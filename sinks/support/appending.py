@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from io import FileIO
 from pathlib import Path
 
-from sinks.support import aio
-from sinks.support.console import logger
-from sinks.support.platform import fsync
+from trainbus._common import aio
+from trainbus._common.platform import fsync
+from trainbus.sinks.support.console import logger
 
 SAMPLE_BYTES = 1024
 MAX_UNSYNCED_BYTES = 4 << 20

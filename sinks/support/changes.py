@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from engine import RunStart
+from trainbus.engine import RunStart
 
 
 def first_bad_step(start: RunStart) -> float:

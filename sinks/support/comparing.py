@@ -8,9 +8,9 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from engine import Event, ResumeWarning, RunStart
-from sinks.support.console import logger
-from sinks.support.verdict import Cause, Difference, Verdict, describe_difference
+from trainbus.engine import Event, ResumeWarning, RunStart
+from trainbus.sinks.support.console import logger
+from trainbus.sinks.support.verdict import Cause, Difference, Verdict, describe_difference
 
 
 def kernels_or_unknown(start: RunStart) -> Cause:

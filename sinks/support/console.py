@@ -10,8 +10,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from sinks.support import packages
-from sinks.support.text import brief, printable
+from trainbus._common.text import brief, printable
+from trainbus.sinks.support import packages
 
 with packages.keeping_random_state():
     from rich.console import Console

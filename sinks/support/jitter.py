@@ -13,14 +13,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 
-_NO_CLIENTS = sys.stdlib_module_names | {
-    "torch",
-    "numpy",
-    "engine",
-    "sinks",
-    "trainbus",
-    "trainbus_common",
-}
+_NO_CLIENTS = sys.stdlib_module_names | {"torch", "numpy", "trainbus"}
 _GLOBAL = vars(random)["_inst"]
 _PRIVATE = random.Random()
 _in_our_call = ContextVar("in_our_call", default=False)  # It follows a call onto an event loop.

@@ -7,7 +7,7 @@ from numbers import Real
 import numpy as np
 import PIL.Image
 
-from engine import Image
+from trainbus.engine import Image
 
 Table = Sequence[Mapping[str, object]]
 MAX_TABLE_CELLS = 2500

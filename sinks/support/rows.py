@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import IO, Any
 
-from sinks.support.files import StrPath, resolve
+from trainbus._common.files import StrPath, resolve
 
 Row = dict[str, Any]
 

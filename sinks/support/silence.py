@@ -4,7 +4,7 @@ from time import monotonic
 
 import torch.distributed as dist
 
-from engine import heartbeat
+from trainbus.engine import heartbeat
 
 LONGEST_GAP = 2.0
 """More time than this between two looks means that the process was suspended, as by Ctrl-Z."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from charset_normalizer import from_bytes
 
-from sinks.support.text import as_text, escape_formula
+from trainbus._common.text import as_text, escape_formula
 
 MAX_BYTES = 20_000_000
 _DELIMITERS = ",;\t|"

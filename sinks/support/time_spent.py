@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sinks.support.text import printable
+from trainbus._common.text import printable
 
 USEFUL = ("step", "evaluation", "device")
 """The keys of `waits` that are no loss. In `device` the host waits for a GPU that is at work."""
@@ -97,19 +97,16 @@ def time_spent(attempts: Sequence[Mapping[str, Any]], live: bool = False) -> Tim
             seconds[cause] += amount
         kept_until = attempt["step"] if kept_until is None else min(kept_until, attempt["step"])
     lost = sorted(seconds.items(), key=lambda item: -item[1])
-    loading = attempts[-1].get("time", {}).get("loading") if attempts else None
+    loading = attempts[-1]["time"]["loading"] if attempts else None
     causes = {k: s for k, s in lost if k not in USEFUL and s > 0}
     return TimeSpent(useful_in(seconds), causes, loading if loading in _FOR_DATA else "other")
 
 
 def _split(attempt: Mapping[str, Any], kept_until: int | None) -> dict[str, float]:
-    """One attempt's seconds by cause. All that followed the step `kept_until` was redone.
-
-    Release 0.1 noted only the waits of an attempt that reached its end.
-    """
-    notes, end = attempt.get("time", {}), attempt.get("end")
-    points = [[attempt["step"], 0.0, 0.0], *notes.get("saves", ())]
-    waits, whole = notes.get("waits", {}), notes.get("seconds", 0.0)
+    """One attempt's seconds by cause. All that followed the step `kept_until` was redone."""
+    notes, end = attempt["time"], attempt.get("end")
+    points = [[attempt["step"], 0.0, 0.0], *notes["saves"]]
+    waits, whole = notes["waits"], notes["seconds"]
     if end:
         whole = max(whole, sum(end["waits"].values()))
         if kept_until is None or kept_until > points[-1][0] or kept_until >= end["step"]:
@@ -128,7 +125,7 @@ def _split(attempt: Mapping[str, Any], kept_until: int | None) -> dict[str, floa
     losses[OTHER] = max(1e-9, elapsed[-1] - sum(waits.values()))
     scale = max(0.0, kept - work) / sum(losses.values())
     split = {cause: each * scale for cause, each in losses.items()}
-    split[START_UP] = split.get(START_UP, 0.0) + notes.get("start_up", 0.0)
+    split[START_UP] = split.get(START_UP, 0.0) + notes["start_up"]
     return {**split, "step": work, REDONE: max(0.0, whole - kept)}
 
 

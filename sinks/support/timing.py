@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from engine import Event, RunEnd, RunStart, Snapshot
-from sinks.support.platform import process_start
-from sinks.support.time_spent import TimeSpent, time_spent, useful_in
+from trainbus._common.platform import process_start
+from trainbus.engine import Event, RunEnd, RunStart, Snapshot
+from trainbus.sinks.support.time_spent import TimeSpent, time_spent, useful_in
 
 MAX_SAVES, MAX_READINGS = 16, 64
 _last_fit_ended = 0.0

@@ -2,7 +2,7 @@
 
 from typing import Literal, TypedDict
 
-from sinks.support.text import printable
+from trainbus._common.text import printable
 
 Cause = Literal["unknown", "kernels", "length"]
 _CAUSES: dict[Cause, str] = {

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from engine import Logged, RunEnd, RunStart
-from sinks.support import packages, pictures
-from sinks.support.text import flattened, to_json
-from sinks.trackers.tracker import Points, Tracker
+from trainbus._common.text import flattened, to_json
+from trainbus.engine import Logged, RunEnd, RunStart
+from trainbus.sinks.support import packages, pictures
+from trainbus.sinks.trackers.tracker import Points, Tracker
 
 KEY_TAG, ROLLBACKS_TAG, COPY_TAG = "trainbus.run", "trainbus.rollbacks", "trainbus.copy_of"
 MAX_BATCH, MAX_PARAMS, MAX_PARAM_LENGTH = 1000, 100, 6000

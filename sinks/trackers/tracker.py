@@ -6,13 +6,13 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from engine import Logged, RunEnd, RunStart
-from sinks.logs.metric_log import MetricLog
-from sinks.logs.windows import Scalars
-from sinks.support import changes, jitter
-from sinks.support.files import CHECKPOINTS
-from sinks.support.rows import Row
-from sinks.support.text import to_json
+from trainbus._common.files import CHECKPOINTS
+from trainbus._common.text import to_json
+from trainbus.engine import Logged, RunEnd, RunStart
+from trainbus.sinks.logs.metric_log import MetricLog
+from trainbus.sinks.logs.windows import Scalars
+from trainbus.sinks.support import changes, jitter
+from trainbus.sinks.support.rows import Row
 
 T = TypeVar("T")
 Points = list[tuple[int, dict[str, float]]]

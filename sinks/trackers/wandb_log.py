@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from engine import Logged, RunEnd
-from sinks.support import packages, pictures
-from sinks.support.text import to_json
-from sinks.trackers.tracker import Points, Tracker
+from trainbus._common.text import to_json
+from trainbus.engine import Logged, RunEnd
+from trainbus.sinks.support import packages, pictures
+from trainbus.sinks.trackers.tracker import Points, Tracker
 
 LAST_STEPS = "_trainbus_last_steps"
 """The key in the run's summary that tells a resume what the server has."""

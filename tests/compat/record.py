@@ -7,7 +7,6 @@ that into `tests/fixtures`.
 import json
 import multiprocessing
 import os
-import pickle
 import shutil
 import signal
 import subprocess
@@ -19,13 +18,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from engine import Engine, Result, distribute
-from sinks import Checkpoints
 from tests.compat import released_histories as histories
 from tests.compat import released_jobs
-from tests.compat.public_names import public_names
 from tests.compat.test_stored_runs import released_job
 from tests.support import StopAt, until
+from trainbus import Checkpoints, Engine, distribute
 
 
 class Outside:
@@ -49,10 +46,8 @@ class Outside:
 
 def attempt(folder, shell=None, kill=None, **options):
     outside = Outside(folder, shell or {}, kill)
-    result = histories.train(folder, outside, **options)
+    histories.train(folder, outside, **options)
     assert not any(sender.wait() for sender in outside.senders)
-    if result.reason == "finished":
-        folder.with_suffix(".pickle").write_bytes(pickle.dumps(result))
 
 
 def run(folder, attempts):
@@ -73,7 +68,6 @@ def record_histories(folder, scratch):
             shutil.copytree(folder / parent, scratch / name / parent)
         run(scratch / name / name, histories.unbroken(name))
         ends[name] = histories.state_of(scratch / name / name)
-    shutil.copy(scratch / "frozen/frozen.pickle", folder / "result.pickle")
     for name, table in (("opened", opened), ("ends", ends)):
         write(folder / f"{name}.json", table)
 
@@ -101,9 +95,6 @@ def record(folder, scratch):
     torch.multiprocessing.start_processes(save_shard, arguments, nprocs=2, start_method="fork")
     released_jobs.record(folder)
     released_job(folder / "run", StopAt(released_jobs.STOP))
-    result = Result(2, 1, "finished", {"train/loss": 1.5}, {"step": 0.25})
-    (folder / "result.pickle").write_bytes(pickle.dumps(result))
-    write(folder / "signatures.json", public_names())
     for lock in list(folder.rglob("*.lock")):
         lock.unlink()
 

@@ -10,9 +10,22 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset
 
-from engine import Backprop, Change, Engine, Eval, Every, IterEnd, Stop
-from sinks import CsvLog, Monitor, ResultsTable, RollBackOnSpike, RunFolder, TensorBoardLog
 from tests.compat.released_jobs import Samples
+from trainbus import (
+    Backprop,
+    Change,
+    CsvLog,
+    Engine,
+    Eval,
+    Every,
+    IterEnd,
+    Monitor,
+    ResultsTable,
+    RollBackOnSpike,
+    RunFolder,
+    Stop,
+    TensorBoardLog,
+)
 
 GAP = Monitor("val/gap", "min")
 HALVE = Change("lr", "the rate is halved", {"factor": 0.5})

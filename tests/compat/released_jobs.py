@@ -4,7 +4,6 @@ They compute with whole numbers, so any processor reaches the same bits. To reco
 run this file with that release on the path: `python released_jobs.py FOLDER`.
 """
 
-import inspect
 import json
 import random
 import sys
@@ -15,12 +14,11 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-import engine
-import sinks
-from engine import Backprop, Engine, Eval, Every, IterEnd, Stop
-from sinks import Checkpoints, Monitor, RunFolder
+from trainbus import Backprop, Checkpoints, Engine, Eval, Every, IterEnd, Monitor, RunFolder, Stop
 
 STOP = 8  # The second of six batches in epoch 2.
+DUE_WITH_WORKERS = [3, 8, 5, 10, 0, 6, 9, 11]
+"""The samples with which the releases themselves finished that epoch."""
 
 
 def noise():
@@ -70,14 +68,16 @@ LOADERS = {
 }
 
 
-def train(kind, files, stop=None, seed=0):
-    """Returns the model's weights and the optimizer's momentum, as lists."""
+def train(kind, files, stop=None, seed=0, seen=None):
+    """Notes the samples in `seen`. Returns the weights and the momentum, as lists."""
     torch.manual_seed(seed), random.seed(seed), np.random.seed(seed)
     model = torch.nn.Linear(2, 1, bias=False, dtype=torch.float64)
     torch.nn.init.zeros_(model.weight)
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0, momentum=0.5)
 
     def loss(batch):
+        if seen is not None and torch.is_grad_enabled():
+            seen.extend(int(each) // 100 for each in batch)
         return model(batch).sum() * int(torch.randint(1, 4, ()))
 
     trainer = Engine(Backprop(model, optimizer, loss)).attach(files)
@@ -90,38 +90,6 @@ def train(kind, files, stop=None, seed=0):
 def mirrored(folder, mirror):
     options = {"log_every": Every(steps=1), "progress": False, "report": False}
     return RunFolder(folder, best=Monitor("val/loss", "min"), keep=1, mirror=mirror, **options)
-
-
-def signatures():
-    """Each public function, constructor and method, as rows of (name, kind, default)."""
-    found = {}
-    for package in (engine, sinks):
-        for name in package.__all__:
-            public = getattr(package, name)
-            members = {name: public} if not _is_exception(public) else {}
-            if inspect.isclass(public):
-                for member, value in inspect.getmembers(public, inspect.isroutine):
-                    home = getattr(value, "__module__", None) or ""
-                    if member[0] != "_" and home.startswith(("engine", "sinks")):
-                        members[f"{name}.{member}"] = value
-            found[f"{package.__name__}.{name}"] = []
-            for key, value in members.items():
-                found[f"{package.__name__}.{key}"] = [
-                    [each.name, each.kind.name, _default(each)]
-                    for each in inspect.signature(value).parameters.values()
-                    if each.name[0] != "_"
-                ]
-    return found
-
-
-def _is_exception(value):
-    return inspect.isclass(value) and issubclass(value, BaseException)
-
-
-def _default(parameter):
-    if parameter.default is parameter.empty:
-        return None
-    return "{}" if parameter.default == {} else repr(parameter.default)
 
 
 def record(folder):
@@ -137,9 +105,8 @@ def record(folder):
         (folder / "whole-log.jsonl").write_bytes(Path(scratch, "b/log.jsonl").read_bytes())
     for lock in folder.glob("loaders/*/.lock"):
         lock.unlink()
-    for name, table in (("ends", ends), ("signatures", signatures())):
-        rows = ",\n".join(f"{json.dumps(key)}: {json.dumps(row)}" for key, row in table.items())
-        (folder / f"{name}.json").write_text(f"{{\n{rows}\n}}\n")
+    rows = ",\n".join(f"{json.dumps(key)}: {json.dumps(row)}" for key, row in ends.items())
+    (folder / "ends.json").write_text(f"{{\n{rows}\n}}\n")
 
 
 if __name__ == "__main__":

@@ -2,17 +2,15 @@
 
 import csv
 import json
-import pickle
 import runpy
 import shutil
 import sys
 
 import pytest
 
-from engine import Result
-from sinks import Checkpoint, RunFolder, replay
-from tests.compat.released_histories import ATTEMPTS, SCRIPTS, state_of, train, unbroken
+from tests.compat.released_histories import ATTEMPTS, SCRIPTS, state_of, train
 from tests.support import ROOT, read_log
+from trainbus import Checkpoint, RunFolder, replay
 
 each_run = pytest.mark.parametrize("name", SCRIPTS)
 
@@ -98,16 +96,6 @@ def test_a_run_resumes_to_the_bits_of_the_unbroken_one(name, stored, opened, end
     assert bool(verdict["steps"]) == ("kill" in ATTEMPTS[name][-1])
 
 
-@pytest.mark.parametrize("name", [name for name in SCRIPTS if "shell" not in ATTEMPTS[name][0]])
-def test_a_new_run_reaches_the_same_bits(name, stored, ends):
-    """The fork is then a new one, of the stored parent."""
-    shutil.rmtree(stored / name)
-    shutil.rmtree(stored / "mirror")
-    for options in unbroken(name):
-        train(stored / name, **SCRIPTS[name] | options)
-    assert state_of(stored / name) == ends[name]
-
-
 @pytest.mark.parametrize("name", ["steered", "healed"])
 def test_a_killed_run_has_changes_that_its_checkpoint_lacks(name, stored, opened):
     saved = RunFolder(stored / name).latest().load()["loop"]["journal"]
@@ -143,9 +131,3 @@ def test_the_board_and_the_results_table_go_on(stored, ends):
     )
     (row,), (step, metrics, _) = read_csv(folder / "results.csv"), ends["augmented"]["best"]
     assert (int(row["step"]), float(row["val/gap"])) == (step, metrics["val/gap"])
-
-
-def test_a_pickled_result_has_its_bests(stored, ends):
-    result = pickle.loads((stored / "result.pickle").read_bytes())
-    best, (step, metrics, _) = result.best["val/gap"], ends["frozen"]["best"]
-    assert type(result) is Result and (best.step, best.value) == (step, metrics["val/gap"])

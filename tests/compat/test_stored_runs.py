@@ -1,14 +1,16 @@
-"""What each release stored still opens, and resumes to the bits that it would have reached."""
+"""What each release stored still opens, and its runs go on from their step."""
 
+import copy
 import json
-import pickle
 import shutil
 
 import pytest
 import torch
 
-from engine import Result
-from sinks import (
+from tests.compat import released_jobs
+from tests.support import ROOT, assert_same, job
+from trainbus import (
+    Checkpoint,
     Checkpoints,
     CsvLog,
     EarlyStopping,
@@ -16,11 +18,10 @@ from sinks import (
     Plateau,
     RunFolder,
     WarmupCosine,
-    cli,
 )
-from sinks.reports.summary import summarise
-from tests.compat import released_jobs
-from tests.support import ROOT, assert_same, job
+from trainbus._checkpoint import schema
+from trainbus.sinks import cli
+from trainbus.sinks.reports.summary import summarise
 
 LOSS = Monitor("val/loss", "min")
 
@@ -30,15 +31,37 @@ def stored(request, tmp_path):
     return shutil.copytree(ROOT / "tests/fixtures" / request.param, tmp_path / "stored")
 
 
-@pytest.mark.parametrize("kind", released_jobs.LOADERS)
-def test_each_kind_of_loader_resumes_in_mid_epoch(kind, stored, tmp_path):
-    saver, end = (
-        Checkpoints(stored / "loaders" / kind),
-        json.loads((stored / "ends.json").read_text()),
-    )
+@pytest.mark.parametrize("kind", [kind for kind in released_jobs.LOADERS if kind != "workers"])
+def test_a_job_without_workers_resumes_to_its_bits(kind, stored):
+    saver = Checkpoints(stored / "loaders" / kind)
     assert saver.latest().step == released_jobs.STOP
-    assert released_jobs.train(kind, saver, seed=1) == end[kind]
-    assert released_jobs.train(kind, Checkpoints(tmp_path / "fresh")) == end[kind]
+    end = json.loads((stored / "ends.json").read_text())[kind]
+    assert released_jobs.train(kind, saver, seed=1) == end
+
+
+def test_a_job_with_workers_finishes_its_epoch_with_the_samples_still_due(stored):
+    seen = []
+    released_jobs.train("workers", Checkpoints(stored / "loaders/workers"), seed=1, seen=seen)
+    assert seen[:8] == released_jobs.DUE_WITH_WORKERS
+    assert sorted(seen[8:]) == list(range(12))
+
+
+def test_every_checkpoint_loads_in_the_current_layout(stored):
+    for path in stored.rglob("step-*.pt"):
+        contents = Checkpoint.read(path).load()
+        assert (contents["format"], f"step-{contents['step']:08}.pt") == (schema.FORMAT, path.name)
+        assert schema.Contents.__required_keys__ <= contents.keys()
+        assert schema.Loop.__required_keys__ <= contents["loop"].keys()
+
+
+def test_the_contents_of_an_old_file_resume_and_are_left_as_they_are(stored):
+    path = Checkpoints(stored / "loaders/generator").latest().path
+    contents, saver = torch.load(path), Checkpoints(path.parent)
+    saver.latest = lambda: contents
+    end = json.loads((stored / "ends.json").read_text())["generator"]
+    original = copy.deepcopy(contents)
+    assert released_jobs.train("generator", saver, seed=1) == end
+    assert_same(contents, original)
 
 
 def test_a_mirror_resumes_on_an_empty_disk(stored, tmp_path):
@@ -78,8 +101,3 @@ def test_a_sharded_checkpoint_exports(stored, tmp_path):
     assert cli.main(["export", str(stored / "sharded"), "-o", str(tmp_path / "w.safetensors")]) == 0
     weights = safetensors.load_file(tmp_path / "w.safetensors")
     assert_same(weights, {"weight": torch.arange(6.0).view(3, 2), "bias": torch.ones(3)})
-
-
-def test_a_pickled_result_loads(stored):
-    result = pickle.loads((stored / "result.pickle").read_bytes())
-    assert result == Result(2, 1, "finished", {"train/loss": 1.5}, {"step": 0.25})

@@ -6,9 +6,8 @@ import time
 
 import pytest
 
-import engine
-from engine import Engine, Eval, Event, IterEnd, Snapshot
 from tests.engine.runtime.test_device import remote
+from trainbus import Engine, Eval, Event, IterEnd, Snapshot, engine
 
 KINDS = [
     kind

@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 from torch.optim.swa_utils import AveragedModel
 
-from engine import Backprop, Engine, verify_resume
-from sinks import WarmupCosine
 from tests.support import job
+from trainbus import Backprop, Engine, WarmupCosine, verify_resume
 
 
 @pytest.mark.parametrize("saved", [True, False])

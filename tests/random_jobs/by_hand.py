@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from engine import Mean
 from tests.random_jobs.compose import EPOCHS, factor
+from trainbus import Mean
 
 
 @contextlib.contextmanager

@@ -4,11 +4,22 @@ import itertools
 import tempfile
 import warnings
 
-from engine import Backprop, Engine, EpochEnd, Eval, Every, ResumeWarning, Rollback, ScaleLR, Stop
-from sinks import Checkpoints, TorchScheduler
 from tests.random_jobs.by_hand import HandLoop
 from tests.random_jobs.compose import EPOCHS, build, choose, factor
 from tests.support import assert_same
+from trainbus import (
+    Backprop,
+    Checkpoints,
+    Engine,
+    EpochEnd,
+    Eval,
+    Every,
+    ResumeWarning,
+    Rollback,
+    ScaleLR,
+    Stop,
+    TorchScheduler,
+)
 
 
 def end_of(job):

@@ -11,10 +11,9 @@ from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
-import engine
-from engine import Mean
 from tests.engine.state.parts import Bank, Borrowing, Merging, Precise, Several
 from tests.support import seed
+from trainbus import Mean, engine
 
 WIDTH, BATCH, BATCHES, EPOCHS = 6, 4, 5, 3
 ROWS = torch.randn(BATCH * BATCHES, WIDTH, generator=torch.Generator().manual_seed(0))

@@ -19,9 +19,7 @@ LOG: list[Entry] = []
 def note(kind):
     frames, frame = [], sys._getframe(1)
     while frame:
-        if frame.f_globals.get("__name__", "").startswith(
-            ("engine.", "sinks.", "trainbus_common.")
-        ):
+        if frame.f_globals.get("__name__", "").startswith("trainbus."):
             frames.append(f"{frame.f_code.co_filename.rpartition('/')[2]}:{frame.f_lineno}")
         frame = frame.f_back
     LOG.append(Entry(kind, threading.current_thread().name, tuple(frames)))

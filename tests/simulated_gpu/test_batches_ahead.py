@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from engine import Engine
-from engine.data.ahead import AHEAD
-from engine.runtime import rng
 from tests.simulated_gpu import LOG, SIM, seen
 from tests.support import Noisy, assert_same, seed
+from trainbus import Engine
+from trainbus.engine.data.ahead import AHEAD
+from trainbus.engine.runtime import rng
 
 
 def pins():

@@ -2,10 +2,9 @@ import pytest
 import torch
 from torch import nn
 
-from engine import Backprop, Engine, Every, Image, IterEnd, Log
-from sinks import Checkpoints
 from tests.simulated_gpu import LOG, SIM, seen
 from tests.support import At, Rows
+from trainbus import Backprop, Checkpoints, Engine, Every, Image, IterEnd, Log
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

@@ -6,11 +6,10 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from engine import Backprop, Engine, EpochEnd, EpochStart, Every, Mean
-from engine.runtime.device import open_device
-from sinks import Checkpoints
 from tests.simulated_gpu import HOST, SIM, Stream, seen
 from tests.support import assert_same
+from trainbus import Backprop, Checkpoints, Engine, EpochEnd, EpochStart, Every, Mean
+from trainbus.engine.runtime.device import open_device
 
 
 def trainer_of(model):

@@ -1,10 +1,9 @@
 import torch
 from torch import nn
 
-from engine import Backprop, Change, Engine, Every
-from sinks import Checkpoints, RollBackOnSpike
 from tests.simulated_gpu import LOG, SIM, seen
 from tests.support import At, Once, assert_same
+from trainbus import Backprop, Change, Checkpoints, Engine, Every, RollBackOnSpike
 
 
 def test_a_guard_makes_no_sync_and_heals_although_it_hears_late(tmp_path):

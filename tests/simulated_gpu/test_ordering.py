@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from engine import Engine, Save, Snapshot
 from tests.simulated_gpu import COMPUTE, HOST, LOG, SIM, Event, Stream, seen
 from tests.support import job
-from trainbus_common.trees import tensors_by_path
+from trainbus import Engine, Save, Snapshot
+from trainbus._common.trees import tensors_by_path
 
 
 def faults(monkeypatch):

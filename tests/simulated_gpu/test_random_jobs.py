@@ -4,7 +4,7 @@ import torch
 from tests.random_jobs import check, compose
 from tests.simulated_gpu import LOG, SIM
 from tests.support import assert_same
-from trainbus_common.trees import map_tensors
+from trainbus._common.trees import map_tensors
 
 
 def runs_here(plan):

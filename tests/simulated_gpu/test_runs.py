@@ -7,11 +7,10 @@ import pytest
 import torch
 from torch import nn
 
-from engine import Backprop, Engine, Eval, Mean, ResumeWarning, verify_resume
-from sinks import Checkpoints
 from tests.simulated_gpu import SIM, Api, Event, memory
 from tests.support import StopAt, assert_same, job, state_of
-from trainbus_common.trees import map_tensors
+from trainbus import Backprop, Checkpoints, Engine, Eval, Mean, ResumeWarning, verify_resume
+from trainbus._common.trees import map_tensors
 
 
 def on_host(run):

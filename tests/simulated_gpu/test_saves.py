@@ -4,11 +4,20 @@ import pytest
 import torch
 from torch import nn
 
-from engine import Backprop, Engine, EpochEnd, Every, IterEnd, Snapshot
-from sinks import Checkpoint, Checkpoints, RunFolder
 from tests.simulated_gpu import LOG, SIM, pinned_bytes, seen
 from tests.support import At, assert_same, read_log
-from trainbus_common.trees import tensors_by_path
+from trainbus import (
+    Backprop,
+    Checkpoint,
+    Checkpoints,
+    Engine,
+    EpochEnd,
+    Every,
+    IterEnd,
+    RunFolder,
+    Snapshot,
+)
+from trainbus._common.trees import tensors_by_path
 
 
 def build(width=16, **options):

@@ -8,13 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from engine import Backprop, Engine, Eval, Every, Mean
-from engine.ranks import ordered_sum
-from engine.runtime.device import Device, open_device, widest_float
-from sinks import StopOnNonFinite, WarmupCosine
 from tests.simulated_gpu import LOG, SIM, Api, kernels, seen
 from tests.simulated_gpu.test_uploads import KINDS
 from tests.support import At, Rows
+from trainbus import Backprop, Engine, Eval, Every, Mean, StopOnNonFinite, WarmupCosine
+from trainbus.engine.ranks import ordered_sum
+from trainbus.engine.runtime.device import Device, open_device, widest_float
 
 
 def linear(device=SIM):

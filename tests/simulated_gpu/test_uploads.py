@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
-from engine.runtime.device import open_device
 from tests.simulated_gpu import LOG, SIM, seen
+from trainbus.engine.runtime.device import open_device
 
 
 class Graph:

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from engine import Engine, Eval
 from tests.simulated_gpu import LOG, SIM, Api, seen
+from trainbus import Engine, Eval
 
 DATA = list(torch.arange(48.0).view(4, 6, 2))
 
@@ -44,7 +44,7 @@ def test_each_split_makes_one_sync():
 
 @pytest.mark.parametrize("limit", [2**28, 0])
 def test_records_come_to_the_host_as_they_were_returned(monkeypatch, limit):
-    monkeypatch.setattr("engine.run.evaluation.MAX_PINNED_BYTES", limit)
+    monkeypatch.setattr("trainbus.engine.run.evaluation.MAX_PINNED_BYTES", limit)
     reused, found = torch.zeros(6, 2, device=SIM), []
 
     def step(x):

@@ -5,13 +5,9 @@ import pytest
 import torch
 from torch import nn
 
-from engine import Backprop, Engine, Every
-from sinks import (
-    Monitor,
-    RunFolder,
-    cli,
-)
 from tests.support import At, job, python, scripted
+from trainbus import Backprop, Engine, Every, Monitor, RunFolder
+from trainbus.sinks import cli
 
 
 def test_commands_read_finished_live_and_failed_runs(tmp_path, capsys):
@@ -21,7 +17,7 @@ def test_commands_read_finished_live_and_failed_runs(tmp_path, capsys):
         return capsys.readouterr().out
 
     def look():
-        assert "live" in python("-m", "sinks.cli", "show", tmp_path / "b").stdout
+        assert "live" in python("-m", "trainbus.sinks.cli", "show", tmp_path / "b").stdout
         for command in ("report", "export"):
             assert str(tmp_path / "b") in say(command, tmp_path / "b")
         raise ZeroDivisionError

@@ -11,20 +11,23 @@ from pathlib import Path
 
 import pytest
 
-from engine import Every, Rollback, SinkError, Stop
-from sinks import (
+from tests.support import At, Once, StopAt, assert_same, job, read_log, until
+from trainbus import (
     Checkpoint,
     Checkpoints,
     DamagedCheckpoint,
+    Every,
     JsonlLog,
     Mirror,
     Monitor,
+    Rollback,
     RunFolder,
-    mirror,
+    SinkError,
+    Stop,
 )
-from sinks.mirror import download
-from sinks.mirror.remote import Remote
-from tests.support import At, Once, StopAt, assert_same, job, read_log, until
+from trainbus.sinks import mirror
+from trainbus.sinks.mirror import download
+from trainbus.sinks.mirror.remote import Remote
 
 fsspec = pytest.importorskip("fsspec")
 LOSS = Monitor("val/loss", "min")
@@ -371,7 +374,7 @@ def test_a_mistyped_bucket_is_not_created(s3, tmp_path):
     assert not s3.fs.exists("rums")
 
 
-@pytest.mark.filterwarnings("error::engine.ResumeWarning")
+@pytest.mark.filterwarnings("error::trainbus.ResumeWarning")
 def test_a_folders_rows_from_before_a_roll_back_elsewhere_are_not_compared(tmp_path):
     def train(name, *extra):
         cadences = {"log_every": Every(steps=1), "save_every": Every(steps=2), "keep": None}

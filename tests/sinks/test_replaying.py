@@ -1,5 +1,5 @@
-from sinks import JsonlLog, RunFolder, replay
 from tests.support import job
+from trainbus import JsonlLog, RunFolder, replay
 
 
 def test_a_replay_writes_no_file(tmp_path):

@@ -1,13 +1,13 @@
 import pytest
 
-from engine import RunEnd
-from sinks import RunFolder, cli
 from tests.support import At, job, python
+from trainbus import RunEnd, RunFolder
+from trainbus.sinks import cli
 
 
 def test_a_run_folder_in_a_new_process_leaves_pythons_random_stream_alone(tmp_path):
     code = (
-        "import random, sys; from engine import Engine; from sinks import RunFolder\n"
+        "import random, sys; from trainbus import Engine, RunFolder\n"
         "before = random.getstate()\n"
         "Engine(float).attach(RunFolder(sys.argv[1])).fit([1], epochs=2)\n"
         "print(random.getstate() == before)"
@@ -17,7 +17,7 @@ def test_a_run_folder_in_a_new_process_leaves_pythons_random_stream_alone(tmp_pa
 
 def test_importing_sinks_leaves_pythons_random_stream_alone():
     code = (
-        "import random, engine; before = random.getstate(); from sinks import *\n"
+        "import random, trainbus.engine; before = random.getstate(); from trainbus import *\n"
         "print(random.getstate() == before)"
     )
     assert python("-c", code).stdout == "True\n"

@@ -4,11 +4,10 @@ from importlib import metadata
 
 import pytest
 
-import engine
-import sinks
 import trainbus
-from sinks import cli
 from tests.support import ROOT, python
+from trainbus import engine, sinks
+from trainbus.sinks import cli
 
 
 def test_trainbus_offers_every_public_name_of_both_packages():
@@ -29,14 +28,9 @@ def test_python_m_trainbus_is_the_command(tmp_path):
     assert (done.returncode, "has no run.json" in done.stderr) == (1, True)
 
 
-def test_a_file_that_hides_the_engine_is_named(tmp_path):
-    (tmp_path / "engine.py").touch()
-    assert "engine.py hides" in python("-c", "import trainbus", check=False, cwd=tmp_path).stderr
-
-
 def test_sinks_lists_its_names_and_has_no_others():
     assert set(sinks.__all__) <= set(dir(sinks))
-    with pytest.raises(AttributeError, match="'sinks' has no attribute 'Runfolder'"):
+    with pytest.raises(AttributeError, match="'trainbus.sinks' has no attribute 'Runfolder'"):
         _ = sinks.Runfolder
 
 

@@ -16,8 +16,6 @@ from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from engine.optim.backprop import STEP_CONTEXT
-from engine.ranks import ordered_sum
 from tests.support import Noisy, StopAt, seed
 from trainbus import (
     Backprop,
@@ -37,6 +35,8 @@ from trainbus import (
     distribute,
     split,
 )
+from trainbus.engine.optim.backprop import STEP_CONTEXT
+from trainbus.engine.ranks import ordered_sum
 
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 LOSS, SIZE = Monitor("val/loss", "min"), 110  # 28 batches, of which the last is short.

@@ -9,10 +9,9 @@ from pathlib import Path
 
 from torch.utils.data import DataLoader
 
-from engine import Backprop, Engine, Every, distribute, split
-from sinks import RunFolder, Watchdog
-from sinks.control import stuck_signals, watchdog
 from tests.support import Noisy, job
+from trainbus import Backprop, Engine, Every, RunFolder, Watchdog, distribute, split
+from trainbus.sinks.control import stuck_signals, watchdog
 
 
 def hang_in_python():

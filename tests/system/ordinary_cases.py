@@ -15,11 +15,21 @@ import torchmetrics
 from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Subset
 
-from engine import Backprop, Engine, EpochStart, Eval, Repeat, ResumeWarning, distribute, split
-from engine.ranks.groups import join
-from sinks import RunFolder, WarmupCosine
 from tests.listening import assert_said, listening
 from tests.support import At, StopAt, assert_same
+from trainbus import (
+    Backprop,
+    Engine,
+    EpochStart,
+    Eval,
+    Repeat,
+    ResumeWarning,
+    RunFolder,
+    WarmupCosine,
+    distribute,
+    split,
+)
+from trainbus.engine.ranks.groups import join
 
 RANK = int(os.environ.get("RANK", 0))
 

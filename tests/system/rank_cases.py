@@ -19,32 +19,37 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
 
-from engine import (
+from tests.support import At, Noisy, Once, Rows, StopAt, assert_same, read_log, seed
+from trainbus import (
     Backprop,
+    Checkpoints,
+    EarlyStopping,
     Engine,
     EpochEnd,
     Eval,
     Every,
     IterEnd,
     Mean,
+    Monitor,
     ResumeWarning,
     Rollback,
+    RollBackOnSpike,
     RunEnd,
+    RunFolder,
     RunStart,
     SinkError,
     Stop,
     ValEnd,
+    WarmupCosine,
     distribute,
     split,
 )
-from engine.ranks import collectives
-from engine.ranks.collectives import Collectives
-from engine.ranks.groups import join
-from sinks import Checkpoints, EarlyStopping, Monitor, RollBackOnSpike, RunFolder, WarmupCosine
-from sinks.live.sender import send
-from sinks.support import aio
-from tests.support import At, Noisy, Once, Rows, StopAt, assert_same, read_log, seed
-from trainbus_common.tensors import is_shard
+from trainbus._common import aio
+from trainbus._common.tensors import is_shard
+from trainbus.engine.ranks import collectives
+from trainbus.engine.ranks.collectives import Collectives
+from trainbus.engine.ranks.groups import join
+from trainbus.sinks.live.sender import send
 
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 LOSS = Monitor("val/loss", "min")

@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 import torch
 
-from sinks import RunFolder
 from tests.support import assert_same, python, read_log, torchrun
 from tests.system import any_ranks_cases as cases
+from trainbus import RunFolder
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("any ranks")]
 

@@ -9,19 +9,6 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-from engine import Backprop, Change, Engine, Eval, Every, ResumeWarning, Rollback
-from sinks import (
-    Checkpoint,
-    Checkpoints,
-    CsvLog,
-    EarlyStopping,
-    Monitor,
-    ResultsTable,
-    RunFolder,
-    Schedule,
-    TorchScheduler,
-    cli,
-)
 from tests.support import (
     At,
     Kill,
@@ -35,6 +22,25 @@ from tests.support import (
     seed,
     state_of,
 )
+from trainbus import (
+    Backprop,
+    Change,
+    Checkpoint,
+    Checkpoints,
+    CsvLog,
+    EarlyStopping,
+    Engine,
+    Eval,
+    Every,
+    Monitor,
+    ResultsTable,
+    ResumeWarning,
+    Rollback,
+    RunFolder,
+    Schedule,
+    TorchScheduler,
+)
+from trainbus.sinks import cli
 
 LOSS = Monitor("val/loss", "min")
 DATA = list(torch.randn(20, 8, 3, generator=torch.Generator().manual_seed(0)))

@@ -102,7 +102,7 @@ def test_public_docstrings_give_each_argument_and_an_example():
     assert gaps == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     dead = []
     for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -118,7 +118,7 @@ def anchors_of(page):
 
 
 def test_the_manual_and_the_examples_teach_one_import():
-    other = re.compile(r"^ *(from|import) (engine|sinks|trainbus_common)\b", re.M)
+    other = re.compile(r"^ *(from|import) trainbus[.](engine|sinks|_\w+)\b", re.M)
     files = [*PAGES, *(ROOT / "examples").glob("*.py")]
     assert [file.name for file in files if other.search(file.read_text())] == []
 

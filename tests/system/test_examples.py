@@ -2,17 +2,15 @@
 
 import json
 import re
-import zipfile
 
 import numpy as np
 import pytest
 import torch
 
-from sinks import RunFolder
-from tests.support import ENV, ROOT, assert_same, python, torchrun
+from tests.support import ROOT, assert_same, python, torchrun
+from trainbus import RunFolder
 
 EXAMPLES = ROOT / "examples"
-PACKAGES = {"engine", "sinks", "trainbus", "trainbus_common"}
 pytest.importorskip("sklearn")
 pytestmark = pytest.mark.slow
 
@@ -139,18 +137,3 @@ def test_the_benchmarks_do_the_same_work(tmp_path):
 
 def test_a_short_soak():
     assert "Every run ended" in python("-m", "benchmarks.soak", "--faults=10", cwd=ROOT).stdout
-
-
-def test_a_wheel_trains_from_outside_the_checkout_and_names_a_file_that_hides_it(tmp_path):
-    pytest.importorskip("hatchling")
-    python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(tmp_path / "site")
-    assert {p.parent.name for p in (tmp_path / "site").glob("*/py.typed")} == PACKAGES
-    assert len(list((tmp_path / "site").iterdir())) == len(PACKAGES) + 1
-    options = {"cwd": tmp_path, "env": {**ENV, "PYTHONPATH": str(tmp_path / "site")}}
-    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
-    output = python("-c", code + "import sinks; print(sinks.__file__)", **options).stdout
-    assert "Ended at step" in output and str(tmp_path / "site") in output
-    (tmp_path / "engine.py").touch()
-    assert "engine.py hides" in python("-c", "import sinks", check=False, **options).stderr

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from sinks.checkpoints.store import Store
 from tests.support import At, Kill, Once, Rows, StopAt, assert_same, kill, read_log
 from tests.system.test_journal import DATA, fit, folder, poisoned, trainer_for, without
 from trainbus import (
@@ -29,6 +28,7 @@ from trainbus import (
     SinkError,
     Stop,
 )
+from trainbus.sinks.checkpoints.store import Store
 
 SCORE = Monitor("val/score", "max")
 

@@ -10,11 +10,10 @@ import time
 
 import pytest
 
-from engine import IterEnd
-from sinks import RunFolder, StopOnSignal, Watchdog
-from sinks.control import stuck_signals
 from tests.support import ROOT, At, assert_same, counter, read_log, torchrun, until
 from tests.system import hanging
+from trainbus import IterEnd, RunFolder, StopOnSignal, Watchdog
+from trainbus.sinks.control import stuck_signals
 
 FORK = multiprocessing.get_context("fork")
 

@@ -10,31 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from engine import (
-    Backprop,
-    Engine,
-    Eval,
-    Every,
-    IterEnd,
-    Log,
-    ResumeWarning,
-    Rollback,
-    RunEnd,
-    RunStart,
-    Stop,
-)
-from sinks import (
-    Checkpoint,
-    Checkpoints,
-    CsvLog,
-    Monitor,
-    Plateau,
-    RollBackOnSpike,
-    RunFolder,
-    StopOnNonFinite,
-    WarmupCosine,
-    cli,
-)
 from tests.support import (
     At,
     Kill,
@@ -48,6 +23,29 @@ from tests.support import (
     seed,
     state_of,
 )
+from trainbus import (
+    Backprop,
+    Checkpoint,
+    Checkpoints,
+    CsvLog,
+    Engine,
+    Eval,
+    Every,
+    IterEnd,
+    Log,
+    Monitor,
+    Plateau,
+    ResumeWarning,
+    Rollback,
+    RollBackOnSpike,
+    RunEnd,
+    RunFolder,
+    RunStart,
+    Stop,
+    StopOnNonFinite,
+    WarmupCosine,
+)
+from trainbus.sinks import cli
 
 LOSS = Monitor("val/loss", "min")
 EACH_STEP = Every(steps=1)
@@ -94,7 +92,7 @@ def journal(folder):
 @pytest.fixture(params=["at once", "late"])
 def metrics(request, monkeypatch):
     if request.param == "late":
-        from engine.metrics.buffer import MetricBuffer
+        from trainbus.engine.metrics.buffer import MetricBuffer
 
         build = MetricBuffer.__init__
 

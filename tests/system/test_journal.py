@@ -9,8 +9,6 @@ import pytest
 import torch
 from torch import nn
 
-from sinks import mirror
-from sinks.support import aio, appending
 from tests.support import At, Kill, Once, assert_same, kill, read_log, seed, until
 from trainbus import (
     Backprop,
@@ -24,6 +22,9 @@ from trainbus import (
     RunStart,
     SinkError,
 )
+from trainbus._common import aio
+from trainbus.sinks import mirror
+from trainbus.sinks.support import appending
 
 DATA = list(torch.randn(12, 4, 3, generator=torch.Generator().manual_seed(0)))
 

@@ -7,7 +7,7 @@ import pytest
 from tests.support import ENV
 
 SETUP = """
-from sinks import *
+from trainbus import *
 from tests.support import job
 run, steps = job(), 10**7
 data = [next(iter(run.data))] * 10**6

@@ -6,11 +6,10 @@ import shutil
 import pytest
 import torch
 
-from engine import distribute, split
-from sinks import RunFolder
-from sinks.checkpoints import shards
 from tests.support import ROOT, torchrun
 from tests.system import rank_cases
+from trainbus import RunFolder, distribute, split
+from trainbus._checkpoint import shards
 
 CASES = ROOT / "tests/system/rank_cases.py"
 launched = pytest.mark.xdist_group("launches")
@@ -97,7 +96,7 @@ def threads():
     return sum("gloo_run" in p.read_text() for p in pathlib.Path("/proc/self/task").glob("*/comm"))
 
 atexit.register(lambda: print(f"ended {threads() < during[0]}\\n", end=""))  # Runs last.
-from engine import Backprop, Engine, distribute
+from trainbus import Backprop, Engine, distribute
 
 model, during = distribute(torch.nn.Linear(2, 1)), []
 trainer = Engine(Backprop(model, torch.optim.SGD(model.parameters()), lambda x: model(x).sum()))

@@ -6,23 +6,21 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine import (
-    Every,
-    ResumeWarning,
-    Stop,
-    ValBatch,
-)
-from sinks import (
+from tests.engine.data.test_resuming_loaders import LOADERS, fit
+from tests.support import At, Rows, StopAt, assert_same, job, read_log, scripted
+from trainbus import (
     Checkpoints,
     CsvLog,
     EarlyStopping,
+    Every,
     JsonlLog,
     Monitor,
     Plateau,
+    ResumeWarning,
+    Stop,
+    ValBatch,
     WarmupCosine,
 )
-from tests.engine.data.test_resuming_loaders import LOADERS, fit
-from tests.support import At, Rows, StopAt, assert_same, job, read_log, scripted
 
 LOSS = Monitor("val/loss", "min")
 cadences = st.one_of(

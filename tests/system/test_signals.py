@@ -8,12 +8,6 @@ import time
 
 import pytest
 
-from engine import (
-    Every,
-    IterEnd,
-)
-from sinks import Checkpoints, RunFolder, StopOnSignal
-from sinks.reports.summary import summarise
 from tests.support import (
     ROOT,
     At,
@@ -23,6 +17,14 @@ from tests.support import (
     read_log,
 )
 from tests.system import worker
+from trainbus import (
+    Checkpoints,
+    Every,
+    IterEnd,
+    RunFolder,
+    StopOnSignal,
+)
+from trainbus.sinks.reports.summary import summarise
 
 
 def spawn(folder, **options):

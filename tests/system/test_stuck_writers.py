@@ -6,13 +6,22 @@ import threading
 
 import pytest
 
-from engine import Every, IterEnd, RunEnd, SinkError, Stop, Waiting
-from engine.bus import workers
-from engine.state import subscriber_states
-from sinks import Checkpoints, JsonlLog, StopOnSignal
-from sinks.control import stopping
 from tests.support import At, Gate, Rows, StopAt, assert_same, counter, job, state_of
-from trainbus_common import torch_archive
+from trainbus import (
+    Checkpoints,
+    Every,
+    IterEnd,
+    JsonlLog,
+    RunEnd,
+    SinkError,
+    Stop,
+    StopOnSignal,
+    Waiting,
+)
+from trainbus._common import torch_archive
+from trainbus.engine.bus import workers
+from trainbus.engine.state import subscriber_states
+from trainbus.sinks.control import stopping
 
 
 @pytest.fixture

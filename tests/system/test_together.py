@@ -5,8 +5,8 @@ import zlib
 
 import pytest
 
-from sinks.checkpoints import shards
 from tests.support import ROOT, torchrun
+from trainbus._checkpoint import shards
 
 CASES = [
     "joined_gradients",

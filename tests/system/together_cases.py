@@ -19,14 +19,22 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import BatchSampler, DataLoader
 
-from engine import Backprop, Engine, Eval, ResumeWarning, distribute, split
-from engine.ranks.collectives import Collectives
-from engine.ranks.groups import join
-from engine.runtime import rng
-from sinks import Checkpoint, Checkpoints
-from sinks.checkpoints import shards
 from tests.support import StopAt, assert_same, seed
-from trainbus_common.tensors import is_shard
+from trainbus import (
+    Backprop,
+    Checkpoint,
+    Checkpoints,
+    Engine,
+    Eval,
+    ResumeWarning,
+    distribute,
+    split,
+)
+from trainbus._checkpoint import shards
+from trainbus._common.tensors import is_shard
+from trainbus.engine.ranks.collectives import Collectives
+from trainbus.engine.ranks.groups import join
+from trainbus.engine.runtime import rng
 
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
@@ -247,7 +255,7 @@ def failing_disk(folder):
     failures += [OSError(errno.EIO, "dead")] * (99 if RANK == 1 else 0)
     with (
         mock.patch("os.fsync", fsync),
-        mock.patch("sinks.support.aio.RETRY_SECONDS", -1),
+        mock.patch("trainbus._common.aio.RETRY_SECONDS", -1),
         pytest.raises(RuntimeError, match=r"shards of .*dead"),
     ):
         shards.write(folder / "b.pt", contents, group)
@@ -255,7 +263,7 @@ def failing_disk(folder):
     with mock.patch.object(Path, "open", side_effect=OSError(errno.EIO, "unreadable")):
         with pytest.raises(OSError, match="unreadable"):
             shards.verify(odd, written)
-        with mock.patch("sinks.support.aio.RETRY_SECONDS", -1), pytest.raises(OSError):
+        with mock.patch("trainbus._common.aio.RETRY_SECONDS", -1), pytest.raises(OSError):
             lazy.clone()
 
 

@@ -9,11 +9,10 @@ from pathlib import Path
 
 from torch.utils.data import DataLoader
 
-from engine import Eval, Every, IterEnd, ValBatch
-from sinks import RunFolder
-from sinks.checkpoints import store
 from tests.support import Noisy, job
-from trainbus_common import torch_archive
+from trainbus import Eval, Every, IterEnd, RunFolder, ValBatch
+from trainbus._common import torch_archive
+from trainbus.sinks.checkpoints import store
 
 
 def main(folder, workers=0, send=None, at=None, sender=None, die_in=None, epochs=3):

@@ -3,9 +3,17 @@
 import pytest
 from torch.optim.lr_scheduler import StepLR
 
-from engine import Every, IterEnd, ScaleLR
-from sinks import Checkpoints, JsonlLog, RunFolder, TorchScheduler, WarmupCosine
 from tests.support import At, Holder, Rows, counter, job, read_log
+from trainbus import (
+    Checkpoints,
+    Every,
+    IterEnd,
+    JsonlLog,
+    RunFolder,
+    ScaleLR,
+    TorchScheduler,
+    WarmupCosine,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from engine import Abort, EpochEnd, IterEnd, Stop
 from tests.support import counter
+from trainbus import Abort, EpochEnd, IterEnd, Stop
 
 
 @pytest.mark.parametrize("in_background", [False, True])

@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from engine import Engine, EpochEnd, Eval, Every, Image, IterEnd, Log, Logged, ValEnd
-from sinks import Checkpoints
 from tests.support import Rows, StopAt, counter, job
+from trainbus import Checkpoints, Engine, EpochEnd, Eval, Every, Image, IterEnd, Log, Logged, ValEnd
 
 
 def test_numbers_join_the_rows_of_their_event():

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from engine import Engine, Eval, Event, IterEnd, RunEnd, Stop
 from tests.engine.runtime.test_device import remote
 from tests.support import At, Gate, counter
+from trainbus import Engine, Eval, Event, IterEnd, RunEnd, Stop
 
 
 @dataclasses.dataclass

@@ -7,17 +7,13 @@ from dataclasses import dataclass
 
 import pytest
 
-from engine.bus import workers
-from engine.metrics.buffer import MetricBuffer
 from tests.support import At, Gate, Kill, Once, assert_same, counter, kill, read_log, until
 from tests.system.test_journal import DATA, fit, folder, rate, trainer_for, without
 from trainbus import (
     Checkpoint,
     Checkpoints,
     Engine,
-    EpochEnd,
     Eval,
-    Event,
     Every,
     Log,
     Rollback,
@@ -33,6 +29,8 @@ from trainbus import (
     heartbeat,
     publish,
 )
+from trainbus.engine.bus import workers
+from trainbus.engine.metrics.buffer import MetricBuffer
 
 pytestmark = pytest.mark.filterwarnings("ignore:Checkpoints will hold no weights")
 
@@ -87,43 +85,21 @@ def test_what_a_guard_logs_is_in_the_row_of_its_step(late, tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize(
-    "members",
-    [
-        {"best_scores": lambda self: {"train/loss": 0.25}},
-        {"best_scores": lambda self, split: [split]},
-        {"best_scores": [0.25], "run_config": "run.yaml"},
-        {"run_config": lambda self: {}, "rollback_reach": "far"},
-        {"run_config": property(lambda self: 1 / 0), "traits": property(lambda self: 1 / 0)},
-        {"traits": ["brave"], "store": "shelf", "read_journal": None},
-    ],
+    "name", ["outputs", "best_scores", "run_config", "rollback_reach", "traits"]
 )
-def test_a_subscribers_own_members_may_have_names_that_the_engine_also_uses(members, tmp_path):
-    steps = []
-    old = type("Old", (), {"on_iter_end": lambda self, e: steps.append(e.step), **members})()
-    result = counter().attach(old, folder(tmp_path)).fit([0, 1], epochs=1)
-    assert (result.reason, result.best, steps) == ("finished", {}, [1, 2])
+def test_a_member_of_another_type_is_refused_by_name(name):
+    own = type("Own", (), {"on_iter_end": lambda self, event: None, name: ["mine"]})()
+    with pytest.raises(TypeError, match=f"Own.{name} is .*rename it"):
+        counter().attach(own)
 
 
-@pytest.mark.parametrize("base", [Event, object])
-def test_a_program_may_have_its_own_event_named_saved(base, tmp_path):
-    fields = {"__annotations__": {"step": int, "epoch": int}, "__module__": "program"}
-    own, heard = dataclass(frozen=True)(type("Saved", (base,), fields)), []
-
-    class Listener:
-        def on_saved(self, event):
-            heard.append(type(event))
-
-    trainer = counter().attach(folder(tmp_path))
-    if base is object:
-        trainer.bus.signal(own)
-    trainer.attach(Listener()).on(EpochEnd)(lambda event: trainer.emit(own(event.step, 1)))
-
-    @trainer.on(Saved)
-    async def ours(event):
-        heard.append(type(event))
-
-    trainer.fit([0, 1], epochs=1)
-    assert heard == [own, Saved]
+@pytest.mark.parametrize("name", ["Saved", "SplitStart"])
+@pytest.mark.parametrize("own_first", [False, True])
+def test_an_event_with_the_name_of_a_built_in_one_is_refused(name, own_first):
+    own, trainer = dataclass(type(name, (), {"__module__": "program"})), counter()
+    with pytest.raises(TypeError, match=f"program.{name} has the name of trainbus's {name}"):
+        for kind in (own, Saved) if own_first else (Saved, own):
+            trainer.bus.signal(kind)
 
 
 def test_saved_names_each_checkpoint_once_it_is_whole(tmp_path):

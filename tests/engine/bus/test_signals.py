@@ -6,8 +6,11 @@ import threading
 import blinker
 import pytest
 
-from engine import (
+from tests.engine.runtime.test_device import remote
+from tests.support import Rows, counter, job
+from trainbus import (
     Change,
+    Checkpoints,
     Engine,
     EpochEnd,
     EpochStart,
@@ -22,9 +25,6 @@ from engine import (
     ValEnd,
     Waiting,
 )
-from sinks import Checkpoints
-from tests.engine.runtime.test_device import remote
-from tests.support import Rows, counter, job
 
 
 def test_inline_handlers_survive_garbage_collection():

@@ -1,10 +1,10 @@
 import pytest
 
-from engine import (
+from tests.support import Rows, counter, job
+from trainbus import (
+    MetricLog,
     ValEnd,
 )
-from sinks import MetricLog
-from tests.support import Rows, counter, job
 
 
 def subscriber(**methods):

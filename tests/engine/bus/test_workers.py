@@ -8,7 +8,8 @@ import threading
 import pytest
 import torch
 
-from engine import (
+from tests.support import At, Gate, Rows, counter
+from trainbus import (
     Engine,
     EpochEnd,
     Eval,
@@ -21,8 +22,7 @@ from engine import (
     ValEnd,
     pause,
 )
-from engine.bus import outbox, workers
-from tests.support import At, Gate, Rows, counter
+from trainbus.engine.bus import outbox, workers
 
 
 def test_a_held_writer_gets_each_steps_own_values():

@@ -8,11 +8,10 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from engine import Backprop, Draws, Engine, Eval, ResumeWarning, distribute, split
-from engine.ranks.collectives import Collectives
-from engine.ranks.groups import join
-from sinks import Checkpoints
 from tests.support import StopAt, assert_same, seed
+from trainbus import Backprop, Checkpoints, Draws, Engine, Eval, ResumeWarning, distribute, split
+from trainbus.engine.ranks.collectives import Collectives
+from trainbus.engine.ranks.groups import join
 
 
 def fit(data, folder, stop=None, **options):

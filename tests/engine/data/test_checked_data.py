@@ -6,10 +6,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, random_split
 
-from engine import Engine, EpochEnd, EpochStart, IterEnd
-from sinks import Checkpoints
 from tests.listening import assert_said, listening
 from tests.support import StopAt
+from trainbus import Checkpoints, Engine, EpochEnd, EpochStart, IterEnd
 
 ROWS = torch.arange(24.0)
 stops = pytest.mark.parametrize("stop", [6, 8], ids="stop at {}".format)

@@ -5,9 +5,8 @@ import torch
 from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from engine import Backprop, Engine, Eval
-from sinks import Checkpoints
 from tests.support import Noisy, StopAt, assert_same, job, seed, state_of
+from trainbus import Backprop, Checkpoints, Engine, Eval
 
 SEQUENCES = [torch.full((7, 2), value) for value in (1.0, 1.0, 1.0, 1.0, 6.0)]
 

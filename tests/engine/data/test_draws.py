@@ -3,9 +3,8 @@ import warnings
 import pytest
 import torch
 
-from engine import Draws, Engine, Eval, Every
-from sinks import Checkpoints
 from tests.support import ROOT, StopAt, assert_same, job, state_of, torchrun
+from trainbus import Checkpoints, Draws, Engine, Eval, Every
 
 
 def draw():

@@ -4,10 +4,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from engine import Engine, Eval, Repeat
-from sinks import Checkpoints
 from tests.listening import assert_said, listening
 from tests.support import StopAt
+from trainbus import Checkpoints, Engine, Eval, Repeat
 
 pytestmark = pytest.mark.slow  # The imports take seconds.
 

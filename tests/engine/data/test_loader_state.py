@@ -12,11 +12,10 @@ import torch
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, default_collate
 
-from engine import Engine, Eval, ResumeWarning
-from engine.data.search import search
-from engine.runtime.checksums import checksum
-from sinks import Checkpoints
 from tests.support import At, Noisy, StopAt, assert_resumes, assert_same, job, state_of
+from trainbus import Checkpoints, Engine, Eval, ResumeWarning
+from trainbus.engine.data.search import search
+from trainbus.engine.runtime.checksums import checksum
 
 SOURCE = Noisy(24)
 GLOBAL = np.random.default_rng(0)

@@ -8,10 +8,18 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
 
-from engine import Engine, EpochEnd, Eval, ResumeWarning, Stop, ValBatch
-from engine.runtime import rng
-from sinks import Checkpoints, StopOnSignal
 from tests.support import At, Noisy, StopAt, assert_same, job, seed, state_of
+from trainbus import (
+    Checkpoints,
+    Engine,
+    EpochEnd,
+    Eval,
+    ResumeWarning,
+    Stop,
+    StopOnSignal,
+    ValBatch,
+)
+from trainbus.engine.runtime import rng
 
 
 class Rows:

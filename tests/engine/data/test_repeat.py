@@ -6,9 +6,18 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from engine import Engine, EpochEnd, Eval, Every, IterEnd, Repeat, Rollback, verify_resume
-from sinks import Checkpoints
 from tests.support import Noisy, Once, StopAt, assert_same, job, state_of
+from trainbus import (
+    Checkpoints,
+    Engine,
+    EpochEnd,
+    Eval,
+    Every,
+    IterEnd,
+    Repeat,
+    Rollback,
+    verify_resume,
+)
 
 
 def cycled(loader):

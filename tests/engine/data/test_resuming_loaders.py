@@ -5,15 +5,15 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
-from engine import (
+from tests.support import Noisy, StopAt, assert_resumes, assert_same, job, state_of
+from trainbus import (
     Backprop,
+    Checkpoints,
     Engine,
     Eval,
     Every,
     ResumeWarning,
 )
-from sinks import Checkpoints
-from tests.support import Noisy, StopAt, assert_resumes, assert_same, job, state_of
 
 
 class Stream(IterableDataset):

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-from engine import (
+from tests.support import Rows
+from trainbus import (
     Engine,
     Mean,
 )
-from tests.support import Rows
 
 
 @pytest.mark.parametrize(

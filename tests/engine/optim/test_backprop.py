@@ -5,14 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from engine import (
+from tests.support import Rows, assert_same, job, state_of
+from trainbus import (
     Backprop,
+    Checkpoints,
     Engine,
     Every,
     Mean,
 )
-from sinks import Checkpoints
-from tests.support import Rows, assert_same, job, state_of
 
 
 def linear(**options):

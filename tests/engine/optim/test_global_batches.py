@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import DataLoader
 
-from engine import Backprop, Engine, ResumeWarning
-from engine.data.turns import Turns
-from sinks import Checkpoints
 from tests.support import Noisy, StopAt, assert_resumes, assert_same, job, seed, state_of
+from trainbus import Backprop, Checkpoints, Engine, ResumeWarning
+from trainbus.engine.data.turns import Turns
 
 
 def linear(model=None, **options):

@@ -1,13 +1,13 @@
 import torch
 
-from engine import (
+from tests.support import job
+from trainbus import (
     Backprop,
     Engine,
     IterEnd,
     ScaleLR,
+    WarmupCosine,
 )
-from sinks import WarmupCosine
-from tests.support import job
 
 
 def test_a_later_run_without_the_schedule_has_the_base_rate():

@@ -5,9 +5,19 @@ import schedulefree
 import torch
 from torch import nn
 
-from engine import Backprop, Engine, Eval, Every, ScaleLR, ValEnd
-from sinks import Checkpoints, Monitor, StopOnNonFinite, cli
 from tests.support import Rows, StopAt, assert_resumes, assert_same, job, state_of
+from trainbus import (
+    Backprop,
+    Checkpoints,
+    Engine,
+    Eval,
+    Every,
+    Monitor,
+    ScaleLR,
+    StopOnNonFinite,
+    ValEnd,
+)
+from trainbus.sinks import cli
 
 
 def two_optimizers(run):

@@ -2,13 +2,13 @@ import warnings
 
 import pytest
 
-from engine import (
+from tests.support import job
+from trainbus import (
     Backprop,
+    Checkpoints,
     Engine,
     Eval,
 )
-from sinks import Checkpoints
-from tests.support import job
 
 
 def by_hand(run):

@@ -3,10 +3,17 @@ import copy
 import pytest
 import torch
 
-from engine import Every
-from engine.runtime import rng
-from sinks import EarlyStopping, Monitor, ResultsTable, RunFolder, TorchScheduler, WarmupCosine
 from tests.support import Holder, assert_same, job, read_log, state_of
+from trainbus import (
+    EarlyStopping,
+    Every,
+    Monitor,
+    ResultsTable,
+    RunFolder,
+    TorchScheduler,
+    WarmupCosine,
+)
+from trainbus.engine.runtime import rng
 
 LOSS = Monitor("val/loss", "min")
 

@@ -7,11 +7,22 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from engine import Backprop, Draws, Engine, Eval, Every, Mean, Stop, ValBatch, ValEnd
-from engine.runtime import rng
-from sinks import Checkpoints, TorchScheduler
 from tests.support import Noisy, StopAt, assert_same, job, seed, state_of
-from trainbus_common.trees import first_difference
+from trainbus import (
+    Backprop,
+    Checkpoints,
+    Draws,
+    Engine,
+    Eval,
+    Every,
+    Mean,
+    Stop,
+    TorchScheduler,
+    ValBatch,
+    ValEnd,
+)
+from trainbus._common.trees import first_difference
+from trainbus.engine.runtime import rng
 
 VALUES = torch.tensor([0.0, 0, 0, 0, 10])
 

@@ -12,12 +12,11 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from engine import Backprop, Draws, Engine, Eval, Every, IterEnd, RunEnd, SinkError
-from engine.data import loader_workers
-from sinks import Checkpoints
 from tests.support import Noisy, assert_same, job, seed, state_of
+from trainbus import Backprop, Checkpoints, Draws, Engine, Eval, Every, IterEnd, RunEnd, SinkError
+from trainbus.engine.data import loader_workers
 
-pytestmark = pytest.mark.filterwarnings("error::engine.ResumeWarning")
+pytestmark = pytest.mark.filterwarnings("error::trainbus.ResumeWarning")
 
 
 def fuse(calls):

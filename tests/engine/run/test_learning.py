@@ -9,10 +9,22 @@ from torch import nn
 from torch.optim import SGD, Adam
 from torch.optim.lr_scheduler import LambdaLR
 
-from engine import Backprop, Engine, EpochEnd, EpochStart, Every, IterEnd, Mean
-from sinks import Checkpoints, RollBackOnSpike, Schedule, TorchScheduler, WarmupCosine
 from tests.listening import assert_said, listening
 from tests.support import StopAt, job
+from trainbus import (
+    Backprop,
+    Checkpoints,
+    Engine,
+    EpochEnd,
+    EpochStart,
+    Every,
+    IterEnd,
+    Mean,
+    RollBackOnSpike,
+    Schedule,
+    TorchScheduler,
+    WarmupCosine,
+)
 
 DATA = list(torch.randn(12, 4, 3, generator=torch.Generator().manual_seed(0)))
 dry_or_not = pytest.mark.parametrize("dry_run", [False, True], ids=["fit", "dry run"])

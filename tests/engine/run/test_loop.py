@@ -6,8 +6,11 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from engine import (
+from tests.support import At, Noisy, StopAt, assert_same, job, state_of
+from trainbus import (
     Backprop,
+    Checkpoints,
+    CsvLog,
     Engine,
     EpochEnd,
     EpochStart,
@@ -15,6 +18,7 @@ from engine import (
     Every,
     IterEnd,
     RunEnd,
+    RunFolder,
     RunStart,
     Save,
     ScaleLR,
@@ -23,8 +27,6 @@ from engine import (
     Stop,
     ValEnd,
 )
-from sinks import Checkpoints, CsvLog, RunFolder
-from tests.support import At, Noisy, StopAt, assert_same, job, state_of
 
 
 @pytest.mark.parametrize("eval_every", [Every(epochs=1), Every(epochs=3), Every(steps=4), None])

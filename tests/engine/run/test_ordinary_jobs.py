@@ -9,23 +9,27 @@ from torch.optim import SGD, Adam, AdamW
 from torch.optim.lr_scheduler import StepLR
 from torch.utils.data import DataLoader
 
-from engine import (
+from tests.listening import assert_said, listening
+from tests.support import At, Once, StopAt, assert_same, job, read_log, state_of
+from trainbus import (
     Backprop,
+    Checkpoints,
     Engine,
     EpochEnd,
     Eval,
     Every,
     Image,
     IterEnd,
+    Monitor,
     ResumeWarning,
     Rollback,
+    RunFolder,
     RunStart,
     Save,
+    TorchScheduler,
     ValEnd,
+    WarmupCosine,
 )
-from sinks import Checkpoints, Monitor, RunFolder, TorchScheduler, WarmupCosine
-from tests.listening import assert_said, listening
-from tests.support import At, Once, StopAt, assert_same, job, read_log, state_of
 
 
 def noting_its_position(seen, **options):

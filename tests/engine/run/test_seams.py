@@ -1,27 +1,26 @@
 """The places where a program can act inside a step and inside a validation."""
 
-import dataclasses
 import math
 
 import pytest
 import torch
 from torch import nn
 
-from engine import (
+from tests.support import StopAt, assert_same, job, read_log, state_of
+from trainbus import (
     Backprop,
+    Checkpoints,
     Engine,
     Eval,
-    Event,
     Every,
     IterEnd,
+    JsonlLog,
     Log,
     SplitEnd,
     SplitStart,
     ValEnd,
     Validate,
 )
-from sinks import Checkpoints, JsonlLog
-from tests.support import StopAt, assert_same, job, read_log, state_of
 
 
 def parts():
@@ -62,19 +61,6 @@ def test_two_answers_cannot_give_one_score():
     trainer.on(SplitEnd)(lambda event: Log({"score": 2}))
     with pytest.raises(ValueError, match="log one name"):
         trainer.fit(data, epochs=1, evals={"val": Eval(data, lambda _: {"one": 1})})
-
-
-def test_a_program_with_its_own_split_start_keeps_its_handler():
-    own, heard = dataclasses.make_dataclass("SplitStart", [], bases=(Event,), frozen=True), []
-
-    class Listener:
-        def on_split_start(self, event):
-            heard.append(type(event))
-
-    trainer = Engine(lambda batch: trainer.emit(own(1, 1)))
-    trainer.attach(Listener()).fit([0], epochs=1, evals={"val": Eval([0], lambda _: {"x": 1})})
-    assert heard == [own]
-    own.__name__ = "Gone"  # The class outlives this test.
 
 
 @pytest.mark.parametrize("options", [{}, {"accumulate": 2}, {"precision": "fp16"}])

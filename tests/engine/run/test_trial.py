@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch import nn
 
-from engine.run.config import FitConfig
-from engine.run.trial import trial_of
 from tests.support import At, Kill, Once, StopAt, assert_same, job, kill, seed, state_of
 from tests.system.test_journal import DATA, folder, rate
 from trainbus import Checkpoints, Engine, Every, Rollback, Schedule
+from trainbus.engine.run.config import FitConfig
+from trainbus.engine.run.trial import trial_of
 
 
 def trial(run, steps, **options):

@@ -1,9 +1,21 @@
 import pytest
 import torch
 
-from engine import Engine, EpochEnd, Eval, Every, IterEnd, Save, Stop, ValBatch, ValEnd
-from sinks import Checkpoints, EarlyStopping, Monitor
 from tests.support import Rows, StopAt, assert_same, counter, job, state_of
+from trainbus import (
+    Checkpoints,
+    EarlyStopping,
+    Engine,
+    EpochEnd,
+    Eval,
+    Every,
+    IterEnd,
+    Monitor,
+    Save,
+    Stop,
+    ValBatch,
+    ValEnd,
+)
 
 
 def splits(run):

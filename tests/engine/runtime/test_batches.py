@@ -5,11 +5,11 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
-from engine import (
+from trainbus import (
     Engine,
 )
-from engine.runtime.batches import size_of
-from trainbus_common.trees import map_tensors
+from trainbus._common.trees import map_tensors
+from trainbus.engine.runtime.batches import size_of
 
 
 def test_objects_move_themselves():

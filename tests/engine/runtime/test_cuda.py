@@ -6,10 +6,20 @@ import gc
 import pytest
 import torch
 
-from engine import Backprop, Engine, Every, IterEnd, Save, Snapshot
-from engine.state.copying import Copy
-from sinks import Checkpoints, RunFolder, StopOnNonFinite, WarmupCosine
 from tests.support import At, Rows, StopAt, assert_same, job, state_of
+from trainbus import (
+    Backprop,
+    Checkpoints,
+    Engine,
+    Every,
+    IterEnd,
+    RunFolder,
+    Save,
+    Snapshot,
+    StopOnNonFinite,
+    WarmupCosine,
+)
+from trainbus.engine.state.copying import Copy
 
 pytestmark = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]

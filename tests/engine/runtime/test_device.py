@@ -8,10 +8,19 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from engine import Backprop, Engine, Every, IterEnd, Mean
-from engine.runtime import device
-from sinks import JsonlLog, Progress, StopOnNonFinite, WarmupCosine
 from tests.support import Rows
+from trainbus import (
+    Backprop,
+    Engine,
+    Every,
+    IterEnd,
+    JsonlLog,
+    Mean,
+    Progress,
+    StopOnNonFinite,
+    WarmupCosine,
+)
+from trainbus.engine.runtime import device
 
 READS = {
     "item",
@@ -56,7 +65,7 @@ def test_no_step_reads_the_device(monkeypatch, tmp_path):
         return lambda: [1.0] * len(scalars)
 
     monkeypatch.setattr(device.Device, "download", download)
-    monkeypatch.setattr("engine.metrics.buffer.BATCH_SECONDS", 1e9)
+    monkeypatch.setattr("trainbus.engine.metrics.buffer.BATCH_SECONDS", 1e9)
     model = nn.Linear(4, 1, device="meta")
 
     def loss(x):
@@ -93,7 +102,7 @@ def test_fp16_syncs_only_with_an_optimizer_that_is_not_fused(fused, syncs):
 
 
 def test_late_metrics_are_each_steps_own_and_reading_one_early_is_the_handlers_choice(monkeypatch):
-    monkeypatch.setattr("engine.metrics.buffer.BATCH_SECONDS", 1e9)
+    monkeypatch.setattr("trainbus.engine.metrics.buffer.BATCH_SECONDS", 1e9)
     tensor, log, early = remote(0), Rows(every=Every(steps=1)), []
     trainer = Engine(lambda n: Mean(tensor.fill_(n), remote(2))).attach(log)
     trainer.on(IterEnd)(

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from engine.ranks import groups
+from trainbus.engine.ranks import groups
 
 
 @pytest.mark.parametrize(

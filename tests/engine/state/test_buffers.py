@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.state.copying import plan_slabs
+from trainbus.engine.state.copying import plan_slabs
 
 
 @given(st.lists(st.integers(0, 10**9), max_size=60))

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from engine.state.finite import JOINED_AT_ONCE, all_finite
+from trainbus.engine.state.finite import JOINED_AT_ONCE, all_finite
 
 
 @pytest.mark.parametrize("bad", [float("nan"), float("inf")])

@@ -5,9 +5,8 @@ import schedulefree
 import torch
 from torch import nn
 
-from engine import Backprop, Engine, Eval, ResumeWarning, ValEnd
-from sinks import Checkpoints, Monitor
 from tests.support import assert_same, job
+from trainbus import Backprop, Checkpoints, Engine, Eval, Monitor, ResumeWarning, ValEnd
 
 
 class Attention(nn.Linear):

@@ -4,9 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from engine import Backprop, Engine, ResumeWarning, RunStart
-from sinks import Checkpoints
 from tests.support import Holder, StopAt, assert_same, job, state_of
+from trainbus import Backprop, Checkpoints, Engine, ResumeWarning, RunStart
 
 
 class Forgetful(Holder):

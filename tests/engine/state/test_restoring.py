@@ -5,15 +5,17 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-from engine import (
+from tests.support import StopAt, assert_resumes, assert_same, job
+from trainbus import (
     Backprop,
+    Checkpoints,
     Engine,
     EpochEnd,
     Every,
     ResumeWarning,
+    TorchScheduler,
+    WarmupCosine,
 )
-from sinks import Checkpoints, TorchScheduler, WarmupCosine
-from tests.support import StopAt, assert_resumes, assert_same, job
 
 
 def test_a_parameter_outside_the_model_is_saved(tmp_path):

@@ -8,13 +8,23 @@ import pytest
 import torch
 from torch import nn
 
-from engine import Backprop, Engine, Every, IterEnd, Save, SinkError, Snapshot, Stop
-from engine.state import copying
-from engine.state.snapshot import Snapshots
-from sinks import Checkpoints, Monitor
-from sinks.checkpoints.store import Store
 from tests.support import At, Gate, Holder, assert_same, job, scripted
-from trainbus_common import torch_private
+from trainbus import (
+    Backprop,
+    Checkpoints,
+    Engine,
+    Every,
+    IterEnd,
+    Monitor,
+    Save,
+    SinkError,
+    Snapshot,
+    Stop,
+)
+from trainbus._common import torch_private
+from trainbus.engine.state import copying
+from trainbus.engine.state.snapshot import Snapshots
+from trainbus.sinks.checkpoints.store import Store
 
 
 class Restless(nn.Module):

@@ -4,9 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from engine import Backprop, Engine, EpochEnd, Every, Rollback, verify_resume
-from sinks import Checkpoints
 from tests.support import Once, StopAt, assert_same
+from trainbus import Backprop, Checkpoints, Engine, EpochEnd, Every, Rollback, verify_resume
 
 DATA = list(torch.randn(6, 4, 3, generator=torch.Generator().manual_seed(0)))
 

@@ -6,11 +6,11 @@ import torch
 from hypothesis import given
 from hypothesis.extra import numpy as arrays_of
 
-from engine import IterEnd, schema
-from engine.run.trial import through_a_file
-from engine.state.copying import Copy
-from sinks import Checkpoints
 from tests.support import Holder, StopAt, assert_same, job
+from trainbus import Checkpoints, IterEnd
+from trainbus._checkpoint import schema
+from trainbus.engine.run.trial import through_a_file
+from trainbus.engine.state.copying import Copy
 
 
 @given(

@@ -9,10 +9,19 @@ import pytest
 import torch
 from torch import nn
 
-from engine import Backprop, Engine, Every, SinkError
-from sinks import Checkpoint, Checkpoints, DamagedCheckpoint, JsonlLog, Monitor
-from sinks.checkpoints.store import Store
 from tests.support import At, Gate, assert_same, cases, job, python, scripted, state_of
+from trainbus import (
+    Backprop,
+    Checkpoint,
+    Checkpoints,
+    DamagedCheckpoint,
+    Engine,
+    Every,
+    JsonlLog,
+    Monitor,
+    SinkError,
+)
+from trainbus.sinks.checkpoints.store import Store
 
 LOSS = Monitor("val/loss", "min")
 
@@ -105,7 +114,7 @@ def test_a_checkpoint_waits_for_a_lagging_log(tmp_path):
 
 @pytest.mark.parametrize("good_saves", [0, 1])
 def test_a_full_disk(good_saves, tmp_path, monkeypatch):
-    monkeypatch.setattr("sinks.support.aio.RETRY_SECONDS", 0.1)
+    monkeypatch.setattr("trainbus._common.aio.RETRY_SECONDS", 0.1)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     run, saver = job(width=4000), Checkpoints(tmp_path, keep=1)
     run.trainer.attach(saver)
@@ -163,7 +172,7 @@ def test_damage_falls_back_with_a_warning_and_never_starts_afresh(tmp_path):
 
 @pytest.mark.slow
 def test_no_flipped_bit_in_a_file_loads_as_other_values(tmp_path):
-    contents = {"format": 1, "step": 1, "epoch": 1, "metrics": {}, "state": torch.arange(4.0)}
+    contents = {"format": 2, "step": 1, "epoch": 1, "metrics": {}, "state": torch.arange(4.0)}
     torch.save(contents, path := tmp_path / "a.pt")
     good, refused = path.read_bytes(), 0
     for place in range(len(good)):
@@ -184,11 +193,11 @@ def test_objects_are_never_unpickled_and_newer_formats_are_refused(tmp_path):
     with pytest.raises(DamagedCheckpoint, match="not safe"):
         Checkpoints(tmp_path).latest()
     assert not (tmp_path / "ran").exists()
-    torch.save({"format": 2}, tmp_path / "step-00000002.pt")
-    with pytest.raises(ValueError, match="format 2.*Upgrade"):
+    torch.save({"format": 99}, tmp_path / "step-00000002.pt")
+    with pytest.raises(ValueError, match="format 99.*Upgrade"):
         Checkpoints(tmp_path).latest()
-    with pytest.raises(ValueError, match="format 2.*Upgrade"):
-        job().trainer.fit([0], steps=1, resume={"format": 2})
+    with pytest.raises(ValueError, match="format 99.*Upgrade"):
+        job().trainer.fit([0], steps=1, resume={"format": 99})
 
 
 def test_another_runs_folder_is_refused_untouched(tmp_path):
@@ -210,7 +219,7 @@ def test_another_runs_folder_is_refused_untouched(tmp_path):
 @pytest.mark.slow
 def test_a_live_folder_refuses_a_second_run_but_can_be_read(tmp_path):
     code = (
-        "import sys; from tests.support import *; from sinks import Checkpoints\n"
+        "import sys; from tests.support import *; from trainbus import Checkpoints\n"
         "run, saver = job(), Checkpoints(sys.argv[1]); print(saver.latest().step)\n"
         "run.trainer.attach(saver).fit(run.data, epochs=9, resume=saver.latest())"
     )

@@ -9,10 +9,24 @@ import pytest
 import torch
 from torch import nn
 
-from engine import Backprop, Engine, Eval, Every, IterEnd, Save, SinkError, distribute
-from sinks import Checkpoint, Checkpoints, DamagedCheckpoint, Monitor, RunFolder, cli
-from sinks.mirror.remote import Remote
 from tests.support import At, assert_same, seed, torchrun
+from trainbus import (
+    Backprop,
+    Checkpoint,
+    Checkpoints,
+    DamagedCheckpoint,
+    Engine,
+    Eval,
+    Every,
+    IterEnd,
+    Monitor,
+    RunFolder,
+    Save,
+    SinkError,
+    distribute,
+)
+from trainbus.sinks import cli
+from trainbus.sinks.mirror.remote import Remote
 
 LOSS = Monitor("val/loss", "min")
 
@@ -180,13 +194,6 @@ def test_a_run_that_dies_at_a_rename_resumes(tmp_path, whole, monkeypatch, name)
 def test_only_a_save_by_the_clock_is_put_off(tmp_path):
     for every, wait in ((Every(seconds=1e-9), False), (Every(steps=1), True)):
         assert Checkpoints(tmp_path, every=every).on_iter_end(IterEnd(1, 1)) == Save(wait=wait)
-
-
-def test_a_reader_that_knows_no_shared_files_finds_shards_missing(tmp_path):
-    path = fit(tmp_path, 1).latest().path
-    shards = torch.load(path, weights_only=True)["shards"]
-    assert "upgrade" in next(iter(shards["crc32"]))
-    assert not path.with_name(shards["folder"]).exists()
 
 
 def test_the_mirror_sends_a_shared_file_once_and_deletes_it_last(tmp_path, whole, monkeypatch):

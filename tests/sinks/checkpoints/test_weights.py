@@ -7,10 +7,10 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from engine import Backprop, Engine, Eval, Snapshot, ValEnd
-from sinks import Checkpoint, Checkpoints, Monitor, cli
-from sinks.checkpoints.weights import without_optimizers
 from tests.support import Holder, assert_same, torchrun
+from trainbus import Backprop, Checkpoint, Checkpoints, Engine, Eval, Monitor, Snapshot, ValEnd
+from trainbus._checkpoint.weights import without_optimizers
+from trainbus.sinks import cli
 
 
 def net(width=3):
@@ -22,7 +22,7 @@ def compiled(model):
 
 
 def handmade(folder, modules, **more):
-    contents = {"format": Snapshot.FORMAT, "step": 1, "epoch": 1, "metrics": {}}
+    contents = {"format": Snapshot.FORMAT, "step": 1, "epoch": 1, "metrics": {}, "modes": {}}
     contents |= {"modules": list(modules), "loop": {"settings": {}}, "subscribers": {}}
     contents |= {"state": {name: each.state_dict() for name, each in modules.items()}, **more}
     torch.save(contents, folder / "file.pt")
@@ -198,8 +198,8 @@ def test_an_exported_file_follows_the_umask(umask, tmp_path):
 ON_RANKS = """
 import sys, torch
 from torch import nn
-from engine import distribute
-from sinks import Checkpoint
+from trainbus import distribute
+from trainbus import Checkpoint
 
 saved = Checkpoint.read(sys.argv[1])
 for shard in (False, True):

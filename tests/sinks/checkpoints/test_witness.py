@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from engine import (
+from tests.support import At, StopAt, assert_same, job, read_log, state_of
+from trainbus import (
     Backprop,
     Engine,
     EpochEnd,
@@ -17,10 +18,10 @@ from engine import (
     Repeat,
     ResumeWarning,
     RunEnd,
+    RunFolder,
+    WarmupCosine,
     verify_resume,
 )
-from sinks import RunFolder, WarmupCosine
-from tests.support import At, StopAt, assert_same, job, read_log, state_of
 
 VERIFIED = {"steps": 1, "complete": True, "difference": None}
 

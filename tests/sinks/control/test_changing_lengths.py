@@ -9,10 +9,21 @@ from torch import nn
 from torch.optim.lr_scheduler import CosineAnnealingLR
 from torch.utils.data import DataLoader
 
-from engine import Backprop, Engine, EpochEnd, EpochStart, Every, IterEnd, Rollback
-from sinks import Checkpoints, Schedule, TorchScheduler, WarmupCosine
 from tests.listening import assert_said, listening
 from tests.support import Once, StopAt
+from trainbus import (
+    Backprop,
+    Checkpoints,
+    Engine,
+    EpochEnd,
+    EpochStart,
+    Every,
+    IterEnd,
+    Rollback,
+    Schedule,
+    TorchScheduler,
+    WarmupCosine,
+)
 
 SAMPLES = 24
 

@@ -1,9 +1,19 @@
 import pytest
 import torch
 
-from engine import Engine, Every, IterEnd, Mean
-from sinks import Checkpoints, EarlyStopping, Monitor, Plateau, Schedule, Throughput
 from tests.support import Rows, StopAt, job, scripted
+from trainbus import (
+    Checkpoints,
+    EarlyStopping,
+    Engine,
+    Every,
+    IterEnd,
+    Mean,
+    Monitor,
+    Plateau,
+    Schedule,
+    Throughput,
+)
 
 X = Monitor("val/x", "min")
 

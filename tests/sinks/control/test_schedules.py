@@ -5,9 +5,19 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-from engine import Engine, Every, IterEnd, RunStart, ScaleLR
-from sinks import Checkpoints, Monitor, Plateau, TorchScheduler, WarmupCosine
 from tests.support import At, StopAt, assert_same, cases, job, scripted, state_of
+from trainbus import (
+    Checkpoints,
+    Engine,
+    Every,
+    IterEnd,
+    Monitor,
+    Plateau,
+    RunStart,
+    ScaleLR,
+    TorchScheduler,
+    WarmupCosine,
+)
 
 
 def watched(*rates, tensor=False):

@@ -3,9 +3,18 @@ import math
 import pytest
 import torch
 
-from engine import Engine, Every
-from sinks import Checkpoints, EarlyStopping, JsonlLog, Monitor, StopOnNonFinite, TimeLimit, replay
 from tests.support import cases, job, read_log, scripted
+from trainbus import (
+    Checkpoints,
+    EarlyStopping,
+    Engine,
+    Every,
+    JsonlLog,
+    Monitor,
+    StopOnNonFinite,
+    TimeLimit,
+    replay,
+)
 
 
 def history(values):

@@ -11,12 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from engine import Engine, Every, IterEnd
-from sinks import RunFolder, cli
-from sinks.checkpoints.store import Store
-from sinks.live.sender import send
-from sinks.mirror.upload import Uploader
 from tests.support import assert_same, job, python, read_log, state_of, until
+from trainbus import Engine, Every, IterEnd, RunFolder
+from trainbus.sinks import cli
+from trainbus.sinks.checkpoints.store import Store
+from trainbus.sinks.live.sender import send
+from trainbus.sinks.mirror.upload import Uploader
 
 FORK = multiprocessing.get_context("fork")
 
@@ -72,7 +72,7 @@ def test_save_and_stop_return_when_the_checkpoint_is_there(start, tmp_path, caps
 
 def test_a_command_does_not_import_torch(start, tmp_path):
     start()
-    code = "import sys; from sinks.cli import main; print(main(), 'torch' in sys.modules)"
+    code = "import sys; from trainbus.sinks.cli import main; print(main(), 'torch' in sys.modules)"
     said = python("-c", code, "lr", tmp_path, 0.5).stdout
     assert "every rate is 0.5 times the script's" in said and said.endswith("0 False\n")
 

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from engine import Engine, Every, IterEnd
-from sinks import RunFolder, cli
-from sinks.live.inbox import Inbox
 from tests.support import assert_same, job, state_of, until
+from trainbus import Engine, Every, IterEnd, RunFolder
+from trainbus.sinks import cli
+from trainbus.sinks.live.inbox import Inbox
 
 
 def profiled(trainer, data, folder, steps, /, **options):

@@ -9,9 +9,9 @@ import sys
 
 import torch
 
-from engine import EpochEnd, Image, Log
-from sinks import RunFolder, cli
 from tests.support import ENV, job, until
+from trainbus import EpochEnd, Image, Log, RunFolder
+from trainbus.sinks import cli
 
 
 @contextlib.contextmanager

@@ -9,13 +9,13 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from engine import Engine, EpochEnd, Eval, Every, IterEnd
-from engine.bus import workers
-from sinks import RunFolder, cli
-from sinks.live import stalls, watch
-from sinks.reports import record
-from sinks.reports.summary import summarise
 from tests.support import At, Gate, counter, until
+from trainbus import Engine, EpochEnd, Eval, Every, IterEnd, RunFolder
+from trainbus.engine.bus import workers
+from trainbus.sinks import cli
+from trainbus.sinks.live import stalls, watch
+from trainbus.sinks.reports import record
+from trainbus.sinks.reports.summary import summarise
 
 LIMIT = 0.3
 pytestmark = pytest.mark.filterwarnings("ignore:Checkpoints will hold no weights")

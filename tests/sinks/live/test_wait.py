@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from engine import IterEnd, Stop
-from sinks import RunFolder, cli
-from sinks.live import wait
 from tests.support import At, Gate, job, python
+from trainbus import IterEnd, RunFolder, Stop
+from trainbus.sinks import cli
+from trainbus.sinks.live import wait
 
 
 @pytest.mark.parametrize(
@@ -53,5 +53,5 @@ def test_a_folder_with_no_run_is_an_error(tmp_path, monkeypatch, capsys):
 def test_it_does_not_import_torch(tmp_path):
     run = job()
     run.trainer.attach(RunFolder(tmp_path, report=False)).fit(run.data, steps=1)
-    code = "import sys; from sinks.cli import main; print(main(), 'torch' in sys.modules)"
+    code = "import sys; from trainbus.sinks.cli import main; print(main(), 'torch' in sys.modules)"
     assert python("-c", code, "wait", tmp_path).stdout == "finished\n0 False\n"

@@ -11,11 +11,11 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-from engine import Every, IterEnd, Stop
-from sinks import Monitor, RunFolder, cli
-from sinks.live import watch
-from sinks.reports.curves import LogTail
 from tests.support import ENV, job
+from trainbus import Every, IterEnd, Monitor, RunFolder, Stop
+from trainbus.sinks import cli
+from trainbus.sinks.live import watch
+from trainbus.sinks.reports.curves import LogTail
 
 
 def rows(steps, loss=1.0):

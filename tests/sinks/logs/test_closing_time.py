@@ -5,9 +5,8 @@ import asyncio
 import pytest
 from torch.utils.data import DataLoader, IterableDataset
 
-from engine import Closed, Engine, RunEnd, RunStart
-from sinks import Progress
 from tests.support import job
+from trainbus import Closed, Engine, Progress, RunEnd, RunStart
 
 
 def closing(capsys, waits, loading="other", **ending):

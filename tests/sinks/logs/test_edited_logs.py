@@ -11,12 +11,11 @@ import shutil
 
 import pytest
 
-from engine import Closed, IterEnd, RunStart
-from sinks import CsvLog, JsonlLog, TensorBoardLog
-from sinks.logs import file_log, row_file
-from sinks.support import aio
-from sinks.support.rows import read_rows
 from tests.sinks.logs.test_redone import EACH, verified
+from trainbus import Closed, CsvLog, IterEnd, JsonlLog, RunStart, TensorBoardLog
+from trainbus._common import aio
+from trainbus.sinks.logs import file_log, row_file
+from trainbus.sinks.support.rows import read_rows
 
 VERDICTS = []
 

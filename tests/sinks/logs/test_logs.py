@@ -5,9 +5,21 @@ import time
 
 import pytest
 
-from engine import Engine, Every, IterEnd, Mean, ResumeWarning, SinkError, Stop
-from sinks import Checkpoints, CsvLog, JsonlLog, MetricLog, TensorBoardLog
 from tests.support import At, Rows, StopAt, cases, job, read_log, scripted
+from trainbus import (
+    Checkpoints,
+    CsvLog,
+    Engine,
+    Every,
+    IterEnd,
+    JsonlLog,
+    Mean,
+    MetricLog,
+    ResumeWarning,
+    SinkError,
+    Stop,
+    TensorBoardLog,
+)
 
 
 @cases("log_windows")

@@ -4,10 +4,9 @@ import re
 import sys
 import threading
 
-from engine import Engine
-from sinks import Monitor, Progress
-from sinks.logs import progress
 from tests.support import scripted
+from trainbus import Engine, Monitor, Progress
+from trainbus.sinks.logs import progress
 
 
 def test_progress_is_plain_when_piped(capsys):

@@ -8,11 +8,27 @@ import warnings
 import pytest
 import torch
 
-from engine import Engine, Eval, Every, IterEnd, Mean, ResumeWarning, RunEnd, RunStart, SinkError
-from sinks import Checkpoint, Checkpoints, CsvLog, JsonlLog, RunFolder, WarmupCosine, cli
-from sinks.logs import redone
-from sinks.support.comparing import ResumeCompared
 from tests.support import At, Gate, StopAt, job, python, read_log
+from trainbus import (
+    Checkpoint,
+    Checkpoints,
+    CsvLog,
+    Engine,
+    Eval,
+    Every,
+    IterEnd,
+    JsonlLog,
+    Mean,
+    ResumeWarning,
+    RunEnd,
+    RunFolder,
+    RunStart,
+    SinkError,
+    WarmupCosine,
+)
+from trainbus.sinks import cli
+from trainbus.sinks.logs import redone
+from trainbus.sinks.support.comparing import ResumeCompared
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(is later than step|hold no weights|Glyph)")
 EACH = Every(steps=1)
@@ -207,7 +223,7 @@ async def test_a_gpu_gets_a_notice_unless_its_kernels_are_deterministic(
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for loss in (1.0, 2.0):
-            log.load_state_dict(log.state_dict() | {"rows": 0})
+            log.load_state_dict(log.state_dict() | {"rows": 0, "reach": {}})
             await log.on_run_start(RunStart(0, 0, resumed=True, device="cuda"))
             await log.on_iter_end(IterEnd(1, 1, {"train/loss": loss}))
             await log.on_run_end(RunEnd(1, 1))
@@ -258,9 +274,9 @@ def test_show_and_the_report_tell_of_each_resume(tmp_path, capsys):
 
 KILLED = """
 import os, signal, sys, threading
-from engine import Every, publish
-from sinks import JsonlLog, RunFolder
-from sinks.support.comparing import ResumeCompared
+from trainbus import Every, publish
+from trainbus import JsonlLog, RunFolder
+from trainbus.sinks.support.comparing import ResumeCompared
 from tests.support import At, job
 
 folder, last, drift = sys.argv[1], int(sys.argv[2]), float(sys.argv[3])

@@ -11,9 +11,8 @@ import numpy as np
 import pytest
 import torch
 
-from engine import Rollback
-from sinks import RunFolder
 from tests.support import Once, job
+from trainbus import Rollback, RunFolder
 
 
 def fit(folder, config, steps, *subscribers, lr=0.01, **options):

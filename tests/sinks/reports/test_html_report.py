@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 import torch
 
-from engine import Eval, Every
-from sinks import Monitor, RunFolder, cli
-from sinks.reports import samples
-from sinks.reports.curves import Curve
 from tests.support import At, StopAt, job, python, scripted, until
+from trainbus import Eval, Every, Monitor, RunFolder
+from trainbus.sinks import cli
+from trainbus.sinks.reports import samples
+from trainbus.sinks.reports.curves import Curve
 
 EVIL = "</script><script>$\\frac{$<!--"
 
@@ -110,4 +110,6 @@ def test_a_page_that_is_full_keeps_the_best_validation_and_says_what_is_cut(tmp_
 def test_the_commands_that_read_do_not_import_torch(command, tmp_path):
     scripted([{}])[0].attach(RunFolder(tmp_path, progress=False)).fit([0], epochs=1)
     done = python("-X", "importtime", "-m", "trainbus", command, tmp_path)
-    assert not done.returncode and "sinks.cli" in done.stderr and "torch" not in done.stderr
+    assert (
+        not done.returncode and "trainbus.sinks.cli" in done.stderr and "torch" not in done.stderr
+    )

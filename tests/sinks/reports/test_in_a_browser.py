@@ -7,10 +7,22 @@ import shutil
 import pytest
 import torch
 
-from engine import Change, EpochEnd, Eval, Every, Image, IterEnd, Log, Rollback, Stop
-from sinks import Monitor, RunFolder, cli
 from tests.sinks.live.test_server import serving
 from tests.support import Once, StopAt, job, scripted
+from trainbus import (
+    Change,
+    EpochEnd,
+    Eval,
+    Every,
+    Image,
+    IterEnd,
+    Log,
+    Monitor,
+    Rollback,
+    RunFolder,
+    Stop,
+)
+from trainbus.sinks import cli
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect

@@ -4,10 +4,10 @@ import PIL.Image
 import pytest
 import torch
 
-from engine import EpochEnd, Eval, Image, Log
-from sinks import RunFolder, TensorBoardLog, cli
 from tests.sinks.reports.test_html_report import data_of
 from tests.support import job, read_log
+from trainbus import EpochEnd, Eval, Image, Log, RunFolder, TensorBoardLog
+from trainbus.sinks import cli
 
 
 def fit(*subscribers, classes=300):

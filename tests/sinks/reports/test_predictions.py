@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from engine import Engine, Eval
-from sinks import (
+from trainbus import (
+    Engine,
+    Eval,
     Predictions,
 )
 

@@ -6,16 +6,18 @@ from pathlib import Path
 
 import pytest
 
-from engine import Engine, Eval, Every
-from sinks import (
+from tests.support import StopAt, cases, python, scripted
+from trainbus import (
     Checkpoints,
     EarlyStopping,
+    Engine,
+    Eval,
+    Every,
     Monitor,
     Predictions,
     ResultsTable,
 )
-from sinks.support import spreadsheet
-from tests.support import StopAt, cases, python, scripted
+from trainbus.sinks.support import spreadsheet
 
 X = Monitor("val/x", "max")
 

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from sinks import (
+from trainbus import (
     TensorBoardLog,
 )
 

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sinks.support import platform
-from sinks.support.platform import Lock, RunLock
 from tests.support import ENV, ROOT, python, read_log
+from trainbus._common import platform
+from trainbus._common.platform import Lock, RunLock
 
 HIDE_POSIX = """
 import os, signal, sys
@@ -20,7 +20,7 @@ del os.lockf
 
 TRAIN = """
 import signal, sys
-from sinks import RunFolder
+from trainbus import RunFolder
 from tests.support import StopAt, assert_same, job, state_of
 
 def train(folder, stop=None):
@@ -58,7 +58,7 @@ def test_a_lock_excludes_this_process_and_any_thread_releases_it(tmp_path):
 
 def test_a_lock_ends_with_its_process_though_a_forked_child_lives(tmp_path):
     code = (
-        "import os, pathlib, sys; from sinks.support.platform import RunLock\n"
+        "import os, pathlib, sys; from trainbus._common.platform import RunLock\n"
         "lock = RunLock(pathlib.Path(sys.argv[1])); lock.acquire()\n"
         "if os.fork() == 0: print('forked', flush=True)\n"
         "print(os.read(0, 1).decode(), flush=True)"

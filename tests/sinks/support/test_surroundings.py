@@ -18,13 +18,14 @@ import numpy as np
 import pytest
 import torch
 
-from engine import Engine, Every
-from sinks import Checkpoints, RunFolder, cli
-from sinks.reports import html_report
-from sinks.support import aio, platform, spreadsheet
-from sinks.support.text import to_json
 from tests.sinks.reports.test_results_table import finish, rows_of
 from tests.support import ENV, job
+from trainbus import Checkpoints, Engine, Every, RunFolder
+from trainbus._common import aio, platform
+from trainbus._common.text import to_json
+from trainbus.sinks import cli
+from trainbus.sinks.reports import html_report
+from trainbus.sinks.support import spreadsheet
 
 
 def error(code=errno.EIO):
@@ -135,8 +136,8 @@ def test_a_report_that_fails_is_a_warning(tmp_path, monkeypatch, caplog):
 
 CLOSED = """
 import os, pty, sys
-from engine import Engine
-from sinks import Progress
+from trainbus import Engine
+from trainbus import Progress
 from tests.support import At
 
 for ends in (os.pipe(), pty.openpty()):

@@ -7,15 +7,16 @@ import time
 
 import pytest
 
-from engine import Engine, Every
-from sinks import Progress, RunFolder, cli
-from sinks.reports.summary import summarise
-from sinks.support.time_spent import TimeSpent, time_spent
 from tests.support import ROOT, At, job
+from trainbus import Engine, Every, Progress, RunFolder
+from trainbus.sinks import cli
+from trainbus.sinks.reports.summary import summarise
+from trainbus.sinks.support.time_spent import TimeSpent, time_spent
 
 KILLED = {
     "step": 0,
     "time": {
+        "loading": "other",
         "start_up": 5.0,
         "seconds": 27.0,
         "saves": [[10, 10.0, 8.0], [20, 20.0, 16.0]],
@@ -26,6 +27,7 @@ KILLED = {
 
 def ended(first, last, **waits):
     notes = {"start_up": 3.0, "seconds": sum(waits.values()), "saves": [], "waits": {}}
+    notes["loading"] = "other"
     return {"step": first, "time": notes, "end": {"step": last, "final": True, "waits": waits}}
 
 
@@ -62,7 +64,7 @@ def test_the_largest_loss_has_a_remedy():
 @pytest.fixture
 def any_loss_is_large(monkeypatch):
     for name in ("LARGE_SHARE", "LARGE_SECONDS", "LARGE_START_UP"):
-        monkeypatch.setattr(f"sinks.support.time_spent.{name}", 0)
+        monkeypatch.setattr(f"trainbus.sinks.support.time_spent.{name}", 0)
 
 
 @pytest.mark.usefixtures("any_loss_is_large")

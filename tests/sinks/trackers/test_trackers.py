@@ -10,9 +10,8 @@ import sys
 import pytest
 import torch
 
-from engine import Every, IterEnd, Log, Rollback
-from sinks import MlflowLog, RollBackOnSpike, RunFolder
 from tests.support import ENV, ROOT, Once, assert_same, job, python, read_log, until
+from trainbus import Every, IterEnd, Log, MlflowLog, Rollback, RollBackOnSpike, RunFolder
 
 SCRIPT = ROOT / "tests/sinks/trackers/tracked_job.py"
 
@@ -32,7 +31,7 @@ def curves_in_mlflow(folder):
 
 
 def curves_in_wandb(folder):
-    from sinks.trackers.wandb_log import offline_history
+    from trainbus.sinks.trackers.wandb_log import offline_history
 
     (run_id,) = {path.stem[4:] for path in folder.glob("wandb/offline-run-*/*.wandb")}
     curves = {}

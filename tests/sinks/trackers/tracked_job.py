@@ -13,9 +13,9 @@ import threading
 
 import torch
 
-import sinks
-from engine import EpochEnd, Eval, Every, Image, IterEnd, Log
+import trainbus
 from tests.support import job
+from trainbus import EpochEnd, Eval, Every, Image, IterEnd, Log
 
 TRACKER, FOLDER = sys.argv[1:]
 
@@ -23,17 +23,17 @@ TRACKER, FOLDER = sys.argv[1:]
 def attempt(name, hangs_from=None, killed_at=None):
     os.setpgid(0, 0)
     run, every, sent = job(), Every(steps=1), threading.Event()
-    folder = sinks.RunFolder(
+    folder = trainbus.RunFolder(
         f"{FOLDER}/{name}", config={"adam": {"lr": 0.01}}, log_every=every, report=False
     )
-    run.trainer.attach(folder, sinks.WarmupCosine(warmup_steps=3))
+    run.trainer.attach(folder, trainbus.WarmupCosine(warmup_steps=3))
     if name == "tracked":
         if TRACKER == "mlflow":
-            log = sinks.MlflowLog(
+            log = trainbus.MlflowLog(
                 "tests", tracking_uri=f"sqlite:///{FOLDER}/mlflow.db", every=every
             )
         else:
-            log = sinks.WandbLog("tests", init={"dir": FOLDER}, every=every)
+            log = trainbus.WandbLog("tests", init={"dir": FOLDER}, every=every)
         send = log._send
 
         def watched(points):

@@ -13,13 +13,11 @@ from typing import Any, TypedDict
 
 from torch import Tensor
 
-from sinks.checkpoints import archive, shards
-from sinks.checkpoints.shards import PieceReader
-from trainbus_common.trees import leaves, map_leaves
+from trainbus._checkpoint import archive, shards
+from trainbus._checkpoint.shards import PieceReader
+from trainbus._common.trees import leaves, map_leaves
 
 NAME = r"frozen-[0-9a-f]{16}\.tensors"
-_GUARD = {"folder": "frozen", "crc32": {"(upgrade trainbus to read this checkpoint)": 0}}
-"""Release 0.1 knows no shared files. It refuses a checkpoint with these shards, and quotes them."""
 
 
 class Reference(TypedDict):
@@ -47,21 +45,6 @@ def is_shared(path: str | Path) -> bool:
 
 def is_reference(value: object) -> bool:
     return isinstance(value, dict) and value.keys() == Reference.__required_keys__
-
-
-def guarded(contents: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The contents as they are stored. `unguarded` is the reverse."""
-    if "frozen" not in contents:
-        return contents
-    own = {"shards": contents["shards"]} if "shards" in contents else {}
-    return {**contents, "frozen": own, "shards": _GUARD}
-
-
-def unguarded(stored: dict[str, Any]) -> dict[str, Any]:
-    if "frozen" not in stored:
-        return stored
-    own: dict[str, Any] = stored["frozen"]
-    return {key: value for key, value in stored.items() if key != "shards"} | own
 
 
 def keys_by_file(contents: Mapping[str, Any]) -> dict[str, set[str]]:

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from sinks.support.platform import fsync
+from trainbus._common.platform import fsync
 
 RECORD, LOG, REPORT = "run.json", "log.jsonl", "report.html"
 JOURNAL, COMMANDS = "journal.jsonl", "commands"

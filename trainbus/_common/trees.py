@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from trainbus_common.tensors import bytes_of, is_shard, local_part, share_of
+from trainbus._common.tensors import bytes_of, is_shard, local_part, share_of
 
 V = TypeVar("V")
 Path = tuple[Any, ...]

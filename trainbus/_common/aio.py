@@ -6,6 +6,7 @@ its next call or retry. A call that has begun runs to its end, even if its task 
 
 import asyncio
 import errno
+import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -13,9 +14,8 @@ from typing import TypeVar
 
 import aiofiles.os
 
-from sinks.support import files
-from sinks.support.console import logger
-from sinks.support.text import printable
+from trainbus._common import files
+from trainbus._common.text import printable
 
 T = TypeVar("T")
 
@@ -55,7 +55,9 @@ class _Retries:
         now = time.monotonic()
         if self._deadline is None:
             self._deadline = now + RETRY_SECONDS
-            logger.warning("%s. Trying again for %g seconds.", printable(error), RETRY_SECONDS)
+            logging.getLogger("trainbus").warning(
+                "%s. Trying again for %g seconds.", printable(error), RETRY_SECONDS
+            )
         if now >= self._deadline:
             error.add_note(_GAVE_UP)  # So that a retry around this one does not start over.
             raise error

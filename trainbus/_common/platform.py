@@ -90,7 +90,7 @@ class Lock:
 
 
 def process_start() -> float:
-    """When this process began, as `time.time()` counts. Outside Linux, when it imported `sinks`."""
+    """When this process began, as `time.time()` counts. Outside Linux, when it imported this."""
     try:
         ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
         age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainbus_common import torch_private
+from trainbus._common import torch_private
 
 _STORAGE_CLASSES = {
     torch.float32: torch.FloatStorage,

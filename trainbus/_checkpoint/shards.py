@@ -19,11 +19,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sinks.support import aio
-from sinks.support.platform import fsync
-from trainbus_common import torch_private
-from trainbus_common.tensors import is_shard
-from trainbus_common.trees import dotted, leaves, map_leaves
+from trainbus._common import aio, torch_private
+from trainbus._common.platform import fsync
+from trainbus._common.tensors import is_shard
+from trainbus._common.trees import dotted, leaves, map_leaves
 
 _written: Any = WeakIdKeyDictionary()
 """For the first tensor of each live snapshot, its shards' entry by the checkpoint's path."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from trainbus_common import torch_private
+from trainbus._common import torch_private
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sinks.support.text import printable
-from trainbus_common import torch_private
-from trainbus_common.modules import plain_key, set_modes, submodules
-from trainbus_common.tensors import is_shard
+from trainbus._common import torch_private
+from trainbus._common.modules import plain_key, set_modes, submodules
+from trainbus._common.tensors import is_shard
+from trainbus._common.text import printable
 
 Contents = Mapping[str, Any]
 StateDict = dict[str, Any]

@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 
-from engine import Snapshot
-from sinks.checkpoints import archive, frozen, shards
-from sinks.checkpoints.ranking import Places
-from sinks.checkpoints.weights import load_weights, named_weights
-from sinks.support import aio
-from sinks.support.files import StrPath, resolve
+from trainbus._checkpoint import archive, frozen, migration, schema, shards
+from trainbus._checkpoint.schema import Places
+from trainbus._checkpoint.weights import load_weights, named_weights
+from trainbus._common import aio
+from trainbus._common.files import StrPath, resolve
 
 
 class DamagedCheckpoint(ValueError):
@@ -71,12 +70,9 @@ class Checkpoint:
             raise IsADirectoryError(f"{path} is a folder. Use RunFolder(folder).latest().")
         try:
             contents = aio.retry(archive.read, _verified, path)
-            version = contents["format"]
-            if version <= Snapshot.FORMAT:
-                step, epoch, metrics = (contents[key] for key in ("step", "epoch", "metrics"))
-                return cls(path, step, epoch, metrics, contents.get("best", {}))
+            step, epoch, metrics = (contents[key] for key in ("step", "epoch", "metrics"))
         except Exception as error:
-            if not archive.means_damage(error):
+            if isinstance(error, migration.NewerFormat) or not archive.means_damage(error):
                 raise
             cause = f"{type(error).__name__}: {error}"
             if isinstance(error, pickle.UnpicklingError):
@@ -84,14 +80,11 @@ class Checkpoint:
             raise DamagedCheckpoint(
                 f"{path} is damaged or no trainbus checkpoint ({cause})"
             ) from error
-        raise ValueError(
-            f"{path} has format {version}, and this trainbus reads up to {Snapshot.FORMAT}. "
-            "Upgrade trainbus."
-        )
+        return cls(path, step, epoch, metrics, contents.get("best", {}))
 
     def load(self) -> dict[str, Any]:
         """The contents, on the CPU. `["state"]["model"]` is the plain model's state dict."""
-        return Snapshot.with_arrays(aio.retry(archive.read, _whole, self.path))
+        return aio.retry(archive.read, _whole, self.path)
 
     def load_into(self, model: torch.nn.Module, name: str | None = None) -> None:
         """Load the weights that validation scored: the optimizer's average, if there is one.
@@ -119,13 +112,13 @@ class Checkpoint:
             raise ValueError(
                 f"{self.path} has no weights named {name!r}. Pass name=, one of {list(weights)}."
             )
-        in_eval = contents.get("modes", {}).get(name)
+        in_eval = contents["modes"].get(name)
         load_weights(model, weights[name], in_eval, f"{name!r} in {self.path}")
 
     def load_lazily(self) -> dict[str, Any]:
         """As `load`, but a sharded tensor is read only when, and as far as, a resume needs it."""
         read = functools.partial(_whole, lazily=True)
-        return Snapshot.with_arrays(aio.retry(archive.read, read, self.path))
+        return aio.retry(archive.read, read, self.path)
 
 
 def ranking_of(checkpoint: Checkpoint) -> Places:
@@ -134,14 +127,14 @@ def ranking_of(checkpoint: Checkpoint) -> Places:
 
 
 def _whole(path: Path, lazily: bool = False) -> dict[str, Any]:
-    contents = frozen.unguarded(archive.load(path))
-    return shards.assemble(path, frozen.assemble(path, contents, lazily), lazily=lazily)
+    contents = migration.migrated(archive.load(path), str(path))
+    contents = shards.assemble(path, frozen.assemble(path, contents, lazily), lazily=lazily)
+    return dict(schema.decode_arrays(contents))
 
 
 def _verified(path: Path) -> dict[str, Any]:
     archive.check(path)
-    contents = archive.peek(path)
-    if contents["format"] <= Snapshot.FORMAT:
-        shards.verify(path, frozen.unguarded(contents))
-        frozen.verify(path, contents)
+    contents = migration.migrated(archive.peek(path), str(path))
+    shards.verify(path, contents)
+    frozen.verify(path, contents)
     return contents

@@ -1,10 +1,12 @@
-"""What a checkpoint stores: every key and fixed string of format 1.
+"""What a checkpoint stores: every key and fixed string of the current format.
 
-Users' files hold these strings, so they never change, whatever the code is called. A key that is
-added later must be `NotRequired`. Subscribers are stored under their class names, which are
-therefore fixed too. A change that older files cannot follow raises `FORMAT`, and needs a migration.
+Users' files hold these strings, whatever the code is called. Subscribers are stored under their
+class names, which are therefore fixed too. Any change of the layout after a release raises
+`FORMAT`, and adds a step to `migration.py`.
 """
 
+import math
+from collections.abc import Mapping
 from typing import Any, Final, Literal, NotRequired, TypedDict
 
 import numpy as np
@@ -12,9 +14,9 @@ import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from numpy.typing import NDArray
 
-from trainbus_common.trees import map_leaves
+from trainbus._common.trees import map_leaves
 
-FORMAT: Final = 1
+FORMAT: Final = 2
 
 SourceKind = Literal["asked", "indexed", "replayed", "drawn"]
 STATEFUL_SOURCE: Final = "asked"
@@ -41,7 +43,9 @@ LOADER_KIND: Final = "the kind of loader"
 BATCH_SIZE: Final = "the batch size"
 BATCHES: Final = "the number of batches"
 WORKERS: Final = "the use of loader workers"
-LOADER_PARTS: Final = "the number of stateful parts in the loader"
+
+Places = dict[str, list[tuple[int, float]]]
+"""For each metric, the (step, value) of its best checkpoints, best first."""
 
 Streams = dict[str, Any]
 """The global random streams, under "python", "numpy", "torch" and the device's type."""
@@ -59,22 +63,20 @@ class StoredPosition(TypedDict):
     validation: dict[str, float]
     epoch_means: dict[str, float]
     final_reason: str | None
-    due_splits: NotRequired[list[str] | None]
-    validated_splits: NotRequired[list[str] | None]
-    earlier_validation: NotRequired[dict[str, float]]
-    dropped: NotRequired[int]
-    first_epoch_steps: NotRequired[int | None]
-    epoch_steps: NotRequired[int | None]
-    length_changed_at: NotRequired[tuple[int, float] | None]
+    due_splits: list[str]
+    validated_splits: list[str]
+    earlier_validation: dict[str, float]
+    dropped: int
+    first_epoch_steps: int | None
+    epoch_steps: int | None
+    length_changed_at: tuple[int, float] | None
 
 
 class LoaderParts(TypedDict):
     """The states of the generators and the stateful objects inside a loader."""
 
-    generators: list[Any]
-    parts: list[Any]
-    by_path: NotRequired[dict[str, dict[str, Any]]]
-    """Those that the two lists do not hold, each as {"generator": state} or {"part": state}."""
+    by_path: dict[str, dict[str, Any]]
+    """Each as {"generator": state} or {"part": state}."""
     batch_sizes: NotRequired[tuple[int, int]]
     """The batch sampler's `batch_size` as the script built it, and now."""
 
@@ -84,6 +86,8 @@ class EpochOpening(LoaderParts):
 
     epoch: int
     streams: Streams
+    seeds_first: NotRequired[bool]
+    """True if the loader's seed was drawn before its sampler began. Only a migration sets it."""
 
 
 class EvalFeedState(LoaderParts):
@@ -117,13 +121,13 @@ class Share(TypedDict):
 
 class FeedState(LoaderParts):
     source: Any
-    share: NotRequired[Share]
-    values: NotRequired[dict[str, int]]
+    share: Share
+    values: dict[str, int]
     """Checksums, by path, of `Subset`s' indices and samplers' weights. Any other is passed over."""
     first: NotRequired[FirstBatch]
     settings: NotRequired[int]
     """`LoaderState.settings`, if they have changed since the epoch's first batch."""
-    evals: NotRequired[dict[str, EvalFeedState]]
+    evals: dict[str, EvalFeedState]
     prefetch: NotRequired[bool]
     """True, where `prefetch=True` had an effect on any loader."""
     opening: NotRequired[EpochOpening]
@@ -133,8 +137,6 @@ class FeedState(LoaderParts):
     length: NotRequired[int | None]
     """The number of batches as the loader was built."""
     epoch_length: NotRequired[int | None]
-    mark: NotRequired[int | None]
-    """A `mark_of` of the last batch taken. It is None where there is a `checksum`."""
     checksum: NotRequired[int]
     look: NotRequired[EpochOpening]
     """It is there if the data has been asked for more at its claimed end, and had more."""
@@ -196,20 +198,18 @@ class Loop(TypedDict):
     tuning: ParamChangesState
     setup: dict[str, Any]
     settings: dict[str, list[dict[str, str]]]
-    """Each group's settings as the script gave them. Release 0.1 left out "lr", the base rate."""
-    journal: NotRequired[list[dict[str, Any]]]
+    """Each group's settings as the script gave them."""
+    journal: list[dict[str, Any]]
     """The fields of each `Changed` that has been carried out."""
     ranks: list[RankState]
-    layout: NotRequired[Layout]
-    built_in_eval: NotRequired[dict[str, list[str]]]
+    layout: Layout
+    built_in_eval: dict[str, list[str]]
     """`Contents.modes` as the job was first built."""
-    clips_by_group: NotRequired[bool]
-    """True, or absent, in a run begun by a release that summed the gradient norms by group."""
-    schedulers: NotRequired[dict[str, dict[str, str]]]
+    schedulers: dict[str, dict[str, str]]
     """Each torch scheduler's `last_epoch`, and the settings that the run has not changed."""
     accumulate: NotRequired[int]
     """It is there if the run has changed it. `setup` has the script's."""
-    optimizers: NotRequired[dict[str, str]]
+    optimizers: dict[str, str]
     """The name of each optimizer's class."""
 
 
@@ -219,7 +219,7 @@ class Contents(TypedDict):
     epoch: int
     metrics: dict[str, float]
     modules: list[str]
-    modes: NotRequired[dict[str, list[str]]]
+    modes: dict[str, list[str]]
     """For each of `modules`, the submodules in eval mode, as `named_modules` names them."""
     scored: NotRequired[dict[str, dict[str, Any]]]
     """For each of `modules`, the entries of its state that validation sees with other values."""
@@ -230,6 +230,23 @@ class Contents(TypedDict):
     loop: Loop
     state: dict[str, Any]
     subscribers: dict[str, Any]
+
+
+def saved_groups(saved: Any) -> list[dict[str, Any]]:
+    """The groups in an optimizer's saved state, wherever a wrapper has put them."""
+    if isinstance(saved, Mapping):
+        if "param_groups" in saved:
+            return list(saved["param_groups"])
+        saved = list(saved.values())
+    parts = saved if isinstance(saved, list | tuple) else ()
+    return [group for part in parts for group in saved_groups(part)]
+
+
+def base_rate(group: Mapping[str, Any]) -> float:
+    """A group's rate before any scheduler or factor. One that was set by hand since counts."""
+    rate = float(group["lr"])
+    still_scaled = math.isclose(rate, group.get("scaled_lr", math.nan), rel_tol=1e-6)
+    return float(group.get("initial_lr", group["base_lr"] if still_scaled else rate))
 
 
 DTYPE: Final = "__numpy_dtype__"

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from sinks.support.files import atomic_path
-from sinks.support.platform import is_utf8
-from trainbus_common import torch_archive
+from trainbus._common import torch_archive
+from trainbus._common.files import atomic_path
+from trainbus._common.platform import is_utf8
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""A checkpoint's layout and files. The engine reads them, and the sinks write them."""
