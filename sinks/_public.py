@@ -9,10 +9,10 @@ from trainbus.sinks.control.schedules import Plateau as Plateau
 from trainbus.sinks.control.schedules import Schedule as Schedule
 from trainbus.sinks.control.schedules import TorchScheduler as TorchScheduler
 from trainbus.sinks.control.schedules import WarmupCosine as WarmupCosine
+from trainbus.sinks.control.signals import StopOnSignal as StopOnSignal
 from trainbus.sinks.control.spikes import RollBackOnSpike as RollBackOnSpike
 from trainbus.sinks.control.stopping import EarlyStopping as EarlyStopping
 from trainbus.sinks.control.stopping import StopOnNonFinite as StopOnNonFinite
-from trainbus.sinks.control.stopping import StopOnSignal as StopOnSignal
 from trainbus.sinks.control.stopping import TimeLimit as TimeLimit
 from trainbus.sinks.control.watchdog import Watchdog as Watchdog
 from trainbus.sinks.logs.csv_log import CsvLog as CsvLog

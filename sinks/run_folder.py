@@ -22,7 +22,7 @@ from trainbus.engine import Changed, Closed, Every, RunEnd, RunStart, Snapshot, 
 from trainbus.sinks.checkpoints.journal import as_dict
 from trainbus.sinks.checkpoints.saver import Checkpoints
 from trainbus.sinks.control.monitor import Bests, Monitor, monitors
-from trainbus.sinks.control.stopping import StopOnSignal
+from trainbus.sinks.control.signals import StopOnSignal
 from trainbus.sinks.live.inbox import Inbox
 from trainbus.sinks.live.stalls import Stalls
 from trainbus.sinks.logs.jsonl import JsonlLog

@@ -1,33 +1,20 @@
 """Reasons to stop a run. All of these decide on the training thread."""
 
 import math
-import signal
-import threading
 from collections import deque
 from collections.abc import Mapping
 from time import monotonic
 from typing import Any
 
 from trainbus._common.checks import require_count, require_number
-from trainbus._common.platform import STOP_SIGNALS
 from trainbus.engine import (
-    Abort,
-    Closed,
     EpochEnd,
     IterEnd,
-    RunEnd,
     RunStart,
     Stop,
-    ValBatch,
     ValEnd,
-    Waiting,
 )
 from trainbus.sinks.control.monitor import Monitor, Watcher, one_monitor
-from trainbus.sinks.control.stuck_signals import StuckSignals
-
-GRACE_SECONDS = 10.0
-SLOWEST_DISK = 5e6
-"""In bytes a second. After a signal, a checkpoint gets as long again as such a disk would need."""
 
 
 class EarlyStopping(Watcher):
@@ -170,92 +157,3 @@ class TimeLimit:
         return Stop(f"time limit of {self._seconds:g} s", final=False)
 
     on_val_end = on_iter_end
-
-
-class StopOnSignal:
-    """Turns SIGTERM, SIGHUP, SIGUSR1 and Ctrl-C into a stop that can be resumed.
-
-    The step in hand finishes, a validation is abandoned, and the run saves and drains. `fit` then
-    raises `KeyboardInterrupt`, or `SystemExit(128 + signal)`. A second Ctrl-C aborts at once.
-    A writer that is stuck is given up on after ten seconds, or more for a large checkpoint.
-    If the step is stuck, a line says so, and the same signal again ends the process unsaved.
-
-    Python delivers signals to the main thread only, so on another thread this does nothing.
-
-    Example:
-        >>> from trainbus import Checkpoints, StopOnSignal
-        >>> trainer = trainer.attach(StopOnSignal(), Checkpoints("checkpoints"))
-        >>> result = trainer.fit(train_loader, epochs=2)
-    """
-
-    def __init__(self) -> None:
-        self._stops = {
-            n: Stop(f"received {n.name}", final=False, witness=n != signal.SIGINT)
-            for n in STOP_SIGNALS
-        }
-        self._old_handlers: dict[signal.Signals, Any] = {}
-        self._stuck: StuckSignals | None = None
-        self._received: signal.Signals | None = None
-        self._received_at = self._interrupted_at = math.inf
-        self._told_of_wait_at, self._gives_up_now = -math.inf, False
-
-    def on_run_start(self, event: RunStart) -> None:
-        if event.rolled_back:
-            return
-        self._received, self._received_at, self._interrupted_at = None, math.inf, math.inf
-        # If two of these are attached, the first one takes the signals.
-        taken = isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), type(self))
-        if threading.current_thread() is threading.main_thread() and not taken:
-            under_nohup = [n for n in self._stops if n.name == "SIGHUP" and _is_ignored(n)]
-            wanted = self._stops.keys() - under_nohup
-            self._old_handlers = {n: signal.signal(n, self._receive) for n in wanted}
-            self._stuck = StuckSignals(wanted)
-
-    def _receive(self, number: int, frame: object) -> None:
-        if number == signal.SIGINT:
-            # Launchers forward the terminal's Ctrl-C, so one key press can arrive twice.
-            if monotonic() - self._interrupted_at > 0.05:
-                self._received = None
-                raise Abort
-            self._interrupted_at = monotonic()
-        self._received = self._received or signal.Signals(number)
-        self._received_at = min(self._received_at, monotonic())
-        if number == signal.SIGINT and monotonic() - self._told_of_wait_at < 1:
-            self._gives_up_now = True
-
-    def on_iter_end(self, event: IterEnd | ValBatch | EpochEnd) -> Stop | None:
-        return None if self._received is None else self._stops[self._received]
-
-    on_val_batch = on_val_end = on_epoch_end = on_iter_end
-
-    def on_waiting(self, event: Waiting) -> Stop | None:
-        """The loop has said whom it waits for, and that Ctrl-C gives up on them."""
-        self._told_of_wait_at, at_once, self._gives_up_now = monotonic(), self._gives_up_now, False
-        waited = min(event.seconds, monotonic() - self._received_at)
-        if self._received and (
-            at_once or waited > GRACE_SECONDS + event.saving_bytes / SLOWEST_DISK
-        ):
-            return self._stops[self._received]
-        return None
-
-    def on_run_end(self, event: RunEnd) -> None:
-        for number, stop in self._stops.items():
-            if stop.reason == event.reason:  # Perhaps another rank received it.
-                self._received = number
-
-    def on_closed(self, event: Closed) -> None:
-        stuck, self._stuck = self._stuck, None
-        if stuck:
-            stuck.close()
-        while self._old_handlers:
-            number, handler = self._old_handlers.popitem()
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        received, self._received = self._received, None
-        if received == signal.SIGINT:
-            raise KeyboardInterrupt
-        if received is not None:
-            raise SystemExit(128 + received)
-
-
-def _is_ignored(number: signal.Signals) -> bool:
-    return signal.getsignal(number) == signal.SIG_IGN

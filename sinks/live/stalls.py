@@ -13,7 +13,7 @@ from trainbus._common import aio
 from trainbus._common.files import STACKS, atomic_write
 from trainbus._common.text import printable
 from trainbus.engine import RunStart, Traits, Waiting
-from trainbus.sinks.control.stopping import SLOWEST_DISK
+from trainbus.sinks.control.signals import SLOWEST_DISK
 from trainbus.sinks.reports.record import LiveRecord
 from trainbus.sinks.support import stacks
 from trainbus.sinks.support.console import logger

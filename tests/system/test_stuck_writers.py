@@ -21,7 +21,7 @@ from trainbus import (
 from trainbus._common import torch_archive
 from trainbus.engine.bus import workers
 from trainbus.engine.state import subscriber_states
-from trainbus.sinks.control import stopping
+from trainbus.sinks.control import signals
 
 
 @pytest.fixture
@@ -135,7 +135,7 @@ def test_a_writers_failure_saves_the_last_step_before_fit_raises(kind, tmp_path)
 def test_a_signal_gives_up_on_a_stuck_writer_and_saves(
     name, when, tmp_path, impatient, never, monkeypatch, caplog
 ):
-    monkeypatch.setattr(stopping, "GRACE_SECONDS", 60 if name == "SIGINT" else 0.3)
+    monkeypatch.setattr(signals, "GRACE_SECONDS", 60 if name == "SIGINT" else 0.3)
     before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
     run = job(engine={"queue_size": 3 if when == "queue" else 100})
     log, saver, steps, sent = Blocking(never, every=Every(steps=1)), Checkpoints(tmp_path), [], []
