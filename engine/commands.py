@@ -64,7 +64,7 @@ class Save:
 class Validate:
     """Validate every split now, whatever its cadence. None is validated twice at one step.
 
-    It answers an `IterEnd`. On several ranks, all must give it at the same step.
+    On several ranks, all must give it at the same step.
 
     Example:
         >>> trainer.on(IterEnd)(lambda event: Validate() if event.step in (1, 2, 4) else None)

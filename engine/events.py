@@ -90,8 +90,6 @@ class RunStart(Event):
     """All that has been done to the run, in order, but for the entries that others replace."""
     pending: tuple[Changed, ...] = field(default=(), repr=False)
     """The entries that the restored state does not hold yet. Each is carried out at its step."""
-    unapplied: tuple[schema.Edit, ...] = field(default=(), repr=False)
-    """The settings that the script has edited, and that keep their saved values."""
     step_limit: int | None = field(default=None, repr=False, kw_only=True)
     """`fit`'s `steps`."""
     first_steps_per_epoch: int | None = field(default=None, repr=False, kw_only=True)
@@ -198,6 +196,8 @@ class ValEnd(Event):
     """Whether `EpochEnd` comes next."""
     splits: tuple[str, ...] = ()
     """The splits that were due. Empty stands for all."""
+    new_data: tuple[str, ...] = field(default=(), repr=False, kw_only=True)
+    """The splits that a fork scores on other data than its parent did. Their bests start afresh."""
 
 
 @dataclass(frozen=True)
@@ -242,7 +242,7 @@ class Snapshot(Event):
     contents: Mapping[str, Any] = field(default_factory=ReadOnlyDict, repr=False)
     """What `fit(resume=...)` takes, and `torch.load(weights_only=True)` accepts."""
     ruined: str | None = None
-    """The name of a tensor that has become NaN or infinite, if any has."""
+    """The name of a weight that is not finite, if any is. `Checkpoints` then saves nothing."""
     shard_group: Any = None
     """With a sharded model, every rank gets the event, with `DTensor`s for its own shards. This
     is then a gloo process group that nothing else uses while the handler runs."""
@@ -283,7 +283,9 @@ class RunEnd(Event):
     saved: bool = False
     """True if a snapshot was taken at this step, or the run was resumed from one."""
     ruined: str | None = None
-    """The name of a trained weight that is NaN, if any is."""
+    """The name of a weight that is not finite, if any is."""
+    best: Mapping[str, tuple[float, int]] = field(default_factory=ReadOnlyDict, kw_only=True)
+    """As in `Result`. Only `def` handlers get it."""
     witness: Mapping[str, float] | None = field(default=None, repr=False, kw_only=True)
     """After `Stop(witness=True)`, the metrics that an exact resume's first step will have."""
     traceback: str | None = field(default=None, repr=False, compare=False, kw_only=True)

@@ -113,8 +113,8 @@ class Engine:
     def attach(self, *subscribers: object) -> Self:
         """Connect the `on_...` methods of each object. A mistake in any of them fails here.
 
-        A subscriber takes the place of one of its class that wrote the same files in an earlier
-        `fit`, so a notebook cell can be run again. Other repeats get a warning.
+        A subscriber replaces one of its class and name that writes the same files, or that has run
+        in an earlier `fit`. So a notebook cell can be run again. Other repeats get a warning.
         """
         self.bus.attach(*subscribers)
         return self
@@ -207,9 +207,8 @@ class Engine:
             whole_epochs: Put off until the epoch's end any stop that is not final, such as a
                 signal's, and any save. It is for data that cannot be replayed.
             reopen: Go on although the resumed run had come to a final stop, such as an early one.
-            apply_changes: Use the rates and the optimizer and scheduler settings that the script
-                has edited since the checkpoint, and start new entries of `state` afresh. It also
-                takes another optimizer, or other groups.
+            apply_changes: On a resume, accept another optimizer, other groups, or new entries of
+                `state`. An edited rate or setting applies without it.
             seed_batches: With False, a loader's workers draw the random numbers that they draw in a
                 plain loop. If they draw any, a resume loads the epoch's earlier batches again.
             start_at: The steps and the whole epochs that were made before this run, as by another

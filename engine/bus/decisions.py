@@ -1,6 +1,7 @@
 """The commands that handlers have given, and what they come to at a boundary."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from trainbus.engine.bus.subscribers import Subscriber
@@ -65,7 +66,7 @@ class Commands:
         self.is_empty = True
         """True if there is nothing to decide. It leaves the factors on the rates out."""
         self.validate = False
-        """Whether a `Validate` is waiting. The loop takes it after the next `IterEnd`."""
+        """Whether a `Validate` is waiting. The loop takes it at the next boundary."""
         self.is_deaf = False
         """True in a replay, which does what the journal says, and neither stops nor rolls back."""
         self._save: Save | None = None
@@ -113,6 +114,18 @@ class Commands:
     def _note_emptiness(self) -> None:
         self.is_empty = not (self.stop or self.rollbacks or self._save or self._changes)
 
+    @contextlib.contextmanager
+    def keeping_the_course(self) -> Iterator[None]:
+        """Drop the commands given inside, but for a save and a stop that is not final."""
+        scales, stop, rollbacks = list(self._scales), self.stop, self.rollbacks
+        changes = {by: list(own) for by, own in self._changes.items()}
+        yield
+        self._scales, self._changes, self.rollbacks = scales, changes, rollbacks
+        if self.stop and self.stop.final:
+            self.stop = stop
+        self.validate = False
+        self._note_emptiness()
+
     def drop_factors_of(self, subscriber: Subscriber) -> None:
         self._scales.append((subscriber, None))
 
@@ -134,6 +147,9 @@ class Commands:
         given = sorted(self._changes.items(), key=lambda each: (each[0].name, repr(each[1])))
         changes = sorted((x for _, own in given for x in own), key=lambda each: each.outside)
         return Decision(save, ROLLING_BACK if self.rollbacks else stop, tuple(changes))
+
+    def changes_of(self, kind: str) -> list[Change]:
+        return [each for own in self._changes.values() for each in own if each.kind == kind]
 
     def put_off_save(self) -> None:
         """Any save that has been asked for so far now waits for `may_pause`."""

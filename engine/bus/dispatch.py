@@ -20,7 +20,7 @@ from trainbus.engine.bus.decisions import Commands, Logs
 from trainbus.engine.bus.outbox import Entry, Outbox, SaveTurn
 from trainbus.engine.bus.subscribers import LOOP_EVENTS, Answers, Route, Subscriber
 from trainbus.engine.bus.workers import Deferred, Worker, WorkerPool
-from trainbus.engine.commands import Stop, commands_in
+from trainbus.engine.commands import Log, Stop, commands_in
 from trainbus.engine.errors import Failures
 from trainbus.engine.events import (
     Changed,
@@ -76,6 +76,8 @@ class Dispatcher:
         """Above 0 while handlers run, when nothing may leave the outbox."""
         self._still_to_close: Route = ()
         self._latest: object = None
+        self.final_bests: Callable[[], Mapping[str, tuple[float, int]]] = ReadOnlyDict
+        """Asked for `RunEnd` once the writers have drained."""
         self.logged_in_step: dict[str, object] = {}
         """What the step, or a split's step, has logged since the last `IterEnd` or `ValEnd`."""
 
@@ -271,12 +273,18 @@ class Dispatcher:
             text = None if error is None else "".join(traceback.format_exception(error))
             waits = ReadOnlyDict(self._timers.longest_first())
             event = replace(event, failed=failed, waits=waits, time=time(), traceback=text)
+            event = replace(event, best=self.final_bests())
         else:
             deciders += self._still_to_close
         answers: Answers = []
         for subscriber, handler in deciders:
             try:
-                answers.append((handler, handler(event)))
+                if isinstance(answer := handler(event), Log):
+                    raise TypeError(
+                        f"The logs are closed by now, so {dict(answer.values)!r:.200} cannot be "
+                        "logged. Call run.add_scores(...) after fit, or return the Log at ValEnd."
+                    )
+                answers.append((handler, answer))
             except BaseException as error:
                 if isinstance(error, Exception):
                     error.add_note(f"Raised by {subscriber.label}, on {type(event).__name__}.")

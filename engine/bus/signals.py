@@ -2,10 +2,8 @@
 
 import contextlib
 import dataclasses
-import inspect
 import itertools
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 from blinker import ANY, Signal
@@ -15,6 +13,7 @@ from trainbus.engine.bus.decisions import Commands
 from trainbus.engine.bus.dispatch import Dispatcher
 from trainbus.engine.bus.forgiving import warning_of_errors
 from trainbus.engine.bus.outbox import Entry
+from trainbus.engine.bus.replacing import is_redefinition, superseded_by
 from trainbus.engine.bus.subscribers import (
     LOOP_EVENTS,
     Answers,
@@ -29,7 +28,6 @@ from trainbus.engine.bus.subscribers import (
     refuse_namesakes,
     relabel,
 )
-from trainbus.engine.protocols import is_stateful
 from trainbus.engine.runtime.device import Device
 from trainbus.engine.timers import Timers
 
@@ -97,7 +95,9 @@ class EventSignal(Signal):
             raise TypeError("connect takes no sender: a signal belongs to one engine already")
         check_handler(receiver, self.kind, label_of(receiver))
         if receiver not in self.receivers.values():
-            warn_of_function(receiver, self.owners.values())
+            for key, old in list(self.owners.items()):
+                if is_redefinition(receiver, old):
+                    self.disconnect(cast(Handler, self.receivers[key]))
             owner = self._bus.find(getattr(receiver, "__self__", None))
             self.add(owner or self._bus.record(receiver), receiver)
         return receiver
@@ -218,10 +218,15 @@ class Bus:
             parts = (*(offers.subscribers or ()), offers.traits.stand_in)
             queue.extend((part, target) for part in parts if part is not None)
         earlier = [known for known in self.subscribers if known.parent is None]
-        for target in targets:
-            if self.find(target) is None:
-                for superseded in superseded_by(target, earlier):
-                    self._remove(superseded)
+        new = [target for target in targets if self.find(target) is None]
+        files = [(label_of(each), paths) for each in new if (paths := offers_of(each).outputs)]
+        if twice := next(
+            (name for n, (name, _) in enumerate(files) if files[n] in files[:n]), None
+        ):
+            raise ValueError(f"{twice} is given twice, for the same files. Attach it once.")
+        for target in new:
+            for superseded in superseded_by(target, earlier):
+                self._remove(superseded)
         for (target, parent), kinds in zip(queue, handled, strict=True):
             for kind in kinds.values():  # A writer cannot make a signal when it publishes.
                 self.signal(kind)
@@ -283,53 +288,3 @@ class Bus:
             for owner, handler in signal.sync_handlers + signal.async_handlers
             if owner is subscriber and signal not in rest
         ]
-
-
-def superseded_by(target: object, attached: Iterable[Subscriber]) -> list[Subscriber]:
-    """The subscribers that wrote `target`'s very files in an earlier run. It takes their place.
-
-    Other repeats may be meant, so they only get a warning.
-    """
-    namesakes = [known for known in attached if known.name == label_of(target)]
-    files = offers_of(target).outputs
-    superseded = [k for k in namesakes if k.has_run and files and k.offers.outputs == files]
-    repeated = [k for k in namesakes if k.has_run or _built_alike(k.target, target)]
-    if count := len(set(repeated) - set(superseded)):
-        _warn(label_of(target), count, f"trainer.detach({type(target).__name__})", stacklevel=5)
-    return superseded
-
-
-def warn_of_function(function: object, connected: Iterable[Subscriber]) -> None:
-    """Warn if a function that is connected to the same event has been defined anew."""
-    if not inspect.isfunction(function):
-        return
-    count, code = 0, function.__code__
-    for known in connected:
-        if inspect.isfunction(old := known.target) and old.__qualname__ == function.__qualname__:
-            # Closures from one factory share their code. A cell that runs again compiles its own.
-            compiled_again = old.__code__ == code and old.__code__ is not code
-            replaces = old.__code__ == code or function.__name__ != "<lambda>"
-            count += compiled_again or (known.has_run and replaces)
-    if count:
-        _warn(function.__name__, count, f"trainer.detach({function.__name__!r})", stacklevel=4)
-
-
-def _built_alike(one: object, other: object) -> bool:
-    """Whether two subscribers have the same files and settings, and act on the same objects."""
-    theirs, offers = getattr(other, "__dict__", {}), offers_of(one)
-    return offers.outputs == offers_of(other).outputs and all(
-        value == theirs[key] if isinstance(value, str | int | float) else value is theirs[key]
-        for key, value in getattr(one, "__dict__", {}).items()
-        if (isinstance(value, str | int | float) or is_stateful(value))
-        and type(value) is type(theirs.get(key))
-        and value is not offers.traits.stand_in
-    )
-
-
-def _warn(name: str, count: int, remedy: str, stacklevel: int) -> None:
-    warnings.warn(
-        f"{name} is now attached {count + 1} times, and each of them acts: rate factors multiply, "
-        f"and rows are written again. If a notebook cell was run again, first call {remedy}, or "
-        "build a new Engine.",
-        stacklevel=stacklevel,
-    )

@@ -112,6 +112,7 @@ class Replay:
         loop.last_step = min(loop.last_step, row if reaches else self.step)
         self.earlier_means = attempt.position.epoch_means or attempt.metrics.epoch.means()
         attempt.position.reopen()
+        loop.plan.scores_the_last_step = False
         loop.rates.steer(attempt.journal.factor)
         try:
             with self._in_step, attempt.bus.iter_end.connected_to(self._after_step):

@@ -80,6 +80,8 @@ class MetricBuffer:
         self._on_arrival, self._thread = on_arrival, get_ident()
         self.epoch = Sums()
         self.on_not_finite: Callable[[int, Mapping[str, float]], None] = lambda step, values: None
+        self.on_step: Callable[[Mapping[str, float]], None] | None = None
+        """Called with each step's numbers, once they are on the host."""
         self._always_late = device.where.type != "cpu"
         self.held: list[Held] = []
         """The steps whose numbers have not been sent for."""
@@ -112,7 +114,14 @@ class MetricBuffer:
             values, counts = merge(readings)
         if not self.epoch.add(values, counts):
             self.on_not_finite(step, values)
+        if self.on_step:
+            self.on_step(values)
         return IterEnd(step, epoch, ReadOnlyDict(values), ReadOnlyDict(counts), ReadOnlyDict(rates))
+
+    def last_arrived(self, step: int) -> int:
+        """The last step whose numbers are on the host, when `step` is the latest that was made."""
+        waiting = self._sent or self.held
+        return int(waiting[0][0].step) - 1 if waiting else step
 
     def transfer_due(self) -> bool:
         return bool(self.held) and (
@@ -191,6 +200,8 @@ class MetricBuffer:
         values, counts = merge(readings)
         if not self.epoch.add(values, counts):
             self.on_not_finite(event.step, values)
+        if self.on_step:
+            self.on_step(values)
         event.counts.receive(counts)
         event.rates.receive(rates)
         event.metrics.receive(values)

@@ -194,7 +194,7 @@ class Backprop:
         if not self._window.taken:
             for optimizer in self.optimizers:
                 update.clear(optimizer)
-            if self._apply.skip_nonfinite:
+            if self._apply.skip_nonfinite or self._autocast is torch.float16:
                 self._apply.note_statistics()
         size = context.size if context is not None and batch is context.batch else size_of(batch)
         if not self._plain:
@@ -338,6 +338,11 @@ class Backprop:
 
     def _parameters(self) -> list[Tensor]:
         return self._apply.parameters()
+
+
+def can_skip(step: object) -> bool:
+    """Whether the step leaves out updates that are not finite, and reports those as `skipped`."""
+    return isinstance(step, Backprop) and (step._apply.skip_nonfinite or step._scaler is not None)
 
 
 def can_sit_out(step: object) -> bool:

@@ -18,7 +18,7 @@ class WeightAverage:
     """
 
     def __init__(self, model: nn.Module, decay: float) -> None:
-        self.model, self._share = model, 1 - decay
+        self.model, self.decay, self._share = model, decay, 1 - decay
         self._averages: dict[int, Tensor] = {}
 
     def pairs(self) -> list[tuple[Tensor, Tensor]]:

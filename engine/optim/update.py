@@ -111,7 +111,7 @@ class Update:
         before = scaler.scale(one)  # The scale as a tensor: get_scale() would sync.
         scaler.step(self.optimizers[0])
         scaler.update()
-        return scaler.scale(one) < before
+        return (scaler.scale(one) < before) | (before == 0)  # A scale of 0 cannot fall further.
 
     def _step_unless(self, skip: Tensor) -> None:
         """A fused optimizer can skip on the device. For any other, the host has to look."""

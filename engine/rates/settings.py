@@ -86,18 +86,13 @@ class Settings:
                 for key in sorted(script.keys() & old.keys()):
                     yield (name, None, key), old[key], repr(script[key]), old[key]
 
-    def words_for(self, edit: Edit, applied: bool) -> str:
+    def words_for(self, edit: Edit) -> str:
         owner, group, key = edit["owner"], edit["group"], edit["key"]
         if group is None:
             owner = type(self._schedulers[owner]).__name__
         elif len(self._state.settings[owner]) > 1:
             owner = f"{owner} (group {group})"
-        if applied:
-            return f"{key} of {owner} goes from {edit['before']} to {edit['now']}"
-        if key == "lr":
-            change = f"was {edit['before']} and is {edit['now']}"
-            return f"the starting rate of {owner} {change}, but the saved rate holds"
-        return f"{owner} is built with {key}={edit['now']}, but the saved {edit['before']} holds"
+        return f"{key} of {owner} goes from {edit['before']} to {edit['now']}"
 
     def apply(self, edits: Iterable[Edit]) -> None:
         touched = set()

@@ -12,7 +12,7 @@ from pathlib import Path
 from time import time
 from typing import cast
 
-from trainbus._checkpoint.schema import Contents, Edit
+from trainbus._checkpoint.schema import Contents
 from trainbus._common.trees import ReadOnlyDict
 from trainbus.engine.commands import Rollback, Save, Stop, merge_stops
 from trainbus.engine.data import loader_workers
@@ -22,13 +22,12 @@ from trainbus.engine.ranks.collectives import RankError
 from trainbus.engine.run.config import EngineConfig, FitConfig
 from trainbus.engine.run.diagnostics import (
     explain_first_failure,
-    first_nan,
     tell_of_unscored_weights,
     warn_of_rnn_dropout,
 )
 from trainbus.engine.run.loop import TrainLoop, stop_for
 from trainbus.engine.run.parts import Restore
-from trainbus.engine.run.result import Result, bests_of
+from trainbus.engine.run.result import Result
 from trainbus.engine.run.run_state import contents_of
 from trainbus.engine.run.witness import witness_step
 from trainbus.engine.runtime.device import Device, using
@@ -54,7 +53,7 @@ class Attempt:
         self.ranks, self.timers, self.metrics = loop.ranks, loop.timers, loop.metrics
         self.bus, self.dispatcher = loop.bus, loop.dispatcher
         self.commands, self.failures = loop.commands, loop.failures
-        self._unapplied: list[Edit] = []
+        self.dispatcher.final_bests = self.run_state.bests
         self._witness: ReadOnlyDict[float] | None = None
 
     def execute(
@@ -83,9 +82,7 @@ class Attempt:
                 with self.metrics.running():
                     self._send_start(resumed, source)
                     started = True
-                    stop = (train or self._train)()
-                    if ruined := first_nan(self.config.state, self.ranks):
-                        stop = _diverged(stop, ruined)
+                    stop, ruined = self.loop.divergence.at_the_end((train or self._train)())
             except BaseException as error:
                 self._end_early(self.ranks.explain(error))
             if (main := self.failures.main) is not None:
@@ -118,26 +115,36 @@ class Attempt:
         reopened_after = position.final_reason if self.fit.reopen else None
         if reopened_after is not None:
             position.reopen()
-        self._unapplied = restore.edits
-        asks = restore.to_apply or reopened_after is not None or journal.pending_of("fork")
-        if self.loop.is_over():  # No step would use them, so a later resume must not find them.
-            remedy = (
-                "Raise epochs or steps" if self.loop.finished() else "Pass fit(..., reopen=True)"
-            )
-            if asks and not self.ranks.rank:
+        new = restore.new_in(self.config.state) if restore.to_apply else []
+        words = [self.loop.settings.words_for(edit) for edit in restore.edits]
+        words += [*restore.swaps, *(f"{name!r} is new in state" for name in new)]
+        if self.loop.makes_no_step():
+            self._refuse_edits([*words, *restore.edited_data])
+            if (reopened_after is not None or journal.pending_of("fork")) and not self.ranks.rank:
                 logging.getLogger("trainbus").warning(
-                    "The run had ended at step %d, so it makes no step and takes no edit. %s.",
-                    *(position.step, remedy),
+                    "The run had ended at step %d, so it makes no step. %s.",
+                    *(position.step, self._how_to_go_on()),
                 )
             return
         if restore.to_apply:
-            new, self._unapplied = restore.new_in(self.config.state), []
-            words = [self.loop.settings.words_for(edit, applied=True) for edit in restore.edits]
-            words += [*restore.swaps, *(f"{name!r} is new in state" for name in new)]
             journal.add_edits(position.step, position.epoch, "; ".join(words), restore.edits, new)
         if reopened_after is not None:
             text = f"reopened after: {reopened_after}"
             journal.add(position.step, position.epoch, "reopen", text, {})
+
+    def _refuse_edits(self, edits: list[str]) -> None:
+        """A run that has ended must not pass off its result as that of an edited script."""
+        if edits and not self.is_trial:
+            raise ValueError(
+                f"This run had ended at step {self.position.step}, and the script has changed "
+                f"since: {'; '.join(edits)}. Nothing was trained. For a new run, choose another "
+                f"folder. {self._how_to_go_on()} to continue this one with the change. To use its "
+                "weights, leave out fit and call run.latest().load_into(model)."
+            )
+
+    def _how_to_go_on(self) -> str:
+        is_stopped = self.position.final_reason is not None
+        return "Pass fit(..., reopen=True)" if is_stopped else "Raise epochs or steps"
 
     def _save_changes(self) -> None:
         """What a script has changed is saved at once, so that no roll-back need undo it."""
@@ -279,7 +286,6 @@ class Attempt:
             rolled_back=rolled_back,
             journal=tuple(self.journal.entries.values()),
             pending=tuple(self.journal.pending),
-            unapplied=tuple(self._unapplied),
             total_steps=self._total_steps(),
             first_steps_per_epoch=self.position.first_epoch_steps or self.start.steps_per_epoch,
             paced_step=self.position.paced_step(),
@@ -287,7 +293,10 @@ class Attempt:
         for subscriber in self.bus.subscribers:
             subscriber.has_run = True
         with self.dispatcher.holding():
-            self.bus.run_start.send(start)
+            with self.config.state.modes.staying_in_train_mode():
+                self.bus.run_start.send(start)
+            if resumed and self.loop.makes_no_step():
+                self._refuse_edits([each.text for each in self.commands.changes_of("config")])
             self.loop.rates.apply(self.commands.take_scales())
             self.commands.ask(merge_stops(*self.ranks.gather(self.commands.stop)))
 
@@ -335,13 +344,8 @@ class Attempt:
         self.bus.closed.send(Closed(step, epoch))
         self.dispatcher.drain()  # Those two signals may be muted, or their handlers may emit.
         self.run_state.snapshots.close()
-        waits, bests = self.timers.longest_first(), bests_of(self.bus.subscribers)
+        waits, bests = self.timers.longest_first(), self.run_state.bests()
         return Result(step, epoch, stop.reason, metrics, waits, bests)
-
-
-def _diverged(stop: Stop, ruined: str) -> Stop:
-    """Any other stop has a reason of its own, which its subscriber may look for."""
-    return Stop(f"diverged: {ruined} is NaN") if stop.reason == "finished" else stop
 
 
 def _joined(rollbacks: Iterable[Rollback]) -> list[Rollback]:

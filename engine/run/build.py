@@ -20,6 +20,7 @@ from trainbus.engine.rates.settings import Settings
 from trainbus.engine.run import parts
 from trainbus.engine.run.attempt import Attempt
 from trainbus.engine.run.config import EngineConfig, FitConfig
+from trainbus.engine.run.divergence import Divergence
 from trainbus.engine.run.evaluation import Evaluator
 from trainbus.engine.run.journal import Journal
 from trainbus.engine.run.learning import LearningChecks
@@ -83,7 +84,11 @@ def build_attempt(
     context = StepContext(state.steppers, state.optimizers.values() if saves else None)
     context.before_update = functools.partial(feed.seed_alike, UPDATE)
     overlap, spare_bytes = config.overlap_saves, config.spare_mb * 1e6
-    snapshots = Snapshots(state, bus, dispatcher, device, ranks, timers, overlap, spare_bytes)
+    reach = max((each.offers.rollback_reach for each in bus.subscribers), default=0)
+    divergence = Divergence(state, position, metrics, device, ranks, reach)
+    snapshots = Snapshots(
+        state, bus, dispatcher, device, ranks, timers, overlap, spare_bytes, divergence
+    )
 
     streams, subscribers = parts.RandomStreams(ranks, device.where, feed), snapshots.subscribers
     in_order = [
@@ -106,12 +111,13 @@ def build_attempt(
         last_step=fit.steps or math.inf,
         last_epoch=1 if is_dry else fit.epochs or math.inf,
         whole_epochs=fit.whole_epochs,
-        plan=ValidationPlan(cadences, fit.eval_first, ranks),
+        plan=ValidationPlan(cadences, (*fit.start_at,) if fit.eval_first else None, ranks),
         bus=bus,
         dispatcher=dispatcher,
         feed=feed,
         updater=updater,
         trail=trail,
+        divergence=divergence,
         evaluator=evaluator,
         metrics=metrics,
         rates=rates,
@@ -143,7 +149,7 @@ def _start_event(config: EngineConfig, fit: FitConfig, loop: TrainLoop, device: 
         outputs=tuple(sorted({path for each in offers for path in each.outputs or ()})),
         writes=loop.dispatcher.writes,
         device=device,
-        rollback_reach=max((each.rollback_reach for each in offers), default=0),
+        rollback_reach=loop.divergence.rollback_reach,
         config=ReadOnlyDict(item for each in offers for item in each.run_config.items()),
         step_limit=fit.steps,
         loading=loop.feed.loading,

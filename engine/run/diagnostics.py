@@ -35,14 +35,13 @@ def warn_of_plan(
             f"This data is one endless epoch, so epochs={fit.epochs} never ends the run. Use "
             "steps=... alone, or pass Draws(fn, count=...) or the loader without Repeat."
         )
-    firsts = [
-        every.steps or (every.epochs or 0) * (start.steps_per_epoch or 0) for every in cadences
-    ]
-    if start.total_steps and (first := max(firsts, default=0)) > start.total_steps:
-        found.append(
-            f"The run ends at step {start.total_steps}, before its first validation at step "
-            f"{first}. Pass a shorter eval_every, like Every(steps={start.total_steps})."
-        )
+    for average in state.averages.values() if (start.total_steps or 0) >= 50 else ():
+        if (share := average.decay ** (steps := start.total_steps or 0)) > 0.25 and not ranks.rank:
+            logging.getLogger("trainbus").warning(
+                "With ema=%g, the average that validation scores will still be %.0f%% the starting "
+                "weights after all %d steps. For a run of this length, try ema=%.3g.",
+                *(average.decay, 100 * share, steps, 1 - 10 / steps),
+            )
     if any(every.epochs for every in cadences) and not (
         start.steps_per_epoch or start.total_epochs
     ):
@@ -109,7 +108,7 @@ def first_nan(state: State, ranks: Collectives) -> str | None:
 
 
 def tell_of_unscored_weights(position: Position) -> None:
-    """At a run's end. One that has never validated was warned of at its start."""
+    """After a handler has stopped the run for good between two validations."""
     if 0 <= position.validated_step < position.step:
         logging.getLogger("trainbus").warning(
             "The final weights, of step %d, were never scored, so they cannot be the best. The "

@@ -1,6 +1,7 @@
 """One pass over some splits, for a validation or for `predict`. For the training thread."""
 
 import contextlib
+import zlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainbus._checkpoint.schema import SplitMark
 from trainbus._common.checks import require_cadence, require_number
-from trainbus._common.trees import map_tensors
+from trainbus._common.trees import leaves, map_tensors
 from trainbus.engine.cadence import Every
 from trainbus.engine.data.batches import END, EvalFeed, require_iterable
 from trainbus.engine.data.loader_state import LoaderState
@@ -23,7 +25,7 @@ from trainbus.engine.metrics.values import Reading, bring_to_host, mean_of, merg
 from trainbus.engine.ranks.collectives import Collectives, in_turns
 from trainbus.engine.run.predictions import PerSample
 from trainbus.engine.runtime import rng
-from trainbus.engine.runtime.device import Device, Wait, using
+from trainbus.engine.runtime.device import Device, Wait, using, widest_float
 from trainbus.engine.state.registry import State
 
 Record = dict[str, Any]
@@ -43,6 +45,7 @@ class Scores(dict[str, float]):
         super().__init__()
         self.records: dict[str, tuple[Record, ...]] = {}
         self.media: dict[str, Any] = {}
+        self.marks: dict[str, SplitMark] = {}
 
 
 @dataclass(frozen=True)
@@ -161,13 +164,16 @@ class Evaluator:
         listener: Listener | None = None,
         training: LoaderState | None = None,
         splits: Collection[str] | None = None,
+        to_measure: Collection[str] = (),
+        leaves_no_trace: bool = False,
     ) -> Scores | None:
         """The scores of `splits` or of all, or None if the listener said not to go on.
 
         A validation that is abandoned or raises will be done again, so it leaves the streams and
-        the loaders as it found them. `training` is the state of the training loader.
+        the loaders as it found them. So does one with `leaves_no_trace`. `training` is the state of
+        the training loader, and the splits `to_measure` get a mark.
         """
-        scores = Scores()
+        scores, listener = Scores(), listener or Listener()
         where = self._device.where
         streams, before = rng.capture(where), [feed.state_dict() for feed in self.feeds.values()]
         shared = training.generators() if training else []
@@ -185,13 +191,16 @@ class Evaluator:
                 try:
                     for name in self.feeds if splits is None else splits:
                         with self._isolated(name, shared):
-                            if not self._split(name, scores, listener or Listener()):
+                            if not self._split(name, scores, listener, name in to_measure):
                                 abandon()
                                 return None
                 except BaseException:
                     abandon()
                     raise
-            unless_finished.pop_all()
+                if leaves_no_trace:
+                    abandon()
+            if not leaves_no_trace:
+                unless_finished.pop_all()
         return scores
 
     @contextlib.contextmanager
@@ -207,7 +216,7 @@ class Evaluator:
                 rng.seed_host(spec.seed + self._ranks.rank)
             yield
 
-    def _split(self, name: str, found: Scores, listener: Listener) -> bool:
+    def _split(self, name: str, found: Scores, listener: Listener, measures: bool) -> bool:
         """Add one split's scores to `found`. False if the pass is abandoned."""
         spec, feed = self._evals[name], self.feeds[name]
         readings: list[Reading] = []
@@ -219,23 +228,31 @@ class Evaluator:
         objects = MetricObjects(spec.metrics, self._ranks, self._on_any_ranks)
         listener.split_start(name)
         feed.open()
-        while (batch := feed.next()) is not END:
-            if not listener.before_batch(name, feed.taken, feed.length):
-                return False
-            output = spec.step(batch)
-            if isinstance(output, PerSample):
-                output = output.records(batch, feed.size, feed.knows_size)
-            # A padding batch's output is read too, since reading a DTensor is a collective.
-            padding = feed.is_padding
-            output, listed = _without_records(output, spec)
-            if listed is not None and not padding:
-                own_records.add(listed)
-            if isinstance(output, dict):
-                media = {k: v for k, v in output.items() if isinstance(v, Image | str)}
-                found.media = {f"{name}/{k}": v for k, v in media.items()} | found.media
-                output = {k: v for k, v in output.items() if k not in media} if media else output
-            readings.append(read(_reduced(output, spec, padding), feed.size, name, padding))
-            objects.after_batch()
+        samples, totals = 0, []
+        with self._state.modes.undoing_train_mode() as after_batch:
+            while (batch := feed.next()) is not END:
+                if not listener.before_batch(name, feed.taken, feed.length):
+                    return False
+                # A padding batch's output is read too, since reading a DTensor is a collective.
+                padding = feed.is_padding
+                if measures and not padding:
+                    samples += feed.size
+                    totals += [read({"total": each}, 1, name) for each in _totals_of(batch)]
+                output = spec.step(batch)
+                after_batch()
+                if isinstance(output, PerSample):
+                    output = output.records(batch, feed.size, feed.knows_size)
+                output, listed = _without_records(output, spec)
+                if listed is not None and not padding:
+                    own_records.add(listed)
+                if isinstance(output, dict):
+                    media = {k: v for k, v in output.items() if isinstance(v, Image | str)}
+                    found.media = {f"{name}/{k}": v for k, v in media.items()} | found.media
+                    output = (
+                        {k: v for k, v in output.items() if k not in media} if media else output
+                    )
+                readings.append(read(_reduced(output, spec, padding), feed.size, name, padding))
+                objects.after_batch()
         feed.seed_alike()
         if not feed.taken:
             raise ValueError(
@@ -247,7 +264,11 @@ class Evaluator:
             return read(dict(_flat(given, found.media, name)), 1, name)
 
         scores = [read_scores(objects.compute())]
-        bring_to_host(readings + scores, self._device)  # The one sync. The records arrive before.
+        bring_to_host(readings + scores + totals, self._device)  # The one sync, after the records.
+        if measures:
+            own_total = sum(value for values, _ in totals for value in values.values())
+            counts, sums = zip(*self._ranks.gather((samples, own_total)), strict=True)
+            found.marks[name] = {"samples": sum(counts), "total": float(sum(sums)), "step": 0}
         own = readings if self._on_any_ranks else [merge(readings)]
         by_rank = self._ranks.gather((own, own_records.on_host()))
         means, _ = merge(in_turns(each for each, _ in by_rank))
@@ -273,6 +294,18 @@ class Evaluator:
 
     def records_to_write(self, found: Scores) -> dict[str, tuple[Record, ...]]:
         return {k: v for k, v in found.records.items() if self._evals[k].write_records}
+
+
+def _totals_of(batch: object) -> Iterator[Tensor | float]:
+    """The sum of each tensor, number and text in a batch."""
+    for _, each in leaves(batch):
+        if type(each) is Tensor and each.layout is torch.strided and not each.is_nested:
+            if not (each.is_complex() or each.is_quantized):
+                yield each.detach().nansum(dtype=widest_float(each.device))
+        elif isinstance(each, str):
+            yield zlib.crc32(each.encode(errors="replace")) % 1000
+        elif isinstance(each, np.ndarray | int | float) and np.asarray(each).dtype.kind in "biuf":
+            yield float(np.nansum(each, dtype=np.float64))
 
 
 def _without_records(output: Any, spec: Eval) -> tuple[Any, Iterable[object] | None]:

@@ -6,6 +6,7 @@ are carried out, and so the only place where a run is saved or stopped. After an
 """
 
 import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,7 +14,7 @@ from trainbus._common.trees import ReadOnlyDict
 from trainbus.engine.bus.decisions import NOTHING, Decision, merged
 from trainbus.engine.bus.dispatch import Dispatcher
 from trainbus.engine.bus.signals import Bus
-from trainbus.engine.commands import Change, Log, Stop, commands_in, merge_stops
+from trainbus.engine.commands import Change, Log, Save, Stop, commands_in, merge_stops
 from trainbus.engine.data.feed import Feed
 from trainbus.engine.events import (
     EpochEnd,
@@ -28,7 +29,8 @@ from trainbus.engine.metrics.buffer import MetricBuffer, SharedMetrics
 from trainbus.engine.ranks.collectives import Collectives, RankError
 from trainbus.engine.rates.learning_rates import LearningRates
 from trainbus.engine.rates.settings import Settings
-from trainbus.engine.run.evaluation import Evaluator, Listener
+from trainbus.engine.run.divergence import Divergence
+from trainbus.engine.run.evaluation import Evaluator, Listener, Scores
 from trainbus.engine.run.journal import Journal
 from trainbus.engine.run.learning import LearningChecks
 from trainbus.engine.run.position import Position, ValidationPlan
@@ -50,6 +52,7 @@ class TrainLoop(Listener):
     feed: Feed
     updater: Updater
     trail: Trail
+    divergence: Divergence
     evaluator: Evaluator
     metrics: MetricBuffer
     rates: LearningRates
@@ -64,11 +67,18 @@ class TrainLoop(Listener):
         self.commands, self.failures = self.dispatcher.commands, self.dispatcher.failures
         self._handler_failed = self._told_of_mid_epoch_save = False
         self.updater.on_new_accumulate = self._note_length
-        self.metrics.on_not_finite = self.checks.name_bad_loss
+        self.metrics.on_not_finite = self._note_not_finite
+        self._modes, self._measured = self.run_state.state.modes, Counter[str]()
+        """`_measured` counts the passes in which each split's data was measured."""
+
+    def _note_not_finite(self, step: int, values: Mapping[str, float]) -> None:
+        self.checks.name_bad_loss(step, values)
+        self.divergence.note_not_finite(step, values)
 
     def run(self) -> Stop:
         """Go from boundary to boundary until a limit or a command ends the run. Returns why."""
         position = self.position
+        self.divergence.start()
         if self.is_over():
             return self._end_without_a_step()
         self.run_state.finish_restore()
@@ -76,6 +86,7 @@ class TrainLoop(Listener):
             self._note_length()
         self.plan.start(position)
         self._first_step, self.timers.phase = position.step + 1, "handling"
+        self._modes.remember()
         with self.checks.watching():
             stop = self._run_to_a_stop()
         self.updater.context.batch = None  # It is in a cycle, and may fill much of a GPU.
@@ -87,7 +98,9 @@ class TrainLoop(Listener):
         while stop is None:
             pause = True  # False between two steps of an epoch, where no rank need wait.
             if position.validation_due and not position.in_epoch:
-                self.validate()  # Before the first step.
+                self.validate()
+            elif self._at_the_limit():
+                pass  # Only the last score is left.
             elif not position.in_epoch:
                 self.start_epoch()
             else:
@@ -100,6 +113,10 @@ class TrainLoop(Listener):
                     self.validate()
                 if position.data_ended and not position.validation_due:
                     self.end_epoch()
+            if pause:
+                self._take_validate()
+                if self._at_the_limit() and self.plan.unscored(position):
+                    self.score_the_last_step()
             stop = self.finish_boundary(pause)
         return replace(stop, final=stop.final or self.finished())
 
@@ -116,7 +133,7 @@ class TrainLoop(Listener):
     def start_epoch(self) -> None:
         self.position.start_epoch()
         self.run_state.snapshots.before_handlers()
-        with self.feed.check.around_epoch_start():
+        with self.feed.check.around_epoch_start(), self._modes.staying_in_train_mode():
             self.bus.epoch_start.send(EpochStart(self.position.step, self.position.epoch))
         self._open_data()
 
@@ -147,11 +164,15 @@ class TrainLoop(Listener):
         if self.plan.splits:
             self.plan.after_step(position, bool(readings), self._at_an_end())
             if self.commands.validate:
-                self.commands.validate = False
-                self.plan.make_due(position, self.plan.splits)
+                self._take_validate()
         if self.updater.failure:
             self.timers.phase = "loading"
             raise self.updater.failure
+
+    def _take_validate(self) -> None:
+        if self.commands.validate:
+            self.commands.validate = False
+            self.plan.make_due(self.position, self.plan.splits)
 
     def _skip_step(self) -> None:
         """Pass over one step's batches, for a roll-back."""
@@ -160,7 +181,11 @@ class TrainLoop(Listener):
 
     def _announce_step(self, event: IterEnd, rates: Mapping[str, object]) -> None:
         try:
+            in_training = [each for each in self._modes.trained if each.training]
             self.bus.iter_end.send(event)
+            for module in in_training:
+                if not module.training:
+                    self._modes.put_back(module)
             if self.checks.is_active:
                 self.checks.after_step(rates)
                 if event.step == self._first_step:
@@ -178,21 +203,76 @@ class TrainLoop(Listener):
 
     def validate(self) -> None:
         """Evaluate the splits that are due and send `ValEnd`. If interrupted, they stay due."""
-        position = self.position
+        splits = self.plan.due(self.position)
+        if (found := self._evaluate(splits, is_last=False)) is not None:
+            self._announce_scores(splits, found)
+            for name, mark in found.marks.items():
+                self.position.note_mark(name, mark, is_same_data=self._measured[name] > 0)
+                self._measured[name] += 1
+
+    def score_the_last_step(self) -> None:
+        """Validate at a limit that falls between two validations, for the log and the bests."""
+        splits = self.plan.unscored(self.position)
+        self.metrics.flush()  # What a guard says of the last steps does count.
+        with self.run_state.around_the_last_score():
+            if (found := self._evaluate(splits, is_last=True)) is not None:
+                with self.commands.keeping_the_course():
+                    self._announce_scores(splits, found)
+
+    def _evaluate(self, splits: tuple[str, ...], is_last: bool) -> Scores | None:
+        """None if the pass was abandoned, or the weights are not finite and so earn no score."""
         self.metrics.flush()
         self.run_state.snapshots.before_handlers()
-        splits = self.plan.due(position)
         mark, self.timers.phase = self.timers.mark(), "validating"
-        found = self.evaluator.run(self, self.feed.loader_state, splits)
+        if ruined := self.divergence.ruined_weight():
+            found = None
+            self.position.note_due([])
+            if is_last or not self.divergence.rollback_reach:
+                self.commands.ask(self.divergence.stop_for(ruined))
+            self.divergence.suspect(self.position.step)
+        else:
+            # Two passes show whether a split's data is the same each time.
+            to_measure = [x for x in splits if self.run_state.saves and self._measured[x] < 2]
+            found = self.evaluator.run(self, self.feed.loader_state, splits, to_measure, is_last)
         self.timers.phase = "handling"
         self.timers.charge("evaluation", mark)
-        if found is not None:
-            self.plan.note_done(position, dict(found))
-            scores = ReadOnlyDict(found), ReadOnlyDict(self.evaluator.records_to_write(found))
-            event = ValEnd(position.step, position.epoch, *scores, position.data_ended, splits)
-            if found.media:
-                self.dispatcher.log_ahead_of(event, found.media)
+        return found
+
+    def _announce_scores(self, splits: tuple[str, ...], found: Scores) -> None:
+        position = self.position
+        self.plan.note_done(position, splits, dict(found))
+        scores = ReadOnlyDict(found), ReadOnlyDict(self.evaluator.records_to_write(found))
+        new_data = self._forked_to_other_data(found)
+        event = ValEnd(
+            position.step, position.epoch, *scores, position.data_ended, splits, new_data=new_data
+        )
+        if found.media:
+            self.dispatcher.log_ahead_of(event, found.media)
+        with self._modes.staying_in_train_mode():
             self.bus.val_end.send(event)
+        self._save_a_new_best()
+
+    def _forked_to_other_data(self, found: Scores) -> tuple[str, ...]:
+        """The splits that were last measured in the run's parent, and hold other data now."""
+        position, entries = self.position, self.journal.entries.values()
+        forked_at = max((each.step for each in entries if each.kind == "fork"), default=-1)
+        for mark in found.marks.values():
+            mark["step"] = position.step
+        splits = tuple(
+            name
+            for name, mark in found.marks.items()
+            if position.has_other_data(name, mark)
+            and position.split_marks[name]["step"] <= forked_at
+        )
+        if splits:
+            text = f"the fork has other data for {' and '.join(splits)}, so its bests start afresh"
+            self._change_the_run([Change("bests", text)])
+        return splits
+
+    def _save_a_new_best(self) -> None:
+        """Whichever subscriber reports a best, the weights behind it are kept."""
+        if any(best.step == self.position.step for best in self.run_state.bests().values()):
+            self.commands.ask(Save())
 
     def split_start(self, split: str) -> None:
         self.bus.split_start.send(SplitStart(self.position.step, self.position.epoch, split))
@@ -228,8 +308,9 @@ class TrainLoop(Listener):
         scores = self.metrics.close_epoch(keep)
         position.end_epoch()
         self.run_state.snapshots.before_handlers()
-        with self.feed.check.around_epoch_end():
+        with self.feed.check.around_epoch_end(), self._modes.staying_in_train_mode():
             self.bus.epoch_end.send(EpochEnd(position.step, position.epoch, scores))
+        self._save_a_new_best()
         self.checks.watch_the_rates()
 
     def finish_boundary(self, pause: bool = True, save_on_stop: bool = True) -> Stop | None:
@@ -239,6 +320,8 @@ class TrainLoop(Listener):
         """
         commands, decision = self.commands, NOTHING
         self.rates.apply(commands.take_scales())
+        if self.divergence.is_active:
+            commands.ask(self.divergence.look())
         if not commands.is_empty:
             if not self._may_pause() and self.position.validated_step != self.position.step:
                 commands.put_off_save()  # A best can be saved only at its own step.
@@ -346,11 +429,17 @@ class TrainLoop(Listener):
     def is_in_a_step(self) -> bool:
         return self.timers.phase in ("loading", "stepping")
 
+    def makes_no_step(self) -> bool:
+        return self.position.final_reason is not None or self._at_the_limit()
+
     def is_over(self) -> bool:
         return self.position.final_reason is not None or self.finished()
 
     def finished(self) -> bool:
-        """Whether the run has reached a limit."""
+        """Whether the run has reached a limit, and its last step has been scored."""
+        return self._at_the_limit() and not self.plan.unscored(self.position)
+
+    def _at_the_limit(self) -> bool:
         position = self.position
         if position.validation_due or position.data_ended:
             return False

@@ -64,12 +64,13 @@ class Restore:
     warn: Callable[[str], None]
     changes: list[str] = field(default_factory=list)
     """How the script differs from the one that saved. It is one warning, before any load."""
-    remedy: str = ""
     orders: Mapping[str, list[int] | None] = field(default_factory=dict)
     """Where the script has each saved group of each optimizer."""
     edits: list[schema.Edit] = field(default_factory=list)
     to_apply: bool = False
     """Whether the edits and the new entries of `state` are to go into the journal."""
+    edited_data: list[str] = field(default_factory=list)
+    """In words, how the script has changed the size of an update."""
     swaps: list[str] = field(default_factory=list)
     """In words, the optimizers that `apply_changes` takes from the script."""
     not_as_saved: dict[str, str] = field(default_factory=dict)
@@ -299,12 +300,9 @@ class Rates(Part):
         saved, settings, journal = restore.saved, self._settings, self._journal
         script, new = self._state.settings_in(restore.orders), restore.new_in(self._state)
         restore.edits = settings.edits(saved, script, journal.planned_edits())
-        if restore.apply_changes:
-            if restore.edits or restore.swaps or not set(new) <= set(journal.planned_state()):
-                restore.edits, restore.to_apply = settings.edits(saved, script, ()), True
-        elif restore.edits:
-            restore.changes += [settings.words_for(edit, applied=False) for edit in restore.edits]
-            restore.remedy = " For the script's values, pass fit(..., apply_changes=True)."
+        has_new_state = restore.apply_changes and not set(new) <= set(journal.planned_state())
+        if restore.edits or restore.swaps or has_new_state:
+            restore.edits, restore.to_apply = settings.edits(saved, script, ()), True
 
     def load(self, restore: Restore) -> None:
         self._settings.load(restore.saved)
@@ -358,7 +356,11 @@ class Data(Part):
         was_global = before[schema.GLOBAL_BATCHES]
         if schema.RANKS in changed or was_global != setup[schema.GLOBAL_BATCHES]:
             changed = self._share_anew(restore, setup, changed)
-        restore.changes += [f"{key} was {before[key]} and is {setup[key]}" for key in changed]
+        words = {key: f"{key} was {before[key]} and is {setup[key]}" for key in changed}
+        restore.changes += words.values()
+        restore.edited_data = [
+            words[k] for k in (schema.ACCUMULATE, schema.BATCH_SIZE) if k in words
+        ]
 
     def _share_anew(self, restore: Restore, setup: dict[str, Any], changed: list[str]) -> list[str]:
         """Returns those of the changes that do not follow from the number of ranks."""

@@ -1,11 +1,12 @@
 """Where a run stands, and which validations are due there. For the training thread."""
 
 import copy
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import cast
 
-from trainbus._checkpoint.schema import StoredPosition
+from trainbus._checkpoint.schema import SplitMark, StoredPosition
 from trainbus.engine.cadence import Every
 from trainbus.engine.commands import Stop
 from trainbus.engine.ranks.collectives import Collectives
@@ -38,6 +39,9 @@ class Position:
     """The number of steps that an epoch claimed to have at the run's start, and claims now."""
     length_changed_at: tuple[int, float] | None = None
     """The step at which it last changed, and `paced_step` there."""
+    split_marks: dict[str, SplitMark] = field(default_factory=dict)
+    last_bests: dict[str, tuple[float, int]] = field(default_factory=dict)
+    """The bests that a score at the run's limit has set. They hold until the run is continued."""
 
     def state_dict(self) -> StoredPosition:
         return cast(
@@ -89,6 +93,23 @@ class Position:
         self.validated_step, self.validated_splits = self.step, splits
         self.note_due([])
 
+    def has_other_data(self, split: str, now: SplitMark) -> bool:
+        """Whether a split's data is not what it was when last measured."""
+        before = self.split_marks.get(split, now)
+        totals = before["total"], now["total"]
+        same = (
+            totals[0] is None
+            or totals[1] is None
+            or math.isclose(totals[0], totals[1], rel_tol=1e-9, abs_tol=1e-6)
+        )
+        return before["samples"] != now["samples"] or not same
+
+    def note_mark(self, split: str, now: SplitMark, is_same_data: bool) -> None:
+        """With `is_same_data`, another total shows that the data is augmented at random."""
+        is_random = self.split_marks.get(split, now)["total"] is None
+        is_random = is_same_data and (is_random or self.has_other_data(split, now))
+        self.split_marks = self.split_marks | {split: now | {"total": None} if is_random else now}
+
     def end_epoch(self) -> None:
         self.in_epoch = self.data_ended = False
 
@@ -115,22 +136,31 @@ class ValidationPlan:
     """Says which splits are due."""
 
     def __init__(
-        self, cadences: Mapping[str, Every | None], first: bool, ranks: Collectives
+        self,
+        cadences: Mapping[str, Every | None],
+        first: tuple[int, int] | None,
+        ranks: Collectives,
     ) -> None:
-        """With `first`, a fresh run validates every split before its first step."""
+        """`first` is the step and epoch at which the run began, if it is to validate there."""
         self.splits, self._first, self._ranks = tuple(cadences), first, ranks
         self._cadences = {name: every for name, every in cadences.items() if every}
         self._by_vote = {
             name for name, every in self._cadences.items() if every.seconds and ranks.is_distributed
         }
         """Each rank has a clock of its own, so these splits go to the vote."""
+        self.scores_the_last_step = True
         self.overdue: frozenset[str] = frozenset()
         """Those that this rank's clock has called for, and the others have yet to hear of."""
 
     def start(self, position: Position) -> None:
         self._clocks = {every: every.start() for every in self._cadences.values()}
-        if self._first and not position.epoch:
+        if self._first is not None and (position.step, position.epoch) == self._first:
             self.make_due(position, self.splits)
+
+    def unscored(self, position: Position) -> tuple[str, ...]:
+        """The splits that have a cadence, and have not been validated at this step."""
+        wanted = self._cadences if self.scores_the_last_step else ()
+        return tuple(name for name in wanted if name not in self._done(position))
 
     def after_step(self, position: Position, stepped: bool, at_an_end: bool) -> None:
         struck = [
@@ -168,5 +198,7 @@ class ValidationPlan:
         here = position.validated_step == position.step
         return self._known(position.validated_splits) if here else ()
 
-    def note_done(self, position: Position, metrics: dict[str, float]) -> None:
-        position.note_validation([*self.due(position), *self._done(position)], metrics)
+    def note_done(
+        self, position: Position, splits: Collection[str], metrics: dict[str, float]
+    ) -> None:
+        position.note_validation([*splits, *self._done(position)], metrics)

@@ -19,11 +19,12 @@ class Result:
     Args:
         step: The number of updates, counted from the start of the run.
         epoch: The epoch in which it ended.
-        reason: "finished" at a limit, or else the reason of the `Stop`. If a trained weight is NaN,
-            it begins with "diverged".
+        reason: "finished" at a limit, or else the reason of the `Stop`. It begins with
+            "diverged" if a weight is not finite, or if the updates were all being skipped.
         metrics: The latest training means and the latest validation.
         waits: The seconds that the training thread spent on each thing, longest first.
         best: For each metric that a subscriber monitors, its best `value` and the `step` of that.
+            A run that saves keeps the checkpoint of that step.
 
     Example:
         >>> print(trainer.fit(train_loader, epochs=1).metrics["train/loss"])
@@ -45,9 +46,11 @@ class Result:
 
 
 def bests_of(subscribers: Iterable[Subscriber]) -> dict[str, Best]:
-    """Where two watch one metric, that of the first label counts, so attach order has no say."""
+    """Where two watch one metric, the one that keeps the files counts, and then the first label."""
     found: dict[str, Best] = {}
-    for each in sorted(subscribers, key=lambda each: (each.offers.traits.expendable, each.label)):
+    for each in sorted(
+        subscribers, key=lambda x: (not x.offers.outputs, x.offers.traits.expendable, x.label)
+    ):
         for name, (value, step) in each.best_scores().items():
             found.setdefault(name, Best(value, step))
     return found

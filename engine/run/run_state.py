@@ -1,6 +1,7 @@
 """Saving and restoring a run as a whole. For the training thread."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -14,8 +15,11 @@ from trainbus.engine.metrics.buffer import MetricBuffer
 from trainbus.engine.protocols import Loadable
 from trainbus.engine.ranks.collectives import Collectives
 from trainbus.engine.run.journal import Journal
+from trainbus.engine.run.last_score import as_before_the_score
 from trainbus.engine.run.parts import Draft, Entries, Part, RandomStreams, Restore, Structure
 from trainbus.engine.run.position import Position
+from trainbus.engine.run.result import Best, bests_of
+from trainbus.engine.runtime import rng
 from trainbus.engine.state.copying import Copy, loadable_copy, savable
 from trainbus.engine.state.registry import State
 from trainbus.engine.state.snapshot import Snapshots
@@ -53,6 +57,7 @@ class RunState:
         self._unfinished: Restore | None = None
         self._has_started = False
         self._said: set[str] = set()
+        self._earlier_bests: dict[str, Best] = {}
 
     def after_first_step(self) -> None:
         """Find now what would go wrong at the first save, and get ready for it."""
@@ -61,6 +66,31 @@ class RunState:
             mid_epoch = self.position.in_epoch and not self.position.data_ended
             savable({"feed": self.feed.state_dict(mid_epoch)}, "the loader's state")
             self.snapshots.prepare()
+
+    def bests(self) -> dict[str, Best]:
+        """Each monitored metric's best value and its step."""
+        last, step = self.position.last_bests.items(), self.position.step
+        return bests_of(self.bus.subscribers) | {k: Best(*v) for k, v in last if v[1] == step}
+
+    def _steps_to_keep(self) -> schema.Places:
+        """A run that is continued goes back to the bests from before its last score."""
+        found: schema.Places = {}
+        for bests in (self.bests(), bests_of(self.bus.subscribers), self._earlier_bests):
+            for name, (value, step) in bests.items():
+                if (place := (int(step), float(value))) not in found.setdefault(name, []):
+                    found[name].append(place)
+        return found
+
+    @contextlib.contextmanager
+    def around_the_last_score(self) -> Iterator[None]:
+        """Later snapshots hold the state that steers the run as it was before this."""
+        if self.saves:
+            self.snapshots.edit = as_before_the_score(self.state, self.bus)
+        self._earlier_bests = self.bests()
+        with rng.forked(self.streams.device):
+            yield
+        step, bests = self.position.step, self.bests().items()
+        self.position.last_bests = {k: (float(v.value), step) for k, v in bests if v.step == step}
 
     def disk_is_free(self) -> bool:
         return self.snapshots.is_free()
@@ -92,7 +122,7 @@ class RunState:
 
     def _head(self) -> Future[dict[str, Any]]:
         """A checkpoint without its large states. It is whole once the last metrics have arrived."""
-        draft, head = Draft(), Future[dict[str, Any]]()
+        draft, head = Draft({"best": self._steps_to_keep()}), Future[dict[str, Any]]()
         for part in self.parts:
             part.save(draft)
         own_state = draft.own.pop("state", None)
@@ -121,13 +151,14 @@ class RunState:
         warn = (lambda reason: None) if quiet else self._warn_once
         restore = Restore(*self._own_view(saved), not self._has_started, apply_changes, warn)
         self.journal.stand_at(saved)
+        self.snapshots.edit, self._earlier_bests = None, {}
         for part in self.parts:
             part.reset()
         for part in self.parts:
             part.check(restore)
         if changes := [each for each in dict.fromkeys(restore.changes) if each not in self._said]:
             self._said.update(changes)
-            warn(f"{'; '.join(changes)}.{restore.remedy}")
+            warn(f"{'; '.join(changes)}.")
         for part in self.parts:
             part.load(restore)
         self._unfinished, self._has_started, self.saved_step = restore, True, saved["step"]

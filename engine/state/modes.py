@@ -8,7 +8,7 @@ plain loop would not have made is undone bit for bit.
 import contextlib
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,9 @@ from trainbus._common import torch_private
 from trainbus._common.modules import plain_key, set_modes, submodules, unwrapped
 from trainbus.engine.optim.ema import WeightAverage
 from trainbus.engine.ranks import parallel
+
+KEPT_BUFFER_BYTES = 2**22
+"""A buffer up to this size is copied before each split, in case the split trains it."""
 
 InEval = Mapping[str, Collection[str]]
 """For each module of `state`, the names of its submodules that are in eval mode."""
@@ -38,6 +41,61 @@ class Modes:
         self._stale: list[object] = []
         self._teachers: dict[str, nn.Module] = {}
         self._is_evaluating = False
+        self.trained: list[nn.Module] = []
+        """The models that learn, which no handler may leave in eval mode."""
+        self._remembered: dict[nn.Module, list[tuple[nn.Module, bool]]] = {}
+
+    def remember(self) -> None:
+        """Note the mode of each part of the models that learn, for `put_back`."""
+        self.trained = [unwrapped(each) for each in self._modules.values() if self._learns(each)]
+        for model in (each for each in self.trained if each.training):
+            self._remembered[model] = [(part, part.training) for part in model.modules()]
+
+    def put_back(self, model: nn.Module) -> None:
+        """Undo a handler's `model.eval()`, unless the handler has frozen that model too."""
+        if self._learns(model):
+            set_modes(self._remembered.get(model) or ((part, True) for part in model.modules()))
+
+    @contextlib.contextmanager
+    def staying_in_train_mode(self) -> Iterator[None]:
+        """Around handlers. They may leave a part of a model in eval mode, but not the whole."""
+        self.remember()
+        in_training = [each for each in self.trained if each.training]
+        yield
+        for model in in_training:
+            if not model.training:
+                self.put_back(model)
+        self.remember()
+
+    @contextlib.contextmanager
+    def undoing_train_mode(self) -> Iterator[Callable[[], None]]:
+        """Around a split's batches. Yields a function to call after each.
+
+        A step may call `model.train()`, as a detector needs for its losses. The modes are then put
+        back afterwards, and so are the buffers, such as a norm layer's statistics.
+        """
+        models = list(self._modules.values())
+        in_eval = [unwrapped(each) for each in models if not unwrapped(each).training]
+        buffers = [
+            each for model in models for each in model.buffers() if _is_small_and_plain(each)
+        ]
+        kept = [each.clone() for each in buffers]
+        parts = (part for model in models for part in model.modules())
+        norms = (getattr(x, "num_batches_tracked", None) for x in parts if not x.training)
+        counters = [(x, torch_private.write_count(x)) for x in norms if _is_small_and_plain(x)]
+        switched: list[nn.Module] = []
+
+        def after_batch() -> None:
+            switched.extend(each for each in in_eval if each.training and not switched)
+
+        try:
+            with self.kept():
+                yield after_batch
+        finally:
+            if switched or any(torch_private.write_count(x) != count for x, count in counters):
+                for buffer, before in zip(buffers, kept, strict=True):
+                    if buffer.shape == before.shape:
+                        buffer.copy_(before)
 
     def forget_validation(self) -> None:
         """Other weights are about to be loaded."""
@@ -113,7 +171,7 @@ class Modes:
             self._warn_of_eval_mode()
 
     def _warn_of_eval_mode(self) -> None:
-        """A lone norm layer is meant so."""
+        """Warn about trainable modules in eval mode, except norm layers."""
         for name, module in self._modules.items():
             for key, part in _outermost_in_eval(unwrapped(module), ""):
                 if (
@@ -242,6 +300,14 @@ class Modes:
                 return self._averaged_weights()
         finally:
             undo()
+
+
+def _is_small_and_plain(buffer: object) -> TypeGuard[Tensor]:
+    if type(buffer) is not Tensor or buffer.layout is not torch.strided:
+        return False
+    return (
+        buffer.nbytes <= KEPT_BUFFER_BYTES and not buffer.is_inference() and buffer.is_contiguous()
+    )
 
 
 def _backup(optimizers: Collection[Any], others: Iterable[Tensor] = ()) -> Callable[[], None]:

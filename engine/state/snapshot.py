@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from time import time
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -39,6 +39,15 @@ from trainbus.engine.state.subscriber_states import Collected, SubscriberStates
 from trainbus.engine.timers import Timers
 
 
+class Judge(Protocol):
+    """Says what a snapshot's numbers mean for the run, as `Divergence` does."""
+
+    def judge(
+        self, step: int, not_finite: Mapping[str, Tensor]
+    ) -> tuple[str | None, str | None]: ...
+    def note_loss_scale(self, scale: float) -> None: ...
+
+
 @dataclass
 class BufferSet:
     buffers: Buffers
@@ -58,6 +67,7 @@ class Taken:
     subscribers: Collected
     waits: ReadOnlyDict[float]
     time: float
+    edit: Callable[[dict[str, Any]], None] | None
     copied: threading.Event = field(default_factory=threading.Event)
     failure: BaseException | None = None
 
@@ -75,11 +85,12 @@ class Snapshots:
         timers: Timers,
         overlap: bool,
         spare_bytes: float,
+        judge: Judge,
     ) -> None:
         self._state, self._bus, self._dispatcher = state, bus, dispatcher
         self._pool = dispatcher.pool
         self._device, self._ranks, self._timers = device, ranks, timers
-        self._overlap = overlap
+        self._overlap, self._judge = overlap, judge
         self._sets = [BufferSet(Buffers(device))]
         """The one in use comes last. There is a second once the disk has fallen behind."""
         self._spare_bytes, self._bytes = spare_bytes, 0
@@ -94,9 +105,8 @@ class Snapshots:
         modules = state.modules.values()
         self._sharded = any(is_shard(p) for module in modules for p in module.parameters())
         self._group = ranks.shard_group() if self._sharded else None
-        # Some tensors are infinite on purpose, like attention masks and quantization ranges.
-        saving = bool(bus.snapshot.async_handlers)
-        self._never_finite = self._not_finite(state.state_dict()) if saving else set()
+        self.edit: Callable[[dict[str, Any]], None] | None = None
+        """Applied to the contents of each snapshot that is taken while it is set."""
 
     def prepare(self) -> None:
         """Refuse what cannot be saved, and get the host buffers ready in the background.
@@ -193,7 +203,12 @@ class Snapshots:
                 if _takes_hooks(optimizer)
             ]
         taken = Taken(
-            contents, copy, subscribers, ReadOnlyDict(self._timers.longest_first()), time()
+            contents,
+            copy,
+            subscribers,
+            ReadOnlyDict(self._timers.longest_first()),
+            time(),
+            self.edit,
         )
         self._pending = taken.copied, copy.launch(self._untouched(live)), copy.shared
         self._bytes = copy.nbytes
@@ -277,15 +292,19 @@ class Snapshots:
                 raise taken.failure
             self._pool.wake()
             self._state.settle_scalers(contents["state"])
-            not_finite = self._not_finite(contents["state"]) - self._never_finite
-            ruined = min(not_finite, default=None)
+            ruined, flaw = self._look_at_the_numbers(contents["step"], contents["state"])
             self.subscribers.finish(subscribers)
             contents["subscribers"] = subscribers.states
             if subscribers.behind:
                 contents["behind"] = subscribers.behind
+            if taken.edit:
+                taken.edit(contents)
             if self._sharded:
-                ruined = next(filter(None, self._ranks.gather(ruined, self._group)), None)
+                found = zip(*self._ranks.gather((ruined, flaw), self._group), strict=True)
+                ruined, flaw = (next(filter(None, names), None) for names in found)
                 contents = _with_shards(contents, taken.copy.shards, self._group)
+            if flaw:
+                contents["flaw"] = flaw
             step, epoch, metrics = (
                 contents["step"],
                 contents["epoch"],
@@ -298,11 +317,18 @@ class Snapshots:
         except BaseException as error:
             event.set_exception(error)
 
-    def _not_finite(self, state: dict[str, Any]) -> set[str]:
+    def _look_at_the_numbers(
+        self, step: int, state: dict[str, Any]
+    ) -> tuple[str | None, str | None]:
+        """The names of a ruined weight and of a lesser flaw, if the state has any."""
+        for name, part in self._state.parts.items():
+            if isinstance(part, torch.amp.GradScaler) and state[name]:
+                self._judge.note_loss_scale(state[name]["scale"])
         trained = self._state.trained_state(state)
         if all_finite(tensors_in(trained)):
-            return set()
-        return {path for path, each in tensors_by_path(trained).items() if not is_finite(each)}
+            return None, None
+        by_path = tensors_by_path(trained).items()
+        return self._judge.judge(step, {path: x for path, x in by_path if not is_finite(x)})
 
     def close(self) -> None:
         for hook in self._hooks:

@@ -23,13 +23,3 @@ def among(places: Places, steps: Collection[int]) -> Places:
 
 def ranked_steps(places: Places) -> set[int]:
     return {step for entries in places.values() for step, _ in entries}
-
-
-def for_rollbacks(steps: Collection[int], reach: int) -> list[int]:
-    """The checkpoints to keep, if the next step may roll back over `reach` steps.
-
-    They are the newest that is early enough for that, and the next, which will take its place.
-    """
-    steps = sorted(steps)
-    early_enough = sum(step <= steps[-1] + 1 - reach for step in steps)
-    return steps[max(early_enough - 1, 0) :][:2]

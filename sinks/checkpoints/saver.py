@@ -1,7 +1,11 @@
 """When to save: the `Checkpoints` subscriber."""
 
+import dataclasses
+import math
 import os
+import time
 import warnings
+from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,12 +34,16 @@ from trainbus.engine import (
 )
 from trainbus.sinks.checkpoints import ranking
 from trainbus.sinks.checkpoints.journal import JournalFile
+from trainbus.sinks.checkpoints.retention import Occasion, Retention, for_rollbacks
 from trainbus.sinks.checkpoints.sharing import Sharing
 from trainbus.sinks.checkpoints.store import WEIGHTS, WHOLE, Store
 from trainbus.sinks.checkpoints.witness import Witness
 from trainbus.sinks.control.monitor import Monitor, Watcher, monitors
 from trainbus.sinks.support import changes
 from trainbus.sinks.support.console import logger
+
+INTERIM_SECONDS = 600.0
+"""The most time between two saves, where the cadence is in steps or epochs."""
 
 
 @dataclass(frozen=True)
@@ -62,9 +70,11 @@ class Checkpoints(Watcher):
 
     Args:
         folder: Where the files go. One run at a time may write to it.
-        every: How often to save. With None, only the other occasions remain. In seconds, it never
+        every: How often to save. With a cadence in steps or epochs, it also saves after ten
+            minutes without a save. With None, only the other occasions remain. A save by time never
             makes the loop wait for the disk.
         keep: How many of the newest checkpoints to keep. None keeps all.
+        keep_every: Also save at these points, and never delete those checkpoints.
         best: A `Monitor`, or several. The best checkpoints by each are kept too.
         keep_best: How many to keep for each monitor.
         best_weights_only: Keep a best as a second, smaller file without the optimizers.
@@ -90,6 +100,7 @@ class Checkpoints(Watcher):
         *,
         every: Every | None = Every(epochs=1),
         keep: int | None = 2,
+        keep_every: Every | None = None,
         best: Monitor | Iterable[Monitor] = (),
         keep_best: int = 1,
         best_weights_only: bool = False,
@@ -107,9 +118,12 @@ class Checkpoints(Watcher):
         if self._store.folder.is_file():
             raise NotADirectoryError(f"Checkpoints takes a folder, and {folder} is a file")
         self.outputs = (self._store.folder,)
-        if every is not None:
-            require_cadence("every", every)
-        self._every, self._clock = every, every.start() if every else None
+        for name, cadence in (("every", every), ("keep_every", keep_every)):
+            if cadence is not None:
+                require_cadence(name, cadence)
+        self._every, self._keep_every = every, keep_every
+        self._start_clocks()
+        self._retention = Retention()
         self._keep, self._keep_best, self._weights_only = keep, keep_best, best_weights_only
         # Training runs ahead of the disk, so each thread has its own ranking. The training
         # thread's says when to ask for a save, and the writer's which files to keep.
@@ -140,8 +154,10 @@ class Checkpoints(Watcher):
         return aio.retry(self._store.latest, step)
 
     def best_scores(self) -> dict[str, tuple[float, int]]:
-        """Each monitor's best value, and its step."""
-        return {name: places[0][::-1] for name, places in self._decided.items() if places}
+        """Each monitor's best value, and its step. After the last save, that of a file."""
+        is_written = self._store.lock.held and self._saved_step >= self._latest_step
+        ranked = self._written if is_written else self._decided
+        return {name: places[0][::-1] for name, places in ranked.items() if places}
 
     def __repr__(self) -> str:
         return f"Checkpoints({str(self._store.folder)!r})"
@@ -149,9 +165,31 @@ class Checkpoints(Watcher):
     def reset(self) -> None:
         self._decided = {}
 
+    def forget(self, monitor: Monitor, step: int) -> None:
+        self._decided.pop(monitor.name, None)
+        self._to_forget[monitor.name] = step
+
+    def _start_clocks(self) -> None:
+        cadences: dict[Occasion, Every | None] = {
+            "cadence": self._every,
+            "milestone": self._keep_every,
+        }
+        self._clocks = [(why, every, every.start()) for why, every in cadences.items() if every]
+        self._asked: deque[tuple[int, Occasion]] = deque()
+        """The saves that are on their way. The next snapshot from that step on serves each."""
+        self._to_forget: dict[str, int] = {}
+        """For each monitor whose split has other data, the step from which that is so."""
+        self._latest_step, self._saved_step = 0, -1
+        """The step of the latest score, and that of the latest snapshot which is dealt with."""
+        self._restart_timer()
+
+    def _restart_timer(self) -> None:
+        has_timer = self._every is not None and not self._every.seconds
+        self._timer_at = time.time() + INTERIM_SECONDS if has_timer else math.inf
+
     def on_run_start(self, event: RunStart) -> Save | None:
         super().on_run_start(event)
-        self._clock = self._every.start() if self._every else None
+        self._start_clocks()
         self._sharing = Sharing(self._store) if self._shares else None
         self._reach, self._floor = event.rollback_reach, changes.earliest_return(event)
         parent = changes.parents_checkpoints(event)
@@ -160,20 +198,23 @@ class Checkpoints(Watcher):
             aio.retry(self._store.drop_after, event.step)
         elif event.writes:
             self._claim(event)
-            endless = not (event.steps_per_epoch or event.total_epochs)
-            if endless and self._every and self._every.epochs:
-                warnings.warn(
-                    "Checkpoints are saved by epoch, and this data has no length. If it never "
-                    "ends, save by Every(steps=...) or Every(seconds=...).",
-                    stacklevel=2,
-                )
         held = event.resumed and aio.retry(self._store.holds, event.step, event.resumed_from)
+        self._retention = self._retention_at(event)
         if event.resumed:
             self._find_bests(event, held)
         self._witness.read(event)
         self._written = {m.name: self._decided.get(m.name, []) for m in self.monitors}
         # A guard needs a checkpoint to go back to from the very first step.
         return Save() if self._reach and not held else None
+
+    def _retention_at(self, event: RunStart) -> Retention:
+        if not (event.resumed and event.writes):
+            return Retention(event.time)
+        own = aio.retry(self._store.files, WHOLE)
+        if earlier := [step for step in own if step <= event.step]:
+            return _retention_in(own[max(earlier)])
+        source = event.resumed_from
+        return Retention(_retention_in(source).run if source and source.exists() else event.time)
 
     def _find_bests(self, event: RunStart, held: bool) -> None:
         """Forget the bests whose files are gone. A fork takes its parent's after its first save."""
@@ -212,7 +253,7 @@ class Checkpoints(Watcher):
                 f"Another run is writing to {store.folder}. Wait for it, or choose another folder."
             ) from None
         steps = aio.retry(store.files, WHOLE)
-        ours = aio.retry(store.holds, event.step, event.resumed_from)
+        ours = aio.retry(store.holds, event.step, event.resumed_from) or self._is_beside(event)
         if steps and not (event.resumed and ours):
             foreign = ", and the checkpoint given as resume= is not one of its own" * event.resumed
             raise FileExistsError(
@@ -224,39 +265,81 @@ class Checkpoints(Watcher):
         if self._run_folder not in (None, store.folder.parent):
             aio.retry(atomic_write, store.folder / OWNER, os.fsencode(str(self._run_folder)))
 
+    def _is_beside(self, event: RunStart) -> bool:
+        """Whether the run resumes from another of its own folders, and has written this one too."""
+        source, own = event.resumed_from, aio.retry(self._store.files, WHOLE)
+        is_fork = any(entry.kind == "fork" for entry in event.pending)
+        if source is None or source.parent not in event.outputs or is_fork or not own:
+            return False
+        return _retention_in(source).run == _retention_in(own[max(own)]).run
+
     def on_iter_end(self, event: IterEnd) -> Save | None:
         if self._witness.expected:
             self._witness.compare(event)
-        if not (self._clock and self._clock.at_step(event.step)):
-            return None
-        return Save(wait=not (self._every and self._every.seconds))
+        save = None
+        if time.time() > self._timer_at:
+            self._timer_at = math.inf  # Until the snapshot comes.
+            save = self._ask(event.step, "timer", wait=False)
+        for occasion, every, clock in self._clocks:
+            if clock.at_step(event.step):
+                waits = occasion == "milestone" or not every.seconds
+                save = self._ask(event.step, occasion, waits)
+        return save
+
+    def _ask(self, step: int, occasion: Occasion, wait: bool = True) -> Save:
+        if self._store.lock.held:
+            self._asked.append((step, occasion))
+        return Save(wait)
 
     def update(self, monitor: Monitor, value: float, event: ValEnd | EpochEnd) -> Save | None:
+        self._latest_step = event.step
         placed = ranking.offer(self._decided, monitor, event.step, value, self._keep_best)
         return Save() if placed else None
 
     def on_epoch_end(self, event: EpochEnd) -> object:
-        due = self._clock and self._clock.at_epoch(event.epoch)
-        return [super().on_epoch_end(event), Save() if due else None]
+        due = (occasion for occasion, _, clock in self._clocks if clock.at_epoch(event.epoch))
+        return [super().on_epoch_end(event), *(self._ask(event.step, each) for each in due)]
 
     async def on_snapshot(self, event: Snapshot) -> None:
         await self._witness.report()
-        if event.ruined:
+        self._restart_timer()
+        occasions = []
+        while self._asked and self._asked[0][0] <= event.step:
+            occasions.append(self._asked.popleft()[1])
+        if not event.ruined:
+            await self._write(event, occasions)
+        self._saved_step = event.step
+
+    async def _write(self, event: Snapshot, occasions: list[Occasion]) -> None:
+        places, flaw = dict(self._written), event.contents.get("flaw")
+        for monitor in (each for each in self.monitors if each.name in event.metrics):
+            if self._to_forget.get(monitor.name, math.inf) <= event.step:
+                del self._to_forget[monitor.name]
+                places[monitor.name] = []
+            ranking.offer(places, monitor, event.step, event.metrics[monitor.name], self._keep_best)
+        before = self._retention
+        retention = before.after(event.step, occasions, is_sound=not flaw)
+        if (
+            flaw
+            and before.sound is not None
+            and before.sound == max(self._store.files(WHOLE), default=None)
+        ):
             logger.warning(
-                "Step %d is not saved, since %s is not finite.", event.step, event.ruined
+                "%s is not finite at step %d, although the weights are. They are saved, and the "
+                "checkpoint of step %d is kept too.",
+                *(flaw, event.step, before.sound),
             )
-            return
-        for monitor in self.monitors:
-            value = event.metrics.get(monitor.name, monitor.worst)
-            ranking.offer(self._written, monitor, event.step, value, self._keep_best)
-        store, best = self._store, ranking.ranked_steps(self._written)
-        contents: Mapping[str, Any] = {**event.contents, "best": self._written}
+        others = {name: each for name, each in event.contents["best"].items() if name not in places}
+        store, best = self._store, ranking.ranked_steps(places | others)
+        notes = {"best": places | others, "retention": dataclasses.asdict(retention)}
+        contents: Mapping[str, Any] = {**event.contents, **notes}
         if self._sharing and (store.lock.held or event.shard_group is not None):
             contents = await aio.once(self._sharing.share, contents, event.shard_group)
         run = aio.run if event.shard_group is None else aio.once  # No rank can repeat it alone.
         if self._weights_only and event.step in best:
             await run(store.commit, WEIGHTS, without_optimizers(contents), event.shard_group)
         await run(store.commit, WHOLE, contents, event.shard_group)
+        self._written, self._retention = places, retention
         if store.lock.held:  # With a sharded model every rank gets here, and one holds the lock.
             await publish(Saved(event.step, event.epoch, store.path_of(WHOLE, event.step)))
             parent, self._parent = self._parent, None
@@ -273,18 +356,21 @@ class Checkpoints(Watcher):
         store, weights = self._store, self._store.files(WEIGHTS).keys()
         whole = store.files(WHOLE)
         returns = [step for step in whole if step >= self._floor] if self._reach else []
-        returns = ranking.for_rollbacks(returns, self._reach)
+        returns = for_rollbacks(returns, self._reach)
         # After a roll-back to an older checkpoint, the bests that it names count again.
         for step in set(returns) - {max(whole, default=0)}:
             best = best | ranking.ranked_steps(archive.peek(whole[step]).get("best", {}))
-        if self._keep is not None:
-            store.prune(WHOLE, {*list(whole)[: self._keep], *returns, *(best - weights)})
+        kept = {*self._retention.to_keep(whole, self._keep), *returns, *(best - weights)}
+        if whole.keys() - kept:
+            store.prune(WHOLE, kept)
         if weights - best:
             store.prune(WEIGHTS, best)
         store.prune_shared()
 
     def on_run_end(self, event: RunEnd) -> None:
+        super().on_run_end(event)
         if self._store.lock.held:
+            self._decided = {**self._decided, **self._written}
             self._witness.keep(event)
 
     def on_closed(self, event: Closed) -> None:
@@ -295,3 +381,14 @@ class Checkpoints(Watcher):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._decided = state["places"]
+
+
+def _retention_in(checkpoint: Path) -> Retention:
+    """As a checkpoint stores it. One of an earlier format stores none, and was finite."""
+    try:
+        contents = aio.retry(archive.read, archive.peek, checkpoint)
+    except Exception as error:
+        if not archive.means_damage(error):
+            raise
+        return Retention()
+    return Retention(**contents.get("retention", {"sound": contents["step"]}))

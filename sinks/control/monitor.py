@@ -7,8 +7,14 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from trainbus._common.checks import require_number
-from trainbus.engine import EpochEnd, RunStart, Traits, ValEnd
+from trainbus._common.text import printable
+from trainbus.engine import EpochEnd, Event, RunEnd, RunStart, Traits, ValEnd
+from trainbus.sinks.support.console import logger
 from trainbus.sinks.support.rows import is_better
+
+NOT_FINITE_VALUES = 3
+"""A monitor may start as NaN, as a precision does. After so many such values, the run says so."""
+_told_at: dict[str, float] = {}
 
 
 @dataclass(frozen=True)
@@ -107,9 +113,18 @@ class Watcher:
 
     def __init__(self, *watched: Monitor) -> None:
         self.monitors = watched
+        self._not_finite: dict[str, int] = {}
+        """For each monitor that has had no finite value yet, how many others it has had."""
 
     def reset(self) -> None:
         """Forget an earlier run."""
+        raise NotImplementedError
+
+    def forget(self, monitor: Monitor, step: int) -> None:
+        """Forget a monitor's values, since its split has other data from `step` on."""
+        self.reset()
+
+    def best_scores(self) -> dict[str, tuple[float, int]]:
         raise NotImplementedError
 
     def update(self, monitor: Monitor, value: float, event: ValEnd | EpochEnd) -> object:
@@ -121,11 +136,39 @@ class Watcher:
             monitor.check(event)
         if not event.resumed:
             self.reset()
+        self._not_finite = {each.name: 0 for each in self.monitors if event.writes}
         return None
 
     def on_val_end(self, event: ValEnd | EpochEnd) -> object:
-        fresh = [(monitor, monitor.read(event)) for monitor in self.monitors]
-        return [self.update(monitor, value, event) for monitor, value in fresh if value is not None]
+        answers = []
+        for monitor in self.monitors:
+            if (value := monitor.read(event)) is None:
+                continue
+            if monitor.name.partition("/")[0] in getattr(event, "new_data", ()):
+                self.forget(monitor, event.step)
+            answers.append(self.update(monitor, value, event))
+            if math.isfinite(value) or monitor.name in self.best_scores():
+                self._not_finite.pop(monitor.name, None)
+            elif monitor.name in self._not_finite:
+                self._not_finite[monitor.name] += 1
+        self._tell_of_monitors(event, after=NOT_FINITE_VALUES)
+        return answers
+
+    def on_run_end(self, event: RunEnd) -> None:
+        if not event.ruined and not event.reason.startswith("early stop"):
+            self._tell_of_monitors(event, after=1)
+
+    def _tell_of_monitors(self, event: Event, after: int) -> None:
+        """Name the monitors that have never been finite, once for all who watch them."""
+        for name in [name for name, count in self._not_finite.items() if count >= after]:
+            del self._not_finite[name]
+            if _told_at.get(name) != event.time:
+                _told_at[name] = event.time
+                logger.warning(
+                    "%s has not been finite once, so the run has no best by it. One NaN sample "
+                    "makes the whole mean NaN. Leave out the samples for which it is not defined.",
+                    printable(name),
+                )
 
     def on_epoch_end(self, event: EpochEnd) -> object:
         return self.on_val_end(event)
@@ -144,6 +187,9 @@ class Bests(Watcher):
 
     def reset(self) -> None:
         self.rows = {}
+
+    def forget(self, monitor: Monitor, step: int) -> None:
+        self.rows.pop(monitor.name, None)
 
     def update(self, monitor: Monitor, value: float, event: ValEnd | EpochEnd) -> None:
         best = self.rows.get(monitor.name, {}).get(monitor.name, monitor.worst)

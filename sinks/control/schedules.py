@@ -203,6 +203,9 @@ class Plateau(Watcher):
         self._best_step: int | None = None
         self._cooling = 0
 
+    def forget(self, monitor: Monitor, step: int) -> None:
+        self._best, self._best_step, self._waited = monitor.worst, None, 0
+
     def on_run_start(self, event: RunStart) -> ScaleLR:
         super().on_run_start(event)
         return ScaleLR(self._scale, self._optimizer)

@@ -46,7 +46,7 @@ class Progress:
     traits = Traits(expendable=True, fork_safe=True)
 
     def __init__(self, *, best: Monitor | Iterable[Monitor] = ()) -> None:
-        self._bests = Bests(best)
+        self._bests = Bests(best, expendable=True)
         self.subscribers = (self._bests,) if self._bests.monitors else ()
         self._started = False
         self._live: Live | None = None
@@ -160,10 +160,10 @@ class Progress:
         else:
             took = timedelta(seconds=round(monotonic() - self._began))
             say(f"Ended at {where}, after {took}: {printable(event.reason)}")
-        if event.ruined and event.ruined not in event.reason:
-            say(f"  The run has diverged: {printable(event.ruined)} is NaN.")
         for name, row in self._bests.rows.items():
-            say(f"  best {describe_best(name, row)}")
+            value, step = event.best.get(name, (row[name], row["step"]))
+            words = f"{brief({name: value})} at step {step:,}"
+            say(f"  best {describe_best(name, row) if step == row['step'] else words}")
         spent = self._stopwatch.spent(event, self._earlier)
         if spent.remedy and not (idle or event.failed or event.ruined):
             say(f"  time: {spent}")

@@ -31,7 +31,7 @@ class ConfigChanges:
         made = attempts_that_trained(record)
         if not (made and (before := made[-1]["config"])):
             return None
-        now = json.loads(to_json(changes.config_in_use(self._config, event, before)))
+        now = json.loads(to_json(self._config))
         old, new = _flat(before), _flat(now)
         edits = (x for entry in event.pending for x in entry.details.get("edits", ()))
         told = {_rounded(edit["now"]) for edit in edits}  # The journal has those already.

@@ -56,6 +56,7 @@ class ResultsTable(Bests):
         if taken := self._extra.keys() & {"epoch", "step", "time", "best_by"}:
             raise ValueError(f"The table fills in {sorted(taken)} itself. Rename that in extra.")
         self.name = self._path.name
+        self.outputs = ()  # It writes a file, but that belongs to many runs and is not mirrored.
         self._receipts = self._path.with_name(f".{self._path.name}.runs")
         self._run, self._writes = uuid.uuid4().hex, False
 
@@ -70,6 +71,7 @@ class ResultsTable(Bests):
             aio.retry(lambda: self._receipts.mkdir(parents=True, exist_ok=True))
 
     def on_run_end(self, event: RunEnd) -> None:
+        super().on_run_end(event)
         if not (self._writes and event.final) or event.failed:
             return
         now, rows = datetime.now().astimezone().isoformat(timespec="seconds"), {}

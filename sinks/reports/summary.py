@@ -33,11 +33,20 @@ class Summary:
     def __post_init__(self) -> None:
         self.step, self.epoch, self.bests = self.log.step, self.log.epoch, dict(self.log.bests)
         self.monitors: dict[str, str] = {each["name"]: each["mode"] for each in self.record["best"]}
+        if "best" in self.ending:  # The log may have a better score whose weights were not saved.
+            ended = self.ending["best"].items()
+            self.bests = {k: self._best_row(k, *v) for k, v in ended if k in self.monitors}
         self.curves = dict(self.log.by_name)
         cells = {name: match[1] for name in self.curves if (match := _CELL.fullmatch(name))}
         pictured = {each.name for each in media_files(self.folder / MEDIA)} if cells else ()
         self.cells = {k: v for k, v in cells.items() if v in pictured and k not in self.monitors}
         """The curves that are cells of a logged matrix, with that matrix's name."""
+
+    def _best_row(self, name: str, value: float, step: int) -> dict[str, float]:
+        if (logged := self.log.bests.get(name)) and logged["step"] == step:
+            return logged
+        epoch = next((epoch for end, epoch in self.log.epoch_ends if end >= step), self.epoch)
+        return {"epoch": epoch, "step": step, name: float(value)}
 
     def is_inherited(self, step: float) -> bool:
         """Whether the run was forked from another at this step or later."""

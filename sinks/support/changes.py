@@ -1,10 +1,7 @@
 """What subscribers need to know of the journal that `RunStart` brings."""
 
 import math
-import re
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from trainbus.engine import RunStart
 
@@ -41,40 +38,3 @@ def parents_checkpoints(start: RunStart) -> Path | None:
     forks = (x for x in start.journal if x.kind == "fork" and x.step == start.step)
     sources = [Path(x.details["checkpoint"]) for x in forks if "checkpoint" in x.details]
     return sources[-1].parent if sources else None
-
-
-def config_in_use(
-    config: Mapping[str, Any], start: RunStart, previous: Mapping[str, Any]
-) -> dict[str, Any]:
-    """The config, with the saved value wherever it gives an edit that the resume did not apply.
-
-    An entry is taken for that edit if it has the edit's value, and has changed since the `previous`
-    config. Where that lacks the entry, its name must be the setting's.
-    """
-    used = dict(config)
-    for name, value in config.items() if start.unapplied else ():
-        if isinstance(value, Mapping):
-            inner = previous.get(name)
-            used[name] = config_in_use(value, start, inner if isinstance(inner, Mapping) else {})
-            continue
-        for edit in start.unapplied:
-            if edit["now"] not in (repr(value), _as_float(value)):
-                continue
-            if name in previous:
-                used[name] = previous[name]
-            elif _is_name_of(str(name), edit["key"]):
-                before = edit["before"]
-                used[name] = float(before) if _as_float(before) else before
-    return used
-
-
-def _as_float(value: Any) -> str | None:
-    try:
-        return repr(float(value))
-    except (TypeError, ValueError, RuntimeError):
-        return None
-
-
-def _is_name_of(name: str, key: str) -> bool:
-    words = re.sub(r"\W", "_", name.lower()).replace("learning_rate", "lr")
-    return f"_{key.lower()}_" in f"_{words}_"

@@ -10,10 +10,12 @@ from tests.support import assert_same
 from trainbus import (
     Backprop,
     Checkpoints,
+    EarlyStopping,
     Engine,
     EpochEnd,
     Eval,
     Every,
+    Monitor,
     ResumeWarning,
     Rollback,
     ScaleLR,
@@ -59,7 +61,14 @@ def fit(plan, folder, attempt=0, stop=None):
         seen = itertools.count(1)
         signal = getattr(trainer.bus, stop[0])
         signal.connect(lambda event: Stop("pause", final=False) if next(seen) == stop[1] else None)
+    if plan.validation:
+        trainer.attach(EarlyStopping(Monitor("val/loss", "min"), patience=99, check_finite=False))
     result = trainer.fit(job.data, **run, resume=saver.latest())
+    if plan.second_fit and attempt:
+        result = trainer.fit(job.data, **run, resume=saver.latest())
+    if result.reason == "finished":
+        assert saver.latest().step == result.step
+        assert all(saver.best(name).step == best.step for name, best in result.best.items())
     return end_of(job), result.step, saver.latest().load()["state"].get("ema", {}), result.metrics
 
 

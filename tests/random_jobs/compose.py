@@ -198,6 +198,10 @@ class Plan:
     as_a_list: bool
     bad_step: int | None
     """The step that is rolled back, two steps later."""
+    huge_gradient: bool
+    """Whether some batches overflow an optimizer's second moment."""
+    second_fit: bool
+    """Whether each attempt's `fit` is called again on its engine, as in a notebook."""
 
 
 def choose(number):
@@ -228,6 +232,8 @@ def choose(number):
         eval_first=pick([False, False, True]),
         as_a_list=pick([False, True]),
         bad_step=pick([None, None, None, 2, 3]),
+        huge_gradient=pick([False, True]),
+        second_fit=pick([False, False, True]),
     )
     # What follows takes out the combinations that torch itself refuses.
     if plan.body == "sparse":
@@ -244,6 +250,8 @@ def choose(number):
     if plan.body == "merging" or plan.optimizer == "schedule-free":
         plan.ema = None  # Their switch of modes rounds, and the hand loop scores no average.
     plan.eval_first &= plan.validation is not None and plan.body != "lazy"
+    divides_by_it = plan.optimizer in ("adamw", "fused", "nadam", "borrowing") and not plan.clip
+    plan.huge_gradient &= divides_by_it and plan.precision != "fp16"
     plan.as_a_list &= plan.optimizer == "several"
     return plan
 
@@ -299,6 +307,8 @@ def build(plan, attempt=0):
             errors = errors * (2 + np.mean(state["history"]))
         if plan.skip_nonfinite and batch[0, 3] * 100 % 1 > 0.8:
             errors = errors * torch.inf
+        if plan.huge_gradient and batch[0, 4] * 100 % 1 > 0.8:
+            errors = errors + 1e25 * model[2].bias.float()
         if not plan.empty_batches:
             return errors.mean()
         valid = torch.full((BATCH,), bool(batch[0, 2] * 100 % 1 > 0.3))

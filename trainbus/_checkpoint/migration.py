@@ -33,7 +33,7 @@ def migrated(stored: Mapping[str, Any], name: str) -> Stored:
         )
     if version == schema.FORMAT:
         return dict(stored)
-    contents = {"modes": {}, **stored, "format": schema.FORMAT}
+    contents = {"modes": {}, "best": {}, **stored, "format": schema.FORMAT}
     if "frozen" in contents:  # The real entry for shards was inside, and a decoy in its place.
         del contents["shards"]
         contents |= contents["frozen"]
@@ -67,6 +67,8 @@ def _loop(old: Stored, state: Stored) -> Stored:
         "first_epoch_steps": steps,
         "epoch_steps": steps,
         "length_changed_at": None,
+        "split_marks": {},
+        "last_bests": {},
         **old["position"],
     }
     loop["settings"] = {

@@ -51,6 +51,15 @@ Streams = dict[str, Any]
 """The global random streams, under "python", "numpy", "torch" and the device's type."""
 
 
+class SplitMark(TypedDict):
+    """Tells one split's data from other data, whatever the order and the size of its batches."""
+
+    samples: int
+    total: float | None
+    """The sum of all numbers in the batches. None if that differs from pass to pass."""
+    step: int
+
+
 class StoredPosition(TypedDict):
     """The fields of `Position`, which explains them."""
 
@@ -70,6 +79,8 @@ class StoredPosition(TypedDict):
     first_epoch_steps: int | None
     epoch_steps: int | None
     length_changed_at: tuple[int, float] | None
+    split_marks: dict[str, SplitMark]
+    last_bests: dict[str, tuple[float, int]]
 
 
 class LoaderParts(TypedDict):
@@ -225,6 +236,10 @@ class Contents(TypedDict):
     """For each of `modules`, the entries of its state that validation sees with other values."""
     unlisted: NotRequired[dict[str, Unlisted]]
     """For those of `modules` that have any."""
+    best: Places
+    """The steps that the subscribers report as best. `Checkpoints` adds its own ranking."""
+    flaw: NotRequired[str]
+    """The name of a buffer or moment that is not finite, although the weights are."""
     behind: NotRequired[list[str]]
     """Subscribers that both decide and write, and were saved before they had caught up."""
     loop: Loop

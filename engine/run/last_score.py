@@ -1,0 +1,45 @@
+"""Keeps the score of a run's last step from changing the course of a run that is continued.
+
+An unbroken run with a higher limit would not have validated at that step. So the handlers hear of
+the score, and the checkpoint holds what they had before they heard.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from trainbus._checkpoint.schema import saved_groups
+from trainbus.engine.bus.signals import Bus
+from trainbus.engine.bus.subscribers import is_async
+from trainbus.engine.state.copying import Copy
+from trainbus.engine.state.registry import State
+from trainbus.engine.state.subscriber_states import stateful_subscribers
+
+
+def as_before_the_score(state: State, bus: Bus) -> Callable[[dict[str, Any]], None]:
+    """Copy what a handler could steer the run by. Returns what puts that into a checkpoint.
+
+    Subscribers that write files or only show things are left out, so logs and bests keep the score.
+    """
+    trained = {*state.modules, *state.optimizers, *state.averages}
+    entries = Copy().take(state.state_dict(state.parts.keys() - trained), "state")
+    groups = {
+        name: [
+            Copy().take({k: v for k, v in x.items() if k != "params"}) for x in each.param_groups
+        ]
+        for name, each in state.optimizers.items()
+    }
+    deciders = {
+        label: Copy().take(each.target.state_dict(), label)
+        for label, each in stateful_subscribers(bus).items()
+        if not (each.writes_files or each.offers.traits.expendable)
+        if not all(map(is_async, bus.handlers_of(each)))
+    }
+
+    def put_into(contents: dict[str, Any]) -> None:
+        contents["state"].update(entries)
+        contents["subscribers"].update(deciders)
+        for name, settings in groups.items():
+            for group, own in zip(saved_groups(contents["state"][name]), settings, strict=False):
+                group.update({key: own[key] for key in own.keys() & group.keys()})
+
+    return put_into
