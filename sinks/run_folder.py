@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import os
 import platform
+import re
 import shlex
 import sys
 from collections.abc import Iterable, Mapping
@@ -15,19 +16,31 @@ from typing import Any, Literal
 import torch
 
 from trainbus._checkpoint.checkpoint import Checkpoint
-from trainbus._common import aio, files
+from trainbus._common import aio, claims, current_run, files
 from trainbus._common.checks import require_cadence
 from trainbus._common.files import StrPath, resolve, set_aside
-from trainbus.engine import Changed, Closed, Every, RunEnd, RunStart, Snapshot, Traits, publish
+from trainbus._common.masking import masked, without
+from trainbus.engine import (
+    Changed,
+    Closed,
+    Every,
+    RunEnd,
+    RunStart,
+    SinkError,
+    Snapshot,
+    Traits,
+    publish,
+)
 from trainbus.sinks.checkpoints.journal import as_dict
 from trainbus.sinks.checkpoints.saver import Checkpoints
+from trainbus.sinks.checkpoints.store import WHOLE, Store
 from trainbus.sinks.control.monitor import Bests, Monitor, monitors
 from trainbus.sinks.control.signals import StopOnSignal
 from trainbus.sinks.live.inbox import Inbox
 from trainbus.sinks.live.stalls import Stalls
 from trainbus.sinks.logs.jsonl import JsonlLog
 from trainbus.sinks.logs.progress import Progress
-from trainbus.sinks.mirror import Mirror
+from trainbus.sinks.mirror import Mirror, MirrorOpened
 from trainbus.sinks.mirror.local import NOTE
 from trainbus.sinks.reports.config_changes import ConfigChanges
 from trainbus.sinks.reports.html_report import withdraw_report, write_report
@@ -39,6 +52,7 @@ from trainbus.sinks.reports.record import (
     LiveRecord,
     add_scores,
     read_record,
+    status_of,
 )
 from trainbus.sinks.support import changes, packages, timing
 from trainbus.sinks.support.comparing import ResumeCompared
@@ -59,7 +73,8 @@ class RunFolder:
     Args:
         folder: Where the run's files go.
         best: A `Monitor`, or several. The best checkpoints by each are kept and reported.
-        config: The run's settings: a mapping, a dataclass or an argparse namespace.
+        config: The run's settings: a mapping, a dataclass or an argparse namespace. Secrets in it
+            and in the command line are masked.
         log_every: How often the log gets a row of training means.
         save_every: How often to save. With None, only at a new best, a `Save()` and the end.
         keep: How many of the newest checkpoints to keep. None keeps all.
@@ -102,7 +117,10 @@ class RunFolder:
         if save_every is not None:
             require_cadence("save_every", save_every)
         self.outputs = (self.path,)
-        self._best, self._config, self._report = monitors(best), _as_mapping(config), report
+        self._best, self._report, self._secrets = monitors(best), report, set[str]()
+        self._config: dict[str, Any] = masked(_as_mapping(config), self._secrets)
+        self._end: dict[str, Any] = {}
+        self._uploads_left = 0
         self._mirror = (
             Mirror(os.fspath(mirror)) if isinstance(mirror, str | os.PathLike) else mirror
         )
@@ -124,12 +142,12 @@ class RunFolder:
         self._log = JsonlLog(self.path / files.LOG, every=log_every)
         # The display's bests are saved without it too, so that a resume may turn it on.
         bests = Bests(self._best, expendable=True) if self._best else None
-        # They close in this order. A signal can thus end the mirror's last upload, and the folder
-        # stays locked until that is over, which is what `trainbus stop` waits for.
+        # They close in this order, so that a signal can end the mirror's last upload.
         parts = [
             StopOnSignal(),
             self._mirror,
             self._checkpoints,
+            _Claim(self.path),
             self._log,
             Predictions(predictions + "/{split}-epoch{epoch}-step{step}.json"),
             MediaFiles(self.path / files.MEDIA),
@@ -193,7 +211,7 @@ class RunFolder:
         if event.rolled_back:
             return
         self._stopwatch, self._saved = timing.Stopwatch(event), asyncio.Event()
-        self._verdict_says = False, 0
+        self._verdict_says, self._first_step = (False, 0), event.step
         record = await aio.run(self._new_record, event)
         await aio.run(self._record.open, record)
         if event.step != event.total_steps:
@@ -201,6 +219,14 @@ class RunFolder:
                 await aio.once(withdraw_report, self.path)
         await publish(timing.AttemptOpened(event.step, event.epoch, record["attempts"][:-1]))
         self._noting = asyncio.create_task(self._note_time())
+
+    async def on_mirror_opened(self, event: MirrorOpened) -> None:
+        """The run is not finished until that mirror has its last state."""
+        self._uploads_left += 1
+        event.listeners.append(self._after_upload)
+        if self._report and self._record.is_open:
+            with contextlib.suppress(OSError):
+                await aio.once(withdraw_report, self.path)
 
     async def on_changed(self, event: Changed) -> None:
         """A handler may give a change at every step, so those wait for the next note."""
@@ -255,10 +281,11 @@ class RunFolder:
         versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
         if version := packages.installed_version():
             versions["trainbus"] = version
+        arguments = masked(sys.orig_argv, self._secrets)
         attempt = {
             "started": datetime.now().astimezone().isoformat(timespec="seconds"),
             "step": event.step,
-            "command": shlex.join(sys.orig_argv),
+            "command": shlex.join(without(self._secrets, each) for each in arguments),
             "versions": versions,
             "total_steps": event.total_steps,
             "config": changes.config_in_use(self._config, event, _last_config(attempts, parents)),
@@ -275,18 +302,75 @@ class RunFolder:
             return
         names = ("step", "epoch", "reason", "final", "failed", "metrics", "waits", "ruined")
         self._stopwatch.stop(event)
-        end = {name: getattr(event, name) for name in names}
+        end = self._end = {name: getattr(event, name) for name in names}
         end |= {"traceback": event.traceback} if event.traceback else {}
+        if event.failed and event.reason == "finished":  # A writer has failed after the last step.
+            errors = re.findall(r"(?m)^trainbus\.(SinkError: .*)", event.traceback or "")
+            end["reason"] = errors[-1] if errors else "an error after the last step"
         try:
-            aio.retry(self._record.add, {"time": self._stopwatch.notes(), "end": end})
+            if not event.failed:
+                claims.require_own(self.path)
+            if self._is_finished() and event.saved and event.step > self._first_step:
+                self._require_checkpoint(event.step)
+        except (OSError, SinkError) as error:
+            self._note_failure(error)
+            raise
+        finally:
+            self._write_end()
+
+    def _is_finished(self) -> bool:
+        return status_of({"attempts": [{"end": self._end}]}, live=False)[0] == "finished"
+
+    def _require_checkpoint(self, step: int) -> None:
+        if step not in aio.retry(Store(self.path / files.CHECKPOINTS).files, WHOLE):
+            raise SinkError(
+                f"The last checkpoint, of step {step}, is not in {self.path}. Run the script again "
+                "to go on from the one before."
+            )
+
+    def _note_failure(self, error: BaseException) -> None:
+        if not self._end["failed"]:
+            self._end |= {"failed": True, "reason": f"{type(error).__name__}: {error}"}
+
+    def _after_upload(self, error: BaseException | None) -> None:
+        self._uploads_left -= 1
+        if self._end and (error or self._is_finished()):
+            if error:
+                self._note_failure(error)
+            self._write_end()
+
+    def _write_end(self) -> None:
+        """Write the end into `run.json` and the report. "Finished" waits for the mirrors."""
+        texts = (key for key in ("reason", "traceback") if key in self._end)
+        end = self._end | {key: without(self._secrets, self._end[key]) for key in texts}
+        waits = self._uploads_left > 0 and self._is_finished()
+        try:
+            aio.retry(self._record.end, self._stopwatch.notes(), None if waits else end)
         except OSError as error:
             logger.warning("The run's end is not in %s: %r", self.path / files.RECORD, error)
-        if self._report and not event.reason.startswith(("Abort", "KeyboardInterrupt")):
-            write_report(self.path, retries=not event.failed)
+        is_in_haste = end["reason"].startswith(("Abort", "KeyboardInterrupt"))
+        if self._report and not (waits or is_in_haste or claims.lost_folder(self.path)):
+            write_report(self.path, retries=not end["failed"])
 
     def on_closed(self, event: Closed) -> None:
+        if not current_run.after_closed(self._close):  # A mirror may still upload.
+            self._close()
+
+    def _close(self) -> None:
         self._record.close()
+        self._end, self._uploads_left = {}, 0
         timing.fit_has_ended()
+
+
+class _Claim:
+    """Once `Checkpoints` has locked its folder, this makes the whole run folder the run's own."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def on_run_start(self, event: RunStart) -> None:
+        if event.writes and not event.rolled_back:
+            claims.claim(self._folder, self._folder / files.CHECKPOINTS)
 
 
 def _last_config(attempts: list[dict[str, Any]], parent: Path | None) -> dict[str, Any]:

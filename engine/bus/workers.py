@@ -20,6 +20,7 @@ from dataclasses import dataclass, field, is_dataclass
 from time import monotonic, sleep, thread_time
 from typing import Any, ParamSpec, TypeVar
 
+from trainbus._common import current_run
 from trainbus._common.threads import JobThread
 from trainbus.engine.bus.subscribers import Handler, Route, Subscriber
 from trainbus.engine.commands import Command
@@ -110,6 +111,7 @@ class Worker(threading.Thread):
         self.saving_bytes = 0
         """The size of the snapshot that it has been sent, until it has written that."""
         self.paused_at = 0.0
+        self.calls_done = 0
         self.takes_events = True
         self.cancelled = False
         self._busy = False
@@ -224,6 +226,7 @@ class Worker(threading.Thread):
                 if now < shared.no_calls_until:
                     await self._let_forks_pass()
                 answer = await handler(event)
+                self.calls_done += 1
                 if answer is not None and _holds_a_command(answer):
                     raise TypeError(f"it returned {answer}, but only a `def` handler can command")
                 if shared.loop_is_waiting and not shared.draining:
@@ -348,9 +351,16 @@ class WorkerPool:
         """Inside, `heartbeat()` works on the training thread too, and so on every rank."""
         outer, _training.beat = heartbeat(), self._shared.heartbeat
         try:
-            yield
+            with current_run.running(self._timers.beat, self._fail_after_closed):
+                yield
         finally:
             _training.beat = outer
+
+    def _fail_after_closed(self, error: BaseException) -> None:
+        """The error or exit status of a user's signal handler replaces the signal's own."""
+        failures = self._shared.failures
+        by_signal = isinstance(failures.main, SystemExit | KeyboardInterrupt)
+        failures.add(error, main=by_signal and isinstance(error, Exception | SystemExit))
 
     def worker(self, subscriber: Subscriber) -> Worker:
         """Any thread may call this."""
@@ -381,11 +391,13 @@ class WorkerPool:
         if done():
             return
         shared, mark = self._shared, self._timers.mark()
-        began, patience = monotonic(), COMPLAIN_AFTER_SECONDS
+        began, patience, calls = monotonic(), COMPLAIN_AFTER_SECONDS, 0
         phase, self._timers.phase, shared.loop_is_waiting = self._timers.phase, "waiting", True
         try:
             self.wake()
             while not done():
+                if calls != (calls := sum(worker.calls_done for worker in workers)):
+                    self._timers.beat()  # A writer that works through its backlog is no stall.
                 seconds = monotonic() - began
                 slow = _holding_up(workers) if seconds >= COMPLAIN_AFTER_SECONDS else []
                 lost = [each for each in slow if shared.draining and each.holds_up_the_end(seconds)]

@@ -1,5 +1,6 @@
 """The journal's file: one line of JSON for each thing that has been done to the run."""
 
+import dataclasses
 import json
 import math
 import os
@@ -10,6 +11,7 @@ from typing import Any
 from trainbus._checkpoint.checkpoint import Checkpoint
 from trainbus._common import aio
 from trainbus._common.files import JOURNAL, OWNER, RECORD, atomic_write, set_aside
+from trainbus._common.masking import masked_change
 from trainbus._common.text import printable, to_json
 from trainbus.engine import Change, Changed, RunStart, Traits
 from trainbus.sinks.checkpoints.store import Store
@@ -98,6 +100,8 @@ def _run_folder_of(checkpoint: Path) -> Path:
 def as_dict(entry: Changed) -> dict[str, Any]:
     names = ("number", "step", "epoch", "kind", "text", "details", "time")
     optional = {"by_handler": entry.by_handler, "replaces": entry.replaces}
+    if entry.kind == "config":
+        entry = dataclasses.replace(entry, text=masked_change(entry.text))
     return {name: getattr(entry, name) for name in names} | {k: v for k, v in optional.items() if v}
 
 

@@ -14,9 +14,11 @@ from torch.distributed import ProcessGroup
 
 from trainbus._checkpoint import archive, frozen, shards
 from trainbus._checkpoint.checkpoint import Checkpoint, DamagedCheckpoint, ranking_of
-from trainbus._common import aio
+from trainbus._checkpoint.shards import gather
+from trainbus._common import aio, claims
 from trainbus._common.files import LOCK, PARTIAL, atomic_copy, set_aside
 from trainbus._common.platform import RunLock
+from trainbus.sinks.support.console import logger
 
 WHOLE, WEIGHTS = "step", "best"
 """The two kinds of file, by their names' first word: the whole state, and the weights alone."""
@@ -57,6 +59,7 @@ class Store:
         return sorted(path for path, _ in self._matching(_SHARED))
 
     def _matching(self, pattern: re.Pattern[str]) -> list[tuple[Path, re.Match[str]]]:
+        claims.require_own(self.folder)
         names = os.listdir(self.folder) if self.folder.exists() else ()
         return [(self.folder / match[0], match) for match in map(pattern.fullmatch, names) if match]
 
@@ -133,9 +136,28 @@ class Store:
         """
         path = self.path_of(kind, contents["step"])
         if shard_group is None:
-            self._write(path, contents)
-        else:
-            aio.retry(self._write, path, shards.write(path, contents, shard_group))
+            try:
+                self._write(path, contents)
+            except OSError:
+                self._rescue(path, contents)
+                raise
+            return
+        # Only the holder of the lock can tell, and no rank may write without the others.
+        if any(gather(claims.lost_folder(path) is not None, shard_group)):
+            claims.require_own(path)
+            raise claims.FolderLost(f"{self.folder} was moved or deleted while the run was live.")
+        aio.retry(self._write, path, shards.write(path, contents, shard_group))
+
+    def _rescue(self, path: Path, contents: Mapping[str, Any]) -> None:
+        """If the folder is lost, save into its new place or beside its old one, and raise."""
+        if lost := claims.lost_folder(path):
+            moved = claims.moved_to(self.folder)
+            rescued = moved / path.name if moved else Path(f"{lost}-{os.getpid()}-{path.name}")
+            is_whole = moved or "frozen" not in contents  # Shared files went with the folder.
+            if is_whole and rescued.parent.exists() and not claims.lost_folder(rescued):
+                archive.write(rescued, contents)
+                logger.warning("%s is gone, so this checkpoint is saved as %s.", lost, rescued)
+            claims.require_own(path)
 
     def _write(self, path: Path, contents: Mapping[str, Any]) -> None:
         if not self.lock.held:

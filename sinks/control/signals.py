@@ -1,11 +1,14 @@
 """Turns signals into a stop that can be resumed."""
 
+import functools
+import inspect
 import math
 import signal
 import threading
 from time import monotonic
 from typing import Any
 
+from trainbus._common import current_run
 from trainbus._common.platform import STOP_SIGNALS
 from trainbus.engine import (
     Abort,
@@ -18,6 +21,7 @@ from trainbus.engine import (
     ValBatch,
     Waiting,
 )
+from trainbus.sinks.control import forks
 from trainbus.sinks.control.stuck_signals import StuckSignals
 
 GRACE_SECONDS = 10.0
@@ -32,6 +36,9 @@ class StopOnSignal:
     raises `KeyboardInterrupt`, or `SystemExit(128 + signal)`. A second Ctrl-C aborts at once.
     A writer that is stuck is given up on after ten seconds, or more for a large checkpoint.
     If the step is stuck, a line says so, and the same signal again ends the process unsaved.
+
+    A handler that the script had set for the signal is called after the save. A forked process gets
+    the script's handlers back.
 
     Python delivers signals to the main thread only, so on another thread this does nothing.
 
@@ -48,6 +55,7 @@ class StopOnSignal:
         }
         self._old_handlers: dict[signal.Signals, Any] = {}
         self._stuck: StuckSignals | None = None
+        self._heard: list[signal.Signals] = []
         self._received: signal.Signals | None = None
         self._received_at = self._interrupted_at = math.inf
         self._told_of_wait_at, self._gives_up_now = -math.inf, False
@@ -62,15 +70,17 @@ class StopOnSignal:
             under_nohup = [n for n in self._stops if n.name == "SIGHUP" and _is_ignored(n)]
             wanted = self._stops.keys() - under_nohup
             self._old_handlers = {n: signal.signal(n, self._receive) for n in wanted}
+            forks.undo_in_children(self._receive, self._old_handlers)
             self._stuck = StuckSignals(wanted)
 
     def _receive(self, number: int, frame: object) -> None:
         if number == signal.SIGINT:
             # Launchers forward the terminal's Ctrl-C, so one key press can arrive twice.
             if monotonic() - self._interrupted_at > 0.05:
-                self._received = None
+                self._received, self._heard = None, []
                 raise Abort
             self._interrupted_at = monotonic()
+        self._heard.append(signal.Signals(number))
         self._received = self._received or signal.Signals(number)
         self._received_at = min(self._received_at, monotonic())
         if number == signal.SIGINT and monotonic() - self._told_of_wait_at < 1:
@@ -103,7 +113,11 @@ class StopOnSignal:
         while self._old_handlers:
             number, handler = self._old_handlers.popitem()
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        received, self._received = self._received, None
+            is_users = callable(handler) and handler is not signal.default_int_handler
+            if is_users and number in (*self._heard, self._received):
+                # It may requeue the job, which ends this process. So the mirror goes first.
+                current_run.after_closed(functools.partial(handler, number, inspect.currentframe()))
+        received, self._received, self._heard = self._received, None, []
         if received == signal.SIGINT:
             raise KeyboardInterrupt
         if received is not None:

@@ -4,8 +4,9 @@ import faulthandler
 import os
 import threading
 
+from trainbus._common import current_run
 from trainbus._common.checks import require_positive
-from trainbus.engine import Closed, RunEnd, RunStart
+from trainbus.engine import RunStart
 from trainbus.sinks.support import stacks
 from trainbus.sinks.support.silence import Silence
 
@@ -26,7 +27,7 @@ class Watchdog:
 
     Args:
         seconds: More than the longest fetch, step, compilation, validation batch, handler or wait
-            for a writer.
+            for a writer. The handlers of `RunEnd` and `Closed` count too.
 
     Example:
         >>> from trainbus import Watchdog
@@ -40,7 +41,7 @@ class Watchdog:
         stacks.prepare_workers()
 
     def on_run_start(self, event: RunStart) -> None:
-        if self._watching is None:
+        if self._watching is None and current_run.after_closed(self._stop):
             self._set_timer()
             over = threading.Event()
             given = Silence(), over
@@ -68,7 +69,7 @@ class Watchdog:
                 finally:
                     os._exit(1)
 
-    def on_run_end(self, event: RunEnd | Closed) -> None:
+    def _stop(self) -> None:
         if self._watching:
             (thread, over), self._watching = self._watching, None
             over.set()
@@ -76,5 +77,3 @@ class Watchdog:
                 thread.join()
             finally:
                 faulthandler.cancel_dump_traceback_later()
-
-    on_closed = on_run_end

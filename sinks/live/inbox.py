@@ -8,13 +8,14 @@ a command can never reach another attempt than the one it was sent to. `ID.json`
 import asyncio
 import contextlib
 import json
+import math
 import secrets
 import shutil
 from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainbus._common import aio
+from trainbus._common import aio, claims
 from trainbus._common.checks import require_count
 from trainbus._common.files import CHECKPOINTS, COMMANDS, atomic_write, resolve
 from trainbus._common.text import printable, to_json
@@ -86,24 +87,28 @@ class Inbox:
             await asyncio.sleep(POLL_SECONDS)
 
     def _look(self, folder: Path) -> None:
+        claims.require_own(folder)
         for other in set(self._root.glob("*/")) - {folder}:
             shutil.rmtree(other, ignore_errors=True)
         folder.mkdir(parents=True, exist_ok=True)
         for path in sorted(folder.glob("*.json")):
             if path.stem not in self._seen:
-                self._take(path)
-                self._seen.add(path.stem)
+                with contextlib.suppress(OSError):  # The next look tries this file again.
+                    self._take(path)
+                    self._seen.add(path.stem)
         self._answer(folder)
 
     def _take(self, path: Path) -> None:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES)
+        data = b""
+        if path.is_file():  # Opening a pipe would wait for ever.
+            with path.open("rb") as file:
+                data = file.read(MAX_BYTES)
         try:
             fields = json.loads(data)
             if fields["action"] == "profile":
                 return self._take_profile(path.stem, fields["steps"])
             change = _change_for(fields["action"], fields.get("factor"), path.stem)
-        except (ValueError, LookupError, TypeError) as error:
+        except Exception as error:  # Such as a number too large for a float.
             problem = f"{path} is damaged, or is no command ({error!r})"
             logger.warning("%s. It is passed over.", printable(problem))
             self._tickets[path.stem] = Ticket("", False, 0, problem)
@@ -173,8 +178,9 @@ class Inbox:
                     continue
                 if ticket.action == "save":
                     step, problem = last_save
-            atomic_write(folder / f"{name}.reply", to_json({"step": step, "problem": problem}))
-            del self._tickets[name]
+            with contextlib.suppress(OSError):  # The next look tries this answer again.
+                atomic_write(folder / f"{name}.reply", to_json({"step": step, "problem": problem}))
+                del self._tickets[name]
 
     def _end_profile(self) -> None:
         for profile in [each for each in self._commands if isinstance(each, Profile)]:
@@ -194,7 +200,7 @@ class Inbox:
 
 
 def _change_for(action: object, factor: object, name: str) -> Change:
-    if action == "lr" and isinstance(factor, int | float):
+    if action == "lr" and isinstance(factor, int | float) and 0 <= factor < math.inf:
         words = f"every rate is now {factor:g} times the script's"
         return Change("lr", words, {"factor": factor, "id": name}, outside=True)
     if action in ("save", "stop"):

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
-from trainbus._common import aio
+from trainbus._common import aio, claims
 from trainbus._common.files import atomic_path
 from trainbus.engine import EpochEnd, IterEnd, RunStart, ValEnd
 from trainbus.sinks.logs.windows import Sums, add_step, is_rate, means_of
@@ -119,6 +119,7 @@ class EarlierRows:
         self._offset = following
 
     def discard(self) -> None:
+        claims.require_own(self._path)
         self._path.unlink(missing_ok=True)
 
 

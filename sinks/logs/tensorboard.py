@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from itertools import chain, repeat
 from typing import Any
 
-from trainbus._common import aio
+from trainbus._common import aio, claims
 from trainbus._common.files import StrPath, atomic_copy, resolve
 from trainbus.engine import Closed, Logged, RunStart, pause
 from trainbus.sinks.logs.metric_log import MetricLog
@@ -61,6 +61,7 @@ class TensorBoardLog(MetricLog):
 
     def _rewind(self) -> None:
         """Cut the event files back to the sizes that the checkpoint recorded."""
+        claims.require_own(self._folder)
         self._folder.mkdir(parents=True, exist_ok=True)
         for path in self._folder.glob("events.out.tfevents.*.trainbus"):
             if path.name in self._sizes:

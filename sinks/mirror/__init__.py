@@ -5,11 +5,13 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainbus._common.claims import FolderLost
 from trainbus._common.files import StrPath, resolve
-from trainbus.engine import Changed, Closed, RunEnd, RunStart, Traits
+from trainbus.engine import Changed, Closed, Event, RunEnd, RunStart, SinkError, Traits, publish
 from trainbus.sinks.mirror import download
 from trainbus.sinks.mirror.remote import Remote
 from trainbus.sinks.mirror.upload import AnotherRun, Uploader, Withheld
@@ -24,13 +26,22 @@ BEHIND_ROUNDS = 3
 """After this many uploads in a row that a newer checkpoint has overtaken, the link is too slow."""
 
 
+@dataclass(frozen=True)
+class MirrorOpened(Event):
+    """A `Mirror` publishes this as a run starts, so that `run.json` can wait for its upload."""
+
+    listeners: list[Callable[[BaseException | None], None]]
+    """A handler adds a function to this. The mirror calls it with its last upload's error, or with
+    None. After None it uploads what the function has written, and calls again if that fails."""
+
+
 class Mirror:
     """Keeps a copy of the run's files on any fsspec file system. It needs the `mirror` extra.
 
     A new checkpoint goes up within about a second, after the logs that precede it, and so does a
     change of the rates. Other files go up once a minute, and everything at the end. It deletes only
-    what this run has superseded. An outage is logged and retried, and fails nothing. Uploads run in
-    the background, except for the last one, which holds `fit`.
+    what this run has superseded. An outage is logged and retried, and holds no step. Uploads run in
+    the background, except for the last one. That holds `fit`, which raises `SinkError` if it fails.
 
     Args:
         url: Where the copy goes, such as `s3://bucket/run` or a path.
@@ -48,6 +59,7 @@ class Mirror:
         self._remote = Remote(str(url), options)
         self.folder: Path | None = None
         """The local folder that the URL stands for. `restore` and `RunFolder` set it."""
+        self._listeners: list[Callable[[BaseException | None], None]] = []
         self._has_news = False
         self._found_nothing = False
         self._uploader: Uploader | None = None
@@ -73,18 +85,22 @@ class Mirror:
             )
         if event.rolled_back:
             await self.on_run_end(event)
+        else:
+            self._listeners = []
+            await publish(MirrorOpened(event.step, event.epoch, self._listeners))
         uploader = Uploader(self._remote, event, self.folder, self._found_nothing)
-        self._uploader, self._trouble, self._found_nothing = None, None, False
+        self._uploader, self._trouble, self._found_nothing = uploader, None, False
         try:
             await asyncio.to_thread(self._call, uploader.claim)
         except Exception as error:  # Each file system has errors of its own.
             if isinstance(error, AnotherRun) and not event.resumed:
+                self._uploader = None
                 raise FileExistsError(
                     f"The mirror {self._remote} holds another run. To continue it, use "
                     "RunFolder(folder, mirror=...) and resume=run.latest(). Or choose another URL."
                 ) from None
             self._report(error)
-        self._uploader, self._ending = uploader, asyncio.Event()
+        self._ending = asyncio.Event()
         self._watching = asyncio.create_task(self._watch(uploader))
 
     async def on_changed(self, event: Changed) -> None:
@@ -128,21 +144,38 @@ class Mirror:
         uploader, self._uploader = self._uploader, None
         if uploader is None:
             return
+        try:
+            self._upload_last(uploader)
+            for listener in self._listeners:
+                listener(None)
+            if self._listeners:
+                self._upload_last(uploader)
+        except BaseException as error:
+            for listener in self._listeners:
+                listener(error)
+            raise
+
+    def _upload_last(self, uploader: Uploader) -> None:
+        cause = "an upload has not returned"
         for tries in range(LAST_TRIES):
             if self._uploading.locked():  # An upload is stuck, and has been given up.
                 break
             time.sleep(tries * POLL_SECONDS)
             try:
                 return self._upload(uploader, last=True)
+            except FolderLost:
+                raise
             except Exception as error:
                 self._report(error)
                 if isinstance(error, Withheld):
-                    return
-        logger.warning(
-            "The mirror %s is out of date. All files are still on the local disk, and resuming "
-            "the run there uploads them.",
-            self._remote,
+                    raise SinkError(f"The mirror {self._remote} {error}") from None
+                cause = self._remote.describe(error)
+        words = (
+            f"The mirror {self._remote} is out of date ({cause}). All files are still on the local "
+            "disk. Run the script again there, and it uploads them."
         )
+        logger.warning("%s", words)  # After a signal, `fit` raises `SystemExit`, which is silent.
+        raise SinkError(words)
 
     def _call(self, call: Callable[[], None], announce: bool = False) -> None:
         """Give up on a call that stands still. No other starts until that one has returned."""
@@ -169,5 +202,6 @@ class Mirror:
         if kind is not self._trouble and isinstance(error, Withheld):
             logger.warning("The mirror %s %s", self._remote, error)
         elif kind is not self._trouble:
-            logger.warning("The mirror %s failed, and will be tried again: %r", self._remote, error)
+            cause = self._remote.describe(error)
+            logger.warning("The mirror %s failed, and will be tried again: %s", self._remote, cause)
         self._trouble = kind

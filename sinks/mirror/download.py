@@ -69,7 +69,8 @@ def _restore(remote: Remote, folder: Path) -> bool:
             if not homes:
                 raise
             logger.warning(
-                "The mirror %s cannot be read, so the local checkpoints are used: %r", remote, error
+                "The mirror %s cannot be read, so the local checkpoints are used: %s",
+                *(remote, remote.describe(error)),
             )
         homes = _install(folder) or homes
         if ranked:

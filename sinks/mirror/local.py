@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from trainbus._checkpoint.checkpoint import Checkpoint, DamagedCheckpoint
+from trainbus._common import claims
 from trainbus._common.files import COMMANDS, LOCK, RECORD, atomic_write
 from trainbus.sinks.checkpoints.store import checkpoint_of, is_checkpoint
 from trainbus.sinks.mirror.manifest import (
@@ -118,6 +119,7 @@ def list_files(outputs: Iterable[Path], root: Path) -> tuple[Listing, dict[str, 
     """The committed files, by their names on the mirror."""
     listing, paths = {}, {}
     for output in outputs:
+        claims.require_own(output)
         for path in [output] if output.is_file() else _walk(output):
             owner = checkpoint_of(path)
             if not (owner.exists() if owner else _is_output(path.name)):

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
 
 from trainbus._common.files import RECORD
+from trainbus._common.masking import masked, masked_command
 from trainbus.sinks.checkpoints.store import WHOLE, checkpoint_of, is_checkpoint
 from trainbus.sinks.mirror.remote import Remote
 
@@ -46,9 +47,11 @@ def newest_step(names: Iterable[str]) -> int:
 
 def derived_id(record: bytes | None) -> str:
     """Stands in for the id of a run that has none: a digest of its first start in `run.json`."""
-    with contextlib.suppress(ValueError, LookupError, TypeError):
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
         first = json.loads(record or b"")["attempts"][0]
-        start = json.dumps([first["started"], first["command"], first["config"]])
+        start = json.dumps(
+            [first["started"], masked_command(first["command"]), masked(first["config"])]
+        )
         return hashlib.sha256(start.encode()).hexdigest()[:32]
     return "unknown"
 

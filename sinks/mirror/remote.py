@@ -10,7 +10,9 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
+from trainbus._common import current_run
 from trainbus._common.files import PARTIAL
+from trainbus._common.masking import masked, without
 from trainbus._common.platform import fsync
 from trainbus._common.threads import in_background
 from trainbus.sinks.support import jitter, packages
@@ -32,7 +34,8 @@ class Remote:
             few = {"retries": {"total_max_attempts": 3}}
             options["config_kwargs"] = few | options.get("config_kwargs", {})
         self._url, self._options = url, options
-        self._label = re.sub(r"(?<=://)[^/]*@", "", url)  # Without a password.
+        self._secrets: set[str] = set()
+        self._label = re.sub(r"(?<=://)[^/]*@", "", masked([url, options], self._secrets)[0])
         self._fs: Any = None
         self._base: str | None = None
         self._heard_at = 0.0
@@ -41,11 +44,15 @@ class Remote:
                 pass
         except (ImportError, ValueError, TypeError):  # The URL or an option is wrong.
             raise
-        except Exception:
-            logger.debug("The mirror %s does not answer yet.", self, exc_info=True)
+        except Exception as error:
+            logger.debug("The mirror %s does not answer yet: %s", self, self.describe(error))
 
     def __str__(self) -> str:
         return self._label
+
+    def describe(self, error: BaseException) -> str:
+        """An error's words, without the secrets of the URL and the options."""
+        return without(self._secrets, f"{type(error).__name__}: {error}")
 
     def _connect(self) -> None:
         from fsspec.implementations.cached import CachingFileSystem
@@ -171,7 +178,10 @@ class Remote:
         self._heard_at = time.monotonic()
         announce_at = self._heard_at + ANNOUNCE_SECONDS
         result = in_background(call, "trainbus Mirror")
+        heard_at = self._heard_at
         while not futures.wait([result], 0.25).done:
+            if heard_at != (heard_at := self._heard_at):
+                current_run.note_progress()
             if time.monotonic() - self._heard_at > patience:
                 raise TimeoutError(f"The mirror {self} has not answered for {patience:g} seconds")
             if announce and time.monotonic() > announce_at:

@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from trainbus._checkpoint import frozen
 from trainbus._checkpoint.checkpoint import Checkpoint, ranking_of
+from trainbus._common import claims
 from trainbus._common.files import PARTIAL
 from trainbus.engine import RunStart
 from trainbus.sinks.checkpoints.ranking import ranked_steps
@@ -83,6 +84,8 @@ class Uploader:
 
     def claim(self) -> None:
         """Become the mirror's one writer, or raise `Withheld`."""
+        for output in self._start.outputs:
+            claims.require_own(output)
         if not self._note.run:
             self._identify()
         found, note = Manifest.read(self._remote), self._note
@@ -162,6 +165,8 @@ class Uploader:
             names = _files_of([head], listing)
             if all(self._send(name, paths[name]) for name in names):
                 self._commit(self._manifest.files | {name: listing[name] for name in names})
+        if everything and self.remote_step < self.local_step:
+            raise OSError(f"step {self.local_step} lacks a file here, and could not be sent")
 
     def _pin(
         self, stack: contextlib.ExitStack
@@ -208,6 +213,7 @@ class Uploader:
 
     def _send(self, name: str, path: Path, pinned: BinaryIO | None = None) -> bool:
         """Returns False if the file is gone."""
+        claims.require_own(path)
         try:
             file = pinned or path.open("rb")
         except FileNotFoundError:

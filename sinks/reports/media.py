@@ -1,9 +1,11 @@
 """Logged text, images and tables, as files in a run's folder."""
 
+import hashlib
+import itertools
 from pathlib import Path
 from urllib.parse import quote
 
-from trainbus._common import aio
+from trainbus._common import aio, claims
 from trainbus._common.files import set_aside
 from trainbus.engine import Logged, RunStart, Traits
 from trainbus.sinks.reports.predictions import json_list
@@ -11,6 +13,7 @@ from trainbus.sinks.reports.samples import media_files
 from trainbus.sinks.support import pictures
 
 SLICE_ROWS = 50
+MAX_NAME = 200
 
 
 class MediaFiles:
@@ -26,6 +29,7 @@ class MediaFiles:
 
     def _rewind(self, event: RunStart) -> None:
         (folder,) = self.outputs
+        claims.require_own(folder)
         if not event.resumed and folder.exists():
             set_aside(folder)
         for _, step, path in media_files(folder):
@@ -41,5 +45,14 @@ class MediaFiles:
             await self._write(name, event.step, "json", await json_list(table, SLICE_ROWS))
 
     async def _write(self, name: str, step: int, suffix: str, data: bytes) -> None:
-        safe = quote(name, safe="", errors="backslashreplace").replace(".", "%2E")[:200]
-        await aio.atomic_write(self.outputs[0] / f"{safe}-step{step}.{suffix}", data)
+        await aio.atomic_write(self.outputs[0] / f"{_file_name(name)}-step{step}.{suffix}", data)
+
+
+def _file_name(name: str) -> str:
+    """A name that is too long for a file keeps its start, and ends in a digest of the whole."""
+    letters = [quote(x, safe="", errors="backslashreplace").replace(".", "%2E") for x in name]
+    if len(safe := "".join(letters)) <= MAX_NAME:
+        return safe
+    end = f"~{hashlib.sha256(safe.encode()).hexdigest()[:12]}"
+    lengths = itertools.accumulate(map(len, letters))
+    return "".join(letters[: sum(n + len(end) <= MAX_NAME for n in lengths)]) + end

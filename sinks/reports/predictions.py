@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainbus._common import aio
+from trainbus._common import aio, claims
 from trainbus._common.files import StrPath, resolve
 from trainbus._common.text import to_json
 from trainbus.engine import RunStart, Traits, ValEnd, pause
@@ -71,6 +71,7 @@ class Predictions:
         for name in glob.glob(wildcards, root_dir=self._base):
             match = re.fullmatch(pattern, name)
             if match and match.groups() and int(match[1]) > step:
+                claims.require_own((self._base / name).resolve())
                 (self._base / name).unlink(missing_ok=True)
 
     async def on_val_end(self, event: ValEnd) -> None:

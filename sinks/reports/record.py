@@ -8,8 +8,11 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trainbus._common import claims
 from trainbus._common.files import RECORD, STACKS, atomic_write
+from trainbus._common.masking import masked, masked_change, masked_command
 from trainbus._common.text import to_json
+from trainbus.sinks.reports.record_shape import RECORD_SHAPE, misfit
 
 if TYPE_CHECKING:  # It needs torch, which a command to a live run does without.
     from trainbus.sinks.support.timing import Stopwatch
@@ -31,14 +34,33 @@ def read_record(folder: Path) -> Record:
         record: dict[str, Any] = json.loads((folder / RECORD).read_bytes())
         if not (newer := record["format"] > RECORD_FORMAT):
             record["attempts"] = list(map(_migrated, record["attempts"]))
-            record["attempts"][-1]["step"], record["best"]
-    except (ValueError, LookupError, TypeError) as error:
+            _check(record)
+            _mask(record)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise DamagedRecord(f"{folder / RECORD} is damaged ({error!r})") from error
     if newer:
         raise ValueError(
             f"{folder / RECORD} has the newer format {record['format']}. Upgrade trainbus."
         )
     return record
+
+
+def _check(record: Record) -> None:
+    if place := misfit(record, RECORD_SHAPE) or (not record["attempts"] and "/attempts"):
+        raise ValueError(f"{place} is missing or has another type")
+    for entry in record.get("changes", ()):
+        if entry["kind"] == "rollback" and not isinstance(entry["details"]["first"], int):
+            raise ValueError("a roll-back has no first step")
+
+
+def _mask(record: Record) -> None:
+    """Releases up to 0.3 stored secrets as they were given."""
+    for attempt in record["attempts"]:
+        attempt["command"] = masked_command(attempt["command"])
+        attempt["config"], end = masked(attempt["config"]), attempt.get("end", {})
+        end |= {key: masked(end[key]) for key in ("reason", "traceback") if key in end}
+    for entry in record.get("changes", ()):
+        entry["text"] = masked_change(entry["text"]) if entry["kind"] == "config" else entry["text"]
 
 
 def _migrated(attempt: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,7 +76,9 @@ def _migrated(attempt: Mapping[str, Any]) -> dict[str, Any]:
         "waits": {},
     }
     clock = [[step, seconds] for step, seconds, _ in notes["saves"]]
-    return {**attempt, "time": {"clock": clock, "loading": "other", **notes}}
+    removable = {"command": "", "versions": {}, "config": {}}  # As before a folder is shared.
+    missing = {key: empty for key, empty in removable.items() if attempt.get(key) is None}
+    return {**attempt, **missing, "time": {"clock": clock, "loading": "other", **notes}}
 
 
 def _hint(folder: Path) -> str:
@@ -76,6 +100,10 @@ def status_of(record: Record, live: bool) -> tuple[str, str]:
         if not end["failed"] and (end.get("ruined") or reason.startswith("diverged")):
             status = "diverged"
         return status, reason if reason.startswith(status) else f"{status} ({reason})"
+    if attempt.get("uploading"):  # The end goes on record once the mirror has the last state.
+        if live:
+            return "live", "live (its last upload to the mirror is under way)"
+        return "failed", "failed (its last upload to the mirror was cut short)"
     stall, notes = attempt.get("stall"), attempt["time"]
     if not live:
         cause = f" (it had stalled, waiting for {stall['waiting_for']})" if stall else ""
@@ -133,6 +161,15 @@ class LiveRecord:
             self._added.update(fields)
             self._write()
 
+    def end(self, notes: Mapping[str, object], end: Mapping[str, object] | None) -> None:
+        """Put the attempt's end on record. With None, only its last upload is left to do."""
+        with self._lock:
+            self._added["time"] = notes
+            self._added |= {"uploading": True} if end is None else {"end": end}
+            if end is not None and self._record and self._added.pop("uploading", None):
+                self._record["attempts"][-1].pop("uploading", None)
+            self._write()
+
     def add_change(self, entry: Mapping[str, Any]) -> None:
         """It is in the file after the next write."""
         with self._lock:
@@ -151,7 +188,8 @@ class LiveRecord:
         if (record := self._record) is not None:
             record["attempts"][-1].update(self._added)
             record |= {"changes": list(self._changes.values())} if self._changes else {}
-            _write_record(self._folder, record)
+            moved = claims.lost_folder(self._folder) and claims.moved_to(self._folder)
+            _write_record(moved or self._folder, record)
 
     def close(self) -> None:
         self._record, self._added = None, {}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from io import FileIO
 from pathlib import Path
 
-from trainbus._common import aio
+from trainbus._common import aio, claims
 from trainbus._common.platform import fsync
 from trainbus.sinks.support.console import logger
 
@@ -38,6 +38,7 @@ class AppendFile:
 
     def adopt(self) -> None:
         """Go on from the file as it is now, or from a new one."""
+        claims.require_own(self.path)
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self._open("a+b") as file:
             size = file.seek(0, os.SEEK_END)
@@ -87,6 +88,7 @@ class AppendFile:
 
     @contextlib.contextmanager
     def _open(self, mode: str) -> Iterator[FileIO]:
+        claims.require_own(self.path)
         try:
             with FileIO(self.path, mode) as file:
                 yield file

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from trainbus._common.files import CHECKPOINTS
+from trainbus._common.masking import masked
 from trainbus._common.text import to_json
 from trainbus.engine import Logged, RunEnd, RunStart
 from trainbus.sinks.logs.metric_log import MetricLog
@@ -69,6 +70,7 @@ class Tracker(MetricLog):
             start = self._start
             key = hashlib.sha256(f"{self._began()!r}{changes.lineage(start)}".encode()).hexdigest()
             config = changes.config_in_use({**start.config, **self._config}, start, {})
+            config = masked(config)
             self._scalars = Scalars(self._call(self._open, key[:16], json.loads(to_json(config))))
         return self._scalars
 

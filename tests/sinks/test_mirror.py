@@ -1,3 +1,4 @@
+import contextlib
 import io
 import json
 import random
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.sinks.reports.test_html_report import data_of
 from tests.support import At, Once, StopAt, assert_same, job, read_log, until
 from trainbus import (
     Checkpoint,
@@ -25,9 +27,10 @@ from trainbus import (
     SinkError,
     Stop,
 )
-from trainbus.sinks import mirror
+from trainbus.sinks import cli, mirror
 from trainbus.sinks.mirror import download
 from trainbus.sinks.mirror.remote import Remote
+from trainbus.sinks.reports.summary import summarise
 
 fsspec = pytest.importorskip("fsspec")
 LOSS = Monitor("val/loss", "min")
@@ -99,6 +102,13 @@ def fit(folder, remote, *extra, start=0, report=False):
     return files.latest().load(), read_log(folder / "log.jsonl")
 
 
+def unsent(folder, *more, **options):
+    """`fit`, for a run whose last upload fails."""
+    with pytest.raises(SinkError, match="The mirror"):
+        fit(folder, *more, **options)
+    return RunFolder(folder).latest().load(), read_log(folder / "log.jsonl")
+
+
 @pytest.mark.slow
 def test_an_outage_then_a_new_machine(s3, tmp_path, caplog):
     def freeze():
@@ -133,7 +143,7 @@ def test_an_outage_then_a_new_machine(s3, tmp_path, caplog):
 
 @pytest.mark.slow
 def test_a_server_that_dies_loses_nothing_and_never_means_a_fresh_start(s3, tmp_path, caplog):
-    ended = fit(tmp_path / "run", Mirror("s3://runs/a", **s3.options), At(7, s3.process.kill))
+    ended = unsent(tmp_path / "run", Mirror("s3://runs/a", **s3.options), At(7, s3.process.kill))
     assert "out of date" in caplog.text
     assert_same(ended, fit(tmp_path / "unbroken", None))
     with pytest.raises(Exception, match="connect"):
@@ -209,7 +219,8 @@ def test_a_mirror_that_comes_back_ahead_is_left_until_it_is_passed(
         monkeypatch.undo()
         assert contents(url) == before
         run.trainer.attach(files, StopAt(stop))
-        run.trainer.fit(run.data, epochs=4, evals=run.evals, resume=resume)
+        with pytest.raises(SinkError, match="is ahead") if stop else contextlib.nullcontext():
+            run.trainer.fit(run.data, epochs=4, evals=run.evals, resume=resume)
     assert "cannot be read" in caplog.text and "is ahead of this run" in caplog.text
     assert list(Path(url, "set-aside").rglob("step-00000014.pt"))
     assert_same(fit(tmp_path / "b", url, At(24, pytest.fail)), unbroken)
@@ -233,7 +244,7 @@ def test_another_run_with_its_own_checkpoints_neither_takes_nor_gives(tmp_path, 
     before = contents(url)
     fit(tmp_path / "b", str(tmp_path / "own"), StopAt(stop), start=5)
     assert latest(tmp_path / "b", url) == stop
-    fit(tmp_path / "b", url)
+    unsent(tmp_path / "b", url)
     assert contents(url) == before and "holds another run" in caplog.text
 
 
@@ -244,14 +255,14 @@ def test_of_two_live_runs_only_one_is_mirrored(tmp_path, url, caplog):
         before.update(contents(url))
 
     before = {}
-    fit(tmp_path / "a", url, At(2, other))
+    unsent(tmp_path / "a", url, At(2, other))
     assert contents(url) == before and "another run" in caplog.text
 
 
 def test_a_run_that_never_got_a_checkpoint_up_joins_the_one_that_did(tmp_path, url, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Remote, "write", lambda *_: 1 / 0)
-        fit(tmp_path / "a", url, StopAt(3))
+        unsent(tmp_path / "a", url, StopAt(3))
     fit(tmp_path / "b", url, StopAt(9))
     assert latest(tmp_path / "a", url) == 9
 
@@ -319,7 +330,7 @@ def test_a_broken_upload_is_never_listed(tmp_path, url, monkeypatch):
         write(self, name, source, size, (lambda: 1 / 0) if name.endswith(".pt") else check)
 
     monkeypatch.setattr(Remote, "write", breaks)
-    fit(tmp_path / "a", url)
+    unsent(tmp_path / "a", url)
     assert [path.name for path in Path(url).rglob("*.pt*")] == ["step-00000006.pt"]
     assert latest(tmp_path / "b", url) == 6
 
@@ -359,7 +370,7 @@ def test_a_mirror_that_hangs_is_given_up(tmp_path, url, monkeypatch, caplog, unb
     monkeypatch.setattr(mirror, "PATIENCE_SECONDS", 0.3)
     monkeypatch.setattr(Remote, "write", lambda *_: gate.wait(60))
     try:
-        assert_same(fit(tmp_path / "a", url), unbroken)
+        assert_same(unsent(tmp_path / "a", url), unbroken)
     finally:
         gate.set()
     until(lambda: not any(each.name.startswith("trainbus") for each in threading.enumerate()))
@@ -395,3 +406,34 @@ def test_a_folders_rows_from_before_a_roll_back_elsewhere_are_not_compared(tmp_p
     rows = train("a")
     assert rows == train("b") and rows[-1]["step"] == 12
     assert (tmp_path / "a/log.jsonl.old").exists()
+
+
+@pytest.mark.parametrize("place", ["inside", "before", "after"])
+def test_a_run_is_finished_only_once_the_mirror_has_it(tmp_path, url, monkeypatch, place):
+    def train():
+        run, files = job(), RunFolder(folder, mirror=url if place == "inside" else None)
+        parts = {"inside": [files], "before": [Mirror(url), files], "after": [files, Mirror(url)]}
+        run.trainer.attach(*parts[place]).fit(run.data, epochs=1, resume=files.latest())
+
+    def statuses():
+        page = data_of(folder / "report.html")["runs"][0]["status"]
+        return summarise(folder).status, page, cli.main(["wait", str(folder)])
+
+    def breaks(self, name, *rest):
+        if name.endswith(".pt"):
+            meanwhile.add(summarise(folder).status)
+            shutil.copyfile(folder / "run.json", tmp_path / "killed/run.json")
+            raise PermissionError("expired")
+        write(self, name, *rest)
+
+    folder, write, meanwhile = tmp_path / "a", Remote.write, set()
+    (tmp_path / "killed").mkdir()
+    with monkeypatch.context() as patch, pytest.raises(SinkError, match="expired"):
+        patch.setattr(Remote, "write", breaks)
+        train()
+    assert statuses() == ("failed", "failed", 1) and meanwhile == {"live"}
+    assert "cut short" in summarise(tmp_path / "killed").status_in_full
+    assert summarise(url).status != "finished"
+    train()
+    assert statuses() == ("finished", "finished", 0)
+    assert summarise(url).status == "finished" and listed(url) == 6

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import ROOT, At, assert_same, counter, read_log, torchrun, until
 from tests.system import hanging
-from trainbus import IterEnd, RunFolder, StopOnSignal, Watchdog
+from trainbus import Closed, Engine, IterEnd, RunEnd, RunFolder, StopOnSignal, Watchdog
 from trainbus.sinks.control import stuck_signals
 
 FORK = multiprocessing.get_context("fork")
@@ -126,3 +126,17 @@ def test_torchrun_brings_a_job_with_a_hung_rank_back_to_the_same_bits(tmp_path):
     torchrun(2, script, unbroken, "{}")
     ends = [(RunFolder(f).latest().load(), read_log(f / "log.jsonl")) for f in (hung, unbroken)]
     assert_same(*ends)
+
+
+@pytest.mark.parametrize("kind", [RunEnd, Closed])
+def test_the_watchdog_ends_a_hang_in_a_later_handler_of_the_end(kind):
+    def train():
+        trainer = Engine(float).attach(Watchdog(1))
+        trainer.on(kind)(lambda event: (hangs.set(), hanging.hang_in_python()))
+        trainer.fit([1], epochs=1)
+
+    hangs, process = FORK.Event(), FORK.Process(target=train)
+    process.start()
+    process.join(30)
+    process.kill()
+    assert hangs.is_set() and process.exitcode == 1

@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import multiprocessing
 import os
 import signal
+import sys
 import time
 
 import pytest
@@ -84,8 +86,9 @@ def press_ctrl_c():
 
 def test_ctrl_c_once_saves_and_restores_the_users_handlers(tmp_path):
     def mine(number, frame):
-        pytest.fail("the user's handler ran during the fit")
+        saved.append(folder.latest().step)
 
+    saved = []
     before = signal.signal(signal.SIGINT, mine)
     try:
         run, folder = job(), RunFolder(tmp_path, report=False)
@@ -94,7 +97,7 @@ def test_ctrl_c_once_saves_and_restores_the_users_handlers(tmp_path):
         assert signal.getsignal(signal.SIGINT) is mine
     finally:
         signal.signal(signal.SIGINT, before)
-    assert folder.latest().step == 8
+    assert saved == [8]
 
 
 def test_ctrl_c_twice_aborts_without_draining(tmp_path):
@@ -125,3 +128,37 @@ def test_two_signal_handlers_leave_none_behind(tmp_path):
     before, run = signal.getsignal(signal.SIGTERM), job()
     run.trainer.attach(StopOnSignal(), RunFolder(tmp_path, report=False)).fit(run.data, steps=1)
     assert signal.getsignal(signal.SIGTERM) is before
+
+
+@pytest.mark.parametrize(("exits_with", "status"), [(None, 138), (99, 99)])
+def test_the_scripts_handler_is_called_once_the_mirror_has_the_save(tmp_path, exits_with, status):
+    def requeue(number, frame):
+        found.extend(path.name for path in (tmp_path / "mirror").rglob("*.pt"))
+        if exits_with:
+            sys.exit(exits_with)
+
+    pytest.importorskip("fsspec")
+    found, before, run = [], signal.signal(signal.SIGUSR1, requeue), job()
+    folder = RunFolder(tmp_path / "run", mirror=str(tmp_path / "mirror"), report=False)
+    try:
+        with pytest.raises(SystemExit) as stop:
+            run.trainer.attach(At(2, lambda: signal.raise_signal(signal.SIGUSR1)), folder)
+            run.trainer.fit(run.data, epochs=1)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert (found, stop.value.code) == (["step-00000002.pt"], status)
+
+
+def test_a_forked_process_can_be_terminated_from_its_first_moment():
+    def fork():
+        for _ in range(5):
+            child = multiprocessing.get_context("fork").Process(target=signal.pause)
+            child.start()
+            child.terminate()
+            child.join(10)
+            codes.append(child.exitcode)
+            child.kill()
+
+    codes, run = [], job()
+    assert run.trainer.attach(StopOnSignal(), At(1, fork)).fit(run.data, steps=3).step == 3
+    assert codes == [-signal.SIGTERM] * 5

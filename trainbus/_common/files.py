@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from trainbus._common import claims
 from trainbus._common.platform import fsync
 
 RECORD, LOG, REPORT = "run.json", "log.jsonl", "report.html"
@@ -38,14 +39,17 @@ def atomic_path(path: Path) -> Iterator[Path]:
     The data is synced before the rename, and the folder after it. So whenever the power fails,
     `path` is either the whole old file or the whole new one.
     """
+    claims.require_own(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}{PARTIAL}")
     try:
         yield partial
+        claims.require_own(path)
         fsync(partial)
         partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        if not claims.lost_folder(path):
+            partial.unlink(missing_ok=True)
     fsync(path.parent)
 
 
@@ -62,5 +66,6 @@ def atomic_copy(source: Path, path: Path) -> None:
 
 def set_aside(path: Path) -> Path:
     """Rename a file to `<name>.old`, or `.old2` and so on. Nothing in trainbus deletes those."""
+    claims.require_own(path)
     names = (f"{path.name}.old{n if n > 1 else ''}" for n in itertools.count(1))
     return path.rename(next(new for name in names if not (new := path.with_name(name)).exists()))

@@ -10,6 +10,8 @@ import time
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+from trainbus._common import claims, current_run
+
 STOP_SIGNALS = [n for n in signal.Signals if n.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")]
 """The signals that ask a run to stop, as far as this system has them."""
 
@@ -126,9 +128,12 @@ class RunLock:
         """Take the lock, or raise a `TimeoutError`."""
         self._lock.acquire()
         _last_holder[self._path] = self._lock
+        claims.claim(self._path.parent)
 
     def release(self) -> None:
-        self._lock.release()
+        """In a run, the lock lasts until every `Closed` handler is done, such as a last upload."""
+        if not current_run.after_closed(self._lock.release):
+            self._lock.release()
 
     def is_taken(self) -> bool:
         """Whether any run holds the lock."""

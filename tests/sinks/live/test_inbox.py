@@ -163,3 +163,17 @@ def test_bad_commands_are_refused_and_the_run_goes_on(start, tmp_path, capsys):
     for factor, words in (("nan", "must be a finite number"), ("0.5", "names no torch optimizer")):
         assert cli.main(["lr", str(tmp_path), factor]) == 1 and words in capsys.readouterr().err
     assert process.is_alive() and not (tmp_path / "journal.jsonl").exists()
+
+
+def test_bad_command_files_silence_no_other(start, tmp_path):
+    process = start()
+    (inbox,) = tmp_path.glob("commands/*")
+    (inbox / "0.json").mkdir()
+    (inbox / "0.reply").mkdir()
+    os.mkfifo(inbox / "00.json")
+    for name, text in enumerate(["[" * 9000, json.dumps({"action": "lr", "factor": 10**400})]):
+        (inbox / "draft").write_text(text)
+        (inbox / "draft").rename(inbox / f"0{name}x.json")
+    assert send(tmp_path, "stop") == RunFolder(tmp_path).latest().step
+    process.join(60)
+    assert process.exitcode == 0

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from tests.support import At, Gate, counter, until
-from trainbus import Engine, EpochEnd, Eval, Every, IterEnd, RunFolder
+from trainbus import Engine, EpochEnd, Eval, Every, IterEnd, RunFolder, heartbeat
 from trainbus.engine.bus import workers
 from trainbus.sinks import cli
 from trainbus.sinks.live import stalls, watch
@@ -173,3 +173,19 @@ def test_a_run_that_was_killed_in_a_stall_says_so(tmp_path):
     del stored["attempts"][-1]["end"]
     (tmp_path / "run.json").write_text(json.dumps(stored))
     assert summarise(tmp_path).status_in_full == "crashed (it had stalled, waiting for data)"
+
+
+def test_a_writer_that_works_through_its_backlog_keeps_the_heartbeat_going():
+    trainer, beats = Engine(float), []
+
+    @trainer.on(IterEnd)
+    async def write(event):
+        until(lambda: heartbeat().phase == "waiting")
+        if event.step == 1:
+            until(lambda: heartbeat().seconds > 0.5)
+        else:
+            until(lambda: heartbeat().seconds < 0.5)
+            beats.append(heartbeat().phase)
+
+    trainer.fit([1, 2], epochs=1)
+    assert beats == ["waiting"]

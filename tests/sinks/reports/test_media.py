@@ -61,3 +61,10 @@ def test_a_test_score_and_nan_weights_are_shown(tmp_path, capsys):
     said = capsys.readouterr().out
     assert "test/loss 1.5" in said and "diverged" in said and "finished" not in said
     assert data_of(tmp_path / "report.html")["runs"][0]["scores"] == {"test/loss": 1.5}
+
+
+def test_long_names_that_differ_at_their_ends_keep_their_own_files(tmp_path):
+    run, values = job(), {"类" * 40 + end: end for end in "ab"}
+    run.trainer.attach(RunFolder(tmp_path)).on(EpochEnd)(lambda event: Log(values))
+    run.trainer.fit(run.data, epochs=1)
+    assert sorted(x["text"] for x in data_of(tmp_path / "report.html")["items"].values()) == [*"ab"]
