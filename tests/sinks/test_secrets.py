@@ -26,6 +26,7 @@ class Login:
     [
         *({name: X} for name in ("token", "hfToken", "HF_TOKEN", "APIKey", "db.password")),
         *({name: X} for name in ("AWS_SECRET_ACCESS_KEY", "PGPASSWORD", "wandb_key", "token2")),
+        {"api_key_openai": X, "mistral_key": f"{X}-123"},
         {"credentials": {"a": [{"b": X}]}},
         {"wandb": {"key": X}, "api_keys": [X, X]},
         {"a": [Login("me", X), argparse.Namespace(api_keys=[X, X], auth={"a": X})]},
@@ -45,10 +46,11 @@ def test_a_secret_is_masked_alike_before_and_after_it_is_stored(given):
 
 
 def test_ordinary_settings_stay():
-    config = {"max_tokens": 5, "tokenizer": "gpt2", "pad_token": "PAD", "eos_token_id": 2}
+    config = {"tokens": 5, "tokenizer": "gpt2", "pad_token": "PAD", "eos_token_id": 2}
     config |= {"sort_key": "length", "key_dim": 8, "use_auth_token": True, "hf_token": None}
     config |= {"special_tokens": ["<a>"], "data": "http://host:80/a@b", "key": "val/top1"}
     config |= {"tokenizer_args": {"token_type": "bpe"}, "forward_pass": "fast", "size": (1, 2)}
+    config |= {"x_key": "image", "cls_pw": 1.0, "max_tokens": "1000000000000000"}
     assert masked(config) == config
     command = "python a.py --max-tokens 9 --use-auth-token --lr 1 --pad_token=x 'b c'"
     assert masked_command(command) == command

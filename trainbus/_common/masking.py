@@ -20,8 +20,8 @@ _SECRET = re.compile(
     r"((password|passwd|passphrase|secret|credential|authorization)s?"
     r"|(^|_)(pwd|pw|auth|creds|bearer|cookies?|webhook(_url)?)"
     r"|(api|access|secret|private|auth|account|license|encryption|signing|ssh|client|app|master"
-    r"|subscription|service|db|smtp|aws|hf|wandb|openai|github|^x)_?(key|pass|pat|token)s?(_id)?"
-    r"|^pass)$"
+    r"|subscription|service|db|smtp|aws|hf|wandb|openai|github)_?(key|pass|pat|token)s?(_id)?"
+    r"|^pass|(password|api_?key|secret_key)_(?!file|path|dir|env|len)\w+|token_(hf|wandb|github))$"
 )
 """Like the next two, it is for a name in snake case."""
 _TOKEN = re.compile(r"token$")
@@ -29,9 +29,9 @@ _OF_A_MODEL = re.compile(
     r"(^|_)(pad|padding|eos|bos|sos|eot|eod|unk|oov|sep|cls|class|mask|blank|start|end|stop|special"
     r"|image|audio|video|placeholder|initializer|instance|first|last|next|per|delimiter)_token$"
 )
-_NO_SECRET = re.compile(r"|true|false|none|null", re.IGNORECASE)
+_NO_SECRET = re.compile(r"|true|false|none|null|-?\d*\.\d+(e-?\d+)?", re.IGNORECASE)
 _ID_OR_MARKER = re.compile(r"-?\d{1,6}|<.*>|\[[A-Z]+\]")
-_RANDOM = re.compile(r"(?=[a-z]*\d)[a-z\d]{16}|(?=[\w-]*\d)(?=\w*-)[\w-]{20}", re.IGNORECASE)
+_RANDOM = re.compile(r"sk-.+|(?=.*\d)(?=.*[a-z])([\w+=.-]{14,}|[\w+=/.-]{32,})", re.IGNORECASE)
 
 _IN_URL = (
     re.compile(r"(://[^\s/:@]*:)(?!\d+[/,])(?:(?!://)[^\s'\"])+(?=@)"),
@@ -104,7 +104,7 @@ def _is_secret(name: str, value: str) -> bool:
     if _TOKEN.search(name) and not (_OF_A_MODEL.search(name) or _ID_OR_MARKER.fullmatch(value)):
         return True
     may_be = name.endswith(("key", "keys", "tokens"))
-    return bool(_SECRET.search(name) or (may_be and _RANDOM.search(value)))
+    return bool(_SECRET.search(name) or (may_be and _RANDOM.fullmatch(value)))
 
 
 def _arguments(items: Collection[Any], found: set[str]) -> list[Any]:
