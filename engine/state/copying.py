@@ -15,26 +15,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainbus._checkpoint import schema
+from trainbus._checkpoint import schema, wrappers
 from trainbus._common import torch_private
-from trainbus._common.tensors import is_on_disk, is_shard, local_part
+from trainbus._common.tensors import is_on_disk, is_opaque, is_shard, is_wrapper, local_part
 from trainbus.engine.runtime.device import Device, Wait
 
 SMALL_BYTES = 4096
 """Up to this size, a plain clone is as quick as a lazy one."""
 
 _PLAIN = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size}
+_UNSAFE = (
+    "could not be loaded safely. Keep to tensors, arrays, numbers, text, None, lists, tuples, sets "
+    "and dicts in its state."
+)
 
 
 class Unsavable(TypeError):
-    def __init__(self, value: object) -> None:
-        self.kind, self.path = type(value).__name__, ""
+    def __init__(self, value: object, reason: str = _UNSAFE) -> None:
+        self.kind, self.path, self._reason = type(value).__name__, "", reason
 
     def __str__(self) -> str:
-        return (
-            f"Cannot save {self.path.lstrip('.')}: a {self.kind} could not be loaded safely. Keep "
-            "to tensors, arrays, numbers, text, None, lists, tuples, sets and dicts in its state."
-        )
+        return f"Cannot save {self.path.lstrip('.')}: a {self.kind} {self._reason}"
 
 
 class Copy:
@@ -98,9 +99,15 @@ class Copy:
         if kind in (list, tuple, set):
             return kind([item if type(item) in _PLAIN else self._take(item) for item in value])
         if is_shard(value):
+            if is_wrapper(local := value.to_local()):
+                raise Unsavable(local, "cannot be saved in shards. Shard only plain tensors.")
             return self._shard(value)
         if is_on_disk(value):
             return self._tensor(value)
+        if is_wrapper(value):
+            return self._take(wrappers.encode(value))
+        if isinstance(value, Tensor) and is_opaque(value):
+            raise Unsavable(value, "hides its values. Give its class a __tensor_flatten__ method.")
         if kind in (np.ndarray, np.memmap) and not value.dtype.hasobject:
             return self._take(schema.encode_array(value))
         if isinstance(value, torch.nn.Parameter) and not torch.nn.parameter.is_lazy(value):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trainbus._common import torch_private
-from trainbus._common.tensors import local_part
+from trainbus._common.tensors import inner_tensors, is_opaque, is_wrapper, local_part
 
 JOINED_BYTES = 2**15
 """Tensors up to this size are quicker to copy into one than to look at one by one."""
@@ -30,6 +30,10 @@ def is_finite(tensor: Any) -> bool:
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
         return True
     tensor = local_part(tensor)
+    if is_wrapper(tensor):
+        return all(map(is_finite, inner_tensors(tensor).values()))
+    if is_opaque(tensor):
+        return True
     if tensor.is_sparse:
         tensor = torch_private.sparse_parts(tensor)[1]
     if tensor.is_complex():

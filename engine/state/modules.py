@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
+from trainbus._checkpoint.loading import describes_quantisation, load_module
+from trainbus._checkpoint.wrappers import form_of
 from trainbus._common import torch_private
 from trainbus._common.modules import plain_key, submodules, unwrapped
 from trainbus._common.tensors import is_shard, share_of
@@ -21,28 +23,26 @@ class SavedModule:
 
     def __init__(self, module: nn.Module) -> None:
         self._module = unwrapped(module)
-        self._built, self._first_buffers = self._shapes(), self._buffers()
+        self._built, self._first_buffers = self._shapes(self.buffers()), set(self.buffers())
         self.unlisted = UnlistedState(self._module)
         self.reshaped: set[str] = set()
         """The keys that an earlier attempt at the run is known to have reshaped or added."""
 
-    def _shapes(self) -> dict[str, tuple[torch.Size, torch.dtype] | None]:
-        module = self._module
-        tensors = (*module.named_parameters(), *module.named_buffers(remove_duplicate=False))
-        return {
-            plain_key(module, key): None if is_lazy(each) else (each.shape, each.dtype)
-            for key, each in tensors
-        }
+    def _shapes(
+        self, buffers: dict[str, Tensor]
+    ) -> dict[str, tuple[torch.Size, torch.dtype] | None]:
+        named = {plain_key(self._module, key): x for key, x in self._module.named_parameters()}
+        return {k: None if is_lazy(x) else (x.shape, x.dtype) for k, x in (named | buffers).items()}
 
     def reshaped_keys(self) -> set[str]:
         """The keys whose shape is the run's doing. Any other misfit means another model."""
-        built, now = self._built, self._shapes()
+        built, now = self._built, self._shapes(buffers := self.buffers())
         changed = {key for key in built.keys() & now.keys() if built[key] not in (None, now[key])}
-        return self.reshaped | changed | (self._first_buffers ^ self._buffers())
+        return self.reshaped | changed | (self._first_buffers ^ buffers.keys())
 
-    def _buffers(self) -> set[str]:
+    def buffers(self) -> dict[str, Tensor]:
         named = self._module.named_buffers(remove_duplicate=False)
-        return {plain_key(self._module, key) for key, _ in named}
+        return {plain_key(self._module, key): each for key, each in named}
 
     def state_dict(self) -> Any:
         """It aliases the live tensors. Those that a lazy module has not made yet are left out."""
@@ -60,7 +60,7 @@ class SavedModule:
         """Why `saved` cannot be loaded."""
         live, owners = self.state_dict(), submodules(self._module)
         free = self.reshaped_keys().union(reshaped)
-        lazy = {key for key, shape in self._shapes().items() if shape is None}
+        lazy = {key for key, shape in self._shapes(self.buffers()).items() if shape is None}
         found = [f"it lacks {name}.{key}" for key in live if key not in saved and key not in free]
         for key, old in saved.items():
             owner, new = owners.get(key.rpartition(".")[0]), live.get(key)
@@ -68,10 +68,10 @@ class SavedModule:
                 continue
             if key not in live:
                 found.append(f"the model has no {name}.{key}")
-            elif torch_private.loads_in_its_own_way(owner):
+            elif torch_private.loads_in_its_own_way(owner) or describes_quantisation(key):
                 continue
-            elif isinstance(new, Tensor) and old.shape != new.shape:
-                shapes = f"{tuple(old.shape)} there and {tuple(new.shape)} here"
+            elif isinstance(new, Tensor) and form_of(old) != form_of(new):
+                shapes = f"{form_of(old)} there and {form_of(new)} here"
                 found.append(f"{name}.{key} is {shapes}")
         return found
 
@@ -85,7 +85,7 @@ class SavedModule:
                 saved[key] = share_of(saved[key], tensor)
             elif is_lazy(tensor):
                 saved.setdefault(key, tensor)
-        self._module.load_state_dict(parallel.in_memory(saved))
+        load_module(self._module, parallel.in_memory(saved))
 
     def _reshape(self, saved: Mapping[str, Any]) -> None:
         owners = submodules(self._module) if self.reshaped else {}

@@ -5,6 +5,7 @@ replaces the groups and rate tensors that wrappers, schedulers and compiled step
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch.optim import Optimizer
 
 from trainbus._checkpoint.schema import ParamChangesState, base_rate, saved_groups
 from trainbus._common import torch_private
-from trainbus._common.tensors import is_on_disk, is_shard, share_of
+from trainbus._common.tensors import fill, is_on_disk, is_shard, is_wrapper, map_inner, share_of
 from trainbus._common.trees import map_tensors, tensors_by_path
 from trainbus.engine.ranks import parallel
 
@@ -40,7 +41,7 @@ def owned(saved: Any, leave_on_disk: bool = False) -> Any:
         if leave_on_disk and is_on_disk(tensor):
             return tensor
         if id(tensor) not in copies:
-            copies[id(tensor)] = tensor.clone()
+            copies[id(tensor)] = map_inner(tensor, lambda each: each.clone())
         return copies[id(tensor)]
 
     def other(leaf: object) -> object:
@@ -161,6 +162,10 @@ def _loading_in_place(optimizer: Optimizer) -> Iterator[None]:
                     if isinstance(value, np.ndarray | str | bytes):  # torch would garble these.
                         withheld.append((parameter, key, value))
                         entry[key] = None
+                    elif is_wrapper(value):  # torch would cast it, which few wrappers can bear.
+                        move = functools.partial(Tensor.to, device=parameter.device)
+                        withheld.append((parameter, key, map_inner(value, move)))
+                        entry[key] = None
                     elif is_shard(parameter) and _shape(value) == parameter.shape:
                         entry[key] = share_of(value, parameter)
         return dict(parallel.in_memory({**saved, "state": entries}))
@@ -217,7 +222,7 @@ class ExtraParameters:
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         with torch.no_grad():
             for parameter, saved in zip(self.parameters, state.values(), strict=True):
-                parameter.copy_(saved)
+                fill(parameter, saved)
 
 
 class ParamChanges:

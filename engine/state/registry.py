@@ -4,19 +4,19 @@ import contextlib
 import copy
 import itertools
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from trainbus._checkpoint import schema
+from trainbus._checkpoint import schema, wrappers
 from trainbus._checkpoint.schema import Layout, Unlisted
 from trainbus._common import torch_private
 from trainbus._common.modules import plain_key
 from trainbus._common.trees import tensors_by_path
 from trainbus.engine.optim.ema import WeightAverage
 from trainbus.engine.protocols import is_stateful, is_stepper
-from trainbus.engine.state import optimizers
+from trainbus.engine.state import aliases, optimizers
 from trainbus.engine.state.modes import Modes
 from trainbus.engine.state.modules import SavedModule
 from trainbus.engine.state.optimizers import ExtraParameters
@@ -221,11 +221,37 @@ class State:
 
     def layout(self) -> Layout:
         self._find_loose_parameters()
-        return {
+        replaced = {name: value.replaced() for name, value in self.values.items()}
+        layout = {
             "parameters": self.parameter_names(),
             "reshaped": {k: sorted(v.reshaped_keys()) for k, v in self._saved_modules.items()},
-            "replaced": {name: value.replaced() for name, value in self.values.items()},
+            "replaced": replaced,
+            "aliases": aliases.describe(*self._all_tensors(replaced)),
         }
+        return cast(Layout, layout)
+
+    def _all_tensors(
+        self, replaced: Mapping[str, Collection[str]], before_loading: Collection[str] | None = None
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The tensors of the modules and plain values, and then the `replaced` ones among them.
+
+        With `before_loading`, it gives the tensors that a load of those entries will write to.
+        """
+        names = self.parts.keys() if before_loading is None else before_loading
+        found, new, seen = {}, {}, set()
+        prefixes = tuple(f"{name}." for name in self.modules if name in names)
+        for name, each in self._named.items():
+            if name.startswith(prefixes) and id(each) not in seen:
+                seen.add(id(each))
+                found[name] = each
+        if schema.EXTRA_PARAMETERS in names:
+            found |= {f"{schema.EXTRA_PARAMETERS}.{n}": x for n, x in enumerate(self._loose)}
+        for name in sorted(self.modules.keys() & names):
+            found |= {f"{name}.{k}": v for k, v in self._saved_modules[name].buffers().items()}
+        for name in sorted(self.values.keys() & names):
+            for path, each in self.values[name].tensors(before_loading is not None).items():
+                (new if path in replaced.get(name, ()) else found)[name + path] = each
+        return (found | new if before_loading is None else found), new
 
     def misfits(
         self,
@@ -236,6 +262,7 @@ class State:
         """Why the saved state cannot be loaded, once the optimizers have the `added` groups."""
         self._find_loose_parameters()
         found: list[str] = []
+        saved = wrappers.decode(saved)
         names = self.parameter_names(added)
         for name in (name for name in self.parts if name in saved):
             if name in self.modules:
@@ -272,7 +299,23 @@ class State:
         self.settings = self.settings_in(orders)
 
     def load_state_dict(self, saved: Mapping[str, Any], layout: Layout) -> None:
-        """Load the parts that `saved` has. Modules come first: they may reshape a parameter."""
+        """Load the parts that `saved` has, with their tensors sharing memory as they did."""
+        saved, replaced = wrappers.decode(saved), layout["replaced"]
+        shared = cast(aliases.Aliases | None, layout.get("aliases"))
+        if shared is None:
+            return self._load_parts(saved, layout)
+        known = saved.keys() & {*replaced, *layout["reshaped"], schema.EXTRA_PARAMETERS}
+        aliases.separate(self._all_tensors(replaced, before_loading=known)[0], shared)
+        self._load_parts(saved, layout)
+        new = aliases.restore(*self._all_tensors(replaced), shared)
+        for name in self.values.keys() & known:
+            if replaced[name]:
+                value = self.values[name]
+                ready = {path: new.get(name + path, x) for path, x in value.tensors().items()}
+                value.load_state_dict(saved[name], replaced[name], ready=ready)
+
+    def _load_parts(self, saved: Mapping[str, Any], layout: Layout) -> None:
+        """Modules come first, since they may reshape a parameter."""
         same_dtypes = True
         for name in self.modules.keys() & saved.keys():
             module, old = self._saved_modules[name], tensors_by_path(saved[name])

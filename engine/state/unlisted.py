@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from trainbus._checkpoint.schema import Unlisted
 from trainbus._common import torch_private
 from trainbus._common.modules import submodules
+from trainbus._common.tensors import fill
 from trainbus._common.trees import map_tensors
 
 COPIED_BYTES = 2**22
@@ -84,7 +85,7 @@ class UnlistedState:
             path, _, name = key.rpartition(".")
             live = buffers.get(key)
             if live is not None and live.shape == value.shape:
-                live.detach().copy_(value)
+                fill(live, value)
                 if key in resets and key not in saved and key not in self._uncounted:
                     self._marks[key] = _mark(live)
             # A cache that has grown stays so, since its owner may have noted its size elsewhere.

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainbus._common.tensors import fill, map_inner
+
 KINDS = (Tensor, np.ndarray, dict, list)
 
 
@@ -26,7 +28,12 @@ class Value:
         return _plain(self.value)
 
     def built_tensors(self) -> list[Tensor]:
-        return [node for node in self._built.values() if isinstance(node, Tensor)]
+        return list(self.tensors(as_built=True).values())
+
+    def tensors(self, as_built: bool = False) -> dict[str, Tensor]:
+        """The tensors by path, as they are now or as the script built them."""
+        nodes = self._built.items() if as_built else _nodes(self.value, "")
+        return {path: node for path, node in nodes if isinstance(node, Tensor)}
 
     def replaced(self) -> dict[str, str]:
         """The places that hold another object than at first. A tensor's has its device's type."""
@@ -47,15 +54,23 @@ class Value:
         return []
 
     def load_state_dict(
-        self, state: Any, replaced: Mapping[str, str] = {}, device: torch.device | None = None
+        self,
+        state: Any,
+        replaced: Mapping[str, str] = {},
+        device: torch.device | None = None,
+        ready: Mapping[str, Tensor] = {},
     ) -> None:
+        """The `ready` tensors are put at their paths as they are."""
+
         def restored(saved: Any, path: str) -> Any:
+            if path in ready:
+                return ready[path]
             built = None if path in replaced else self._built.get(path)
             if isinstance(saved, Tensor):
                 where = device if device and replaced.get(path) == device.type else "cpu"
-                return (
-                    _fill(built, saved) if isinstance(built, Tensor) else saved.to(where, copy=True)
-                )
+                if isinstance(built, Tensor):
+                    return _fill(built, saved)
+                return map_inner(saved, lambda each: each.to(where, copy=True))
             if isinstance(saved, np.ndarray):
                 if not isinstance(built, np.ndarray) or built.shape != saved.shape:
                     return saved.copy("K")
@@ -81,7 +96,7 @@ class Value:
 
 def _fill(tensor: Tensor, saved: Tensor) -> Tensor:
     if tensor.shape == saved.shape:
-        tensor.detach().copy_(saved)
+        fill(tensor, saved)
     else:
         tensor.data = saved.to(tensor.device, copy=True)
     return tensor

@@ -1,9 +1,12 @@
 """A checkpoint's weights as a safetensors file."""
 
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from trainbus._checkpoint import wrappers
 from trainbus._checkpoint.checkpoint import Checkpoint
 from trainbus._checkpoint.weights import named_weights, without_averaging
 from trainbus._common.files import atomic_path
@@ -13,7 +16,8 @@ from trainbus.sinks.support import packages
 
 def export_weights(checkpoint: Checkpoint, module: str | None, path: Path) -> None:
     """Write the weights that `load_into` loads. Tied weights are written under each of their names,
-    since the format cannot share storage and a strict load needs every key."""
+    since the format cannot share storage and a strict load needs every key. A wrapper tensor is
+    written as the tensors inside it, under names such as `weight.scale`."""
     safetensors = packages.optional("safetensors.torch", "export")
     contents = checkpoint.load()
     names, found = contents["modules"], named_weights(contents)
@@ -24,7 +28,7 @@ def export_weights(checkpoint: Checkpoint, module: str | None, path: Path) -> No
         )
     weights = found[module] if module in names else without_averaging(found[module])
     tensors, seen = {}, set()
-    for key, value in weights.items():
+    for key, value in _unwrapped(wrappers.encode(dict(weights))):
         if not isinstance(value, torch.Tensor):
             raise ValueError(f"{module}.{key} is no tensor, and safetensors holds nothing else")
         storage = value.untyped_storage().data_ptr()
@@ -42,3 +46,11 @@ def export_weights(checkpoint: Checkpoint, module: str | None, path: Path) -> No
             partial.write_bytes(safetensors.save(tensors, metadata=notes))
         if partial.stat().st_mode != mode:
             partial.chmod(mode)
+
+
+def _unwrapped(weights: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
+    for key, value in weights.items():
+        if wrappers.is_stored(value) and "inner" in value:
+            yield from _unwrapped(value["inner"], f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

@@ -17,7 +17,7 @@ from torch.distributed import ProcessGroup
 from trainbus._checkpoint import archive, frozen, shards
 from trainbus._checkpoint.weights import without_optimizers
 from trainbus._common import torch_private
-from trainbus._common.tensors import is_shard
+from trainbus._common.tensors import bytes_of, is_shard
 from trainbus._common.trees import leaves, map_leaves
 from trainbus.sinks.checkpoints.store import WHOLE, Store
 from trainbus.sinks.support.console import logger
@@ -182,9 +182,7 @@ def _hash(text: str) -> str:
 def _key_of(tensor: Tensor) -> str:
     """hashlib lets go of the interpreter while it reads the bytes."""
     digest = hashlib.sha256(repr((tensor.dtype, tensor.shape, tensor.stride())).encode())
-    flat = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
-    if flat.numel():
-        digest.update(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data)
+    digest.update(bytes_of(tensor).numpy().data)
     return digest.hexdigest()[:32]
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from trainbus._checkpoint import archive, frozen, migration, schema, shards
+from trainbus._checkpoint import archive, foreign, frozen, migration, schema, shards, wrappers
 from trainbus._checkpoint.schema import Places
 from trainbus._checkpoint.weights import load_weights, named_weights
 from trainbus._common import aio
@@ -60,13 +61,16 @@ class Checkpoint:
     def read(cls, path: StrPath) -> "Checkpoint":
         """Verify every byte of a file and its shared files, or raise `DamagedCheckpoint`.
 
-        An I/O error says nothing about the file. It is retried, and then raised as it is.
+        An I/O error says nothing about the file. It is retried, and then raised as it is. Another
+        tool's checkpoint raises a `ValueError` that says how to start from its weights.
 
         Args:
             path: A checkpoint's `.pt` file.
         """
         path = resolve(path)
         if aio.retry(path.is_dir):
+            if advice := _advice_if_foreign(path):
+                raise ValueError(advice)
             raise IsADirectoryError(f"{path} is a folder. Use RunFolder(folder).latest().")
         try:
             contents = aio.retry(archive.read, _verified, path)
@@ -74,6 +78,10 @@ class Checkpoint:
         except Exception as error:
             if isinstance(error, migration.NewerFormat) or not archive.means_damage(error):
                 raise
+            if advice := _advice_if_foreign(path):
+                # Under a name that a run gives its own files, the run must pass over it.
+                in_our_place = re.fullmatch(r"(step|best)-\d{8,}\.pt", path.name)
+                raise (DamagedCheckpoint if in_our_place else ValueError)(advice) from None
             cause = f"{type(error).__name__}: {error}"
             if isinstance(error, pickle.UnpicklingError):
                 cause = "it holds objects that are not safe to load"
@@ -126,15 +134,26 @@ def ranking_of(checkpoint: Checkpoint) -> Places:
     return checkpoint._places
 
 
+def _advice_if_foreign(path: Path) -> str | None:
+    try:
+        return aio.retry(foreign.advice_for_path, path)
+    except Exception as error:
+        if not archive.means_damage(error):
+            raise
+        return None
+
+
 def _whole(path: Path, lazily: bool = False) -> dict[str, Any]:
     contents = migration.migrated(archive.load(path), str(path))
     contents = shards.assemble(path, frozen.assemble(path, contents, lazily), lazily=lazily)
-    return dict(schema.decode_arrays(contents))
+    return dict(wrappers.decode(schema.decode_arrays(contents)))
 
 
 def _verified(path: Path) -> dict[str, Any]:
     archive.check(path)
-    contents = migration.migrated(archive.peek(path), str(path))
+    if not foreign.is_ours(contents := archive.peek(path)):
+        raise ValueError("it has no format")
+    contents = migration.migrated(contents, str(path))
     shards.verify(path, contents)
     frozen.verify(path, contents)
     return contents

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from trainbus._checkpoint.loading import describes_quantisation, load_module
+from trainbus._checkpoint.wrappers import form_of, is_stored
 from trainbus._common import torch_private
 from trainbus._common.modules import plain_key, set_modes, submodules
 from trainbus._common.tensors import is_shard
@@ -73,13 +75,14 @@ def named_weights(contents: Contents) -> dict[str, StateDict]:
 
 def _state_dict_in(entry: object) -> StateDict | None:
     """The entry if it maps names to tensors, or else the only such dict inside it."""
-    if not isinstance(entry, dict):
+    if not isinstance(entry, dict) or is_stored(entry):
         return None
     inner = [found for each in entry.values() if (found := _state_dict_in(each))]
     if inner:
         return inner[0] if len(inner) == 1 else None
     named = all(isinstance(key, str) for key in entry)
-    return entry if named and any(isinstance(each, Tensor) for each in entry.values()) else None
+    has_tensors = any(isinstance(each, Tensor) or is_stored(each) for each in entry.values())
+    return entry if named and has_tensors else None
 
 
 def without_averaging(weights: StateDict) -> StateDict:
@@ -112,7 +115,7 @@ def load_weights(
     problems = [f"it lacks {key}" for key in keys if key not in weights]
     problems += [f"the model has no {key}" for key in weights if key not in keys]
     problems += [
-        f"{plain} is {_shape(weights[plain])} there and {_shape(live[key])} here"
+        f"{plain} is {form_of(weights[plain])} there and {form_of(live[key])} here"
         for plain, key in keys.items()
         if plain in weights and not _fits(model, key, live[key], weights[plain])
     ]
@@ -132,17 +135,19 @@ def load_weights(
         if in_eval is not None:
             modules = model.named_modules()
             set_modes((each, plain_key(model, name) not in in_eval) for name, each in modules)
-        model.load_state_dict(state)
+        load_module(model, state)
     finally:
         set_modes(own_modes)
 
 
-def _shape(value: object) -> object:
-    return tuple(value.shape) if isinstance(value, Tensor) else f"a {type(value).__name__}"
-
-
 def _fits(model: nn.Module, key: str, live: object, saved: object) -> bool:
-    if not isinstance(live, Tensor) or nn.parameter.is_lazy(live) or _shape(live) == _shape(saved):
+    if (
+        not isinstance(live, Tensor)
+        or nn.parameter.is_lazy(live)
+        or form_of(live) == form_of(saved)
+    ):
+        return True
+    if describes_quantisation(key):
         return True
     owner, _, last = plain_key(model, key).rpartition(".")
     return last == "_extra_state" or torch_private.loads_in_its_own_way(

@@ -95,6 +95,22 @@ def shard_offsets(shard: Tensor) -> list[int]:
     return list(chunks()[0].offsets)
 
 
+def can_be_taken_apart(tensor: Tensor) -> bool:
+    return hasattr(type(tensor), "__tensor_flatten__")
+
+
+def wrapper_parts(wrapper: Any) -> tuple[dict[str, Tensor], Any]:
+    """The tensors inside a wrapper subclass, by name, and the settings that rebuild it."""
+    names, settings = wrapper.__tensor_flatten__()
+    return {name: getattr(wrapper, name) for name in names}, settings
+
+
+def wrapper_from(kind: Any, inner: Mapping[str, Tensor], settings: Any, *layout: Any) -> Tensor:
+    """The reverse of `wrapper_parts`. The `layout` is the wrapper's shape and stride."""
+    wrapper: Tensor = kind.__tensor_unflatten__(inner, settings, *layout)
+    return wrapper
+
+
 NO_TORCH_FUNCTION = _member(torch, "_C._disabled_torch_function_impl")
 
 
