@@ -37,7 +37,7 @@ def describe(tensors: Named, replaced: Collection[str]) -> Aliases:
         for name, each in tensors.items()
         if name in replaced and name not in same
     }
-    groups = list(_groups({name: each for name, each in tensors.items() if name not in same}))
+    groups = list(_groups({k: v for k, v in tensors.items() if k not in same} if same else tensors))
     return {
         "groups": groups,
         "same": same,
@@ -58,7 +58,8 @@ def separate(tensors: Named, saved: Aliases) -> None:
 
 def restore(tensors: Named, replaced: Collection[str], saved: Aliases) -> dict[str, Tensor]:
     """After a load, join the tensors again. Returns the objects for the `replaced` names."""
-    found, viewed = dict(tensors), {}
+    found = dict(tensors)
+    viewed: dict[str, Group] = {}
     for group in saved["groups"]:
         fits = (k for k in group if k in found and _has_memory(found[k]))
         group = {name: group[name] for name in fits if found[name].shape == group[name][1]}

@@ -34,9 +34,10 @@ class SavedModule:
         named = {plain_key(self._module, key): x for key, x in self._module.named_parameters()}
         return {k: None if is_lazy(x) else (x.shape, x.dtype) for k, x in (named | buffers).items()}
 
-    def reshaped_keys(self) -> set[str]:
+    def reshaped_keys(self, buffers: dict[str, Tensor] | None = None) -> set[str]:
         """The keys whose shape is the run's doing. Any other misfit means another model."""
-        built, now = self._built, self._shapes(buffers := self.buffers())
+        buffers = self.buffers() if buffers is None else buffers
+        built, now = self._built, self._shapes(buffers)
         changed = {key for key in built.keys() & now.keys() if built[key] not in (None, now[key])}
         return self.reshaped | changed | (self._first_buffers ^ buffers.keys())
 

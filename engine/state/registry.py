@@ -222,23 +222,32 @@ class State:
     def layout(self) -> Layout:
         self._find_loose_parameters()
         replaced = {name: value.replaced() for name, value in self.values.items()}
+        modules, buffers = self._saved_modules.items(), self._buffers()
         layout = {
             "parameters": self.parameter_names(),
-            "reshaped": {k: sorted(v.reshaped_keys()) for k, v in self._saved_modules.items()},
+            "reshaped": {k: sorted(v.reshaped_keys(buffers[k])) for k, v in modules},
             "replaced": replaced,
-            "aliases": aliases.describe(*self._all_tensors(replaced)),
+            "aliases": aliases.describe(*self._all_tensors(buffers, replaced)),
         }
         return cast(Layout, layout)
 
+    def _buffers(self) -> dict[str, dict[str, Tensor]]:
+        return {name: module.buffers() for name, module in self._saved_modules.items()}
+
     def _all_tensors(
-        self, replaced: Mapping[str, Collection[str]], before_loading: Collection[str] | None = None
+        self,
+        buffers: Mapping[str, aliases.Named],
+        replaced: Mapping[str, Collection[str]],
+        before_loading: Collection[str] | None = None,
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The tensors of the modules and plain values, and then the `replaced` ones among them.
 
         With `before_loading`, it gives the tensors that a load of those entries will write to.
         """
         names = self.parts.keys() if before_loading is None else before_loading
-        found, new, seen = {}, {}, set()
+        found: dict[str, Tensor] = {}
+        new: dict[str, Tensor] = {}
+        seen = set()
         prefixes = tuple(f"{name}." for name in self.modules if name in names)
         for name, each in self._named.items():
             if name.startswith(prefixes) and id(each) not in seen:
@@ -247,7 +256,7 @@ class State:
         if schema.EXTRA_PARAMETERS in names:
             found |= {f"{schema.EXTRA_PARAMETERS}.{n}": x for n, x in enumerate(self._loose)}
         for name in sorted(self.modules.keys() & names):
-            found |= {f"{name}.{k}": v for k, v in self._saved_modules[name].buffers().items()}
+            found |= {f"{name}.{k}": v for k, v in buffers[name].items()}
         for name in sorted(self.values.keys() & names):
             for path, each in self.values[name].tensors(before_loading is not None).items():
                 (new if path in replaced.get(name, ()) else found)[name + path] = each
@@ -305,9 +314,9 @@ class State:
         if shared is None:
             return self._load_parts(saved, layout)
         known = saved.keys() & {*replaced, *layout["reshaped"], schema.EXTRA_PARAMETERS}
-        aliases.separate(self._all_tensors(replaced, before_loading=known)[0], shared)
+        aliases.separate(self._all_tensors(self._buffers(), replaced, known)[0], shared)
         self._load_parts(saved, layout)
-        new = aliases.restore(*self._all_tensors(replaced), shared)
+        new = aliases.restore(*self._all_tensors(self._buffers(), replaced), shared)
         for name in self.values.keys() & known:
             if replaced[name]:
                 value = self.values[name]

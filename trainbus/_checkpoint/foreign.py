@@ -58,13 +58,18 @@ def advice_for_path(path: Path) -> str | None:
             return _advice(str(path), "a safetensors file", "safetensors.torch.load_file(path)")
         if head != _OLD_TORCH_FILE:
             archive.check(path)
+            with zipfile.ZipFile(path) as members:
+                inside = {name.partition("/")[2]: name for name in members.namelist()}
+                pickled = members.read(inside["data.pkl"])
+            if "constants.pkl" in inside:
+                return _advice(
+                    str(path), "a TorchScript model", "torch.jit.load(path).state_dict()"
+                )
         try:
             contents = archive.peek(path)
-        except (pickle.UnpicklingError, RuntimeError):
+        except pickle.UnpicklingError:
             if head != _OLD_TORCH_FILE:
-                with zipfile.ZipFile(path) as members:
-                    (name,) = (x for x in members.namelist() if x.endswith("/data.pkl"))
-                    return _advice_for_pickle(members.read(name), path)
+                return _advice_for_pickle(pickled, path)
             file.seek(0)
             for _ in range(3):  # Three short pickles describe the format.
                 list(pickletools.genops(file))
@@ -77,7 +82,7 @@ def advice_for_path(path: Path) -> str | None:
 def _advice_for_pickle(pickled: Any, path: Path) -> str | None:
     parts = [(code.name, argument) for code, argument, _ in pickletools.genops(pickled)]
     texts = dict.fromkeys(argument for _, argument in parts if isinstance(argument, str))
-    if texts.keys() >= {"format", "modules", "state"}:
+    if texts.keys() >= {"format", "step", "epoch", "metrics"}:
         return None
     source = "torch.load(path, weights_only=False)"
     is_dict = parts[1] in (("EMPTY_DICT", None), ("GLOBAL", "collections OrderedDict"))

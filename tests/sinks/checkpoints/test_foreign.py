@@ -50,6 +50,12 @@ def test_hugging_faces_files_and_folder_are_named(tmp_path):
     assert "from_pretrained" in words_for(tmp_path)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_torchscript_model_is_named(tmp_path):
+    torch.jit.save(torch.jit.trace(MODEL, torch.ones(3)), tmp_path / "theirs.pt")
+    assert "torch.jit.load" in words_for(tmp_path / "theirs.pt")
+
+
 def test_nothing_unsafe_is_unpickled(tmp_path):
     class Marker:
         def __reduce__(self):
