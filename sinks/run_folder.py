@@ -52,11 +52,11 @@ from trainbus.sinks.reports.record import (
     LiveRecord,
     add_scores,
     read_record,
-    status_of,
 )
 from trainbus.sinks.support import changes, packages, timing
 from trainbus.sinks.support.comparing import ResumeCompared
 from trainbus.sinks.support.console import logger
+from trainbus.sinks.support.status import status_of_end
 
 NOTE_SECONDS = 0.5, 30.0
 """The least and the most time between two notes that an attempt is still alive."""
@@ -76,8 +76,10 @@ class RunFolder:
         config: The run's settings: a mapping, a dataclass or an argparse namespace. Secrets in it
             and in the command line are masked.
         log_every: How often the log gets a row of training means.
-        save_every: How often to save. With None, only at a new best, a `Save()` and the end.
+        save_every: How often to save. With a cadence in steps or epochs, it also saves after ten
+            minutes without a save. With None, only at a new best, a `Save()` and the end.
         keep: How many of the newest checkpoints to keep. None keeps all.
+        keep_every: Also save at these points, and never delete those checkpoints.
         keep_best: How many checkpoints to keep for each monitor.
         best_weights_only: Keep a best as a second, smaller file without the optimizers.
         progress: Whether to attach `Progress`.
@@ -103,6 +105,7 @@ class RunFolder:
         log_every: Every = Every(steps=10),
         save_every: Every | None = Every(epochs=1),
         keep: int | None = 2,
+        keep_every: Every | None = None,
         keep_best: int = 1,
         best_weights_only: bool = False,
         progress: bool = True,
@@ -132,6 +135,7 @@ class RunFolder:
             self.path / files.CHECKPOINTS,
             every=save_every,
             keep=keep,
+            keep_every=keep_every,
             best=self._best,
             keep_best=keep_best,
             best_weights_only=best_weights_only,
@@ -167,7 +171,7 @@ class RunFolder:
         """The best checkpoint by a metric, or None if there is none yet.
 
         Args:
-            name: The metric, or its monitor. With only one monitor, it can be left out.
+            name: The metric, or its monitor. By default, the run's first monitor.
         """
         self._restore()
         return self._checkpoints.best(name)
@@ -288,7 +292,7 @@ class RunFolder:
             "command": shlex.join(without(self._secrets, each) for each in arguments),
             "versions": versions,
             "total_steps": event.total_steps,
-            "config": changes.config_in_use(self._config, event, _last_config(attempts, parents)),
+            "config": self._config,
             "time": self._stopwatch.notes(),
         }
         best = [dataclasses.asdict(monitor) for monitor in self._best]
@@ -300,7 +304,7 @@ class RunFolder:
     def on_run_end(self, event: RunEnd) -> None:
         if not self._record.is_open:
             return
-        names = ("step", "epoch", "reason", "final", "failed", "metrics", "waits", "ruined")
+        names = ("step", "epoch", "reason", "final", "failed", "metrics", "waits", "best")
         self._stopwatch.stop(event)
         end = self._end = {name: getattr(event, name) for name in names}
         end |= {"traceback": event.traceback} if event.traceback else {}
@@ -319,7 +323,9 @@ class RunFolder:
             self._write_end()
 
     def _is_finished(self) -> bool:
-        return status_of({"attempts": [{"end": self._end}]}, live=False)[0] == "finished"
+        return (
+            status_of_end(*(self._end[key] for key in ("reason", "final", "failed"))) == "finished"
+        )
 
     def _require_checkpoint(self, step: int) -> None:
         if step not in aio.retry(Store(self.path / files.CHECKPOINTS).files, WHOLE):
@@ -371,12 +377,6 @@ class _Claim:
     def on_run_start(self, event: RunStart) -> None:
         if event.writes and not event.rolled_back:
             claims.claim(self._folder, self._folder / files.CHECKPOINTS)
-
-
-def _last_config(attempts: list[dict[str, Any]], parent: Path | None) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError):
-        attempts = read_record(parent)["attempts"] if parent else attempts
-    return dict(attempts[-1]["config"]) if attempts else {}
 
 
 def _as_mapping(config: object) -> dict[str, Any]:

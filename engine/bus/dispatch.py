@@ -278,6 +278,7 @@ class Dispatcher:
             deciders += self._still_to_close
         answers: Answers = []
         for subscriber, handler in deciders:
+            self._timers.beat()
             try:
                 if isinstance(answer := handler(event), Log):
                     raise TypeError(

@@ -29,7 +29,8 @@ def superseded_by(target: object, attached: Iterable[Subscriber]) -> list[Subscr
     superseded = [x for x in namesakes if files or (x.has_run and _same_role(x.target, target))]
     if any(_built_alike(x.target, target) for x in namesakes if x not in superseded):
         warnings.warn(
-            f"{label_of(target)} is now attached twice, and both act, so rate factors multiply. "
+            f"{label_of(target)} is now attached twice, and both act: rows are written twice, "
+            "and rate factors multiply. "
             f"If that is not meant, first call trainer.detach({type(target).__name__}).",
             stacklevel=4,
         )

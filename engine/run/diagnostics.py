@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from trainbus._common.tensors import local_part
+from trainbus._common.tensors import is_wrapper, local_part
 from trainbus.engine.bus.subscribers import Subscriber
 from trainbus.engine.data.feed import NO_GOING_BACK
 from trainbus.engine.data.prefetch import NO_PREFETCH, can_prefetch
@@ -21,6 +21,7 @@ from trainbus.engine.protocols import is_stepper
 from trainbus.engine.ranks.collectives import Collectives
 from trainbus.engine.run.config import FitConfig
 from trainbus.engine.run.position import Position
+from trainbus.engine.state.finite import is_finite
 from trainbus.engine.state.registry import State
 
 NAME_THEM = "Engine(step, state={'model': model, 'optimizer': optimizer})"
@@ -99,7 +100,8 @@ def first_nan(state: State, ranks: Collectives) -> str | None:
     """The name of a trained weight that is NaN on any rank. It makes one sync for each device."""
     trained = {k: local_part(v) for k, v in state.named_tensors().items() if v.requires_grad}
     real = {k: v.detach() for k, v in trained.items() if not (nn.parameter.is_lazy(v) or v.is_meta)}
-    found = []
+    found = [name for name, each in real.items() if is_wrapper(each) and not is_finite(each)]
+    real = {name: each for name, each in real.items() if not is_wrapper(each)}
     for device in {each.device for each in real.values()}:
         names = [name for name, each in real.items() if each.device == device]
         flags = torch.stack([real[name].isnan().any() for name in names]).tolist()

@@ -1,7 +1,7 @@
 """One pass over some splits, for a validation or for `predict`. For the training thread."""
 
 import contextlib
-import zlib
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainbus._checkpoint.schema import SplitMark
 from trainbus._common.checks import require_cadence, require_number
-from trainbus._common.trees import leaves, map_tensors
+from trainbus._common.trees import map_tensors
 from trainbus.engine.cadence import Every
 from trainbus.engine.data.batches import END, EvalFeed, require_iterable
 from trainbus.engine.data.loader_state import LoaderState
@@ -24,8 +23,9 @@ from trainbus.engine.metrics.objects import MetricObjects
 from trainbus.engine.metrics.values import Reading, bring_to_host, mean_of, merge, named, read
 from trainbus.engine.ranks.collectives import Collectives, in_turns
 from trainbus.engine.run.predictions import PerSample
+from trainbus.engine.run.split_marks import Measure, totals_of
 from trainbus.engine.runtime import rng
-from trainbus.engine.runtime.device import Device, Wait, using, widest_float
+from trainbus.engine.runtime.device import Device, Wait, using
 from trainbus.engine.state.registry import State
 
 Record = dict[str, Any]
@@ -45,7 +45,7 @@ class Scores(dict[str, float]):
         super().__init__()
         self.records: dict[str, tuple[Record, ...]] = {}
         self.media: dict[str, Any] = {}
-        self.marks: dict[str, SplitMark] = {}
+        self.measures: dict[str, Measure] = {}
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,7 @@ class Evaluator:
 
         A validation that is abandoned or raises will be done again, so it leaves the streams and
         the loaders as it found them. So does one with `leaves_no_trace`. `training` is the state of
-        the training loader, and the splits `to_measure` get a mark.
+        the training loader, and the splits `to_measure` get a `Measure`.
         """
         scores, listener = Scores(), listener or Listener()
         where = self._device.where
@@ -237,7 +237,7 @@ class Evaluator:
                 padding = feed.is_padding
                 if measures and not padding:
                     samples += feed.size
-                    totals += [read({"total": each}, 1, name) for each in _totals_of(batch)]
+                    totals += [read({"total": each}, 1, name) for each in totals_of(batch)]
                 output = spec.step(batch)
                 after_batch()
                 if isinstance(output, PerSample):
@@ -266,9 +266,11 @@ class Evaluator:
         scores = [read_scores(objects.compute())]
         bring_to_host(readings + scores + totals, self._device)  # The one sync, after the records.
         if measures:
-            own_total = sum(value for values, _ in totals for value in values.values())
+            own_total = [
+                value for values, _ in totals for value in values.values() if math.isfinite(value)
+            ]
             counts, sums = zip(*self._ranks.gather((samples, own_total)), strict=True)
-            found.marks[name] = {"samples": sum(counts), "total": float(sum(sums)), "step": 0}
+            found.measures[name] = Measure(sum(counts), math.fsum(x for own in sums for x in own))
         own = readings if self._on_any_ranks else [merge(readings)]
         by_rank = self._ranks.gather((own, own_records.on_host()))
         means, _ = merge(in_turns(each for each, _ in by_rank))
@@ -294,18 +296,6 @@ class Evaluator:
 
     def records_to_write(self, found: Scores) -> dict[str, tuple[Record, ...]]:
         return {k: v for k, v in found.records.items() if self._evals[k].write_records}
-
-
-def _totals_of(batch: object) -> Iterator[Tensor | float]:
-    """The sum of each tensor, number and text in a batch."""
-    for _, each in leaves(batch):
-        if type(each) is Tensor and each.layout is torch.strided and not each.is_nested:
-            if not (each.is_complex() or each.is_quantized):
-                yield each.detach().nansum(dtype=widest_float(each.device))
-        elif isinstance(each, str):
-            yield zlib.crc32(each.encode(errors="replace")) % 1000
-        elif isinstance(each, np.ndarray | int | float) and np.asarray(each).dtype.kind in "biuf":
-            yield float(np.nansum(each, dtype=np.float64))
 
 
 def _without_records(output: Any, spec: Eval) -> tuple[Any, Iterable[object] | None]:

@@ -101,6 +101,11 @@ class Journal:
             if entry.kind == "rollback":
                 self.skips = _with_skip(self.skips, entry.details["first"], entry.details["last"])
 
+    @property
+    def forks(self) -> int:
+        """How many times the run has been forked."""
+        return sum(entry.kind == "fork" for entry in self.entries.values())
+
     def pending_of(self, *kinds: str) -> list[Changed]:
         return [entry for entry in self.pending if entry.kind in kinds]
 

@@ -6,7 +6,6 @@ are carried out, and so the only place where a run is saved or stopped. After an
 """
 
 import warnings
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -29,6 +28,7 @@ from trainbus.engine.metrics.buffer import MetricBuffer, SharedMetrics
 from trainbus.engine.ranks.collectives import Collectives, RankError
 from trainbus.engine.rates.learning_rates import LearningRates
 from trainbus.engine.rates.settings import Settings
+from trainbus.engine.run import split_marks
 from trainbus.engine.run.divergence import Divergence
 from trainbus.engine.run.evaluation import Evaluator, Listener, Scores
 from trainbus.engine.run.journal import Journal
@@ -68,8 +68,7 @@ class TrainLoop(Listener):
         self._handler_failed = self._told_of_mid_epoch_save = False
         self.updater.on_new_accumulate = self._note_length
         self.metrics.on_not_finite = self._note_not_finite
-        self._modes, self._measured = self.run_state.state.modes, Counter[str]()
-        """`_measured` counts the passes in which each split's data was measured."""
+        self._modes = self.run_state.state.modes
 
     def _note_not_finite(self, step: int, values: Mapping[str, float]) -> None:
         self.checks.name_bad_loss(step, values)
@@ -206,14 +205,17 @@ class TrainLoop(Listener):
         splits = self.plan.due(self.position)
         if (found := self._evaluate(splits, is_last=False)) is not None:
             self._announce_scores(splits, found)
-            for name, mark in found.marks.items():
-                self.position.note_mark(name, mark, is_same_data=self._measured[name] > 0)
-                self._measured[name] += 1
+            marks, forks = self.position.split_marks, self.journal.forks
+            measures = found.measures.items()
+            self.position.note_marks(
+                {k: split_marks.updated(marks.get(k), v, forks) for k, v in measures}
+            )
 
     def score_the_last_step(self) -> None:
         """Validate at a limit that falls between two validations, for the log and the bests."""
         splits = self.plan.unscored(self.position)
         self.metrics.flush()  # What a guard says of the last steps does count.
+        self.rates.apply(self.commands.take_scales())
         with self.run_state.around_the_last_score():
             if (found := self._evaluate(splits, is_last=True)) is not None:
                 with self.commands.keeping_the_course():
@@ -231,8 +233,9 @@ class TrainLoop(Listener):
                 self.commands.ask(self.divergence.stop_for(ruined))
             self.divergence.suspect(self.position.step)
         else:
-            # Two passes show whether a split's data is the same each time.
-            to_measure = [x for x in splits if self.run_state.saves and self._measured[x] < 2]
+            marks, forks = self.position.split_marks, self.journal.forks
+            to_measure = [x for x in splits if split_marks.is_to_be_measured(marks.get(x), forks)]
+            to_measure = to_measure if self.run_state.saves else []
             found = self.evaluator.run(self, self.feed.loader_state, splits, to_measure, is_last)
         self.timers.phase = "handling"
         self.timers.charge("evaluation", mark)
@@ -254,16 +257,9 @@ class TrainLoop(Listener):
 
     def _forked_to_other_data(self, found: Scores) -> tuple[str, ...]:
         """The splits that were last measured in the run's parent, and hold other data now."""
-        position, entries = self.position, self.journal.entries.values()
-        forked_at = max((each.step for each in entries if each.kind == "fork"), default=-1)
-        for mark in found.marks.values():
-            mark["step"] = position.step
-        splits = tuple(
-            name
-            for name, mark in found.marks.items()
-            if position.has_other_data(name, mark)
-            and position.split_marks[name]["step"] <= forked_at
-        )
+        marks, forks = self.position.split_marks, self.journal.forks
+        measures = found.measures.items()
+        splits = tuple(k for k, v in measures if split_marks.has_other_data(marks.get(k), v, forks))
         if splits:
             text = f"the fork has other data for {' and '.join(splits)}, so its bests start afresh"
             self._change_the_run([Change("bests", text)])
@@ -320,7 +316,7 @@ class TrainLoop(Listener):
         """
         commands, decision = self.commands, NOTHING
         self.rates.apply(commands.take_scales())
-        if self.divergence.is_active:
+        if self.divergence.is_active and not commands.stop:
             commands.ask(self.divergence.look())
         if not commands.is_empty:
             if not self._may_pause() and self.position.validated_step != self.position.step:

@@ -180,7 +180,8 @@ class Entries(Part):
         draft.top.update(modules=list(state.modules), modes=state.modes.in_eval())
         draft.loop["built_in_eval"] = self._first_modes
         if self._ranks.is_distributed and (entries := self._unlike_rank_0s()):
-            draft.own.update(state=entries, replaced=draft.loop["layout"]["replaced"])
+            layout = draft.loop["layout"]
+            draft.own.update(state=entries, replaced=layout["replaced"], aliases=layout["aliases"])
         if self._ranks.is_distributed and (unlisted := state.unlisted_state(shared_by_ranks=True)):
             draft.own["unlisted"] = unlisted
 

@@ -1,7 +1,6 @@
 """Where a run stands, and which validations are due there. For the training thread."""
 
 import copy
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import cast
@@ -93,22 +92,8 @@ class Position:
         self.validated_step, self.validated_splits = self.step, splits
         self.note_due([])
 
-    def has_other_data(self, split: str, now: SplitMark) -> bool:
-        """Whether a split's data is not what it was when last measured."""
-        before = self.split_marks.get(split, now)
-        totals = before["total"], now["total"]
-        same = (
-            totals[0] is None
-            or totals[1] is None
-            or math.isclose(totals[0], totals[1], rel_tol=1e-9, abs_tol=1e-6)
-        )
-        return before["samples"] != now["samples"] or not same
-
-    def note_mark(self, split: str, now: SplitMark, is_same_data: bool) -> None:
-        """With `is_same_data`, another total shows that the data is augmented at random."""
-        is_random = self.split_marks.get(split, now)["total"] is None
-        is_random = is_same_data and (is_random or self.has_other_data(split, now))
-        self.split_marks = self.split_marks | {split: now | {"total": None} if is_random else now}
+    def note_marks(self, marks: Mapping[str, SplitMark]) -> None:
+        self.split_marks = {**self.split_marks, **marks}
 
     def end_epoch(self) -> None:
         self.in_epoch = self.data_ended = False

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from trainbus._checkpoint import migration, schema
+from trainbus._checkpoint import foreign, migration, schema
 from trainbus._checkpoint.schema import FORMAT, Contents
 from trainbus.engine.bus.signals import Bus
 from trainbus.engine.data.feed import Feed
@@ -170,6 +170,7 @@ class RunState:
         own = loop["ranks"][self.ranks.rank % len(loop["ranks"])]
         if "state" in own:
             loop = {**loop, "layout": {**loop["layout"], "replaced": own["replaced"]}}
+            loop["layout"]["aliases"] = own.get("aliases", {})
             saved = {**saved, "state": saved["state"] | own["state"], "loop": loop}
         return saved, own
 
@@ -213,8 +214,8 @@ def contents_of(resume: Loadable | Mapping[str, Any]) -> Contents:
         raise TypeError(
             f"resume takes a Checkpoint, its path or None; got {resume!r:.80}. Use run.latest()."
         )
-    if "format" not in contents:
-        raise ValueError("resume was given no trainbus checkpoint. Use model.load_state_dict.")
+    if not foreign.is_ours(contents):
+        raise ValueError(foreign.advice_for_contents(contents, "What resume was given", "contents"))
     contents = migration.migrated(contents, "This checkpoint")
     if "frozen" in contents:
         raise ValueError(

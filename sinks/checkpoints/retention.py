@@ -11,8 +11,6 @@ Occasion = Literal["cadence", "milestone", "timer"]
 class Retention:
     """What the checkpoints in a folder were saved for. Each checkpoint stores a copy."""
 
-    run: float | None = None
-    """When the run first started, which tells its checkpoints from another run's."""
     milestones: list[int] = field(default_factory=list)
     interim: list[int] = field(default_factory=list)
     """The steps that were saved only because ten minutes had passed."""
@@ -23,7 +21,7 @@ class Retention:
         milestones = {*self.milestones, *([step] if "milestone" in occasions else [])}
         interim = [each for each in self.interim[-8:] if each != step]
         interim += [step] if set(occasions) == {"timer"} else []
-        return Retention(self.run, sorted(milestones), interim, step if is_sound else self.sound)
+        return Retention(sorted(milestones), interim, step if is_sound else self.sound)
 
     def to_keep(self, steps: Collection[int], keep: int | None) -> set[int]:
         """An interim checkpoint takes the place of no other, and goes once two newer ones exist."""

@@ -18,6 +18,7 @@ from trainbus._checkpoint.weights import without_optimizers
 from trainbus._common import aio
 from trainbus._common.checks import require_cadence, require_count
 from trainbus._common.files import OWNER, StrPath, atomic_write, resolve
+from trainbus._common.trees import first_difference
 from trainbus.engine import (
     Closed,
     EpochEnd,
@@ -141,7 +142,7 @@ class Checkpoints(Watcher):
         """The best checkpoint by a metric, or None if there is none yet.
 
         Args:
-            name: The metric, or its monitor. With only one monitor, it can be left out.
+            name: The metric, or its monitor. By default, the run's first monitor.
         """
         return aio.retry(self._store.best, name.name if isinstance(name, Monitor) else name)
 
@@ -208,13 +209,11 @@ class Checkpoints(Watcher):
         return Save() if self._reach and not held else None
 
     def _retention_at(self, event: RunStart) -> Retention:
-        if not (event.resumed and event.writes):
-            return Retention(event.time)
-        own = aio.retry(self._store.files, WHOLE)
-        if earlier := [step for step in own if step <= event.step]:
-            return _retention_in(own[max(earlier)])
-        source = event.resumed_from
-        return Retention(_retention_in(source).run if source and source.exists() else event.time)
+        own = aio.retry(self._store.files, WHOLE) if event.resumed and event.writes else {}
+        if not (earlier := [step for step in own if step <= event.step]):
+            return Retention()
+        contents = _peek(own[max(earlier)])
+        return Retention(**contents.get("retention", {"sound": contents.get("step")}))
 
     def _find_bests(self, event: RunStart, held: bool) -> None:
         """Forget the bests whose files are gone. A fork takes its parent's after its first save."""
@@ -266,12 +265,20 @@ class Checkpoints(Watcher):
             aio.retry(atomic_write, store.folder / OWNER, os.fsencode(str(self._run_folder)))
 
     def _is_beside(self, event: RunStart) -> bool:
-        """Whether the run resumes from another of its own folders, and has written this one too."""
+        """Whether the run resumes from another of its own folders, and has written this one too.
+
+        Both were given every snapshot, so they agree at any step that both still hold.
+        """
         source, own = event.resumed_from, aio.retry(self._store.files, WHOLE)
         is_fork = any(entry.kind == "fork" for entry in event.pending)
-        if source is None or source.parent not in event.outputs or is_fork or not own:
+        if source is None or source.parent not in event.outputs or is_fork:
             return False
-        return _retention_in(source).run == _retention_in(own[max(own)]).run
+        theirs = aio.retry(Store(source.parent).files, WHOLE)
+        if shared := own.keys() & theirs.keys():
+            one, other = (_peek(files[max(shared)]).get("loop") for files in (own, theirs))
+            return first_difference(one, other) is None
+        aio.retry(self._store.clear_after, -1)  # Nothing shows whose they are, so none is deleted.
+        return True
 
     def on_iter_end(self, event: IterEnd) -> Save | None:
         if self._witness.expected:
@@ -383,12 +390,11 @@ class Checkpoints(Watcher):
         self._decided = state["places"]
 
 
-def _retention_in(checkpoint: Path) -> Retention:
-    """As a checkpoint stores it. One of an earlier format stores none, and was finite."""
+def _peek(checkpoint: Path) -> dict[str, Any]:
+    """A checkpoint's contents without its large tensors. It is empty if the file is damaged."""
     try:
-        contents = aio.retry(archive.read, archive.peek, checkpoint)
+        return aio.retry(archive.read, archive.peek, checkpoint)
     except Exception as error:
         if not archive.means_damage(error):
             raise
-        return Retention()
-    return Retention(**contents.get("retention", {"sound": contents["step"]}))
+        return {}

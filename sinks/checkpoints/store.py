@@ -95,7 +95,7 @@ class Store:
         """
         while (latest := self.latest()) is not None:
             names = list(ranking_of(latest))
-            if name not in names and (name is not None or len(names) != 1):
+            if not names or name not in (None, *names):
                 raise ValueError(f"Asked for the best by {name!r}, but this run ranks by {names}")
             paths = self.files(WHOLE) | self.files(WEIGHTS)
             steps = [step for step, _ in ranking_of(latest)[name or names[0]]]

@@ -13,6 +13,7 @@ from trainbus._common.files import RECORD, STACKS, atomic_write
 from trainbus._common.masking import masked, masked_change, masked_command
 from trainbus._common.text import to_json
 from trainbus.sinks.reports.record_shape import RECORD_SHAPE, misfit
+from trainbus.sinks.support.status import status_of_end
 
 if TYPE_CHECKING:  # It needs torch, which a command to a live run does without.
     from trainbus.sinks.support.timing import Stopwatch
@@ -75,6 +76,10 @@ def _migrated(attempt: Mapping[str, Any]) -> dict[str, Any]:
         "saves": [],
         "waits": {},
     }
+    if (end := attempt.get("end")) and end.get("ruined") and not end["failed"]:
+        # Up to release 0.3, NaN weights could end a run under another reason.
+        reason = "diverged: " + end["reason"].removeprefix("diverged: ")
+        attempt = {**attempt, "end": {**end, "reason": reason}}
     clock = [[step, seconds] for step, seconds, _ in notes["saves"]]
     removable = {"command": "", "versions": {}, "config": {}}  # As before a folder is shared.
     missing = {key: empty for key, empty in removable.items() if attempt.get(key) is None}
@@ -95,10 +100,8 @@ def status_of(record: Record, live: bool) -> tuple[str, str]:
     """The last attempt's status: in one word, and in full."""
     attempt = record["attempts"][-1]
     if end := attempt.get("end"):
-        status = "failed" if end["failed"] else "finished" if end["final"] else "stopped"
         reason = end["reason"]
-        if not end["failed"] and (end.get("ruined") or reason.startswith("diverged")):
-            status = "diverged"
+        status = status_of_end(reason, end["final"], end["failed"])
         return status, reason if reason.startswith(status) else f"{status} ({reason})"
     if attempt.get("uploading"):  # The end goes on record once the mirror has the last state.
         if live:

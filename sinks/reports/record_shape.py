@@ -27,7 +27,7 @@ _ATTEMPT = {
     "config": dict,
     "time": _TIME,
     "total_steps?": (None, int),
-    "end?": {**_END, "traceback?": str},
+    "end?": {**_END, "traceback?": str, "best?": {str: [_METRIC, int]}},
     "stall?": (None, _STALL),
     "stalls?": [_STALL],
     "verified?": {"steps": int, "complete": bool, "difference": (None, _DIFFERENCE)},

@@ -11,6 +11,7 @@ from typing import Any
 
 from trainbus._common import aio
 from trainbus._common.files import RECORD, StrPath, atomic_path, atomic_write, resolve
+from trainbus._common.masking import masked
 from trainbus._common.platform import Lock, fsync
 from trainbus._common.text import as_text, brief, plain, printable
 from trainbus.engine import RunEnd, RunStart
@@ -52,7 +53,9 @@ class ResultsTable(Bests):
             raise ValueError("ResultsTable needs a monitor, like best=[Monitor('val/acc', 'max')]")
         if self._path.is_dir() or self._path.suffix in (".xlsx", ".xls", ".ods"):
             raise ValueError(f"ResultsTable takes the path of a CSV file; got {path}")
-        self._extra = {as_text(name): plain(value) for name, value in (extra or {}).items()}
+        self._extra = {
+            as_text(name): plain(value) for name, value in masked(dict(extra or {})).items()
+        }
         if taken := self._extra.keys() & {"epoch", "step", "time", "best_by"}:
             raise ValueError(f"The table fills in {sorted(taken)} itself. Rename that in extra.")
         self.name = self._path.name

@@ -12,7 +12,7 @@ from typing import Any
 from trainbus._common.text import flattened, to_json
 from trainbus.engine import Logged, RunEnd, RunStart
 from trainbus.sinks.support import packages, pictures
-from trainbus.sinks.trackers.tracker import Points, Tracker
+from trainbus.sinks.trackers.tracker import Points, Tracker, has_gone_wrong
 
 KEY_TAG, ROLLBACKS_TAG, COPY_TAG = "trainbus.run", "trainbus.rollbacks", "trainbus.copy_of"
 MAX_BATCH, MAX_PARAMS, MAX_PARAM_LENGTH = 1000, 100, 6000
@@ -148,9 +148,7 @@ class MlflowLog(Tracker):
             self._client.log_dict(self.run_id, split_form, path(name, "json"))
 
     def _close(self, event: RunEnd) -> None:
-        status = (
-            "FAILED" if event.failed or event.ruined else "FINISHED" if event.final else "KILLED"
-        )
+        status = "FAILED" if has_gone_wrong(event) else "FINISHED" if event.final else "KILLED"
         self._client.set_terminated(self.run_id, status)
 
 

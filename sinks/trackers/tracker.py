@@ -14,6 +14,7 @@ from trainbus.sinks.logs.metric_log import MetricLog
 from trainbus.sinks.logs.windows import Scalars
 from trainbus.sinks.support import changes, jitter
 from trainbus.sinks.support.rows import Row
+from trainbus.sinks.support.status import status_of_end
 
 T = TypeVar("T")
 Points = list[tuple[int, dict[str, float]]]
@@ -69,8 +70,7 @@ class Tracker(MetricLog):
         if self._scalars is None:
             start = self._start
             key = hashlib.sha256(f"{self._began()!r}{changes.lineage(start)}".encode()).hexdigest()
-            config = changes.config_in_use({**start.config, **self._config}, start, {})
-            config = masked(config)
+            config = masked({**start.config, **self._config})
             self._scalars = Scalars(self._call(self._open, key[:16], json.loads(to_json(config))))
         return self._scalars
 
@@ -111,3 +111,7 @@ class Tracker(MetricLog):
         if self._scalars:
             with self._outliving_errors(rows=0):
                 self._call(self._close, event)
+
+
+def has_gone_wrong(end: RunEnd) -> bool:
+    return status_of_end(end.reason, end.final, end.failed) in ("failed", "diverged")

@@ -10,7 +10,7 @@ from typing import Any
 from trainbus._common.text import to_json
 from trainbus.engine import Logged, RunEnd
 from trainbus.sinks.support import packages, pictures
-from trainbus.sinks.trackers.tracker import Points, Tracker
+from trainbus.sinks.trackers.tracker import Points, Tracker, has_gone_wrong
 
 LAST_STEPS = "_trainbus_last_steps"
 """The key in the run's summary that tells a resume what the server has."""
@@ -92,7 +92,7 @@ class WandbLog(Tracker):
             self._log(event.step, new)
 
     def _close(self, event: RunEnd) -> None:
-        self.run.finish(exit_code=int(event.failed or bool(event.ruined)))
+        self.run.finish(exit_code=int(has_gone_wrong(event)))
 
 
 def offline_history(folder: Path, run_id: str) -> Iterator[dict[str, Any]]:

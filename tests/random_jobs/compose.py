@@ -252,6 +252,7 @@ def choose(number):
     plan.eval_first &= plan.validation is not None and plan.body != "lazy"
     divides_by_it = plan.optimizer in ("adamw", "fused", "nadam", "borrowing") and not plan.clip
     plan.huge_gradient &= divides_by_it and plan.precision != "fp16"
+    plan.second_fit &= plan.loader != "growing"
     plan.as_a_list &= plan.optimizer == "several"
     return plan
 

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import warnings
 
 import pytest
 import torch
@@ -156,9 +155,7 @@ def test_an_edited_schedule_goes_on_as_the_new_one(build, tmp_path):
 
 def test_an_edited_decay_acts_from_now_on(tmp_path):
     fit(tmp_path, steps=6, schedule=lambda o: lr_scheduler.StepLR(o, 4, 0.5))
-    with pytest.raises(ResumeWarning, match=r"gamma=0.25, but.*apply_changes=True"):
-        fit(tmp_path, schedule=lambda o: lr_scheduler.StepLR(o, 4, 0.25))
-    fit(tmp_path, steps=9, schedule=lambda o: lr_scheduler.StepLR(o, 4, 0.25), options=APPLY)
+    fit(tmp_path, steps=9, schedule=lambda o: lr_scheduler.StepLR(o, 4, 0.25))
     assert [row["lr/0"] for row in read_log(tmp_path / "log.jsonl")][5:] == [0.05] * 3 + [0.0125]
 
 
@@ -229,17 +226,6 @@ def test_a_fork_has_its_parents_past_and_leaves_the_parent_alone(tmp_path, capsy
     record = json.loads((child / "run.json").read_text())
     assert record["parent"] == {"folder": str(parent), "step": 8}
     assert f"forked from {parent}" in say(capsys, "show", child)
-
-
-def test_the_tools_show_the_rate_that_a_fork_really_used(tmp_path, capsys):
-    fit(tmp_path / "a", steps=8, lr=0.1, momentum=0.3)
-    for name, options in (("held", {}), ("applied", APPLY)):
-        with warnings.catch_warnings(action="ignore", category=ResumeWarning):
-            resume = RunFolder(tmp_path / "a").latest()
-            fit(tmp_path / name, resume=resume, lr=0.3, momentum=0.3, options=options)
-    lines = say(capsys, "compare", *(tmp_path / n for n in ("a", "held", "applied"))).splitlines()
-    config = [line.split() for line in lines if line.startswith("config")]
-    assert config == [["config", "lr", "0.1", "0.1", "0.3"]]
 
 
 @pytest.mark.parametrize("frozen", ["each", "once"])
@@ -316,10 +302,10 @@ def test_a_rollback_repeats_a_change_of_rate_and_a_new_fit_does_not(tmp_path):
     )
 
 
-def test_a_run_that_has_ended_takes_no_edit(tmp_path, caplog):
+def test_a_run_that_has_ended_refuses_an_edit(tmp_path):
     fit(tmp_path, steps=8)
-    fit(tmp_path, steps=8, options=APPLY, lr=5.0)
-    assert "takes no edit. Raise epochs or steps" in caplog.text
+    with pytest.raises(ValueError, match="goes from 0.1 to 5.0.*Raise epochs or steps"):
+        fit(tmp_path, steps=8, lr=5.0)
     assert_same(fit(tmp_path), by_hand(lambda step: [0.1, 0.05]))
     assert "changes" not in json.loads((tmp_path / "run.json").read_text())
 

@@ -5,9 +5,10 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from tests.listening import assert_said, listening
-from tests.support import At, StopAt, assert_same, job, read_log, state_of
+from tests.support import At, Noisy, StopAt, assert_same, job, read_log, state_of
 from trainbus import (
     Backprop,
     Change,
@@ -277,7 +278,7 @@ def test_a_log_that_comes_too_late_is_refused_with_its_values():
 
 @pytest.mark.parametrize("kind", [IterEnd, ValEnd, EpochEnd])
 def test_a_handler_does_not_leave_the_model_in_eval_mode(kind):
-    plain, run = job(), None
+    plain = job()
     plain.model[1].eval()
     plain.trainer.fit(plain.data, epochs=2, evals=plain.evals)
     run = job()
@@ -298,7 +299,7 @@ def test_a_split_in_train_mode_leaves_no_trace(switches_back):
             run.model.train(not switches_back)
             return loss
 
-        evals = {"losses": Eval(run.evals["val"].data, in_train_mode)} if with_losses else {}
+        evals = {"losses": Eval(DataLoader(Noisy(8), 4), in_train_mode)} if with_losses else {}
         result = run.trainer.fit(run.data, epochs=2, evals=evals | run.evals)
         return state_of(run), result.metrics["val/loss"]
 

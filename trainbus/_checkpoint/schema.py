@@ -14,6 +14,7 @@ import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from numpy.typing import NDArray
 
+from trainbus._checkpoint import wrappers
 from trainbus._common.trees import map_leaves
 
 FORMAT: Final = 2
@@ -57,7 +58,10 @@ class SplitMark(TypedDict):
     samples: int
     total: float | None
     """The sum of all numbers in the batches. None if that differs from pass to pass."""
-    step: int
+    passes: int
+    """How many passes it was measured in. Two show whether the data is the same each time."""
+    forks: int
+    """How many times the run had been forked by then."""
 
 
 class StoredPosition(TypedDict):
@@ -168,6 +172,7 @@ class RankState(TypedDict):
     state: NotRequired[dict[str, Any]]
     """The entries of `state` in which this rank differs from the first, and `Layout.replaced`."""
     replaced: NotRequired[dict[str, dict[str, str]]]
+    aliases: NotRequired[dict[str, Any]]
     unlisted: NotRequired[dict[str, Unlisted]]
     """With several ranks, it is here and not in `Contents`."""
 
@@ -188,6 +193,8 @@ class Layout(TypedDict):
     """For each module, the keys that the run has added or given another shape."""
     replaced: dict[str, dict[str, str]]
     """For each plain value, the places where the run has put a new object, with its device."""
+    aliases: NotRequired[dict[str, Any]]
+    """Which tensors share memory or are one object, and their autograd flags."""
 
 
 class Edit(TypedDict):
@@ -293,4 +300,4 @@ def decode_arrays(state: Any) -> Any:
         flat = data.view(dtype) if data.size else np.empty(0, dtype)
         return flat.reshape(value["shape"], order="F" if value["fortran"] else "C")
 
-    return map_leaves(state, decode, is_array)
+    return wrappers.decode(map_leaves(state, decode, is_array))

@@ -5,7 +5,6 @@ callbacks find all that they know. The engine fetches the batches, and says when
 """
 
 import contextlib
-import signal
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -142,22 +141,16 @@ class Fit(Job):
     def _train(self) -> None:
         trainer, loop = self._trainer, self._loop
         self._ready_validation_workers()
-        requeue = signal.getsignal(signal.SIGUSR1)
         counts_updates = trainer.max_steps > 0 and self.model.automatic_optimization
-        try:
-            result = self.run_on_the_engine(
-                [*self._usual_folder(), *trainer.subscribers],
-                trainer.strategy.model,
-                f"trainer.explain(STEP, model, ..., run={str(trainer.run_folder)!r})",
-                epochs=trainer.max_epochs if trainer.max_epochs > 0 else None,
-                steps=trainer.max_steps if counts_updates else None,
-                validates=trainer.enable_validation,
-                prefetch=trainer.prefetch,
-            )
-        except SystemExit as stop:
-            if stop.code == 128 + signal.SIGUSR1 and callable(requeue):
-                requeue(signal.SIGUSR1, None)  # Lightning's own, under SLURM.
-            raise
+        result = self.run_on_the_engine(
+            [*self._usual_folder(), *trainer.subscribers],
+            trainer.strategy.model,
+            f"trainer.explain(STEP, model, ..., run={str(trainer.run_folder)!r})",
+            epochs=trainer.max_epochs if trainer.max_epochs > 0 else None,
+            steps=trainer.max_steps if counts_updates else None,
+            validates=trainer.enable_validation,
+            prefetch=trainer.prefetch,
+        )
         epochs_left = trainer.max_epochs != loop.epoch_progress.current.processed
         if result and result.reason == "finished" and epochs_left and not self.stop_reason():
             warnings.warn(

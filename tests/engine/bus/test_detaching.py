@@ -81,7 +81,7 @@ def test_a_cell_with_files_can_be_run_again(tmp_path, capsys):
 
 @pytest.mark.parametrize("fit_between", [False, True])
 @pytest.mark.parametrize("kind", ["schedule", "tracker", "torch scheduler", "function", "lambda"])
-def test_any_other_repeat_is_named(kind, fit_between):
+def test_a_cell_that_is_run_again_replaces_what_has_run(kind, fit_between):
     run = job()
     scheduler = StepLR(run.optimizer, 1) if kind == "torch scheduler" else None
     names = {
@@ -100,8 +100,27 @@ def test_any_other_repeat_is_named(kind, fit_between):
     exec(cell, names)
     if fit_between:
         run.trainer.fit(run.data, steps=2)
-    with pytest.warns(UserWarning, match=r"is now attached 2 times.*trainer.detach\("):
+    count = len(run.trainer.bus.subscribers)
+    if fit_between or kind in ("function", "lambda"):
         exec(cell, names)
+        assert len(run.trainer.bus.subscribers) == count
+    else:  # Two alike before any run may be meant.
+        with pytest.warns(UserWarning, match=r"is now attached twice.*trainer.detach\("):
+            exec(cell, names)
+
+
+def test_a_log_that_is_attached_again_before_any_run_writes_once(tmp_path):
+    trainer = counter()
+    for _ in range(2):
+        trainer.attach(JsonlLog(tmp_path / "log", every=Every(steps=1)))
+    trainer.fit([0, 1], steps=2)
+    assert [row["step"] for row in read_log(tmp_path / "log")] == [1, 2, 2]
+
+
+def test_a_schedule_for_another_optimizer_replaces_none():
+    trainer = job().trainer.attach(WarmupCosine(optimizer="optimizer"))
+    trainer.fit(job().data, steps=1)
+    assert len(trainer.attach(WarmupCosine(optimizer="other")).bus.subscribers) == 2
 
 
 def test_an_edited_schedule_beside_the_old_one_is_named_and_detach_mends_it():

@@ -206,7 +206,7 @@ def test_a_stop_for_a_nan_prints_the_samples_and_the_call_once(name, caplog):
     fault = "nan forward" if name == "train/loss" else "nan backward"
     made.model[1].fault = lambda: fault if made.trainer.step == 1 else None
     result = made.trainer.attach(StopOnNonFinite()).fit(DataLoader(made.data.dataset, 3), steps=9)
-    assert result.reason == f"{name} was nan at step 2"
+    assert result.reason.endswith(f"({name} was nan at step 2)")
     assert caplog.text.count("dataset indices 3, 4, 5. ") == 1
     assert "trainer.explain(2, data, steps=9)" in caplog.text
 

@@ -45,12 +45,7 @@ def test_cadences_by_epoch_on_a_stream_are_pointed_out(tmp_path):
         run.trainer.attach(Checkpoints(tmp_path)).fit(
             (b for b in run.data), steps=2, evals=run.evals
         )
-    assert len(caught) == 2
-
-
-def test_a_run_too_short_to_validate_says_so():
-    with pytest.warns(UserWarning, match="before its first validation"):
-        Engine(float).fit([1, 2, 3], steps=2, evals={"val": Eval([1], float)})
+    assert len(caught) == 1
 
 
 def test_a_hugging_face_output_is_taken_for_its_loss():

@@ -362,7 +362,8 @@ def test_a_nan_in_another_metric_or_in_a_mean_of_nothing_is_left_alone():
 
 def test_final_weights_that_were_never_scored_are_named():
     run = job()
-    said = said_by(run.trainer, run.data, epochs=2, evals=run.evals, eval_every=Every(steps=5))
+    run.trainer.attach(StopAt(12, final=True))
+    said = said_by(run.trainer, run.data, epochs=3, evals=run.evals, eval_every=Every(steps=5))
     assert_said(said, "of step 12, were never scored")
     assert "at step 10" in said[0]
 

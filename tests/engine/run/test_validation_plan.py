@@ -51,7 +51,7 @@ def test_each_validation_counts_once_across_resumes(tmp_path):
 
     ends = [fit("b", stop) for stop in ("in the first", "after the first", 4, 7, None)]
     rows, whole = fit("a", None)
-    assert [row for part, _ in ends for row in part] == rows and len(rows) == 4
+    assert [row for part, _ in ends for row in part] == rows and rows[-1]["step"] == 9
     assert_same(ends[-1][1], whole)
 
 
@@ -104,4 +104,7 @@ def test_a_training_step_may_return_per_sample_tensors():
 def test_a_run_whose_weights_are_nan_is_not_finished():
     run = job()
     run.trainer.on(EpochEnd)(lambda event: [None for _ in run.model[3].bias.data.fill_(torch.nan)])
-    assert run.trainer.fit(run.data, epochs=1).reason == "diverged: model.3.bias is NaN"
+    assert (
+        run.trainer.fit(run.data, epochs=1).reason
+        == "diverged: model.3.bias is not finite at step 6"
+    )

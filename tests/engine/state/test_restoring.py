@@ -1,3 +1,4 @@
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-from tests.support import StopAt, assert_resumes, assert_same, job
+from tests.support import StopAt, assert_resumes, assert_same, job, read_log
 from trainbus import (
     Backprop,
     Checkpoints,
@@ -46,25 +47,25 @@ def test_gradual_unfreezing_resumes(tmp_path):
     assert_resumes(build, tmp_path)
 
 
-def test_a_rate_changed_in_the_script_is_pointed_out(tmp_path):
+def test_a_rate_changed_between_two_fits_applies(tmp_path):
     run, saver = job(), Checkpoints(tmp_path)
     run.trainer.attach(saver).fit(run.data, steps=1)
     run.optimizer.param_groups[0]["lr"] = 0.5
-    with pytest.warns(ResumeWarning, match="the saved rate holds"):
-        run.trainer.fit(run.data, steps=2, resume=saver.latest())
+    run.trainer.fit(run.data, steps=2, resume=saver.latest())
+    assert run.optimizer.param_groups[0]["lr"] == 0.5
 
 
-def test_an_edited_optimizer_setting_is_named_at_every_resume(tmp_path):
+def test_an_edited_optimizer_setting_applies_and_is_journalled_once(tmp_path):
     def fit(epochs, decay):
         run, saver = job(), Checkpoints(tmp_path)
         run.optimizer.param_groups[0]["weight_decay"] = decay
         trainer = Engine(Backprop(run.model, run.optimizer, run.loss)).attach(saver)
         trainer.fit(run.data, epochs=epochs, resume=saver.latest())
+        return run.optimizer.param_groups[0]["weight_decay"]
 
-    fit(1, 0.1)
-    for epochs in (2, 3):
-        with pytest.warns(ResumeWarning, match="weight_decay=0.5, but the saved 0.1 holds"):
-            fit(epochs, 0.5)
+    assert [fit(1, 0.1), fit(2, 0.5), fit(3, 0.5)] == [0.1, 0.5, 0.5]
+    (entry,) = read_log(tmp_path / "journal.jsonl")
+    assert entry["text"] == "weight_decay of optimizer goes from 0.1 to 0.5"
 
 
 @pytest.mark.filterwarnings("error")
@@ -152,7 +153,7 @@ SCHEDULERS = {
 
 @pytest.mark.parametrize("words", SCHEDULERS)
 @pytest.mark.parametrize("where", ["attached", "state"])
-def test_an_edited_scheduler_is_named_at_every_resume(words, where, tmp_path):
+def test_an_edited_scheduler_is_journalled_once(words, where, tmp_path):
     def fit(steps, length):
         run, saver = job(), Checkpoints(tmp_path)
         scheduler, main = SCHEDULERS[words](run.optimizer, length), run.trainer._config.step
@@ -166,8 +167,10 @@ def test_an_edited_scheduler_is_named_at_every_resume(words, where, tmp_path):
     fit(1, 4)
     fit(3, 4)
     for steps in (4, 5):
-        with pytest.warns(ResumeWarning, match=f"LR is built with {words}, but the saved"):
-            fit(steps, 9)
+        fit(steps, 9)
+    (entry,) = read_log(tmp_path / "journal.jsonl")
+    name, _, value = words.partition("=")
+    assert re.search(f"{name} of .*LR goes from .* to {value}", entry["text"])
 
 
 def test_an_optimizer_that_cannot_be_saved_is_refused_by_name(tmp_path):

@@ -17,9 +17,11 @@ from trainbus import (
     DamagedCheckpoint,
     Engine,
     Every,
+    IterEnd,
     JsonlLog,
     Monitor,
     SinkError,
+    Validate,
 )
 from trainbus.sinks.checkpoints.store import Store
 
@@ -46,8 +48,8 @@ def test_recorded_bests(case, ties, tmp_path, commits):
     best = [Monitor(f"val/{name}", mode, ties=ties) for name, mode in case["metrics"].items()]
     saver = Checkpoints(tmp_path, every=None, keep=1, best=best)
     trainer, evals = scripted(history)
-    every = Every(epochs=next(n for n, row in enumerate(history, 1) if row))
-    trainer.attach(saver).fit([0], epochs=len(history), evals=evals, eval_every=every)
+    trainer.attach(saver).on(IterEnd)(lambda event: Validate() if history[event.step - 1] else None)
+    trainer.fit([0], epochs=len(history), evals=evals, eval_every=None)
     for name, epoch in case["best_epoch" if ties == "first" else "best_epoch_latest_tie"].items():
         found = saver.best(f"val/{name}")
         assert found.epoch == found.load()["state"]["model"]["steps"] == epoch
@@ -263,7 +265,7 @@ def test_ties_survive_and_compiled_models_save_plain_keys(wrap, tmp_path):
 
 def test_a_folder_attached_twice_blames_no_other_run(tmp_path):
     run = job()
-    with pytest.raises(RuntimeError, match=r"attached twice.*trainer\.detach") as caught:
+    with pytest.raises(ValueError, match="given twice, for the same files") as caught:
         run.trainer.attach(Checkpoints(tmp_path), Checkpoints(tmp_path)).fit(run.data, epochs=1)
     assert "Another run" not in str(caught.value)
     assert job().trainer.attach(Checkpoints(tmp_path)).fit(run.data, epochs=1).step == 6

@@ -13,6 +13,11 @@ def steps_in(saver):
     return [each.step for each in saver.checkpoints()]
 
 
+def snapshots_are_busy(trainer):
+    workers = trainer.bus.dispatcher.pool.workers.values()
+    return any(worker.queue or worker.seconds_in_call() for worker in workers)
+
+
 def fit(*savers, **limit):
     run = job()
     return run.trainer.attach(*savers).fit(run.data, **limit, resume=savers[0].latest())
@@ -28,8 +33,8 @@ def fit(*savers, **limit):
     ],
 )
 def test_ten_minutes_bring_a_save_that_displaces_none(options, saved, kept, tmp_path, monkeypatch):
-    run, saver, steps, now = job(), Checkpoints(tmp_path, **options), [], time.time()
-    monkeypatch.setattr(time, "time", lambda: now + 250 * run.trainer.step)
+    run, saver, steps, now = job(), Checkpoints(tmp_path, **options), [], [time.time()]
+    monkeypatch.setattr(time, "time", lambda: now[0])
 
     @run.trainer.on(Saved)
     async def note(event):
@@ -37,8 +42,9 @@ def test_ten_minutes_bring_a_save_that_displaces_none(options, saved, kept, tmp_
 
     @run.trainer.on(IterEnd)
     def let_the_disk_catch_up(event):
-        if event.step - 1 in saved:
-            until(lambda: event.step - 1 in steps)
+        if event.step - 1 in saved:  # A save by time is put off while the disk is busy.
+            until(lambda: event.step - 1 in steps and not snapshots_are_busy(run.trainer))
+        now[0] += 250
 
     run.trainer.attach(saver).fit(run.data, epochs=3)
     assert (steps, steps_in(saver)) == (saved, kept)
@@ -70,7 +76,8 @@ def test_a_job_with_two_folders_resumes(from_the_start, tmp_path):
 
 
 def test_a_second_folder_that_holds_another_run_is_refused(tmp_path):
-    fit(Checkpoints(tmp_path / "other"), epochs=1)
+    other = job(start=1)
+    other.trainer.attach(Checkpoints(tmp_path / "other")).fit(other.data, epochs=1)
     fit(Checkpoints(tmp_path / "a"), Checkpoints(tmp_path / "b"), epochs=1)
     shutil.rmtree(tmp_path / "b")
     (tmp_path / "other").rename(tmp_path / "b")

@@ -67,18 +67,18 @@ def test_a_monitor_without_its_split_fails_before_the_first_step():
         trainer.fit(["stepped"], epochs=1)
 
 
-def test_a_nan_loss_is_logged_stops_the_run_and_displaces_nothing(tmp_path, caplog):
+def test_a_nan_loss_is_logged_stops_the_run_and_displaces_nothing(tmp_path):
     run = job()
     data = list(run.data)
     data[2][0][0, 0] = math.nan
     saver = Checkpoints(tmp_path, every=Every(steps=1), keep=1)
     run.trainer.attach(saver, StopOnNonFinite(), JsonlLog(tmp_path / "log", every=Every(steps=1)))
     result = run.trainer.fit(data, epochs=2)
-    assert (result.step, result.reason) == (3, "train/loss was nan at step 3")
+    assert result.step == 3 and result.reason.startswith("diverged: model.")
+    assert result.reason.endswith("(train/loss was nan at step 3)")
     assert read_log(tmp_path / "log")[-1]["train/loss"] == "nan"
     assert saver.latest().step == 2
     assert torch.isfinite(saver.latest().load()["state"]["model"]["0.weight"]).all()
-    assert "Step 3 is not saved" in caplog.text
 
 
 def test_a_time_limit_is_not_final(tmp_path):

@@ -37,9 +37,12 @@ def test_a_change_is_printed_and_journalled_once(tmp_path, capsys, caplog):
     assert fit(tmp_path, config, 6) == [(2, words)]
 
 
-def test_a_change_is_still_journalled_after_an_attempt_that_made_no_step(tmp_path):
-    for size, steps in ((1, 2), (2, 2)):
-        fit(tmp_path, {"size": size}, steps)
+def test_a_run_that_has_ended_refuses_another_config_until_it_is_continued(tmp_path):
+    fit(tmp_path, {"size": 1}, 2)
+    record = (tmp_path / "run.json").read_bytes()
+    with pytest.raises(ValueError, match="had ended at step 2.*size goes from 1 to 2"):
+        fit(tmp_path, {"size": 2}, 2)
+    assert (tmp_path / "run.json").read_bytes() == record
     assert fit(tmp_path, {"size": 2}, 4) == [(2, "config: size goes from 1 to 2")]
 
 
