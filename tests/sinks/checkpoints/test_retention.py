@@ -42,8 +42,9 @@ def test_ten_minutes_bring_a_save_that_displaces_none(options, saved, kept, tmp_
 
     @run.trainer.on(IterEnd)
     def let_the_disk_catch_up(event):
-        if event.step - 1 in saved:  # A save by time is put off while the disk is busy.
-            until(lambda: event.step - 1 in steps and not snapshots_are_busy(run.trainer))
+        """A save by time is put off while the disk is busy."""
+        until(lambda: event.step - 1 in (*steps, *set(range(18)).difference(saved)))
+        until(lambda: not snapshots_are_busy(run.trainer))
         now[0] += 250
 
     run.trainer.attach(saver).fit(run.data, epochs=3)
