@@ -8,8 +8,8 @@ from trainbus.engine.bus.workers import heartbeat, pause, publish
 from trainbus.engine.cadence import Every
 from trainbus.engine.commands import Change, Log, Rollback, Save, ScaleLR, Stop, Validate
 from trainbus.engine.data.draws import Draws
-from trainbus.engine.data.rank_split import split
 from trainbus.engine.data.repeat import Repeat
+from trainbus.engine.data.splitting import split
 from trainbus.engine.debug.explanation import Explanation
 from trainbus.engine.debug.range_test import RangeTest
 from trainbus.engine.errors import Abort, ResumeWarning, SinkError

@@ -97,15 +97,17 @@ class RunStart(Event):
     paced_step: float | None = field(default=None, repr=False, kw_only=True)
     """As in `IterEnd`."""
     loading: str = field(default="other", repr=False, kw_only=True)
-    """How the batches come: "no workers", "workers" or "prefetch" for a `DataLoader` over an
-    indexed dataset, and else "other"."""
+    """How the batches come: "no workers" or "workers" for a `DataLoader` over an indexed dataset,
+    and else "other"."""
 
 
 @dataclass(frozen=True)
 class EpochStart(Event):
-    """Sent before an epoch's first batch is asked for, and not again on a resume in mid-epoch.
+    """Sent before an epoch's first batch is asked for.
 
-    Commands given in answer take effect before the epoch's first step.
+    Commands given in answer take effect before the epoch's first step. A resume in mid-epoch calls
+    your `def` handlers again, so that what they set is back. It ignores their commands, and then
+    loads the saved state.
     """
 
 

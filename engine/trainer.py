@@ -16,8 +16,9 @@ from trainbus._common.checks import require_count, require_positive
 from trainbus.engine.bus.signals import Bus
 from trainbus.engine.cadence import Every
 from trainbus.engine.commands import Log
+from trainbus.engine.data.loaders import is_one_shot
 from trainbus.engine.data.repeat import Repeat, is_endless
-from trainbus.engine.data.samplers import is_one_shot
+from trainbus.engine.data.stream import Loading
 from trainbus.engine.debug.explain import explain
 from trainbus.engine.debug.explanation import Explanation
 from trainbus.engine.debug.range_test import RangeTest, range_test
@@ -181,7 +182,7 @@ class Engine:
         eval_every: Every | None = Every(epochs=1),
         resume: Loadable | Mapping[str, Any] | str | os.PathLike[str] | None = None,
         dry_run: bool = False,
-        prefetch: bool = False,
+        prefetch: bool = True,
         eval_first: bool = False,
         whole_epochs: bool = False,
         reopen: bool = False,
@@ -201,16 +202,17 @@ class Engine:
             eval_every: How often to validate. With None, only when a handler returns `Validate()`.
             resume: A `Checkpoint`, its path or its contents, or None to start afresh.
             dry_run: Try a few batches, a save and a load, write no file, and put everything back.
-            prefetch: Start each loader's workers once, and let them load across the ends of epochs
-                and validations. Shuffles and seeds then come from the run's seed and the epoch.
+            prefetch: With False, a loader's workers load no batch before its pass has begun. It
+                changes no result.
             eval_first: Also validate every split before the first step.
             whole_epochs: Put off until the epoch's end any stop that is not final, such as a
                 signal's, and any save. It is for data that cannot be replayed.
             reopen: Go on although the resumed run had come to a final stop, such as an early one.
-            apply_changes: On a resume, accept another optimizer, other groups, or new entries of
-                `state`. An edited rate or setting applies without it.
-            seed_batches: With False, a loader's workers draw the random numbers that they draw in a
-                plain loop. If they draw any, a resume loads the epoch's earlier batches again.
+            apply_changes: On a resume, accept another optimizer, other groups, new entries of
+                `state` or another training set. An edited rate or setting applies without it.
+            seed_batches: With False, a loader with workers is read like any other iterable, in
+                validation too. It draws as in a plain loop, and a resume loads the epoch's
+                earlier batches again.
             start_at: The steps and the whole epochs that were made before this run, as by another
                 engine. A fresh run counts on from there.
         """
@@ -314,7 +316,7 @@ class Engine:
                 stack.enter_context(self.bus.running(dispatcher))
                 stack.enter_context(ranks.failing_together())
                 stack.enter_context(config.state.modes.between_runs())
-            evaluator = Evaluator(check_evals(evals), config.state, device, ranks)
+            evaluator = Evaluator(check_evals(evals), config.state, device, ranks, Loading(device))
             for feed in evaluator.feeds.values():
                 stack.callback(feed.close)
             found = evaluator.run()
@@ -326,7 +328,8 @@ class Engine:
         """One record for each sample, in data order and on the host. It runs as a validation does.
 
         Args:
-            data: The batches. On several ranks, pass `split(data)`: every rank gets all records.
+            data: The batches. On several ranks every rank gets all records, and `split(data)`
+                shares the work.
             step: `step(batch)` returns a list with one item for each sample, a tensor with one row
                 for each, or a dict of such. A tuple of such gives a tuple for each sample.
 

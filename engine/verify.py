@@ -16,8 +16,8 @@ from trainbus._common.checks import require_count
 from trainbus._common.trees import first_difference
 from trainbus.engine.cadence import Every
 from trainbus.engine.commands import Stop
+from trainbus.engine.data.loaders import is_one_shot
 from trainbus.engine.data.repeat import is_endless
-from trainbus.engine.data.samplers import is_one_shot
 from trainbus.engine.events import IterEnd
 from trainbus.engine.protocols import is_stateful, is_stepper
 from trainbus.engine.run.build import Miniature

@@ -56,6 +56,14 @@ class EventSignal(Signal):
         """The `async def` handlers that get an event now. Any thread may ask."""
         return () if self.is_muted else self.async_handlers
 
+    @property
+    def users_handlers(self) -> list[Handler]:
+        """The `def` handlers that are not trainbus's own."""
+        handlers = [handler for _, handler in self.sync_handlers]
+        return [
+            x for x in handlers if not str(getattr(x, "__module__", "")).startswith("trainbus.")
+        ]
+
     def send(  # type: ignore[override]
         self, event: object, /, *, _async_wrapper: Callable[[Handler], Handler] | None = None
     ) -> Answers:
@@ -203,6 +211,14 @@ class Bus:
                 if not signal.is_muted:
                     stack.enter_context(signal.muted())
             yield
+
+    @contextlib.contextmanager
+    def unheard(self) -> Iterator[None]:
+        """Like `muted`, and what is logged inside is dropped too."""
+        with self.muted():
+            yield
+        if self.dispatcher:
+            self.dispatcher.logged_in_step.clear()
 
     def _connect_method(self, subscriber: Subscriber, kind: type) -> None:
         if (handler := subscriber.handler_for(kind)) is not None:

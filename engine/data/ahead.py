@@ -18,7 +18,7 @@ from torch import Tensor
 from trainbus._common import torch_private
 from trainbus._common.threads import JobThread
 from trainbus._common.trees import map_tensors
-from trainbus.engine.data.loader_workers import Collated
+from trainbus.engine.data.workers import Collated
 from trainbus.engine.runtime.device import Device
 
 T = TypeVar("T")
@@ -100,14 +100,19 @@ class Receiver:
 class ListUploader:
     """Uploads a list's next batches. One that has changed by its turn is uploaded again."""
 
-    def __init__(self, batches: Sequence[Any], device: Device) -> None:
+    def __init__(
+        self, batches: Sequence[Any], number: Callable[[int], int], device: Device
+    ) -> None:
+        """`number` gives the place in the list of each of this rank's batches."""
+        self._number = number
         self._batches, self._device, self._thread = batches, device, JobThread(THREAD_NAME)
         self._coming: dict[int, tuple[list[Any], Future[Staged | None]]] = {}
 
-    def take(self, place: int) -> Staged | None:
-        """The batch at this place, if it is ready. Those after it are begun."""
+    def take(self, own: int) -> Staged | None:
+        """This rank's batch of that number, if it is ready. Those after it are begun."""
+        place, *following = map(self._number, range(own, own + 1 + AHEAD))
         before = self._coming.pop(place, None)
-        for later in range(place + 1, min(place + 1 + AHEAD, len(self._batches))):
+        for later in (each for each in following if each < len(self._batches)):
             if later not in self._coming and (marks := marks_of(batch := self._batches[later])):
                 job = functools.partial(_stage, self._device, batch)
                 self._coming[later] = marks, self._thread.submit(job)

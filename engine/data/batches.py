@@ -4,92 +4,89 @@ Only workers load a batch before the step that needs it, so loading and the step
 random streams in the same order as in a plain loop. A length only says where to look for the end.
 """
 
-from collections.abc import Collection, Iterable
+from collections import deque
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 
 from trainbus._checkpoint import schema
-from trainbus.engine.data import loader_workers, samplers
-from trainbus.engine.data.ahead import is_accelerator
-from trainbus.engine.data.draws import Draws
+from trainbus._common.trees import map_tensors
+from trainbus.engine.data import loaders, splitting, worker_signals
+from trainbus.engine.data.cursor import END
+from trainbus.engine.data.indexed import IndexedSource
 from trainbus.engine.data.loader_state import LoaderState
-from trainbus.engine.data.prefetch import Passes, PrefetchSource, can_prefetch
-from trainbus.engine.data.rank_split import RankDraws, turns_of
-from trainbus.engine.data.sources import (
-    DrawsSource,
-    IterableSource,
-    ListSource,
-    SamplerSource,
-    StatefulSource,
-    TorchSeededSource,
-    has_true_length,
-    keeps_its_place,
-)
-from trainbus.engine.data.turns import HANDLERS, LISTS, STEP, RankList, Turns
-from trainbus.engine.protocols import is_stateful
+from trainbus.engine.data.sources import StatefulSource, source_for
+from trainbus.engine.data.stream import Loaded, Loading
+from trainbus.engine.data.turns import HANDLERS, OPENING, STEP, Turns
 from trainbus.engine.ranks.collectives import Collectives
+from trainbus.engine.runtime import rng
 from trainbus.engine.runtime.batches import size_of
 from trainbus.engine.runtime.device import Device
 
-END: Any = object()
+BATCHES_COMPARED = 8
+"""A split whose first batches are the same on all ranks is taken to be whole on each."""
+
+
+@dataclass
+class Job:
+    """What the feeds need to know of the run."""
+
+    device: Device
+    ranks: Collectives
+    loading: Loading
+    state: Collection[object]
+    """The entries of the engine's `state`, which are saved apart."""
+    window: int | None
+    """How many batches the ranks share at a time, with `global_batches`."""
+    limit: int | None = None
+    """In a dry run, the number of batches after which a pass is cut short."""
 
 
 class Batches:
     """Passes over some data, with the same number of batches on every rank."""
 
-    def __init__(self, data: Any, device: Device, ranks: Collectives, limit: int | None) -> None:
-        self._source = _source_for(data, device, ranks.rank)
-        self._prefetched: Passes | None = None
-        self._seeded_by_torch = False
-        turns = self._turns = turns_of(data)
-        self.global_turns = turns if turns and turns.window else None
+    def __init__(self, data: Any, job: Job, trains: bool) -> None:
+        self._job, self._device, self._ranks, self._limit = job, job.device, job.ranks, job.limit
+        ranks, is_split = job.ranks, isinstance(data, splitting.Split)
+        if job.window and ranks.is_distributed and not is_split:
+            splitting.check_can_be_split(data, ranks)
+        self.data = splitting.whole_of(data)
+        place = (ranks.rank, ranks.world) if is_split or job.window else (0, 1)
+        self._turns = Turns(*place, job.window, job.device.where)
+        self.global_turns = self._turns if job.window else None
         """With `global_batches`. Then `taken` and the lengths count the batches of all ranks."""
+        self._source = source_for(self.data, self._turns, job.loading)
+        is_part = loaders.keeps_its_place(self.data) and not self._keeps_its_place
+        self.loader_state = LoaderState(self.data, job.state, trains, is_part)
+        self._seed: int | None = None
+        """What the order and the augmentation follow from, once anything has needed it."""
         self.width = 1
         """By how much the last `next` has raised `taken`."""
         self.lends = True
         """With False, a rank that has no batch in a turn of `global_turns` gets None."""
-        self._device, self._ranks = device, ranks
-        self._limit = limit
-        """In a dry run, the number of batches after which a pass is cut short."""
-        self.can_fail = type(data) not in LISTS or ranks.is_distributed
+        self.can_fail = type(self.data) not in loaders.LISTS or ranks.is_distributed
         """False where a fetch runs no code that could raise."""
-        self._true_length = all(ranks.gather(has_true_length(data)))
+        self._true_length = all(ranks.gather(loaders.has_true_length(self.data)))
         self._measure()
-        self._fields = _fields_of(data)
         self.taken = 0
         self.size = 1
         """The number of samples in the last batch."""
+        self.knows_size = False
+        """Whether the loader has counted those."""
         self.is_padding = False
-        """Whether the last batch was borrowed from another rank, and so counts for nothing."""
-
-    def _prefetch(self, passes: Passes) -> None:
-        if can_prefetch(data := self._source.data):
-            self._source = PrefetchSource(data, self._device, self._ranks.rank, passes)
-            self._prefetched = passes
-
-    def leave_the_seeds_to_torch(self) -> None:
-        """Call it before any pass."""
-        data = self._source.data
-        if type(self._source) is SamplerSource and data.num_workers:
-            self._source = TorchSeededSource(data, self._device, self._ranks.rank)
-            self._seeded_by_torch = True
+        """Whether the last batch is one that another rank has too, and so counts for nothing."""
 
     @property
-    def prefetches(self) -> bool:
-        return self._prefetched is not None
-
-    @property
-    def knows_size(self) -> bool:
-        """Whether the loader has counted the last batch's samples."""
-        return not self.is_padding and self._source.samples is not None
+    def _keeps_its_place(self) -> bool:
+        return isinstance(self._source, StatefulSource)
 
     @property
     def indexed_loader(self) -> Any:
         """The `DataLoader`, if the dataset indices of its batches are known, or else None."""
-        data = self._source.data
-        is_known = isinstance(self._source, SamplerSource) and getattr(data, "in_order", True)
-        return data if is_known else None
+        is_known = isinstance(self._source, IndexedSource) and getattr(self.data, "in_order", True)
+        return self.data if is_known else None
 
     def indices(self) -> object:
         """With an `indexed_loader`, what its sampler gave for the last batch."""
@@ -97,25 +94,7 @@ class Batches:
 
     def indices_due(self) -> object:
         """The same for the batch that is being loaded, or None."""
-        return cast(SamplerSource, self._source).indices_due()
-
-    def restart(self) -> None:
-        """Let go of the pass in hand and of any workers, so that a saved place can be loaded."""
-        self._source.close()
-        self._source = _source_for(self._source.data, self._device, self._ranks.rank)
-        self.taken, self.is_padding = 0, False
-        if self._prefetched:
-            self._prefetch(self._prefetched)
-        elif self._seeded_by_torch:
-            self.leave_the_seeds_to_torch()
-
-    def _follow_edits(self) -> None:
-        """Before a pass. A source works on a copy of a `DataLoader`, which a handler may edit."""
-        before, self._fields = self._fields, _fields_of(self._source.data)
-        if any(before.get(name) is not value for name, value in self._fields.items()):
-            state = self._source.state_dict()
-            Batches.restart(self)
-            self._source.load_state_dict(state)
+        return cast(IndexedSource, self._source).indices_due()
 
     @property
     def index(self) -> int:
@@ -124,191 +103,168 @@ class Batches:
         return max(self.taken - self.width + rank, 0)
 
     def _measure(self) -> None:
-        self._measured_with = samplers.batch_size_of(self._source.data)
-        lengths = self._ranks.gather(_length(self._source.data))
+        self._measured_with = loaders.batch_size_of(self.data), self._turns.start
+        self._whole_length = own = loaders.length_of(self.data)
+        if own is not None and not self.global_turns:
+            own = self._turns.count(own)
+        lengths = self._ranks.gather(own)
         known = [] if None in lengths else [length or 0 for length in lengths]
-        self.length = sum(known) if known and self.global_turns else max(known, default=None)
+        self.length = max(known, default=None)
         """The number of batches that the data claims, on the rank that has most, or None."""
         self.ends_at = self.length
         """The value of `taken` at which the epoch claims to end."""
         self._even = min(known) if known and self._true_length else 0
         """The number of batches that every rank is sure to have."""
 
-    def _measure_again(self) -> None:
+    def _begin_pass(self, number: int, done: int = 0) -> None:
+        """Before a pass opens. `done` batches have been trained on, by these ranks or by others."""
+        turns = self._turns
+        turns.pass_number, turns.start = number, done % (turns.window or turns.world)
         # A user's own `__len__` may be slow, or may shuffle, so it is called only for a reason.
-        if self._true_length or self._measured_with != samplers.batch_size_of(self._source.data):
+        now = loaders.batch_size_of(self.data), turns.start
+        if self._true_length or self._measured_with != now:
             self._measure()
 
     def next(self) -> Any:
         """The next batch, on the device, or END."""
         if self.taken == self._limit:
             return END
-        if loader_workers.dead_workers and self.can_fail:
-            raise loader_workers.dead_workers.pop()
+        if worker_signals.dead_workers and self.can_fail:
+            raise worker_signals.dead_workers.pop()
         if self.global_turns:
             return self._next_turn(self.global_turns)
-        batch, self.is_padding = self._fetch(), False
+        loaded, self.is_padding = self._fetch(), False
         if self._ranks.is_distributed and self.taken >= self._even:
-            batch, self.is_padding = self._even_out(batch)
-        if batch is END:
+            loaded = self._even_out(loaded)
+        if loaded is None:
             return END
         self.taken += 1
-        return self._on_the_device(batch)
+        return self._on_the_device(loaded)
+
+    def _fetch(self) -> Loaded | None:
+        return self._source.next()
+
+    def _even_out(self, loaded: Loaded | None) -> Loaded | None:
+        """Lend a batch to the ranks that have none left: they must still join each collective."""
+        ranks = self._ranks
+        if not all(ranks.any_rank(loaded is not None, loaded is None)):
+            return loaded
+        lender = ranks.gather(loaded is not None).index(True)
+        lent = ranks.gather(loaded.batch if loaded and ranks.rank == lender else None)[lender]
+        self.is_padding = loaded is None
+        return loaded or Loaded(lent)
 
     def _next_turn(self, turns: Turns) -> Any:
         """One batch on each of the first `width` ranks. The streams are left seeded for it."""
         ranks, width = self._ranks, turns.width(self.taken)
         if self._limit:
             width = min(width, self._limit - self.taken)
-        batch = self._fetch_in_turn() if turns.rank < width else END
+        loaded = self._fetch() if turns.rank < width else None
         if self._true_length and self.length is not None:
             width = min(width, self.length - self.taken)
         else:
-            width = ranks.count(batch is not END)
+            width = ranks.count(loaded is not None)
         if width < 1:
             return END
-        self.is_padding = batch is END
-        if width < turns.world:
-            lent = ranks.gather(None if turns.rank else batch)[0] if self.lends else None
-            batch = lent if self.is_padding else batch
+        self.is_padding, lent = loaded is None, None
+        if width < turns.world and self.lends:
+            lent = ranks.gather(loaded.batch if loaded and not turns.rank else None)[0]
         turns.seed_streams(self.taken + turns.rank, STEP)
         self.taken, self.width = self.taken + width, width
-        return self._on_the_device(batch)
+        return self._on_the_device(loaded or Loaded(lent))
+
+    def _on_the_device(self, loaded: Loaded) -> Any:
+        batch, samples, staged = loaded
+        if staged:
+            batch = staged()
+        elif self._device.moves:
+            batch = self._device.upload(batch)
+        self.size, self.knows_size = size_of(batch, samples), samples is not None
+        return batch
 
     def seed_alike(self, purpose: int = HANDLERS) -> None:
         """With `global_batches`, give all ranks the same streams, whatever each has drawn."""
         if self.global_turns:
             self.global_turns.seed_streams(self.taken, purpose)
 
-    def _begin_turns(self, number: int, start: int = 0) -> None:
-        """Before a pass opens. `start` batches are done, by these ranks or by others."""
-        if turns := self._turns:
-            before, turns.pass_number = turns.start, number
-            self._move_turns(turns, start % (turns.window or turns.world))
-            if turns.start != before:
-                self._measure()
-
-    def _move_turns(self, turns: Turns, start: int) -> None:
-        data, moved = self._source.data, start != turns.start
-        turns.start = start
-        if isinstance(data, RankList | RankDraws) and (moved or turns.window):
-            data.refill()
-
-    def _on_the_device(self, batch: Any) -> Any:
-        source = self._source
-        if source.staged and not self.is_padding:
-            batch = source.staged()
-        elif self._device.moves:
-            batch = self._device.upload(batch)
-        self.size = size_of(batch, None if self.is_padding else source.samples)
-        return batch
-
-    def _fetch(self) -> Any:
-        try:
-            return self._source.next()
-        except StopIteration:
-            return END
-
-    def _fetch_in_turn(self) -> Any:
-        return self._fetch()
-
-    def _even_out(self, batch: Any) -> tuple[Any, bool]:
-        """Lend a batch to the ranks that have none left: they must still join each collective."""
-        some, short = self._ranks.any_rank(batch is not END, batch is END)
-        if some and short:
-            lender = self._ranks.gather(batch is not END).index(True)
-            lent = self._ranks.gather(batch if self._ranks.rank == lender else None)[lender]
-            if batch is END:
-                return lent, True
-        return batch, False
-
     def close(self) -> None:
         self._source.close()
 
 
-def _source_for(data: Any, device: Device, rank: int) -> IterableSource:
-    if type(data) in LISTS and is_accelerator(device):
-        return ListSource(data, device)
-    if keeps_its_place(data):
-        return StatefulSource(data)
-    if isinstance(data, Draws):
-        return DrawsSource(data)
-    return SamplerSource(data, device, rank) if samplers.is_indexed(data) else IterableSource(data)
-
-
-def _fields_of(data: Any) -> dict[str, object]:
-    if not samplers.is_plain_loader(data) or is_stateful(data):
-        return {}
-    return {name: value for name, value in vars(data).items() if not name.startswith("_")}
-
-
-def _length(data: Any) -> int | None:
-    try:
-        return len(data)
-    except Exception:  # Libraries have their own ways to say that it is not known.
-        return None
-
-
 class EvalFeed(Batches):
-    """A validation split. Unless it is isolated, each pass goes on from the one before."""
+    """A validation split, in which each sample counts once over all ranks."""
 
-    def __init__(
-        self,
-        data: Any,
-        device: Device,
-        ranks: Collectives,
-        limit: int | None,
-        state: Collection[object],
-        isolate: bool,
-    ) -> None:
-        super().__init__(data, device, ranks, limit)
-        self.loader_state, self._isolate = LoaderState(data, state), isolate
-        self._passes = 0
-
-    def prefetch(self) -> None:
-        self._prefetch(Passes(are_epochs=False, repeat=self._isolate))
+    def __init__(self, data: Any, job: Job, isolate: bool, seed: int | None) -> None:
+        super().__init__(splitting.without_padding(data, job.ranks), job, trains=False)
+        self._isolate, self._own_seed, self._passes = isolate, seed, 0
+        self._peeked: deque[Loaded | None] = deque()
+        self.is_whole_on_each_rank = False
+        """Then all ranks run every batch, and only the first rank's count."""
 
     def prepare(self) -> None:
         """Have the first batches loaded before the first pass opens."""
-        if isinstance(self._source, PrefetchSource):
-            self._source.prepare(1 if self._isolate else self._passes + 1)
+        self._choose_seed()
+        if isinstance(self._source, IndexedSource) and self.data.num_workers:
+            self._source.following = self._plan(self._passes + 1)
+            self._source.load_early()
+
+    def _choose_seed(self) -> None:
+        if self._own_seed is not None:
+            self._seed = self._own_seed % 2**63
+        elif self._seed is None and (self._source.is_seeded or self._ranks.is_distributed):
+            with rng.forked():  # Having a validation must not move training's streams.
+                self._seed = self._ranks.gather(rng.mix(int(torch.randint(2**62, ()))))[0]
+        self._turns.seed = self._seed or 0
+
+    def _plan(self, count: int) -> tuple[int, schema.Order]:
+        """The number and the order of a pass. With the user's seed, every pass is the first."""
+        number = count if self._own_seed is None else 1
+        order = self._source.order_of_pass(number)
+        if not (self._isolate or self._turns.is_split):  # It draws as in a hand-written loop.
+            has_workers_up = count > 1 and getattr(self.data, "persistent_workers", False)
+            order |= {"seed": None, "seed_draw": None if has_workers_up else "after the sampler"}
+        return number, order
 
     def open(self) -> None:
-        self._passes = 1 if self._isolate else self._passes + 1
-        if self.global_turns and not self.prefetches:  # Workers that load early need theirs early.
-            self.global_turns.seed = self._ranks.gather(int(torch.randint(2**62, ())))[0]
-        self._begin_turns(self._passes)
+        self._choose_seed()
+        self._passes, self.taken = self._passes + 1, 0
+        number, order = self._plan(self._passes)
+        self._begin_pass(number)
         self.seed_alike()
-        self._follow_edits()
-        self._measure_again()
-        self._source.open(self._passes)
-        self.taken = 0
+        self._peeked.clear()
+        if isinstance(self._source, IndexedSource):
+            self._source.following = self._plan(self._passes + 1)
+        if self._turns.is_split or not self._ranks.is_distributed:
+            self._source.open(order)
+        else:
+            with rng.forked(self._device.where):
+                self._turns.seed_streams(0, OPENING)
+                self._source.open(order)
+                self.is_whole_on_each_rank = self._first_batches_agree()
+
+    def _first_batches_agree(self) -> bool:
+        for _ in range(BATCHES_COMPARED):
+            loaded = self._source.next()
+            is_same = splitting.is_the_same_on_all([loaded.batch] if loaded else [], self._ranks)
+            if not (is_same and loaded):
+                self._peeked.append(loaded)
+                return is_same
+            # Some loaders fill one buffer again and again.
+            self._peeked.append(loaded._replace(batch=map_tensors(loaded.batch, torch.clone)))
+        return True
+
+    def _fetch(self) -> Loaded | None:
+        return self._peeked.popleft() if self._peeked else self._source.next()
+
+    def _on_the_device(self, loaded: Loaded) -> Any:
+        self.is_padding |= self.is_whole_on_each_rank and self._ranks.rank > 0
+        return super()._on_the_device(loaded)
 
     def state_dict(self) -> schema.EvalFeedState:
-        state = cast(schema.EvalFeedState, self.loader_state.capture())
-        if not self._isolate:
-            state["passes"] = self._passes
-        if self._saves_source():
-            state["source"] = self._source.state_dict()
-        return state
-
-    def _saves_source(self) -> bool:
-        return self.prefetches or (not self._isolate and self._source.kind == schema.SAMPLER_SOURCE)
+        return {**self.loader_state.capture(), "seed": self._seed, "passes": self._passes}
 
     def load_state_dict(self, state: schema.EvalFeedState) -> list[str]:
         """Returns what could not be restored, if that bears on training."""
         problems = self.loader_state.mend(state)
-        if "source" in state and self._saves_source():
-            self._source.load_state_dict(state["source"])
-        if self._isolate:
-            return []
-        self._passes = state.get("passes", 0)
-        return problems
-
-
-def require_iterable(name: str, data: Any) -> None:
-    if isinstance(data, str | bytes) or not isinstance(data, Iterable):
-        raise TypeError(
-            f"{name} must be an iterable of batches; got {type(data).__name__}. "
-            "Put a dataset into a DataLoader."
-        )
+        self._seed, self._passes = state["seed"], state["passes"]
+        return [] if self._isolate else problems

@@ -1,33 +1,28 @@
-"""Hands the loop its training batches, and saves and finds its place in the data."""
+"""Hands the loop its training batches. Its place in the data is a seed, a pass and a count."""
 
 import contextlib
 import math
 import warnings
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, cast
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from trainbus._checkpoint import schema
-from trainbus.engine.data import samplers
-from trainbus.engine.data.batches import END, Batches, EvalFeed
+from trainbus._common.trees import leaves
+from trainbus.engine.data import loaders, splitting
+from trainbus.engine.data.batches import Batches, EvalFeed, Job
 from trainbus.engine.data.check import OTHER_DATA, REMEDY, DataCheck
-from trainbus.engine.data.loader_state import LoaderState
-from trainbus.engine.data.loader_workers import held_by_workers
-from trainbus.engine.data.prefetch import Passes, can_prefetch
-from trainbus.engine.data.rank_split import RankIterable
+from trainbus.engine.data.cursor import END
+from trainbus.engine.data.indexed import IndexedSource
 from trainbus.engine.data.repeat import EMPTY_PASS
-from trainbus.engine.data.resharing import order_of_new_pass
-from trainbus.engine.data.sources import (
-    SamplerSource,
-    StatefulSource,
-    is_from_hugging_face,
-)
-from trainbus.engine.ranks.collectives import Collectives
+from trainbus.engine.data.sources import StatefulSource
+from trainbus.engine.data.stream import Loaded
 from trainbus.engine.runtime import rng
 from trainbus.engine.runtime.checksums import checksum
-from trainbus.engine.runtime.device import Device
-from trainbus.engine.runtime.rng import Streams
+
+T = TypeVar("T")
 
 SHORT_EPOCH = 100
 """An epoch of an iterable that has ended is read again only if it has fewer batches than this."""
@@ -35,193 +30,168 @@ NO_GOING_BACK = (
     "A roll-back reads the data again, and a generator can be read only once. Pass a DataLoader, "
     "a list, or an object whose __iter__ starts afresh."
 )
+NOT_SPLIT = (
+    "Every rank has the same training data, so each would train on all of it. Pass split(data) to "
+    "fit, or give each rank a share of its own."
+)
 
 
 class Feed(Batches):
     """The training data. Its state includes that of the validation splits in `evals`."""
 
-    def __init__(
-        self,
-        data: Any,
-        device: Device,
-        ranks: Collectives,
-        limit: int | None = None,
-        state: Collection[object] = (),
-        evals: Mapping[str, EvalFeed] | None = None,
-    ) -> None:
-        self.loader_state = LoaderState(data, state, trains=True)
-        super().__init__(data, device, ranks, limit)
-        self._evals, self._first_length = evals or {}, self.length
-        self._epoch: int | None = None
-        self._opening: schema.EpochOpening | None = None
-        self._look: tuple[int, schema.EpochOpening] | None = None
-        """After how many batches the data was last asked for more, and how things stood then."""
-        self._may_be_spent = self._at_first_batch = False
+    def __init__(self, data: Any, job: Job, evals: Mapping[str, EvalFeed]) -> None:
+        super().__init__(data, job, trains=True)
+        self._evals, self._first_length = evals, self.length
+        self._seed_of_split = data.turns.seed if isinstance(data, splitting.Split) else None
+        self.check = DataCheck(self.data, self.loader_state, job.state, job.loading.is_saved)
+        self.is_split = self._turns.is_split
+        self.can_go_back = not loaders.is_one_shot(self.data)
+        self.last_pass = math.inf
+        """No batch of a later pass is loaded early."""
+        self.must_differ_by_rank = False
+        """Whether to refuse data that is the same on all ranks, once its first batch is there."""
         self._has_loaded = False
-        self.check = DataCheck(data, self.loader_state)
-        self._generators: list[rng.Generator] | None = None
+        self._forget()
+
+    def _forget(self) -> None:
+        self._number = self.taken = self._taken_over = 0
+        """`_taken_over` is how many batches of the pass were done when this attempt resumed it."""
+        self.is_open = self.is_padding = self._may_be_spent = False
+        """`is_open` is False in an epoch only if the run was saved because it failed to open."""
+        self._opening: schema.Opening | None = None
+        self._before_opening: tuple[Any, ...] | None = None
         self._bookmark: tuple[Any, ...] | None = None
-        self._before_opening: tuple[int | None, Any] | None = None
-        """The last epoch and the source's state, until the next epoch has opened."""
-        self._taken_over: schema.Share | None = None
-        """In an epoch that other ranks began."""
+        self._generators: list[rng.Generator] | None = None
 
-    def prefetch(self, last_epoch: float) -> None:
-        """Load across the ends of passes, in each loader that allows it. Call it before any."""
-        self._prefetch(Passes(are_epochs=True, last=last_epoch))
-        for feed in self._evals.values():
-            feed.prefetch()
+    def restart(self) -> None:
+        """Let go of the pass in hand and of any workers, so that a saved place can be loaded."""
+        if self._number and not self.can_go_back:
+            raise ValueError(NO_GOING_BACK)
+        for feed in (self, *self._evals.values()):
+            feed.close()
+        self._forget()
 
-    @property
-    def can_go_back(self) -> bool:
-        data = self._source.data
-        return not samplers.is_one_shot(data.dataset if isinstance(data, RankIterable) else data)
+    def _use_seed(self, seed: int | None) -> None:
+        """Ranks that take turns must agree. Those that have a share each must not augment alike."""
+        is_split, rank = self._turns.is_split, self._ranks.rank
+        self._seed = self._ranks.gather(seed)[0] if is_split else seed
+        self._turns.seed = rng.mix(seed or 0, rank) if rank and not is_split else self._seed or 0
 
-    def seed_afresh(self) -> None:
-        """At the start of a run with `global_batches`."""
+    def choose_seed(self) -> None:
+        """Only a loader with workers draws its seed, so any other keeps a plain loop's bits."""
+        if self._seed is not None or not self._source.is_seeded:
+            return
         if self.global_turns:
-            self.global_turns.seed = self._ranks.gather(torch.initial_seed())[0]
-            self.seed_alike()
+            self._use_seed(torch.initial_seed())
+        elif self._turns.is_split:
+            self._use_seed(self._seed_of_split)
+        else:
+            draw = torch.empty((), dtype=torch.int64, device="cpu")
+            self._use_seed(int(draw.random_(generator=self.data.generator)))
 
     def note_skip(self) -> None:
         """Batches are being passed over, so the later epochs will be shuffled otherwise."""
-        self.check.forget_after(self._epoch or 0)
+        self.check.forget_after(self._number)
 
-    def restart(self) -> None:
-        if self._epoch is None and not any(feed.taken for feed in self._evals.values()):
-            return
-        if self._epoch is not None and not self.can_go_back:
-            raise ValueError(NO_GOING_BACK)
-        super().restart()
-        self._epoch = self._opening = self._look = self._generators = self._bookmark = None
-        self.check.first = self._taken_over = None
-        for feed in self._evals.values():
-            feed.restart()
+    def open(self, epoch: int, done: int = 0) -> None:
+        """`done` is as for `_begin_pass`."""
+        self.choose_seed()
+        self._before_opening = self._number, self._opening, self._turns.start
+        self._number, self.is_open, self._generators = epoch, False, None
+        self._opening = {**self._moment(), "order": self._source.order_of_pass(epoch)}
+        self._open(self._opening, done)
+        self._prepare_evals()
+        self.taken = self._taken_over = 0
+        self.is_open, self._before_opening, self.check.first = True, None, None
 
-    def _any_prefetches(self) -> bool:
-        return any(feed.prefetches for feed in (self, *self._evals.values()))
+    def _open(self, opening: schema.Opening, done: int, place: schema.Place | None = None) -> None:
+        source, number = self._source, self._number
+        loaders.set_epoch(self.data, number)
+        self._begin_pass(number, done)
+        if isinstance(source, IndexedSource):
+            following = number + 1, source.order_of_pass(number + 1)
+            source.following, source.sets_epochs = (
+                following if number < self.last_pass else None,
+                True,
+            )
+        source.open(opening["order"], place)
 
     def _prepare_evals(self) -> None:
         for feed in self._evals.values():
             feed.prepare()
 
-    @property
-    def is_open(self) -> bool:
-        """False in an epoch only if the run was saved because that epoch failed to open."""
-        return self._opening is not None
+    def _moment(self) -> schema.Moment:
+        return {**self.loader_state.capture(), "streams": rng.capture(self._device.where)}
 
-    def close(self) -> None:
-        super().close()
-        if self._turns and not self.global_turns:  # That data is the user's own.
-            self._move_turns(self._turns, 0)
+    def _go_to(self, moment: schema.Moment) -> None:
+        self.loader_state.mend(moment, parts=not self._keeps_its_place)
+        rng.restore(moment["streams"], self._device.where)
 
-    def open(self, epoch: int, start: int = 0) -> None:
-        """`start` is the batch with which the first whole update begins."""
-        stateful = isinstance(self._source, StatefulSource)
-        self._before_opening = self._epoch, None if stateful else self._source.state_dict()
-        self._epoch, self._look, self._opening, self._generators = epoch, None, None, None
-        self._opening = self._moment()
-        samplers.set_epoch(self._source.data, epoch)
-        self._follow_edits()
-        self._take_over(epoch, None)
-        self._begin_turns(epoch, start)
-        self._measure_again()
-        self._source.open(epoch)
-        self._prepare_evals()
-        self.taken, self._before_opening, self._at_first_batch = 0, None, True
-        self.check.first = None
+    @contextlib.contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        moment = self._moment()
+        yield
+        self._go_to(moment)
 
-    def _take_over(self, epoch: int, share: schema.Share | None) -> None:
-        self._taken_over = share
-        if isinstance(self._source, SamplerSource):
-            self._source.follow(epoch, share)
-
-    def share(self) -> schema.Share:
-        order = order_of_new_pass(self._source.data, self._ranks.world)
-        share = self._taken_over or {"order": order, "seed": torch.initial_seed(), "start": 0}
-        return {**share, "seed": self._turns.seed} if self._turns else share
-
-    def bookmark(self) -> None:
-        """Note the place, for `go_back`."""
-        if self._generators is None:
-            self._generators = self.loader_state.generators()
-        streams = Streams(self._device.where, self._generators)
-        self._bookmark = streams, self.taken, self.is_padding, self._source.last, self._look
-
-    def go_back(self) -> str | None:
-        """After a failure, stand at the bookmark, or before the epoch that did not open.
-
-        That is good for a save, but not for more batches. Returns why it cannot be done, or None.
-        """
-        source, opening = self._source, self._opening
-        if isinstance(source, StatefulSource):
-            return "the loader keeps its own place, which may have moved past that step"
-        if opening and self._before_opening:
-            (self._epoch, before), self._opening = self._before_opening, None
-            source.load_state_dict(before)
-            if self._epoch is not None:
-                samplers.set_epoch(source.data, self._epoch)
-            self.loader_state.mend(opening)
+    def _from_the_start(self, read: Callable[[], T], place: schema.Place | None = None) -> T:
+        """Data that was given the state from the end of a pass may first finish that pass."""
+        found, cursor, opening = read(), self._source.cursor, self._opening
+        was_spent, self._may_be_spent = self._may_be_spent, False
+        if was_spent and opening and cursor.has_ended and cursor.asked == 1:
+            self.loader_state.mend(opening, parts=False)
             rng.restore(opening["streams"], self._device.where)
-        elif opening is None or self._bookmark is None:
-            return "the place in the data is not known"
-        elif path := self.loader_state.moved_since(opening):
-            return f"{path} has state of its own, which may have moved past that step"
-        else:
-            streams, self.taken, self.is_padding, source.last, self._look = self._bookmark
-            streams.restore()
-        return None
+            self._source.open(opening["order"], place)
+            return read()
+        return found
 
-    def _moment(self) -> schema.EpochOpening:
-        streams = rng.capture(self._device.where)
-        moment = {"epoch": self._epoch or 0, "streams": streams, **self.loader_state.capture()}
-        return cast(schema.EpochOpening, moment)
+    def _fetch(self) -> Loaded | None:
+        if self._source.taken or self._taken_over:
+            return self._source.next()
+        watches = self.global_turns and self.indexed_loader and not self._has_loaded
+        before = self._datasets_state() if watches else {}
+        loaded = self._from_the_start(self._source.next)
+        if not self._has_loaded:
+            self._has_loaded = True
+            self._look_at_the_first_batch(loaded and loaded.batch, before)
+        if loaded and self.check.is_active:
+            self.check.note_first(self._number, loaded.batch)
+        return loaded
 
-    def _fetch_in_turn(self) -> Any:
-        """Each rank has its own copy of the dataset, so loading must change nothing in it."""
-        if self._has_loaded or (loader := self.indexed_loader) is None:
-            return self._fetch()
-        held = LoaderState(held_by_workers(loader.dataset, loader.collate_fn))
-        before, batch = held.checksums(), self._fetch()
-        self._has_loaded = True
-        changed = [path for path, now in held.checksums().items() if before.get(path) != now]
-        for path in filter(None, changed[:1] or [self._source.state_dict()["changed"]]):
+    def _datasets_state(self) -> dict[str, int]:
+        found = self.loader_state.checksums().items()
+        return {path: each for path, each in found if "sampler" not in path}
+
+    def _look_at_the_first_batch(self, batch: object, before: dict[str, int]) -> None:
+        self.loader_state.search_again()  # Loading may have made a generator.
+        _warn_of_single_rows(self.data, batch)
+        now = self._datasets_state() if before else {}
+        if path := next(
+            (x for x in now if now[x] != before.get(x)), before and self._source.unsaved
+        ):
             warnings.warn(
                 f"{path} changes as samples are loaded, so despite global_batches the run depends "
                 "on the number of ranks. Draw from torch, random or numpy.random instead.",
                 stacklevel=1,
             )
-        return batch
+        if self.must_differ_by_rank and not self.is_split:
+            self._refuse_the_same_data(batch)
 
-    def _fetch(self) -> Any:
-        try:
-            batch = self._source.next()
-        except StopIteration:
-            batch = END
-        return self._first_of_epoch(batch) if self._at_first_batch else batch
-
-    def _first_of_epoch(self, batch: Any) -> Any:
-        # A loader with no length, saved after an epoch, may first finish that epoch.
-        spent, self._may_be_spent = self._may_be_spent and batch is END, False
-        if spent and self._opening:
-            rng.restore(self._opening["streams"], self._device.where)
-            self._source.open(self._opening["epoch"])
-            return self._fetch()
-        self._at_first_batch = False
-        if not self._has_loaded:
-            self._has_loaded = True
-            _warn_of_single_rows(self._source.data, batch)
-            self.loader_state.search_again()
-        if batch is not END:
-            self.check.note_first(self._epoch or 0, batch)
-        return batch
+    def _refuse_the_same_data(self, batch: object) -> None:
+        """Batches without tensors or text, such as a `range`'s, may only count the steps."""
+        ranks, kinds = self._ranks, (torch.Tensor, np.ndarray, str)
+        if all(ranks.gather(splitting.covers_its_dataset(self.data))):
+            is_same = splitting.is_the_same_on_all(self.data.dataset, ranks, is_dataset=True)
+        elif all(ranks.gather(type(self.data) in loaders.LISTS)):
+            is_same = splitting.is_the_same_on_all(self.data, ranks, is_dataset=True)
+        else:
+            is_same = splitting.is_the_same_on_all(batch, ranks)
+        if is_same and any(isinstance(each, kinds) for _, each in leaves(batch)):
+            raise ValueError(NOT_SPLIT)
 
     def has_next(self) -> bool:
         """Whether any rank has another batch. This may load it, so ask only at the claimed end."""
         if self.taken == self._limit:
             return False
-        if not self._true_length and not (self._look and self._look[0] == self.taken):
-            self._look = self.taken, self._moment()
         with rng.forked(self._device.where) if self.global_turns else contextlib.nullcontext():
             return self._ranks.any_rank(self._source.has_next())[0]
 
@@ -230,208 +200,195 @@ class Feed(Batches):
         if self.taken != self.length or self.has_next():
             return False
         if self.taken != self._limit:
-            with contextlib.suppress(StopIteration):  # A loader ends its workers here.
-                self._source.next()
+            self._source.next()  # A loader ends its workers here.
         return True
+
+    def bookmark(self) -> None:
+        """Note the place, for `go_back`."""
+        if self._generators is None:
+            self._generators = self.loader_state.generators()
+        streams, source = rng.Streams(self._device.where, self._generators), self._source
+        self._bookmark = streams, self.taken, self.is_padding, source.last, source.cursor.asked
+
+    def go_back(self) -> str | None:
+        """After a failure, stand at the bookmark, or before the epoch that did not open.
+
+        That is good for a save, but not for more batches. Returns why it cannot be done, or None.
+        """
+        source, opening = self._source, self._opening
+        if self._keeps_its_place:
+            return "the loader keeps its own place, which may have moved past that step"
+        if opening and self._before_opening:
+            self._number, self._opening, self._turns.start = self._before_opening
+            if self._number:
+                loaders.set_epoch(self.data, self._number)
+            self._go_to(opening)
+        elif opening is None or self._bookmark is None:
+            return "the place in the data is not known"
+        elif path := self.loader_state.moved_since(opening):
+            return f"{path} has state of its own, which may have moved past that step"
+        else:
+            streams, self.taken, self.is_padding, source.last, source.cursor.asked = self._bookmark
+            streams.restore()
+        return None
 
     @property
     def loading(self) -> str:
         """As `RunStart.loading` gives it."""
-        if self.prefetches or self._source.kind != schema.SAMPLER_SOURCE:
-            return "prefetch" if self.prefetches else "other"
-        return "workers" if can_prefetch(self._source.data) else "no workers"
+        if not loaders.is_indexed(self.data):
+            return "other"
+        return "workers" if self.data.num_workers else "no workers"
 
     def describe(self) -> dict[str, Any]:
         """What must be the same for a resume to be exact."""
-        data = self._source.data
-        seeded_alike = self.global_turns and self._source.kind == schema.SAMPLER_SOURCE
+        data, kind = self.data, self._source.kind
+        is_seeded_alike = self.global_turns and kind == schema.SAMPLER_SOURCE
         return {
             schema.GLOBAL_BATCHES: bool(self.global_turns),
-            schema.LOADER_KIND: self._source.kind,
+            schema.LOADER_KIND: kind,
             schema.BATCH_SIZE: getattr(data, "batch_size", None) or self.loader_state.first_size,
             schema.BATCHES: self._first_length,
-            schema.WORKERS: bool(getattr(data, "num_workers", 0)) and not seeded_alike,
+            schema.WORKERS: bool(getattr(data, "num_workers", 0)) and not is_seeded_alike,
         }
 
+    @property
+    def sharing(self) -> schema.Sharing:
+        """Whether all ranks read one order, in which a count of batches is a place."""
+        if self._turns.is_split or not self._ranks.is_distributed:
+            return schema.ONE_ORDER
+        return schema.BY_SAMPLER if splitting.is_dealt_out(self.data) else schema.BY_THE_USER
+
     def state_dict(self, mid_epoch: bool) -> schema.FeedState:
-        source = self._source
-        state = cast(
-            schema.FeedState, {"source": source.state_dict(), **self.loader_state.capture()}
-        )
-        state["share"] = self.share()
-        self.check.save_into(state)
-        if "first" in state and self._opening and not mid_epoch:
-            state["first"].update({"opening": self._opening, "batches": self.taken})
-        state["evals"] = {name: feed.state_dict() for name, feed in self._evals.items()}
-        if self._any_prefetches():
-            state["prefetch"] = True
-        if mid_epoch and self._opening:
-            state["opening"], state["taken"] = self._opening, self.taken
-            state["length"], state["epoch_length"] = self._first_length, self.length
-            if not self.is_padding:
-                state["checksum"] = checksum(source.last)
-            if self._look and self._look[0] == self.taken:
-                state["look"] = self._look[1]
-        elif self._epoch is not None:
-            state["epoch"] = self._epoch
-        return state
+        source, turns = self._source, self._turns
+        done = self.taken if turns.window else turns.start + self.taken * self._ranks.world
+        place = source.place() if mid_epoch and self.is_open else None
+        if place and self.is_padding:
+            place.pop("last", None)
+        return {
+            **self.loader_state.capture(),
+            "seed": self._seed,
+            "pass_number": self._number,
+            "done": max(done, self._taken_over),
+            "length": self._whole_length,
+            "sharing": self.sharing,
+            "opening": self._opening,
+            "place": place,
+            "own_place": source.state_dict() if isinstance(source, StatefulSource) else None,
+            "unsaved": source.unsaved,
+            "checks": self.check.state_dict(),
+            "evals": {name: feed.state_dict() for name, feed in self._evals.items()},
+        }
 
-    def _load_evals(self, state: schema.FeedState) -> list[str]:
-        saved = state["evals"]
-        return [
-            f"in evals[{name!r}], {problem}"
-            for name, feed in self._evals.items()
-            if name in saved
-            for problem in feed.load_state_dict(saved[name])
-        ]
-
-    def load_state_dict(
-        self, state: schema.FeedState, unchanged: dict[str, bool], is_new: bool
-    ) -> list[str]:
+    def load_state_dict(self, state: schema.FeedState, checks: bool, is_new: bool) -> list[str]:
         """Go back to the saved place, and return the reasons why that may not be exact.
 
-        `unchanged` says which entries of `describe` are as they were, and `is_new` that no batch
-        has been taken yet. The caller restores the global streams afterwards.
+        With `checks`, the first batch is read again. `is_new` says that no batch has been taken
+        yet. The caller restores the global streams afterwards.
         """
+        source, place, own_place = self._source, state["place"], state["own_place"]
         self.loader_state.search_again()
-        self._follow_edits()
-        self.check.load(state)
-        if self._turns:
-            self._turns.seed = state["share"]["seed"]
-        if unchanged[schema.LOADER_KIND]:
-            self._source.load_state_dict(state["source"])
-        same_job = (
-            all(unchanged.values()) and state.get("prefetch", False) == self._any_prefetches()
-        )
-        checks = same_job and self.can_go_back and self.check.can_compare
-        self._opening = state.get("opening")
-        if self._opening:
-            symptoms = self._replay(state, self._opening, unchanged, checks)
-            reread = self._source.reread
+        self.check.load_state_dict(state["checks"])
+        self._use_seed(state["seed"])
+        self._number, self._opening = state["pass_number"], state["opening"]
+        if self._number or self.global_turns:
+            self.choose_seed()
+        source.unsaved, symptoms, reread = state["unsaved"], [], []
+        if own_place and isinstance(source, StatefulSource):
+            source.load_state_dict(own_place)
+        checks &= bool(self.check.first) and self.can_go_back and not self._keeps_its_place
+        checks &= not self.loader_state.follows_the_run()
+        if place and self._opening:
+            reread = self._replay(self._opening, state, place, checks)
+            symptoms = self._symptoms(state, place)
         else:
-            reread = self._read_last_epoch_again(state) if checks and is_new else []
-            symptoms = []
-            self._stand_between_epochs(state)
-        source = self._source
+            reread = self._read_last_pass_again(state) if checks and is_new else []
+            self._stand_between_passes(state)
         causes = self.loader_state.mend(state)
-        if isinstance(source, StatefulSource):  # It restores its own parts, when it sees fit.
+        if self._keeps_its_place:  # It restores its own parts, when it sees fit.
             causes = []
-        causes += self._load_evals(state)
-        symptoms = self.check.differences(state, self._epoch, reread, symptoms)
-        if reason := source.inexact_reason(mid_epoch=bool(self._opening)):
+        if reason := source.inexact_reason(mid_epoch=self.is_open):
             causes.insert(0, reason)
-        if (saved := state.get("prefetch", False)) != self._any_prefetches():
-            why = f"the run had prefetch={saved}, which shuffles and seeds its loaders otherwise"
-            causes, symptoms = [f"{why}. Pass prefetch={saved} to go on as it did"], []
-        if self._opening:
+        for name in (name for name in self._evals if name in state["evals"]):
+            problems = self._evals[name].load_state_dict(state["evals"][name])
+            causes += [f"in evals[{name!r}], {each}" for each in problems]
+        if self.is_open:
             self._prepare_evals()
-        return causes + symptoms
+        where = state["checks"], self._number, self.is_open
+        return causes + self.check.differences(*where, reread, symptoms)
 
-    def _read_last_epoch_again(self, state: schema.FeedState) -> list[int]:
+    def _replay(
+        self, opening: schema.Opening, state: schema.FeedState, place: schema.Place, checks: bool
+    ) -> list[int]:
+        """Open the pass as it was opened, and skip what is done. Returns what the check read."""
+        source, turns, done, world = self._source, self._turns, state["done"], self._ranks.world
+        self._go_to(opening)
+        self._open(opening, done, place)
+        if (then := state["length"]) and (now := self._whole_length) and then != now:
+            # The same share of the epoch counts as done.
+            done, place = done * now // then, {"asked": 0, "tape": {}}
+            self._begin_pass(self._number, done)
+        self.is_open, self._taken_over = True, done
+        self.taken = done if turns.window else done // world
+        own = turns.count(done) if turns.is_split else self.taken
+        self._may_be_spent = not self._keeps_its_place
+        check = self._leaving_no_trace if checks else None
+        reread = self._from_the_start(lambda: source.skip(own, check), place)
+        self._may_be_spent = not own and not (self._keeps_its_place and state["own_place"])
+        source.read_up_to(place)
+        if isinstance(source, IndexedSource) and not turns.is_split:
+            source.leave_out(done % world)
+        return reread
+
+    def _symptoms(self, state: schema.FeedState, place: schema.Place) -> list[str]:
+        source, then, now = self._source, state["length"], self._whole_length
+        if then and then != now:
+            return [f"the epoch had {then} batches, and now has {now}. {REMEDY}"]
+        if isinstance(source, StatefulSource) and state["own_place"]:
+            return source.read_back(state["own_place"])
+        if "last" in place and place["last"] != checksum(source.last):
+            return [f"replaying the data did not lead to the batch last trained on. {OTHER_DATA}"]
+        return []
+
+    def _read_last_pass_again(self, state: schema.FeedState) -> list[int]:
         """Between epochs, the fingerprints of the last one's first batch, if it is safe to read.
 
         The pass is gone through to its end, where a sampler or an iterable may rewind itself. Of
         an indexed dataset, nothing else is loaded.
         """
-        first, source = state["first"], self._source
-        if (
-            "opening" not in first
-            or self.check.set_at_start
-            or source.inexact_reason(mid_epoch=False)
-        ):
+        source, opening, is_indexed = self._source, self._opening, self.indexed_loader is not None
+        is_short = source.kind == schema.ITERABLE_SOURCE and state["done"] + 1 < SHORT_EPOCH
+        if not (opening and (is_indexed or is_short)) or source.inexact_reason(mid_epoch=False):
             return []
-        opening, batches = first["opening"], first["batches"]
-        short = source.kind == schema.ITERABLE_SOURCE and batches + 1 < SHORT_EPOCH
-        can_be_read = short or source.kind == schema.SAMPLER_SOURCE
-        if not can_be_read or self.check.has_just_read(opening["epoch"]):
+        if self.check.set_at_start or self.check.has_just_read(self._number):
             return []
         try:
             self._go_to(opening)
-            source.resumes_in_the_pass = False
-            source.seeds_first = opening.get("seeds_first", False)
-            source.open(opening["epoch"], batches + 1, self._same_moment)
-            return source.reread
+            self._open(opening, 0)
+            self._may_be_spent, count = True, state["done"] + 1
+            found = self._from_the_start(lambda: source.skip(count, self._leaving_no_trace))
         except Exception:  # If the cause lasts, the next epoch raises it.
             return []
         finally:
-            Batches.restart(self)
-            self._source.load_state_dict(state["source"])
+            source.close()
+        has_new_workers = is_indexed and self.data.num_workers and not self.data.persistent_workers
+        return found[:1] if has_new_workers else found
 
-    @contextlib.contextmanager
-    def _same_moment(self) -> Iterator[None]:
-        moment = self._moment()
-        yield
-        self.loader_state.mend(moment)
-        rng.restore(moment["streams"], self._device.where)
-
-    def _go_to(self, opening: schema.EpochOpening) -> None:
-        rng.restore(opening["streams"], self._device.where)
-        self.loader_state.load(opening, parts=not isinstance(self._source, StatefulSource))
-        samplers.set_epoch(self._source.data, opening["epoch"])
-        if self._turns:
-            self._turns.pass_number = opening["epoch"]
-
-    def _stand_between_epochs(self, state: schema.FeedState) -> None:
-        self._may_be_spent = isinstance(self._source, StatefulSource)
-        self.loader_state.load(state, parts=not self._may_be_spent)
-        self._epoch = state.get("epoch")
-        self._begin_turns(self._epoch or 0)
-        if self._epoch is not None:
-            samplers.set_epoch(self._source.data, self._epoch)
-
-    def _replay(
-        self,
-        state: schema.FeedState,
-        opening: schema.EpochOpening,
-        unchanged: dict[str, bool],
-        checks: bool,
-    ) -> list[str]:
-        """Start the epoch as it was started, and pass over the batches that are done."""
-        source, self._epoch = self._source, opening["epoch"]
-        self._go_to(opening)
-        share = state["share"]
-        if share["start"]:
-            self._take_over(self._epoch, share)
-        # With `global_batches`, a save comes where an update is about to begin.
-        start = state["taken"] if self.global_turns else share["start"]
-        self._begin_turns(self._epoch, start)
-        self._measure_again()
-        self.taken, then, now = state["taken"], state["length"], self._first_length
-        if "epoch_length" in state:
-            then, now = state["epoch_length"], self.length
-        elif then is None:  # The place has been carried over from other ranks.
-            now = None
-        if then and now and not unchanged[schema.BATCHES]:  # The same share counts as done.
-            self.taken = self.taken * now // then
-            self._begin_turns(self._epoch, self.taken if self.global_turns else start)
-        own = self.global_turns.count(self.taken) if self.global_turns else self.taken
-        source.seeds_first = opening.get("seeds_first", False)
-        source.open(self._epoch, own, self._same_moment if checks else None)
-        if isinstance(source, StatefulSource) and not unchanged[schema.LOADER_KIND]:
-            source.pass_over(own)  # It was split, and so has no place of its own to go back to.
-        self._at_first_batch = not (own or self._taken_over)
-
-        problems = source.differences(state["source"]) if all(unchanged.values()) else []
-        if look := state.get("look"):
-            self.loader_state.mend(look)
-            rng.restore(look["streams"], self._device.where)
-            self._look = self.taken, look
-            source.has_next()
-        if then != now:
-            problems.append(f"the epoch had {then} batches, and now has {now}. {REMEDY}")
-        if "checksum" in state and state["checksum"] != checksum(source.last):
-            problems.append(
-                f"replaying the data did not lead to the batch last trained on. {OTHER_DATA}. If "
-                "it shuffles in mid-epoch, as a cycled loader does, give it a seeded generator"
-            )
-        return problems
+    def _stand_between_passes(self, state: schema.FeedState) -> None:
+        turns, self._may_be_spent = self._turns, True
+        self.taken = state["done"] if turns.window else state["done"] // self._ranks.world
+        turns.pass_number, turns.start = (
+            self._number,
+            0 if turns.window else state["done"] % turns.world,
+        )
+        if self._number:
+            loaders.set_epoch(self.data, self._number)
 
 
 class RepeatFeed(Feed):
-    """For `Repeat`. The run has one endless epoch, and what `Feed` calls an epoch is a pass."""
+    """For `Repeat`. The run has one endless epoch, which is made of passes."""
 
-    def __init__(self, loader: Any, *arguments: Any) -> None:
-        super().__init__(loader, *arguments)
+    def __init__(self, loader: Any, job: Job, evals: Mapping[str, EvalFeed]) -> None:
+        super().__init__(loader, job, evals)
         self._left, self._limit = self._limit or -1, None
         """In a dry run, how many more batches there are, over all passes."""
 
@@ -439,13 +396,10 @@ class RepeatFeed(Feed):
         super()._measure()
         self.ends_at = None
 
-    def prefetch(self, last_epoch: float) -> None:
-        super().prefetch(math.inf)
-
-    def open(self, epoch: int, start: int = 0) -> None:
+    def open(self, epoch: int, done: int = 0) -> None:
         if turns := self.global_turns:  # The update that is under way goes on into this pass.
-            start = turns.start - self.taken
-        super().open((self._epoch or 0) + 1, start)
+            done = turns.start - self.taken
+        super().open(self._number + 1, done)
 
     def next(self) -> Any:
         if not self._left:
@@ -467,7 +421,7 @@ class RepeatFeed(Feed):
 
 def _warn_of_single_rows(data: object, batch: object) -> None:
     """Unlike torch's datasets, those of Hugging Face can be iterated, and so pass for batches."""
-    if is_from_hugging_face(data) and isinstance(batch, Mapping):
+    if loaders.is_from_hugging_face(data) and isinstance(batch, Mapping):
         columns = batch.values()
         if any(isinstance(x, int | float | str) or getattr(x, "ndim", 1) == 0 for x in columns):
             warnings.warn(

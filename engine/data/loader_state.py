@@ -5,24 +5,20 @@ Each is stored by its path. Nothing else in a loader is saved: `Feed` checks the
 
 import contextlib
 import copy
-import marshal
-import pickle
 import random
 import zlib
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.utils.data import DataLoader, Subset
+from torch import nn
+from torch.utils.data import DataLoader
 
 from trainbus._checkpoint import schema
-from trainbus._common import torch_private
-from trainbus._common.trees import first_difference, map_tensors, size_in_bytes
-from trainbus.engine.data import samplers
+from trainbus._common.trees import first_difference, map_tensors
+from trainbus.engine.data import loaders
 from trainbus.engine.data.search import (
     Found,
     are_in_place,
@@ -31,25 +27,30 @@ from trainbus.engine.data.search import (
     installed_globals,
     search,
 )
-from trainbus.engine.data.turns import LISTS
 from trainbus.engine.protocols import Stateful, is_stateful
 from trainbus.engine.runtime import rng
-from trainbus.engine.runtime.checksums import SAMPLE, WHOLE, checksum, spread
+from trainbus.engine.runtime.checksums import checksum
 
 NEAR = 300
 """A loader that holds more objects than this is searched only once, unless a part is replaced."""
-READ_WHOLE_BYTES = 20_000_000
 _SAVABLE = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size}
 
 
 class LoaderState:
-    def __init__(self, data: object, state: Collection[object] = (), trains: bool = False) -> None:
-        """`state` holds the entries of the engine's `state`, which are saved apart."""
-        self._data, self._state = data, state
-        near = samplers.parts_of(data) if trains and not is_stateful(data) else []
+    def __init__(
+        self,
+        data: object,
+        state: Collection[object] = (),
+        trains: bool = False,
+        is_part: bool = False,
+        apart: Collection[object] = (),
+    ) -> None:
+        """`state` and `apart` are as for `search`. With `is_part`, `data` itself is saved here."""
+        self._data, self._state, self._apart = data, state, apart
+        near = loaders.parts_of(data) if trains and not is_stateful(data) else [data] * is_part
         self._required = {id(each) for each in near if is_stateful(each)}
         """The training dataset and samplers. If their state cannot be saved, that is an error."""
-        self.first_size = samplers.batch_size_of(data) if trains else None
+        self.first_size = loaders.batch_size_of(data) if trains else None
         self.search_again()
 
     def path_of(self, value: object) -> str | None:
@@ -57,7 +58,7 @@ class LoaderState:
 
     def search_again(self) -> None:
         """Loading may have made a generator that was not there at first."""
-        self._found = search(self._data, self._state)
+        self._found = search(self._data, self._state, apart=self._apart)
         self._installed = self._having_state(installed_globals(self._found))
         self._with_state = self._having_state(self._found) + self._installed
 
@@ -67,7 +68,7 @@ class LoaderState:
     def _search(self) -> list[Found]:
         """The generators and the parts."""
         if len(self._found) < NEAR and are_in_place(self._installed):
-            self._found = search(self._data, self._state)
+            self._found = search(self._data, self._state, apart=self._apart)
             self._with_state = self._having_state(self._found) + self._installed
         elif not are_in_place(self._with_state):
             self.search_again()
@@ -93,30 +94,17 @@ class LoaderState:
 
         return self.holds(changes) is not None
 
-    def settings(self) -> int:
-        """A checksum of the numbers, text, vectors and classes near the top of the loader.
-
-        It can show that a handler has edited the loader, and so excuse a batch that differs. It is
-        never a reason to warn, since tallies and caches change it too.
-        """
-        return zlib.crc32(repr(list(self.settings_by_path().values())).encode())
-
-    def settings_by_path(self) -> dict[str, str]:
-        found = [] if type(self._data) in LISTS else search(self._data, self._state, NEAR)
-        return {each.path: repr(_setting(each.value))[-100:] for each in found}
-
-    def selections(self) -> dict[str, int]:
-        """Checksums of what chooses the samples: `Subset`s' indices, and samplers' weights."""
-        subsets = [each for each in self._found[:NEAR] if issubclass(type(each.value), Subset)]
-        sums = {f"{x.path}.indices": _of_indices(x.value.indices) for x in subsets[:4]}
-        for sampler in (each for each in self._found[:NEAR] if each.path.endswith("sampler")):
-            weights = attributes(sampler.value).get("weights")
-            if isinstance(weights, Tensor | np.ndarray):
-                sums[f"the values of {sampler.path}.weights"] = checksum(weights)
-        return {path: each for path, each in sums.items() if each is not None}
-
     def generators(self) -> list[rng.Generator]:
         return [each.value for each in self._search() if _is_generator(each.value)]
+
+    def has_parts(self) -> bool:
+        return not all(_is_generator(each.value) for each in self._with_state)
+
+    def seed_generators(self, seed: int, only_of_transforms: bool = False) -> None:
+        """A stream's own generator is left alone, since its workers may share samples out by it."""
+        for each in self._with_state:
+            if _is_generator(each.value) and (not only_of_transforms or _is_a_transforms(each)):
+                rng.reseed(each.value, seed ^ zlib.crc32(each.path.encode()))
 
     def capture(self) -> schema.LoaderParts:
         by_path: dict[str, Any] = {}
@@ -128,14 +116,14 @@ class LoaderState:
             elif self._is_part(each.value) and (own := _savable_state(each.value)) is not None:
                 by_path[each.path] = {"part": copy.deepcopy(own)}
         state: schema.LoaderParts = {"by_path": by_path}
-        if self.first_size and (size := samplers.batch_size_of(self._data)):
+        if self.first_size and (size := loaders.batch_size_of(self._data)):
             state["batch_sizes"] = self.first_size, size
         return state
 
     def _load_batch_size(self, state: schema.LoaderParts) -> None:
         """A handler may have changed it. If the script has, the script's holds."""
         first, size = state.get("batch_sizes", (0, 0))
-        if first == self.first_size and size != samplers.batch_size_of(self._data):
+        if first == self.first_size and size != loaders.batch_size_of(self._data):
             with contextlib.suppress(AttributeError):  # A property follows something else.
                 self._data.batch_sampler.batch_size = size  # type: ignore[attr-defined]
 
@@ -161,15 +149,7 @@ class LoaderState:
             fits = _is_generator(value) if kind == "generator" else self._is_part(value)
             yield path, kind, value if fits else None, its
 
-    def load(self, state: schema.LoaderParts, parts: bool = True) -> None:
-        self._load_batch_size(state)
-        for _, kind, live, saved in self._match(state):
-            if live is not None and kind == "generator":
-                rng.set_states([live], [saved])
-            elif live is not None and parts:
-                live.load_state_dict(copy.deepcopy(saved))
-
-    def mend(self, state: schema.LoaderParts) -> list[str]:
+    def mend(self, state: schema.LoaderParts, parts: bool = True) -> list[str]:
         """Load what is not as saved, read it back, and say what still differs.
 
         A part that a replay has brought to its place is left alone. Loading it could make it skip
@@ -183,7 +163,7 @@ class LoaderState:
                     problems.append(f"the saved state of {path} has no {kind} to go to")
             elif kind == "generator":
                 rng.set_states([live], [saved])
-            elif _difference(live.state_dict(), saved):
+            elif parts and _difference(live.state_dict(), saved):
                 live.load_state_dict(copy.deepcopy(saved))
                 problems += read_back(path, live, saved)
         return problems
@@ -196,63 +176,23 @@ class LoaderState:
         apart = self._ids_in_state()
         return self.holds(lambda value: id(value) in apart and not isinstance(value, nn.Module))
 
-    def checksums(self) -> dict[str, int]:
-        """One for each generator and each part that is stored by path."""
-        return {path: checksum(each) for path, each in self.capture()["by_path"].items()}
+    def checksums(self, with_generators: bool = False) -> dict[str, int]:
+        """One for each part, by path."""
+        found = self.capture()["by_path"].items()
+        return {path: checksum(each) for path, each in found if with_generators or "part" in each}
 
 
-def _setting(value: Any) -> object:
-    kind = type(value)
-    if kind in (bool, int, float, str):
-        return value
-    if kind is FunctionType:
-        return value.__qualname__
-    if kind in (Tensor, np.ndarray) and value.ndim < 2:
-        return checksum(value, SAMPLE)
-    if kind is list and value and type(value[0]) in (int, float):
-        return len(value), checksum(value, 32)
-    return kind.__qualname__
-
-
-def _of_indices(indices: object) -> int | None:
-    if type(indices) is list:
-        return checksum((len(indices), spread(indices, SAMPLE)), 64 * SAMPLE)
-    return checksum(indices) if isinstance(indices, Tensor | np.ndarray) else None
-
-
-class Outline:
-    """What workers were given. It differs from a later one if the dataset was edited or replaced.
-
-    A table or list of up to `READ_WHOLE_BYTES` is read whole, and a larger one by a sample.
-    """
-
-    def __init__(self, held: object) -> None:
-        self._found = search(held)  # Kept alive, so that their ids stay their own.
-        self._marks = [(each.path, _mark(each.value)) for each in self._found[1:]]
-        self._states = LoaderState(held).checksums()
-
-    def differs_from(self, other: "Outline") -> bool:
-        return (self._marks, self._states) != (other._marks, other._states)
-
-
-def _mark(value: Any) -> object:
-    kind = type(value)
-    if kind in (bool, int, float, str, bytes) or issubclass(kind, np.generic):
-        return repr(value) if kind is float else value
-    if issubclass(kind, Tensor):
-        writes = 0 if value.is_inference() else torch_private.write_count(value)
-        return id(value), writes, checksum(value, WHOLE if value.ndim == 1 else SAMPLE)
-    if has(value, "iloc", "memory_usage"):  # A pandas table.
-        step = 1 + int(np.sum(value.memory_usage())) // READ_WHOLE_BYTES
-        with contextlib.suppress(Exception):
-            return id(value), zlib.crc32(pickle.dumps(value.iloc[::step]))
-    if kind in (list, dict, tuple, np.ndarray):
-        if size_in_bytes(value) < READ_WHOLE_BYTES:
-            with contextlib.suppress(ValueError, BufferError):  # It holds more than plain values.
-                return zlib.crc32(marshal.dumps(value, 2))
-        items = spread(value, WHOLE) if kind is list else ()
-        return id(value), hash(tuple(map(id, items))), checksum(value, 32 if items else SAMPLE)
-    return id(value)
+def _is_a_transforms(generator: Found) -> bool:
+    """Whether the dataset reaches it through something callable, other than its own methods."""
+    holder, is_called = generator.parent, False
+    while holder and holder.parent:
+        if callable(holder.value) and not has(holder.value, "__iter__"):
+            owner = holder.parent.value
+            if has(owner, "__iter__", holder.step):
+                return False
+            is_called = True
+        holder = holder.parent
+    return is_called
 
 
 def read_back(path: str, part: Stateful, saved: Any) -> list[str]:
@@ -307,15 +247,15 @@ def _savable_state(part: Stateful) -> Any:
         state = part.state_dict()
     except Exception:  # It is some library's object, which the user never asked to have saved.
         return None
-    return state if _is_savable(state) else None
+    return state if is_savable(state) else None
 
 
-def _is_savable(value: Any) -> bool:
+def is_savable(value: Any) -> bool:
     kind = type(value)
     if kind in (dict, OrderedDict, Counter):
-        return all(map(_is_savable, value)) and all(map(_is_savable, value.values()))
+        return all(map(is_savable, value)) and all(map(is_savable, value.values()))
     if kind in (list, tuple, set):
-        return all(map(_is_savable, value))
+        return all(map(is_savable, value))
     if kind is np.ndarray:
         return value.dtype.kind in "biufc"
     plain = kind in _SAVABLE or (kind is bytes and bool(value))

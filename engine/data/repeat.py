@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
 from trainbus.engine.data.draws import Draws
-from trainbus.engine.data.samplers import is_one_shot, set_epoch
+from trainbus.engine.data.loaders import is_one_shot, set_epoch
 
 Batch = TypeVar("Batch")
 

@@ -49,10 +49,15 @@ class Found(NamedTuple):
     parent: "Found | None" = None
 
 
-def search(data: object, state: Collection[object] = (), limit: int = MAX_FOUND) -> list[Found]:
-    """Nearest first. It does not look inside the networks in `state`, nor at any optimizer."""
+def search(
+    data: object,
+    state: Collection[object] = (),
+    limit: int = MAX_FOUND,
+    apart: Iterable[object] = (),
+) -> list[Found]:
+    """Nearest first. It skips optimizers, what is `apart`, and the inside of `state`'s networks."""
     networks = {id(each) for each in state if isinstance(each, torch.nn.Module)}
-    seen = {id(data), *map(id, _GLOBAL_STREAMS)}
+    seen = set(map(id, (data, *apart, *_GLOBAL_STREAMS)))
     found = [Found(data, "data")]
     for parent in found:
         if type(parent.value) in _PLAIN or id(parent.value) in networks:
@@ -76,13 +81,13 @@ def installed_globals(found: Sequence[Found]) -> list[Found]:
     """
     code = {x.value if type(x.value) is types.FunctionType else type(x.value) for x in found}
     packages = {
-        name.partition(".")[0] for each in code if _is_installed(name := str(each.__module__))
+        name.partition(".")[0] for each in code if is_installed(name := str(each.__module__))
     }
     modules = sorted(sys.modules.copy().items()) if packages else []
     holders = [Found(each, name) for name, each in modules if name.partition(".")[0] in packages]
     classes = {base for each in code if isinstance(each, type) for base in each.__mro__}
     named = {
-        f"{x.__module__}.{x.__qualname__}": x for x in classes if _is_installed(str(x.__module__))
+        f"{x.__module__}.{x.__qualname__}": x for x in classes if is_installed(str(x.__module__))
     }
     holders += [Found(named[name], name) for name in sorted(named)]
     seen, more = {*(id(each.value) for each in found), *map(id, _GLOBAL_STREAMS)}, []
@@ -196,7 +201,7 @@ def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     yield from zip(reversed(arguments), reversed(function.__defaults__ or ()), strict=False)
     yield from (function.__kwdefaults__ or {}).items()
     yield from vars(function).items()
-    if _is_users(function.__globals__.get("__name__", "")):
+    if is_users(function.__globals__.get("__name__", "")):
         scope = function.__globals__
         yield from ((name, scope[name]) for name in _global_names(code) if name in scope)
 
@@ -230,11 +235,12 @@ def _classes_to_read(kind: type) -> list[type] | None:
 
 
 def _is_users_type(kind: type) -> bool:
-    return _is_users(str(kind.__module__))
+    return is_users(str(kind.__module__))
 
 
 @functools.cache
-def _is_users(module: str) -> bool:
+def is_users(module: str) -> bool:
+    """Whether the module of that name is the user's own code, and not an installed package's."""
     package = module.partition(".")[0]
     if package in sys.stdlib_module_names or package in _OURS:
         return False
@@ -246,8 +252,8 @@ def _is_ignored(kind: type) -> bool:
     return issubclass(kind, _IGNORED) or torch_private.is_loader_iterator(kind)
 
 
-def _is_installed(module: str) -> bool:
+def is_installed(module: str) -> bool:
     """Whether it belongs to a package that pip has installed, other than those of every job."""
     package = module.partition(".")[0]
     everyones = package in sys.stdlib_module_names or package in ("torch", "numpy", *_OURS)
-    return not (everyones or _is_users(module))
+    return not (everyones or is_users(module))

@@ -1,42 +1,45 @@
 """Which rank takes which of a pass's batches, and what seeds each. Batches count from 0."""
 
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 
 from trainbus.engine.runtime import rng
 
-T = TypeVar("T")
-
-STEP, UPDATE, HANDLERS = 1, 2, 3
+STEP, UPDATE, HANDLERS, OPENING = 1, 2, 3, 4
 """What the random streams are seeded for, besides loading."""
 
 
 @dataclass(slots=True)
 class Turns:
-    """The ranks take batches in turn, beginning with rank 0 at batch `start`."""
+    """The ranks take batches in turn, beginning with rank 0 at batch `start`.
 
-    rank: int
-    world: int
-    seed: int
+    For data that is not split, there is one rank, which takes them all.
+    """
+
+    rank: int = 0
+    world: int = 1
     window: int | None = None
     """`global_batches`. The turns then begin again with each update, and all draws are seeded."""
+    device: torch.device | None = None
+    seed: int = 0
     start: int = 0
     """Without a window, no rank takes the batches before it: other ranks have trained on them."""
     pass_number: int = 0
-    device: torch.device | None = None
+
+    @property
+    def is_split(self) -> bool:
+        return self.world > 1 or self.window is not None
 
     def number(self, own: int) -> int:
         """The place in the pass of one of this rank's batches."""
-        head = self.count(self.start)
+        if not self.window:
+            return self.start + self.rank + own * self.world
+        head = self._among(self.start)
         if own < head:
             return self.rank + own * self.world
-        window = self.window or self.world
-        updates, turn = divmod(own - head, self._among(window))
-        return self.start + updates * window + self.rank + turn * self.world
+        updates, turn = divmod(own - head, self._among(self.window))
+        return self.start + updates * self.window + self.rank + turn * self.world
 
     def count(self, total: int) -> int:
         """How many of the first `total` batches are this rank's."""
@@ -47,10 +50,6 @@ class Turns:
 
     def _among(self, batches: int) -> int:
         return len(range(self.rank, batches, self.world))
-
-    def pick(self, batches: Iterable[T]) -> Iterator[T]:
-        owned = (self.count(number + 1) - self.count(number) for number in itertools.count())
-        return itertools.compress(batches, owned)
 
     def width(self, done: int) -> int:
         """How many ranks have a batch in the next turn. The update may end before all do."""
@@ -63,18 +62,3 @@ class Turns:
     def seed_streams(self, number: int, *purpose: int) -> None:
         """With no purpose, as a loader's worker is seeded for that batch."""
         rng.seed(rng.mix(self.seed_of_pass(self.pass_number), number, *purpose), self.device)
-
-
-class RankList(list[T]):
-    """One rank's turn of a list of batches."""
-
-    def __init__(self, whole: Sequence[T], turns: Turns) -> None:
-        self.whole, self.turns = whole, turns
-        self.refill()
-
-    def refill(self) -> None:
-        self[:] = self.turns.pick(self.whole)
-
-
-LISTS = (list, tuple, RankList)
-"""Data whose batches exist already."""

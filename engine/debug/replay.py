@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trainbus.engine.commands import Stop
-from trainbus.engine.data.batches import END
+from trainbus.engine.data.cursor import END
 from trainbus.engine.debug.probe import Outcome, Probe, Taken, modules_of
 from trainbus.engine.debug.tracing import Trace
 from trainbus.engine.events import Changed, IterEnd

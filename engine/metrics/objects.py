@@ -23,6 +23,8 @@ class MetricObjects:
         self, metrics: Mapping[str, Any], ranks: Collectives, in_batch_order: bool
     ) -> None:
         self._metrics, self._ranks, self._in_batch_order = metrics, ranks, in_batch_order
+        self.synced = [name for name, each in metrics.items() if _parts_of(each)]
+        """Those that join all ranks' updates. Any other knows only of its own rank's."""
         parts = [part for each in metrics.values() if in_batch_order for part in _parts_of(each)]
         self._in_order = [part for part in parts if not _only_counts(part)]
         self._batches: dict[int, list[dict[str, Any]]] = {id(part): [] for part in self._in_order}

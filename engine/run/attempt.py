@@ -15,7 +15,7 @@ from typing import cast
 from trainbus._checkpoint.schema import Contents
 from trainbus._common.trees import ReadOnlyDict
 from trainbus.engine.commands import Rollback, Save, Stop, merge_stops
-from trainbus.engine.data import loader_workers
+from trainbus.engine.data import worker_signals
 from trainbus.engine.errors import Abort
 from trainbus.engine.events import Closed, RunEnd, RunStart
 from trainbus.engine.ranks.collectives import RankError
@@ -76,7 +76,7 @@ class Attempt:
         with (
             using(where),
             self.bus.running(self.dispatcher),
-            loader_workers.deferring_dead_workers(),
+            worker_signals.deferring_dead_workers(),
         ):
             try:
                 with self.metrics.running():

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from trainbus._checkpoint import migration
 from trainbus._common.trees import ReadOnlyDict
 from trainbus.engine.cadence import Every
+from trainbus.engine.data.batches import Job
 from trainbus.engine.data.feed import Feed, RepeatFeed
-from trainbus.engine.data.rank_split import for_any_ranks
 from trainbus.engine.data.repeat import Repeat
+from trainbus.engine.data.stream import Loading
 from trainbus.engine.data.turns import UPDATE
 from trainbus.engine.events import RunStart
 from trainbus.engine.metrics.buffer import MetricBuffer, SharedMetrics
@@ -21,6 +22,7 @@ from trainbus.engine.run import parts
 from trainbus.engine.run.attempt import Attempt
 from trainbus.engine.run.config import EngineConfig, FitConfig
 from trainbus.engine.run.divergence import Divergence
+from trainbus.engine.run.epoch_start import EpochSettings
 from trainbus.engine.run.evaluation import Evaluator
 from trainbus.engine.run.journal import Journal
 from trainbus.engine.run.learning import LearningChecks
@@ -30,6 +32,7 @@ from trainbus.engine.run.run_state import RunState
 from trainbus.engine.run.swaps import OptimizerSwaps
 from trainbus.engine.run.trail import Trail
 from trainbus.engine.run.updater import Updater
+from trainbus.engine.runtime import rng
 from trainbus.engine.runtime.device import open_device
 from trainbus.engine.state.snapshot import Snapshots
 from trainbus.engine.state.subscriber_states import stateful_subscribers
@@ -66,21 +69,17 @@ def build_attempt(
         if ranks.is_distributed
         else MetricBuffer(device, timers, on_arrival=dispatcher.release)
     )
-    evaluator = Evaluator(fit.evals, state, device, ranks, small.eval_batches if small else None)
-    limit = small.train_batches if small else None
-    given = device, ranks, limit, state.parts.values(), evaluator.feeds
-    data = fit.data.loader if isinstance(fit.data, Repeat) else fit.data
-    if window := state.global_batches():
-        data = for_any_ranks(data, window, ranks, device.where)
-    feed = RepeatFeed(data, *given) if isinstance(fit.data, Repeat) else Feed(data, *given)
+    loading = Loading(device, fit.prefetch, fit.seed_batches, saves or trial, timers.beat)
+    small = small or Miniature(None, None, is_dry=False)
+    evaluator = Evaluator(fit.evals, state, device, ranks, loading, small.eval_batches)
+    limit, is_dry = small.train_batches, small.is_dry
+    feeding = Job(device, ranks, loading, state.parts.values(), state.global_batches(), limit)
+    if isinstance(fit.data, Repeat):
+        feed: Feed = RepeatFeed(fit.data.loader, feeding, evaluator.feeds)
+    else:
+        feed = Feed(fit.data, feeding, evaluator.feeds)
+        feed.last_pass = 1 if is_dry else fit.epochs or math.inf
     feed.lends = trial or not can_sit_out(state.step)
-    is_dry = small is not None and small.is_dry
-    if fit.prefetch:
-        feed.prefetch(1 if is_dry else fit.epochs or math.inf)
-    elif not (fit.seed_batches or window):
-        feed.leave_the_seeds_to_torch()
-    if saves or trial:
-        feed.check.expect_restores(can_be_read_again=not fit.whole_epochs)
     context = StepContext(state.steppers, state.optimizers.values() if saves else None)
     context.before_update = functools.partial(feed.seed_alike, UPDATE)
     overlap, spare_bytes = config.overlap_saves, config.spare_mb * 1e6
@@ -91,12 +90,30 @@ def build_attempt(
     )
 
     streams, subscribers = parts.RandomStreams(ranks, device.where, feed), snapshots.subscribers
+    structure, entries = parts.Structure(state, journal, swaps), parts.Entries(state, ranks)
+    where, is_saved = device.where, saves or trial
+    epoch_settings = EpochSettings(
+        bus, state, subscribers, feed, position, where, structure, entries, is_saved
+    )
     in_order = [
-        parts.Structure(state, journal, swaps),
-        parts.Entries(state, ranks),
+        structure,
+        entries,
         parts.Subscribers(bus, subscribers),
+        epoch_settings,
+        parts.Data(
+            feed,
+            position,
+            journal,
+            state,
+            bus,
+            subscribers,
+            ranks,
+            timers,
+            where,
+            trial,
+            fit.whole_epochs,
+        ),
         parts.Rates(rates, settings, state, bus, journal),
-        parts.Data(feed, position, state, bus, subscribers, ranks, timers, device.where),
         streams,
         parts.Progress(position, metrics, journal),
     ]
@@ -104,7 +121,14 @@ def build_attempt(
     cadences = fit.cadences | dict.fromkeys(fit.evals if is_dry else (), Every(epochs=1))
     calls = (each.offers.traits.explain_call for each in bus.subscribers)
     trail = Trail(feed, position, fit, ranks, next(filter(None, calls), None))
-    job = migration.Job(list(fit.evals), data, feed.loader_state.path_of, feed.share()["order"])
+    job = migration.Job(
+        list(fit.evals),
+        feed.data,
+        feed.loader_state.path_of,
+        feed.sharing,
+        feed.describe(),
+        rng.mix,
+    )
     updater = Updater(config.step, state, context, feed, trail, timers, saves, ranks)
     loop = TrainLoop(
         position=position,
@@ -115,6 +139,7 @@ def build_attempt(
         bus=bus,
         dispatcher=dispatcher,
         feed=feed,
+        epoch_settings=epoch_settings,
         updater=updater,
         trail=trail,
         divergence=divergence,

@@ -9,7 +9,8 @@ from trainbus._checkpoint.schema import Contents
 from trainbus._common.checks import require_cadence, require_count, require_number
 from trainbus.engine.bus.signals import Bus
 from trainbus.engine.cadence import Every
-from trainbus.engine.data.batches import Batches, require_iterable
+from trainbus.engine.data.batches import Batches
+from trainbus.engine.data.loaders import require_iterable
 from trainbus.engine.run.evaluation import Eval, check_evals
 from trainbus.engine.run.position import Position
 from trainbus.engine.state.registry import State
@@ -38,7 +39,7 @@ class FitConfig:
     steps: int | None
     evals: Mapping[str, Eval]
     eval_every: Every | None
-    prefetch: bool = False
+    prefetch: bool = True
     eval_first: bool = False
     whole_epochs: bool = False
     reopen: bool = False

@@ -7,14 +7,12 @@ from collections.abc import Collection
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
 
 from trainbus._common.tensors import is_wrapper, local_part
 from trainbus.engine.bus.subscribers import Subscriber
 from trainbus.engine.data.feed import NO_GOING_BACK
-from trainbus.engine.data.prefetch import NO_PREFETCH, can_prefetch
+from trainbus.engine.data.loaders import is_one_shot
 from trainbus.engine.data.repeat import is_endless
-from trainbus.engine.data.samplers import is_one_shot
 from trainbus.engine.errors import warn_inexact
 from trainbus.engine.events import RunStart
 from trainbus.engine.protocols import is_stepper
@@ -58,9 +56,6 @@ def warn_of_plan(
         )
     for message in found:
         warnings.warn(message, stacklevel=3)
-    unfit = fit.prefetch and isinstance(fit.data, DataLoader) and not can_prefetch(fit.data)
-    if unfit and not ranks.rank:
-        logging.getLogger("trainbus").warning(NO_PREFETCH)
 
 
 def check_guards(subscribers: Collection[Subscriber], data: object) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,12 @@ from torch import Tensor
 from trainbus._common.checks import require_cadence, require_number
 from trainbus._common.trees import map_tensors
 from trainbus.engine.cadence import Every
-from trainbus.engine.data.batches import END, EvalFeed, require_iterable
+from trainbus.engine.data.batches import EvalFeed, Job
+from trainbus.engine.data.cursor import END
 from trainbus.engine.data.loader_state import LoaderState
-from trainbus.engine.data.rank_split import for_any_ranks
+from trainbus.engine.data.loaders import require_iterable
 from trainbus.engine.data.repeat import is_endless
+from trainbus.engine.data.stream import Loading
 from trainbus.engine.media import Image
 from trainbus.engine.metrics.objects import MetricObjects
 from trainbus.engine.metrics.values import Reading, bring_to_host, mean_of, merge, named, read
@@ -143,21 +145,17 @@ class Evaluator:
         state: State,
         device: Device,
         ranks: Collectives,
+        loading: Loading,
         limit: int | None = None,
     ) -> None:
         self._evals, self._state, self._device, self._ranks = evals, state, device, ranks
-        parts = state.parts.values()
         self._on_any_ranks = bool(state.global_batches())
-        self.feeds = {
-            name: EvalFeed(self._data_of(spec), device, ranks, limit, parts, spec.isolate)
-            for name, spec in evals.items()
-        }
-
-    def _data_of(self, spec: Eval) -> Iterable[Any]:
-        if not self._on_any_ranks:
-            return spec.data
-        where, seed = self._device.where, spec.seed or 0
-        return for_any_ranks(spec.data, self._ranks.world, self._ranks, where, seed)
+        window, loading = (
+            ranks.world if self._on_any_ranks else None,
+            replace(loading, is_saved=False),
+        )
+        job = Job(device, ranks, loading, state.parts.values(), window, limit)
+        self.feeds = {k: EvalFeed(v.data, job, v.isolate, v.seed) for k, v in evals.items()}
 
     def run(
         self,
@@ -251,7 +249,9 @@ class Evaluator:
                     output = (
                         {k: v for k, v in output.items() if k not in media} if media else output
                     )
-                readings.append(read(_reduced(output, spec, padding), feed.size, name, padding))
+                left_out = objects.synced if feed.is_whole_on_each_rank else spec.metrics
+                output = _reduced(output, spec, left_out if padding else ())
+                readings.append(read(output, feed.size, name, padding))
                 objects.after_batch()
         feed.seed_alike()
         if not feed.taken:
@@ -307,7 +307,7 @@ def _without_records(output: Any, spec: Eval) -> tuple[Any, Iterable[object] | N
     return output, None
 
 
-def _reduced(output: Any, spec: Eval, padding: bool) -> dict[str, Any]:
+def _reduced(output: Any, spec: Eval, left_out: Collection[str]) -> dict[str, Any]:
     """The output with per-sample values turned into `Mean`s, and the metric objects updated."""
     if isinstance(output, Tensor) and (output.ndim > 1 or not output.is_floating_point()):
         raise TypeError(
@@ -317,7 +317,7 @@ def _reduced(output: Any, spec: Eval, padding: bool) -> dict[str, Any]:
     reduced = {}
     for key, value in named(output).items():
         if key in spec.metrics:
-            if not padding:
+            if key not in left_out:
                 spec.metrics[key].update(*(value if isinstance(value, tuple) else (value,)))
             continue
         if hasattr(value, "compute"):

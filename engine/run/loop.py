@@ -5,6 +5,7 @@ are carried out, and so the only place where a run is saved or stopped. After an
 `undo` goes back to one if it can.
 """
 
+import contextlib
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -30,6 +31,7 @@ from trainbus.engine.rates.learning_rates import LearningRates
 from trainbus.engine.rates.settings import Settings
 from trainbus.engine.run import split_marks
 from trainbus.engine.run.divergence import Divergence
+from trainbus.engine.run.epoch_start import EpochSettings
 from trainbus.engine.run.evaluation import Evaluator, Listener, Scores
 from trainbus.engine.run.journal import Journal
 from trainbus.engine.run.learning import LearningChecks
@@ -50,6 +52,7 @@ class TrainLoop(Listener):
     bus: Bus
     dispatcher: Dispatcher
     feed: Feed
+    epoch_settings: EpochSettings
     updater: Updater
     trail: Trail
     divergence: Divergence
@@ -132,7 +135,7 @@ class TrainLoop(Listener):
     def start_epoch(self) -> None:
         self.position.start_epoch()
         self.run_state.snapshots.before_handlers()
-        with self.feed.check.around_epoch_start(), self._modes.staying_in_train_mode():
+        with self.epoch_settings.around_handlers(), self._modes.staying_in_train_mode():
             self.bus.epoch_start.send(EpochStart(self.position.step, self.position.epoch))
         self._open_data()
 
@@ -304,7 +307,9 @@ class TrainLoop(Listener):
         scores = self.metrics.close_epoch(keep)
         position.end_epoch()
         self.run_state.snapshots.before_handlers()
-        with self.feed.check.around_epoch_end(), self._modes.staying_in_train_mode():
+        has_handlers = bool(self.bus.epoch_end.users_handlers)
+        edits = self.feed.check.around_handlers(False) if has_handlers else contextlib.nullcontext()
+        with edits, self._modes.staying_in_train_mode():
             self.bus.epoch_end.send(EpochEnd(position.step, position.epoch, scores))
         self._save_a_new_best()
         self.checks.watch_the_rates()

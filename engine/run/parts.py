@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,9 +13,7 @@ from torch import Tensor
 from trainbus._checkpoint import schema
 from trainbus._common.trees import MISSING, Difference, differences, dotted, size_in_bytes
 from trainbus.engine.bus.signals import Bus
-from trainbus.engine.bus.subscribers import is_async
 from trainbus.engine.data.feed import Feed
-from trainbus.engine.data.resharing import Resharing
 from trainbus.engine.metrics.buffer import MetricBuffer
 from trainbus.engine.metrics.values import Sums
 from trainbus.engine.ranks.collectives import Collectives
@@ -23,6 +21,7 @@ from trainbus.engine.ranks.parallel import parallel_modules
 from trainbus.engine.ranks.replicas import regroups_gradients
 from trainbus.engine.rates.learning_rates import LearningRates
 from trainbus.engine.rates.settings import Settings
+from trainbus.engine.run import resharing
 from trainbus.engine.run.journal import Journal
 from trainbus.engine.run.position import Position
 from trainbus.engine.run.swaps import OptimizerSwaps
@@ -32,7 +31,11 @@ from trainbus.engine.state.copying import Copy, savable
 from trainbus.engine.state.modules import undo_of_lazy
 from trainbus.engine.state.optimizers import ParamChanges
 from trainbus.engine.state.registry import State
-from trainbus.engine.state.subscriber_states import SubscriberStates, stateful_subscribers
+from trainbus.engine.state.subscriber_states import (
+    SubscriberStates,
+    deciders_of,
+    stateful_subscribers,
+)
 from trainbus.engine.timers import Timers
 
 SMALL_STATE_BYTES = 1_000_000
@@ -72,7 +75,7 @@ class Restore:
     edited_data: list[str] = field(default_factory=list)
     """In words, how the script has changed the size of an update."""
     swaps: list[str] = field(default_factory=list)
-    """In words, the optimizers that `apply_changes` takes from the script."""
+    """In words, the optimizers and the data that `apply_changes` takes from the script."""
     not_as_saved: dict[str, str] = field(default_factory=dict)
     """For each state that did not come back, its first difference."""
 
@@ -119,15 +122,25 @@ class Structure(Part):
         self._undo_lazy = undo_of_lazy(state.modules.values())
 
     def save(self, draft: Draft) -> None:
-        draft.loop.update(tuning=self._changes.state_dict(), layout=self._state.layout())
+        draft.loop.update(tuning=self.changes(), layout=self._state.layout())
         draft.loop["optimizers"] = {k: type(v).__name__ for k, v in self._state.optimizers.items()}
+
+    def changes(self) -> schema.ParamChangesState:
+        return self._changes.state_dict()
 
     def reset(self) -> None:
         self._undo_lazy()
         self._changes.undo()
 
-    def _saved_changes(self, restore: Restore) -> schema.ParamChangesState:
-        saved, new = restore.saved["loop"]["tuning"], restore.new_in(self._state)
+    def go_to(self, restore: Restore, changes: schema.ParamChangesState | None = None) -> None:
+        """Have the frozen parameters and the added groups of `changes`, or of the checkpoint."""
+        self._changes.undo()
+        self._changes.load_state_dict(self._saved_changes(restore, changes))
+
+    def _saved_changes(
+        self, restore: Restore, changes: schema.ParamChangesState | None = None
+    ) -> schema.ParamChangesState:
+        saved, new = changes or restore.saved["loop"]["tuning"], restore.new_in(self._state)
         then = list(self._state.named_tensors(without=new).values())
         return self._changes.renumbered(saved, then) if new else saved
 
@@ -216,16 +229,19 @@ class Entries(Part):
             restore.changes.append(f"{name} is built in another mode, which holds")
 
     def load(self, restore: Restore) -> None:
-        state, saved = self._state, restore.saved
-        new = restore.new_in(state)
-        afresh = {name: self._as_built[name] for name in new if name in self._as_built}
+        state, new = self._state, restore.new_in(self._state)
         if restore.is_first:
             self._as_built = Copy().take(state.state_dict(new), "state")
         else:
-            restore.cannot_put_back([name for name in new if name not in afresh])
+            restore.cannot_put_back([name for name in new if name not in self._as_built])
         state.modes.start_training()
+        self.load_saved(restore, afresh=[] if restore.is_first else new)
+
+    def load_saved(self, restore: Restore, afresh: Collection[str] = ()) -> None:
+        state, saved = self._state, restore.saved
+        built = {name: self._as_built[name] for name in afresh if name in self._as_built}
         state.modes.set(saved["modes"])
-        state.load_state_dict(schema.decode_arrays(afresh) | saved["state"], restore.layout)
+        state.load_state_dict(schema.decode_arrays(built) | saved["state"], restore.layout)
         unlisted = saved.get("unlisted", restore.own.get("unlisted"))
         if unlisted is not None or not restore.is_first:  # Or else the script's values hold.
             state.load_unlisted_state(unlisted or {})
@@ -317,12 +333,15 @@ class Data(Part):
 
     feed: Feed
     position: Position
+    journal: Journal
     state: State
     bus: Bus
     subscribers: SubscriberStates
     ranks: Collectives
     timers: Timers
     device: torch.device
+    is_trial: bool
+    whole_epochs: bool
 
     def __post_init__(self) -> None:
         self._accumulate = self.state.batches_per_update()
@@ -351,9 +370,10 @@ class Data(Part):
         if restore.saved["loop"].get("accumulate") == self._accumulate:  # An earlier fit left it.
             self._accumulate = before[schema.ACCUMULATE]
         setup = self._setup()
-        self._unchanged = {key: before[key] == now for key, now in setup.items()}
-        changed = [key for key, same in self._unchanged.items() if not same]
-        self._place = restore.own["feed"]
+        changed = [key for key, now in setup.items() if before[key] != now]
+        self._place, self._is_same_job = restore.own["feed"], not changed
+        if restore.is_first and restore.saved["step"]:
+            self._require_the_same_samples(restore, schema.RANKS not in changed)
         was_global = before[schema.GLOBAL_BATCHES]
         if schema.RANKS in changed or was_global != setup[schema.GLOBAL_BATCHES]:
             changed = self._share_anew(restore, setup, changed)
@@ -363,18 +383,36 @@ class Data(Part):
             words[k] for k in (schema.ACCUMULATE, schema.BATCH_SIZE) if k in words
         ]
 
+    def _require_the_same_samples(self, restore: Restore, on_the_same_ranks: bool) -> None:
+        saved = restore.own["feed"]
+        if not (on_the_same_ranks or resharing.finds_the_place(saved, self.feed.sharing)):
+            return  # Each rank may have a dataset of its own.
+        # A fork is often made for other data. A split at random keeps its size, and is refused.
+        is_fork = bool(self.journal.pending_of("fork"))
+        found = self.ranks.gather(self.feed.check.other_samples(saved["checks"], is_fork))
+        if not (change := next(filter(None, found), None)) or self.is_trial:
+            return
+        if not restore.apply_changes:
+            raise ValueError(
+                f"The script builds another training set than the run has had: {change}. Nothing "
+                "was trained. If it splits its data at random, seed the split, and start a new "
+                "run. To go on with this data, pass fit(..., apply_changes=True)."
+            )
+        restore.swaps.append(f"other data: {change}")
+        self._is_same_job = False
+
     def _share_anew(self, restore: Restore, setup: dict[str, Any], changed: list[str]) -> list[str]:
         """Returns those of the changes that do not follow from the number of ranks."""
         loop = restore.saved["loop"]
-        feeds = [each["feed"] for each in loop["ranks"]]
-        anew = Resharing(feeds, loop["setup"], setup, self.feed.share()["order"])
-        self._place = anew.state_for(self.ranks.rank)
-        self._unchanged[schema.RANKS] = anew.keeps_the_bits
-        if anew.keeps_the_bits:
+        saved, before = loop["ranks"][0]["feed"], loop["setup"]
+        self._place = resharing.carried_over(saved, before, setup, self.ranks.rank)
+        if resharing.keeps_the_bits(before, setup):
+            self._is_same_job = changed == [schema.RANKS] and not restore.swaps
             if names := sorted({name for each in loop["ranks"] for name in each.get("state", ())}):
                 restore.changes.append(f"each rank had its own {names}, and now there are others")
             return [key for key in changed if key != schema.RANKS]
-        restore.changes.append(anew.in_words())
+        is_lost = bool(saved["place"]) and not resharing.finds_the_place(saved, self.feed.sharing)
+        restore.changes.append(resharing.in_words(before, setup, is_lost))
         return [key for key in changed if key in (schema.DEVICE, schema.BATCH_SIZE)]
 
     def load(self, restore: Restore) -> None:
@@ -385,16 +423,16 @@ class Data(Part):
     def finish(self, restore: Restore) -> None:
         """Replaying the data runs the user's code, which may advance a simulator that is saved."""
         state, saved = self.state, restore.saved["state"]
-        deciders = {
-            label: each.target
-            for label, each in stateful_subscribers(self.bus).items()
-            if not (each.writes_files or any(map(is_async, self.bus.handlers_of(each))))
-        }
+        deciders = deciders_of(self.bus)
+        self.load(restore)  # An `EpochStart` handler may have been called since.
         before = {label: Copy().take(each.state_dict(), label) for label, each in deciders.items()}
         mark, place = self.timers.mark(), copy.deepcopy(self._place)
-        problems = self.feed.load_state_dict(place, self._unchanged, restore.is_first)
+        if not self._is_same_job:
+            place["checks"]["first"] = None
+        checks = self._is_same_job and not self.whole_epochs
+        problems = self.feed.load_state_dict(place, checks, restore.is_first)
         self.timers.charge("start-up", mark)
-        if problems and all(self._unchanged.values()):  # Otherwise the cause has been named.
+        if problems and self._is_same_job:  # Otherwise the cause has been named.
             restore.warn(". Also, ".join(problems[:3]) + ".")
         intact = saved.keys() - restore.not_as_saved.keys()
         moved = _unlike_saved(state.state_dict(intact if self.position.in_epoch else ()), saved)
@@ -429,7 +467,8 @@ class RandomStreams(Part):
 
     def start_afresh(self) -> None:
         if self.feed.global_turns:
-            return self.feed.seed_afresh()
+            self.feed.choose_seed()
+            return self.feed.seed_alike()
         rank, streams = self.ranks.rank, self.ranks.gather(torch.get_rng_state())
         if rank and torch.equal(streams[0], streams[rank]):
             self._set_apart()

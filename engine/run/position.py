@@ -1,7 +1,8 @@
 """Where a run stands, and which validations are due there. For the training thread."""
 
+import contextlib
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -52,6 +53,15 @@ class Position:
 
     def start_at(self, step: int, epoch: int) -> None:
         self.step, self.epoch = step, epoch
+
+    @contextlib.contextmanager
+    def as_at(self, step: int) -> Iterator[None]:
+        """Inside, `Engine.step` gives an earlier step."""
+        now, self.step = self.step, step
+        try:
+            yield
+        finally:
+            self.step = now
 
     def start_epoch(self) -> None:
         self.epoch += 1

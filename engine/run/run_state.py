@@ -8,12 +8,14 @@ from typing import Any, cast
 
 from trainbus._checkpoint import foreign, migration, schema
 from trainbus._checkpoint.schema import FORMAT, Contents
+from trainbus._common.tensors import is_shard
 from trainbus.engine.bus.signals import Bus
 from trainbus.engine.data.feed import Feed
 from trainbus.engine.errors import warn_inexact
 from trainbus.engine.metrics.buffer import MetricBuffer
 from trainbus.engine.protocols import Loadable
 from trainbus.engine.ranks.collectives import Collectives
+from trainbus.engine.ranks.parallel import parallel_modules
 from trainbus.engine.run.journal import Journal
 from trainbus.engine.run.last_score import as_before_the_score
 from trainbus.engine.run.parts import Draft, Entries, Part, RandomStreams, Restore, Structure
@@ -139,10 +141,25 @@ class RunState:
 
     def start_afresh(self) -> None:
         self._require_one_step(None)
+        if self.ranks.is_distributed:
+            self._require_split_and_distribute()
         self.state.modes.forget_validation()
         self.state.modes.note_teachers()
         self.state.modes.start_training()
         self._has_started = True
+
+    def _require_split_and_distribute(self) -> None:
+        """One without the other is refused. A step of the user's own may average by itself."""
+        modules = self.state.modules.values()
+        is_parallel = any(map(parallel_modules, modules))
+        self.feed.must_differ_by_rank = is_parallel
+        has_shards = any(is_shard(each) for module in modules for each in module.parameters())
+        if self.feed.is_split and self.state.step and not (is_parallel or has_shards):
+            raise ValueError(
+                "The data is split over the ranks, and the model is not distributed, so each rank "
+                "would train a model of its own. Use model = distribute(model), and build the "
+                "optimizer afterwards."
+            )
 
     def restore(self, saved: Contents, apply_changes: bool = False, quiet: bool = False) -> Restore:
         """Load all but the place in the data and the random streams: see `finish_restore`."""

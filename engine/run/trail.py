@@ -71,7 +71,7 @@ class Trail:
         words += ["evals=evals"] if fit.evals else []
         if fit.evals and fit.eval_every != Every(epochs=1):
             words.append(f"eval_every={fit.eval_every}")
-        words += [f"{name}=True" for name in ("prefetch", "eval_first") if getattr(fit, name)]
+        words += ["eval_first=True"] if fit.eval_first else []
         words += [] if fit.seed_batches else ["seed_batches=False"]
         words += [f"start_at={fit.start_at}"] if any(fit.start_at) else []
         return f"trainer.explain({', '.join(words + last)})"

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from trainbus._checkpoint.schema import Contents
-from trainbus.engine.data.samplers import is_one_shot
+from trainbus.engine.data.loaders import is_one_shot
 from trainbus.engine.run.build import Miniature, build_attempt
 from trainbus.engine.run.config import EngineConfig, FitConfig
 from trainbus.engine.run.diagnostics import NAME_THEM

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from trainbus.engine.data.batches import END
+from trainbus.engine.data.cursor import END
 from trainbus.engine.data.feed import Feed
 from trainbus.engine.metrics.values import Reading, joined, read
 from trainbus.engine.optim.backprop import STEP_CONTEXT, StepContext

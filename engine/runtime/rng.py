@@ -1,5 +1,6 @@
 """The random streams: saving them, putting them back, and keeping other work off them."""
 
+import array
 import contextlib
 import ctypes
 import functools
@@ -34,6 +35,22 @@ def restore(state: dict[str, Any], device: torch.device = _CPU) -> None:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
 
 
+def host_states() -> dict[str, Any]:
+    """The global streams of the host, in a form that is quick to make and to compare."""
+    python, numpy = _pack(random.getstate()), _plain(_numpy_state())
+    return {"python": python, "numpy": numpy, "torch": torch.get_rng_state().numpy().tobytes()}
+
+
+def set_host_states(states: dict[str, Any]) -> None:
+    """Set those streams that are given, as from `host_states`."""
+    if "python" in states:
+        random.setstate(_unpack(states["python"]))
+    if "numpy" in states:
+        np.random.set_state(_arrays(states["numpy"]))
+    if "torch" in states:
+        torch.set_rng_state(torch.frombuffer(bytearray(states["torch"]), dtype=torch.uint8))
+
+
 def seed_host(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -60,6 +77,15 @@ def state_of(generator: Generator) -> Any:
     if isinstance(generator, np.random.Generator):
         return _plain(generator.bit_generator.state)
     return _plain(generator.get_state(legacy=False))
+
+
+def reseed(generator: Generator, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed if isinstance(generator, random.Random) else seed % 2**32)
 
 
 def set_states(generators: Sequence[Generator], states: Sequence[Any]) -> None:
@@ -100,30 +126,12 @@ def all_forked() -> Iterator[None]:
         yield
 
 
-def generators_in(source: object, depth: int = 4) -> list[Generator]:
-    """The generators held by a loader, its samplers, its datasets and their transforms."""
-    found: dict[int, Generator] = {}
-    for value in getattr(source, "__dict__", {}).values():
-        few = isinstance(value, list | tuple) and len(value) <= 32
-        for item in value if few else [value]:
-            if isinstance(item, Generator) and not isinstance(item, random.SystemRandom):
-                found[id(item)] = item
-            elif depth and _is_plain_object(item):
-                found.update((id(each), each) for each in generators_in(item, depth - 1))
-    return list(found.values())
-
-
-def _is_plain_object(value: object) -> bool:
-    private = type(value).__name__.startswith("_")  # A loader's live iterator, for one.
-    return not private and not isinstance(value, type | type(random) | torch.Tensor)
-
-
 # States are stored as bytes and plain values, which `weights_only=True` accepts and which are
 # quick to copy.
 
 
 def _pack(state: tuple[Any, ...]) -> tuple[Any, ...]:
-    return state[0], np.array(state[1], dtype="<u4").tobytes(), state[2]
+    return state[0], array.array("I", state[1]).tobytes(), state[2]
 
 
 def _unpack(state: Sequence[Any]) -> tuple[Any, ...]:

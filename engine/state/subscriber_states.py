@@ -30,6 +30,15 @@ def stateful_subscribers(bus: Bus) -> dict[str, Subscriber]:
     return dict(sorted(found.items()))
 
 
+def deciders_of(bus: Bus) -> dict[str, Any]:
+    """By label, the subscribers whose state only the training thread changes."""
+    return {
+        label: each.target
+        for label, each in stateful_subscribers(bus).items()
+        if not (each.writes_files or any(map(is_async, bus.handlers_of(each))))
+    }
+
+
 @dataclass
 class Turn:
     """A place in a writer's queue, and what is read there."""

@@ -36,9 +36,8 @@ _REMEDIES = {
 }
 
 _FOR_DATA = {
-    "no workers": "Give the loader workers, and pass fit(..., prefetch=True).",
-    "workers": "Pass fit(..., prefetch=True), and give the loader more workers.",
-    "prefetch": "Give the loader more workers, or make a sample cheaper to load.",
+    "no workers": "Give the loader workers, with num_workers.",
+    "workers": "Give the loader more workers, or make a sample cheaper to load.",
     "other": "Make a batch cheaper to load, or prepare the data beforehand.",
 }
 """By `RunStart.loading`."""

@@ -39,6 +39,8 @@ class HandLoop:
         for epoch in range(1, EPOCHS + 1):
             if plan.loader == "growing":
                 job.data.dataset.set_epoch(epoch - 1)
+            sampler = getattr(job.data, "batch_sampler", None)
+            getattr(getattr(sampler, "sampler", sampler), "set_epoch", int)(epoch - 1)
             to_drop = 0
             for batch in job.data:
                 if self.steps + 1 == self.bad_step and not self.taken:

@@ -16,6 +16,7 @@ from trainbus import (
     Eval,
     Every,
     Monitor,
+    Repeat,
     ResumeWarning,
     Rollback,
     ScaleLR,
@@ -52,7 +53,10 @@ def fit(plan, folder, attempt=0, stop=None):
         signal.connect(scale)
     split = Eval(job.val_data, job.score, isolate=plan.validation == "isolated")
     run = {"epochs": EPOCHS, "evals": {"val": split} if plan.validation else {}}
-    run |= {"prefetch": plan.prefetch, "eval_first": plan.eval_first}
+    run |= {"prefetch": not plan.workers or bool(plan.workers[attempt][2])}
+    run |= {"eval_first": plan.eval_first}
+    if isinstance(job.data, Repeat):
+        run |= {"epochs": None, "steps": 9}
     if plan.dry_run:
         trainer.fit(job.data, **run, dry_run=True)
     if plan.bad_step:
@@ -96,7 +100,7 @@ def check(number):
         warnings.simplefilter("always")
         try:
             unbroken = fit(plan, f"{folder}/unbroken")
-            if not plan.prefetch:  # With it, the shuffles are not those of a plain loop.
+            if not (plan.workers or plan.loader == "repeated stream"):  # As in a plain loop.
                 loop = HandLoop(plan, build(plan))
                 loop.run()
                 by_hand = end_of(loop.job), loop.steps, loop.average

@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
+from tests.engine.data.samplers import SAMPLERS
 from tests.engine.state.parts import Bank, Borrowing, Merging, Precise, Several
 from tests.support import seed
 from trainbus import Mean, engine
@@ -119,10 +120,11 @@ LOADERS = {
     "noisy stream": lambda: DataLoader(Stream(noisy), BATCH),
     "own state": Cursor,
     "draws": lambda: engine.Draws(lambda: noisy(ROWS[torch.randint(20, (BATCH,))]), BATCHES),
-    "worker": lambda: DataLoader(Samples(), BATCH, True, num_workers=1),
-    "persistent": lambda: DataLoader(
-        Samples(), BATCH, True, num_workers=1, persistent_workers=True
-    ),
+    **{
+        f"{name} sampler": lambda kind=kind: DataLoader(Samples(noisy), batch_sampler=kind())
+        for name, kind in SAMPLERS.items()
+    },
+    "repeated stream": lambda: engine.Repeat(DataLoader(Stream(noisy), BATCH)),
 }
 
 
@@ -191,7 +193,8 @@ class Plan:
     dry_run: bool
     stops: list
     """(event, n) for each attempt but the last, which stops at the nth such event that it sees."""
-    prefetch: bool
+    workers: list | None
+    """For each attempt, the number of workers, whether they persist, and `prefetch`."""
     ema: float | None
     skip_nonfinite: bool
     eval_first: bool
@@ -226,7 +229,9 @@ def choose(number):
             (pick(["iter_end", "iter_end", "epoch_start", "val_batch"]), pick([1, 2, 3, 4, 5]))
             for _ in range(pick([1, 2, 3]))
         ],
-        prefetch=pick([False] * 7 + [True]),
+        workers=pick(
+            [None] * 4 + [[tuple(map(pick, ([1, 2], [0, 1], [0, 1, 1]))) for _ in range(4)]]
+        ),
         ema=pick([None, 0.75]),
         skip_nonfinite=pick([False, False, True]),
         eval_first=pick([False, False, True]),
@@ -251,8 +256,10 @@ def choose(number):
         plan.ema = None  # Their switch of modes rounds, and the hand loop scores no average.
     plan.eval_first &= plan.validation is not None and plan.body != "lazy"
     divides_by_it = plan.optimizer in ("adamw", "fused", "nadam", "borrowing") and not plan.clip
-    plan.huge_gradient &= divides_by_it and plan.precision != "fp16"
+    plan.huge_gradient &= divides_by_it and plan.precision != "fp16" and not plan.skip_nonfinite
     plan.second_fit &= plan.loader != "growing"
+    if plan.loader == "repeated stream":  # It has no epochs.
+        plan.validation, plan.eval_first = None, False
     plan.as_a_list &= plan.optimizer == "several"
     return plan
 
@@ -266,7 +273,7 @@ def build(plan, attempt=0):
         "named": {"gain": gain},
         "carry": {"carry": {"last": None}},
         "memory": {"total": np.zeros(2), "history": []},
-    }.get(plan.extra, {})
+    }.get(plan.extra, {}) | {"samples": []}
 
     body = [each for each in model[0].parameters() if each.requires_grad]
     head = [*model[2].parameters(), *[gain] * (plan.extra in ("loose", "named"))]
@@ -298,6 +305,7 @@ def build(plan, attempt=0):
         return (gain * model(x)[:, 0] - x[:, 1]).float().square()
 
     def loss(batch):
+        state["samples"].append(float(torch.as_tensor(batch).double().sum()))
         errors = forward(batch)
         if plan.extra == "carry":
             last, state["carry"]["last"] = state["carry"]["last"], errors.detach().tanh()
@@ -324,16 +332,18 @@ def build(plan, attempt=0):
         loss=loss,
         score=lambda batch: forward(batch).mean(),
         after_epoch=after_epoch,
-        data=with_workers(LOADERS[plan.loader](), plan),
-        val_data=with_workers(DataLoader(Subset(Samples(noisy), range(8)), BATCH), plan),
+        data=with_workers(LOADERS[plan.loader](), plan, attempt),
+        val_data=with_workers(DataLoader(Subset(Samples(noisy), range(8)), BATCH), plan, attempt),
     )
 
 
-def with_workers(data, plan):
-    """Only loaders with workers prefetch. Two of them have state that workers would change."""
+def with_workers(data, plan, attempt):
+    """The subset has state that workers would change."""
     indexed = isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)
-    if plan.prefetch and indexed and plan.loader not in ("transform", "subset"):
-        data.num_workers, data.prefetch_factor = 1, 2
+    if plan.workers and indexed and plan.loader != "subset":
+        count, persistent, _ = plan.workers[attempt]
+        persistent &= plan.validation != "shared"  # There, it changes what a loader draws.
+        vars(data).update(num_workers=count, prefetch_factor=2, persistent_workers=bool(persistent))
     return data
 
 

@@ -2,7 +2,6 @@ import pytest
 
 from tests.random_jobs import histories
 from tests.random_jobs.check import check
-from tests.random_jobs.compose import choose
 
 
 def numbers(fast, in_all):
@@ -16,11 +15,7 @@ def is_short(history):
 
 @numbers(range(25), 100)
 def test_a_job_equals_a_hand_written_loop_and_resumes_exactly(number):
-    # This stream draws from the streams that dropout uses, so a replay gives other batches than the
-    # epoch had, which is warned of. They are thrown away, and the bits must be right even so.
-    plan = choose(number)
-    replays = plan.loader == "noisy stream" and any(at != "epoch_start" for at, _ in plan.stops)
-    assert check(number) in (("exact", "exact, but warned") if replays else ("exact",))
+    assert check(number) == "exact"
 
 
 @numbers([n for n in range(115) if is_short(histories.choose(n))][:15], 115)

@@ -103,4 +103,4 @@ def test_show_says_where_a_diverged_runs_loss_was_first_not_finite(tmp_path, cap
     folder = RunFolder(tmp_path, log_every=Every(steps=2), report=False)
     run.trainer.attach(folder).fit(run.data, epochs=1)
     cli.main(["show", str(tmp_path)])
-    assert "in train/loss of steps 3 to 4." in capsys.readouterr().out
+    assert "in train/loss of step 3." in capsys.readouterr().out

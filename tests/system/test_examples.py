@@ -60,7 +60,7 @@ def test_the_gan_resumes_exactly(tmp_path):
     for folder, epochs in (("a", 4), ("b", 2), ("b", 4)):
         python(EXAMPLES / "gan.py", f"--folder={tmp_path / folder}", f"--epochs={epochs}")
     whole, resumed = (RunFolder(tmp_path / folder).latest().load() for folder in "ab")
-    for part in ("state", "subscribers", "metrics"):
+    for part in ("state", "metrics"):  # Only one log has the score that ended the shorter run.
         assert_same(whole[part], resumed[part])
 
 

@@ -142,8 +142,7 @@ class Job:
             "steps": steps,
             "evals": {self.split: Eval([0], self._score, isolate=False)} if validates else {},
             "eval_every": None,
-            "prefetch": prefetch,
-            "seed_batches": False,
+            "seed_batches": prefetch,
             "start_at": self.start_at,
         }
         if self.question:

@@ -118,7 +118,10 @@ class Job:
     data: object
     path_of: Callable[[object], str | None]
     """The path under which an object inside `data` is saved."""
-    order: schema.Order
+    sharing: schema.Sharing
+    setup: Mapping[str, Any]
+    mix: Callable[..., int]
+    """Makes one seed of several numbers."""
 
 
 def completed(saved: schema.Contents, job: Job) -> schema.Contents:
@@ -131,37 +134,134 @@ def completed(saved: schema.Contents, job: Job) -> schema.Contents:
         position["due_splits"] = job.splits if position["validation_due"] else []
     if position["validated_splits"] is None:
         position["validated_splits"] = job.splits
-    loop["ranks"] = [{**own, "feed": _feed(own["feed"], loop, job)} for own in loop["ranks"]]
+    ranks = enumerate(loop["ranks"])
+    loop["ranks"] = [_rank(own, _feed(own["feed"], loop, rank, job), loop) for rank, own in ranks]
+    if job.setup[schema.LOADER_KIND] == schema.ITERABLE_SOURCE and _is_indexed(loop):
+        loop["setup"] = {**loop["setup"], schema.LOADER_KIND: schema.ITERABLE_SOURCE}
     return cast(schema.Contents, {**saved, "loop": loop})
 
 
-def _feed(old: Stored, loop: Stored, job: Job) -> Stored:
-    feed, seed = {"values": {}, **_by_path(old, job)}, None
-    feed["evals"] = {name: {"by_path": {}, **each} for name, each in old.get("evals", {}).items()}
-    marks = {}
-    if loop["setup"][schema.LOADER_KIND] == schema.SAMPLER_SOURCE:
-        feed["source"], seed = {"changed": None, **old["source"]}, old["source"]["share"]
-        marks["seeds_first"] = not old["source"].get("sampler_first")
-    for key in {"opening", "look"} & old.keys():
-        feed[key] = _by_path(old[key], job) | marks
-    if "opening" in old.get("first", ()):
-        feed["first"] = {**old["first"], "opening": _by_path(old["first"]["opening"], job) | marks}
-    if "share" not in feed:
-        order: schema.Order = schema.BY_ONE_PROCESS if len(loop["ranks"]) == 1 else schema.BY_SPLIT
-        if job.order in (schema.BY_DISTRIBUTED_SAMPLER, schema.BY_THE_USER):
-            order = job.order
-        feed["share"] = {"order": order, "seed": seed or 0, "start": 0}
-    return feed
+def _is_indexed(loop: Stored) -> bool:
+    return bool(loop["setup"][schema.LOADER_KIND] == schema.SAMPLER_SOURCE)
 
 
-def _by_path(old: Stored, job: Job) -> Stored:
+def _rank(own: Stored, feed: schema.FeedState, loop: Stored) -> Stored:
+    """What `EpochStart` handlers found was not saved, so they meet the pass's opening."""
+    setup, step, opening = loop["setup"], loop["position"]["step"], feed["opening"]
+    batches = setup[schema.ACCUMULATE] * (1 if setup[schema.GLOBAL_BATCHES] else len(loop["ranks"]))
+    start: Stored = {"by_path": {}, "state": {}, "subscribers": {}, "tuning": loop["tuning"]}
+    streams, step = (
+        opening["streams"] if opening else own["streams"],
+        step - feed["done"] // batches,
+    )
+    return {**own, "feed": feed, "epoch_start": {**start, "streams": streams, "step": max(step, 0)}}
+
+
+def _feed(old: Stored, loop: Stored, rank: int, job: Job) -> schema.FeedState:
+    setup, world, is_indexed = loop["setup"], len(loop["ranks"]), _is_indexed(loop)
+    source = old["source"] if is_indexed else {}
+    is_global, has_workers = setup[schema.GLOBAL_BATCHES], setup[schema.WORKERS]
+    share = old.get("share") or {"order": "alone", "seed": source.get("share") or 0, "start": 0}
+    if "share" not in old and world > 1:
+        share["order"] = "split" if job.sharing == schema.ONE_ORDER else job.sharing
+    is_split = share["order"] == "split"
+    opening, first = old.get("opening"), old.get("first")
+    number = opening["epoch"] if opening else old.get("epoch", 0)
+    done = old["taken"] if opening else (first or {}).get("batches", 0)
+    own_count = done
+    if share["order"] == schema.BY_SAMPLER:
+        done = max(share["start"], done * world)
+    elif not is_global:
+        done = share["start"] % world + done * world
+
+    order: schema.Order = {"seed": None, "reseeds": "none", "seed_draw": "after the sampler"}
+    if not source.get("sampler_first"):
+        draws = number == 1 or not getattr(job.data, "persistent_workers", False)
+        order["seed_draw"] = "before the sampler" if draws else None
+    if is_indexed and is_split:
+        order |= {"seed": job.mix(share["seed"], max(number - 1, 0)), "reseeds": "torch"}
+    elif is_indexed and has_workers and old.get("prefetch"):
+        seed = job.mix(source["seed"] or 0, number, 0 if share["start"] else rank)
+        order |= {"seed": seed, "seed_draw": "before the sampler" if number == 1 else None}
+
+    # Workers and split streams now draw other numbers, so their batches cannot be compared.
+    is_alike = not has_workers and (is_indexed or not is_split or is_global) and not share["start"]
+    is_wrapped = job.sharing == schema.ONE_ORDER and (world > 1 or is_global)
+    parts = _by_path(old, job, is_wrapped and not is_indexed)
+    place: schema.Place | None = None
+    if opening:
+        has_looked = "look" in old and not (is_wrapped or has_workers)
+        place = {"asked": 0 if is_wrapped else own_count + has_looked, "tape": {}}
+        if has_looked:
+            place["tape"][own_count] = _host_states(old["look"]["streams"])
+        if is_indexed and (has_workers or is_wrapped):  # The sampler had been read further.
+            held = parts["by_path"].items()
+            parts["by_path"] = {
+                k: v for k, v in held if k.startswith(("data.dataset", "data.coll"))
+            }
+        if "checksum" in old and (is_indexed or is_alike):
+            place["last"] = old["checksum"]
+    opening = opening or (first or {}).get("opening")
+    run_seed = (
+        share["seed"] if is_split or is_global else source.get("seed") if has_workers else None
+    )
+    checks: schema.DataChecks = {
+        "samples": {},
+        "run_picks_samples": False,
+        "chosen": {},
+        "first": first if is_alike and opening else None,
+        "edited": old.get("settings"),
+    }
+    return {
+        **parts,
+        "seed": run_seed,
+        "pass_number": number,
+        "done": done,
+        "length": None if world > 1 else old.get("epoch_length", old.get("length")),
+        "sharing": schema.ONE_ORDER if share["order"] in ("alone", "split") else share["order"],
+        "opening": opening
+        and {
+            **_by_path(opening, job, is_wrapped and not is_indexed),
+            "streams": opening["streams"],
+            "order": order,
+        },
+        "place": place,
+        "own_place": old["source"] if setup[schema.LOADER_KIND] == schema.STATEFUL_SOURCE else None,
+        "unsaved": None,
+        "checks": checks,
+        "evals": {
+            name: {
+                "by_path": {_unwrapped(k, False): v for k, v in each.get("by_path", {}).items()},
+                "seed": None,
+                "passes": each.get("passes", 0),
+            }
+            for name, each in old.get("evals", {}).items()
+        },
+    }
+
+
+def _host_states(streams: Stored) -> Stored:
+    return {**streams, "torch": streams["torch"].numpy().tobytes()}
+
+
+def _unwrapped(path: str, was_a_dataset: bool) -> str:
+    """`split` put a wrapper around the sampler, or held a stream as its `dataset`."""
+    path = path.replace("sampler.inner", "sampler", 1)
+    return path.replace("data.dataset", "data", 1) if was_a_dataset else path
+
+
+def _by_path(old: Stored, job: Job, was_a_dataset: bool) -> schema.LoaderParts:
     """Format 1 stored the generators and stateful objects near the loader in two lists."""
-    by_path = dict(old.get("by_path", {}))
-    for kind, live in (("generator", _generators(job.data)), ("part", _parts(job.data))):
+    by_path = {_unwrapped(k, was_a_dataset): v for k, v in old.get("by_path", {}).items()}
+    near = [job.data] * hasattr(job.data, "load_state_dict") if was_a_dataset else _parts(job.data)
+    for kind, live in (("generator", _generators(job.data)), ("part", near)):
         for place, state in enumerate(saved := old[f"{kind}s"]):
             path = job.path_of(live[place]) if len(live) == len(saved) else None
             by_path[path or f"data's {kind} {place + 1}"] = {kind: state}
-    return {**old, "by_path": by_path}
+    parts: schema.LoaderParts = {"by_path": by_path}
+    if "batch_sizes" in old:
+        parts["batch_sizes"] = old["batch_sizes"]
+    return parts
 
 
 def _generators(source: object, depth: int = 4) -> list[object]:

@@ -25,10 +25,9 @@ SAMPLER_SOURCE: Final = "indexed"
 ITERABLE_SOURCE: Final = "replayed"
 DRAWS_SOURCE: Final = "drawn"
 
-Order = Literal["alone", "split", "sampler", "unknown"]
-BY_ONE_PROCESS: Final = "alone"
-BY_SPLIT: Final = "split"
-BY_DISTRIBUTED_SAMPLER: Final = "sampler"
+Sharing = Literal["one order", "sampler", "unknown"]
+ONE_ORDER: Final = "one order"
+BY_SAMPLER: Final = "sampler"
 BY_THE_USER: Final = "unknown"
 
 EXTRA_PARAMETERS: Final = "loose_parameters"
@@ -96,66 +95,99 @@ class LoaderParts(TypedDict):
     """The batch sampler's `batch_size` as the script built it, and now."""
 
 
-class EpochOpening(LoaderParts):
-    """How things stood just before an epoch's loader was started, or was asked for more."""
-
-    epoch: int
+class Moment(LoaderParts):
     streams: Streams
-    seeds_first: NotRequired[bool]
-    """True if the loader's seed was drawn before its sampler began. Only a migration sets it."""
+
+
+class Order(TypedDict):
+    """How a pass's order is drawn. A resume follows it, whatever a new pass would do."""
+
+    seed: int | None
+    """Of random streams that only the data draws from. With None, it draws from the run's."""
+    reseeds: Literal["all", "torch", "none"]
+    """Which of the sampler's own generators get that seed too."""
+    seed_draw: Literal["before the sampler", "after the sampler"] | None
+    """When the number is drawn that torch would seed workers with."""
+
+
+class Opening(Moment):
+    """How things stood just before a pass was started."""
+
+    order: Order
+
+
+Tape = dict[int, dict[str, Any]]
+"""By an item's number, the states of the global streams that the data drew from for it."""
+
+
+class Place(TypedDict):
+    """How far a sampler or a stream has been read, which may be beyond the batches trained on."""
+
+    asked: int
+    tape: Tape
+    ahead: NotRequired[dict[int, Any]]
+    """By number, the indices that a sampler with state has given for batches still to come."""
+    last: NotRequired[int]
+    """A checksum of the last batch trained on, or of its indices."""
+
+
+class OwnPlace(TypedDict):
+    loader: Any
+    at_end: bool
 
 
 class EvalFeedState(LoaderParts):
-    passes: NotRequired[int]
-    """This and the rest are there for a split that is not isolated. `source` also with prefetch."""
-    source: NotRequired[Any]
+    seed: int | None
+    passes: int
 
 
 class FirstBatch(TypedDict):
-    """What the latest epoch began with. A resume reads it again, from the epoch's `opening`."""
+    """What the latest pass began with. A resume reads it again, from the pass's `Opening`."""
 
     fingerprint: int
     set_at_start: bool
     """Whether `EpochStart` handlers edit the loader."""
     set_at_end: NotRequired[dict[str, str]]
     """By path, the settings that `EpochEnd` handlers have just edited."""
-    opening: NotRequired[EpochOpening]
-    """This and the epoch's number of batches are there between epochs."""
-    batches: NotRequired[int]
 
 
-class Share(TypedDict):
-    """How the ranks share the epoch's batches."""
-
-    order: Order
-    """What drew the epoch's order. After a change of ranks, that is not what would draw it now."""
-    seed: int
-    start: int
-    """How many batches, of all ranks, were done when these ranks took over the epoch."""
+class DataChecks(TypedDict):
+    samples: dict[str, int]
+    """By path, the dataset's length and checksums of its subsets, as the script built them."""
+    run_picks_samples: bool
+    """Whether the run has changed those since."""
+    chosen: dict[str, int]
+    """Checksums of the same, and of a sampler's weights, at the save."""
+    first: FirstBatch | None
+    edited: int | None
+    """A checksum of the loader's settings, if they have changed since the first batch."""
 
 
 class FeedState(LoaderParts):
-    source: Any
-    share: Share
-    values: dict[str, int]
-    """Checksums, by path, of `Subset`s' indices and samplers' weights. Any other is passed over."""
-    first: NotRequired[FirstBatch]
-    settings: NotRequired[int]
-    """`LoaderState.settings`, if they have changed since the epoch's first batch."""
+    seed: int | None
+    pass_number: int
+    done: int
+    """How many batches of that pass all ranks together have taken, padding included."""
+    length: int | None
+    """How many batches the data claimed for that pass, before any `split`."""
+    sharing: Sharing
+    opening: Opening | None
+    place: Place | None
+    """None between epochs."""
+    own_place: OwnPlace | None
+    unsaved: str | None
+    """The path of state that has changed in the loader's workers."""
+    checks: DataChecks
     evals: dict[str, EvalFeedState]
-    prefetch: NotRequired[bool]
-    """True, where `prefetch=True` had an effect on any loader."""
-    opening: NotRequired[EpochOpening]
-    """This and all up to `look` belong to mid-epoch. `epoch` is there between epochs."""
-    taken: NotRequired[int]
-    """This rank's batches and padding. With `global_batches`, it and the lengths are all ranks'."""
-    length: NotRequired[int | None]
-    """The number of batches as the loader was built."""
-    epoch_length: NotRequired[int | None]
-    checksum: NotRequired[int]
-    look: NotRequired[EpochOpening]
-    """It is there if the data has been asked for more at its claimed end, and had more."""
-    epoch: NotRequired[int]
+
+
+class BeforeEpochStart(Moment):
+    """What the user's `EpochStart` handlers found. It has only small states."""
+
+    step: int
+    tuning: "ParamChangesState"
+    state: dict[str, Any]
+    subscribers: dict[str, Any]
 
 
 class Unlisted(TypedDict, total=False):
@@ -169,6 +201,7 @@ class Unlisted(TypedDict, total=False):
 class RankState(TypedDict):
     streams: Streams
     feed: FeedState
+    epoch_start: NotRequired[BeforeEpochStart]
     state: NotRequired[dict[str, Any]]
     """The entries of `state` in which this rank differs from the first, and `Layout.replaced`."""
     replaced: NotRequired[dict[str, dict[str, str]]]

@@ -4,7 +4,15 @@ import random
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, random_split
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    SubsetRandomSampler,
+    random_split,
+)
 
 from tests.listening import assert_said, listening
 from tests.support import StopAt
@@ -65,7 +73,6 @@ OTHER_DATA = {
     "other values": lambda n: DataLoader(ROWS + n, 4, shuffle=True),
     "another order of files": lambda n: DataLoader(Picked(sorted(range(24), reverse=bool(n))), 4),
     "an own split": lambda n: DataLoader(Picked(drawn(n)), 4, shuffle=True),
-    "random_split": lambda n: DataLoader(split_by(n), 4, shuffle=True),
     "another sampler": lambda n: DataLoader(range(100), 4, sampler=drawn(n)),
     "another collate": lambda n: DataLoader(
         Picked(range(24)), 4, collate_fn=lambda x: torch.tensor(x) + n
@@ -84,10 +91,51 @@ def test_other_data_is_seen_and_the_same_data_resumes_in_silence(kind, stop, tmp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("prefetch", "stop"), [(False, 6), (True, 3), (True, 6)])
-def test_other_data_is_seen_through_workers(prefetch, stop, tmp_path):
+@stops
+def test_other_data_is_seen_through_workers(stop, tmp_path):
     loaders = [DataLoader(Picked(drawn(n)), 4, True, num_workers=1) for n in range(2)]
-    assert_said(said_at_resume(*loaders, tmp_path, stop, prefetch=prefetch), "another batch")
+    assert_said(said_at_resume(*loaders, tmp_path, stop), "another batch")
+
+
+OTHER_SAMPLES = {
+    "random_split": lambda n: DataLoader(split_by(n), 4, shuffle=True),
+    "a split inside": lambda n: DataLoader(ConcatDataset([split_by(n)]), 4),
+    "a sampler's split": lambda n: DataLoader(range(100), 4, sampler=SubsetRandomSampler(drawn(n))),
+    "more samples": lambda n: DataLoader(Picked(range(24 + n)), 4),
+}
+
+
+@stops
+@pytest.mark.parametrize("kind", OTHER_SAMPLES)
+def test_other_samples_are_refused_unless_the_change_is_applied(kind, stop, tmp_path):
+    build = OTHER_SAMPLES[kind]
+    fit(build(0), tmp_path, stop)
+    with pytest.raises(ValueError, match=r"another training set.*apply_changes=True"):
+        fit(build(1), tmp_path)
+    assert Checkpoints(tmp_path).latest().step == stop
+    with listening():
+        assert len(fit(build(1), tmp_path, stop + 2, apply_changes=True)) == 2
+    with listening() as said:
+        assert fit(build(1), tmp_path)
+    assert_said(said)
+    assert any(
+        "other data" in str(x) for x in Checkpoints(tmp_path).latest().load()["loop"]["journal"]
+    )
+
+
+def test_the_same_samples_in_another_order_are_only_a_doubt(tmp_path):
+    loaders = [DataLoader(Subset(ROWS, each), 4) for each in (range(24), range(23, -1, -1))]
+    assert_said(said_at_resume(*loaders, tmp_path, 8), "seed the split")
+
+
+@stops
+def test_a_run_that_picks_its_own_subsets_is_not_locked_out(stop, tmp_path):
+    def batches(name, built, stop=None):
+        subset = split_by(built)
+        handlers = [(EpochStart, lambda x: setattr(subset, "indices", split_by(x.epoch).indices))]
+        return fit(DataLoader(subset, 4), tmp_path / name, stop, handlers)
+
+    assert batches("a", 10, stop) + batches("a", 11) == batches("b", 12)
 
 
 class Busy(Dataset):
@@ -170,7 +218,7 @@ def test_a_curriculum_that_a_handler_sets_resumes_exactly_or_says_that_it_does_n
 
     with listening() as said:
         is_exact = batches("a", stop) + batches("a") == batches("b")
-    assert is_exact != bool(said), said
+    assert is_exact != bool(said) and is_exact == (kind is EpochStart), said
 
 
 @stops
@@ -228,7 +276,7 @@ def test_a_handlers_edit_gives_the_batches_of_a_plain_loop(edit, workers, kind, 
         wanted += [batch.tolist() for batch in plain]
     loader = DataLoader(Picked(range(24)), 4, num_workers=workers)
     handlers = [(kind, lambda event: edit(loader, event.epoch))]
-    assert fit(loader, tmp_path, None, handlers, prefetch=bool(workers)) == wanted
+    assert fit(loader, tmp_path, None, handlers) == wanted
 
 
 class Rewinding:

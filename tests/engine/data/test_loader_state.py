@@ -180,6 +180,7 @@ EXACT = {
     "caches": lambda: DataLoader(Cached(), 4, shuffle=True),
     "caches in workers": lambda: DataLoader(Cached(), 4, shuffle=True, **KEPT),
     "global streams in workers": lambda: loader(random.random, num_workers=1),
+    "generator in workers": lambda: collating(random.Random(1).random, num_workers=1),
     "deferred": Deferred,
 }
 
@@ -230,10 +231,6 @@ WARNED = {
         "two different batches.* num_workers=0",
     ),
     "part in workers": (lambda: DataLoader(RampedData(), 4, **KEPT), r"data\.dataset changes in"),
-    "generator in workers": (
-        lambda: collating(random.Random(1).random, num_workers=1),
-        r"data\.collate_fn\.shift.* changes in",
-    ),
     "arrays": (Arrays, "replaying the data"),
     "unseeded split": (unseeded_split, r"data\.dataset\.indices"),
 }

@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import signal
+import subprocess
 import warnings
 
 import numpy as np
@@ -75,7 +76,7 @@ def seen_in(data, subscribers=(), **options):
     seed(0)
     seen = []
     trainer = Engine(seen.append).attach(*subscribers)
-    trainer.fit(data, **{"epochs": 3, "prefetch": True, **options})
+    trainer.fit(data, **{"epochs": 3, **options})
     return torch.cat(seen).view(3, -1, 3)
 
 
@@ -109,7 +110,7 @@ def test_the_next_epoch_is_loaded_early_but_none_after_the_last():
     trainer.on(EpochEnd)(
         lambda event: waited.extend(loaded.get(timeout=20) for _ in range(4 * (event.epoch == 1)))
     )
-    trainer.fit(loader, epochs=2, prefetch=True)
+    trainer.fit(loader, epochs=2)
     assert waited == [[0, 1], [2, 3]] * 2 and loaded.empty()
 
 
@@ -147,7 +148,7 @@ def test_what_a_handler_changes_between_epochs_counts_from_the_next(what):
         (shuffled, (1, 2), {"accumulate": 4, "isolate": False, "dry": True}),
         (lambda: workers(Noisy(), shuffle=True, generator=torch.Generator()), (5, 12), {}),
         (lambda: workers(ByEpoch(), shuffle=True), (8,), {}),
-        (lambda: workers(OwnGenerator(), shuffle=True), (6,), {}),
+        (lambda: workers(OwnGenerator(), shuffle=True), (6, 8), {}),
         (lambda: workers(Noisy(), 2, sampler=Lazy()), (31, 40, 75), {}),
     ],
 )
@@ -198,19 +199,64 @@ def test_interruptions_of_each_kind_resume_exactly(tmp_path):
     assert_same(fit(tmp_path / "b", loader), fit(tmp_path / "a", loader))
 
 
-@pytest.mark.parametrize("first", [False, True])
-def test_a_resume_with_the_other_value_warns(tmp_path, first):
-    fit(tmp_path, shuffled, StopAt(2), prefetch=first)
-    with pytest.warns(ResumeWarning, match=f"the run had prefetch={first}"):
-        fit(tmp_path, shuffled, StopAt(3), prefetch=not first)
+def test_neither_early_loading_nor_the_number_of_workers_changes_a_bit(tmp_path):
+    def end(count, prefetch, **options):
+        def loader():
+            return workers(OwnGenerator(), shuffle=True, num_workers=count, **options)
+
+        return fit(tmp_path / f"{count}{prefetch}", loader, prefetch=prefetch)
+
+    assert_same(end(1, True), end(2, False))
+    assert_same(end(1, False), end(2, True, persistent_workers=True))
 
 
-def test_a_loader_without_workers_goes_the_ordinary_way_and_says_so(caplog):
-    loader = DataLoader(Rows(), shuffle=True)
-    assert_same(seen_in(loader), seen_in(loader, prefetch=False))
-    assert caplog.text.count("num_workers") == 1
+def test_prefetch_takes_no_number():
     with pytest.raises(TypeError, match="prefetch_factor"):
-        seen_in(loader, prefetch=2)
+        seen_in(DataLoader(Rows()), prefetch=2)
+
+
+class Jittered(torch.utils.data.IterableDataset):
+    """Its workers share the samples out by a shuffle that they all draw alike."""
+
+    def __init__(self):
+        self.order, self.transform = np.random.default_rng(0), np.random.RandomState(3).uniform
+
+    def __iter__(self):
+        own = self.order.permutation(8)[torch.utils.data.get_worker_info().id :: 2]
+        return (torch.tensor([index, self.transform(), 0]) for index in own)
+
+
+def test_a_transforms_generator_draws_anew_in_each_worker_and_epoch():
+    seen = seen_in(workers(Jittered(), 2, num_workers=2))
+    assert len(seen[..., 1].unique()) == 24
+    assert seen[..., 0].sort().values.tolist() == [list(range(8))] * 3
+    rows, source = Rows(8), np.random.RandomState(3)
+    rows.change = lambda level: source.uniform()
+    assert len(seen_in(workers(rows, 2, num_workers=2))[..., 2].unique()) == 24
+
+
+def test_a_program_that_a_worker_starts_can_be_terminated():
+    def status_of_a_decoder(rows):
+        with subprocess.Popen(["sleep", "20"]) as decoder:
+            decoder.terminate()
+            return decoder.wait()
+
+    seen = []
+    loader = workers([0], collate_fn=status_of_a_decoder)
+    Engine(seen.append).attach(StopOnSignal()).fit(loader, epochs=1)
+    assert seen == [-signal.SIGTERM]
+
+
+def test_a_worker_that_ignores_signals_still_ends_when_it_is_terminated():
+    def terminate(*_):
+        (worker,) = set(multiprocessing.active_children()) - others
+        worker.terminate()
+        worker.join(20)
+        ended.append(worker.exitcode)
+
+    others, ended = set(multiprocessing.active_children()), []
+    Engine(len).attach(StopOnSignal(), At(1, terminate)).fit(workers(Rows()), steps=1)
+    assert ended == [0]
 
 
 def test_a_signal_that_reaches_the_workers_too_stops_the_run_in_good_order(tmp_path):

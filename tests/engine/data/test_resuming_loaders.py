@@ -71,6 +71,7 @@ LOADERS = {
     "weighted": lambda: DataLoader(Noisy(), 4, sampler=WeightedRandomSampler(range(1, 23), 22)),
     "unbatched": lambda: DataLoader(Cursor().batches, None, shuffle=True, num_workers=1),
     "dataset generator": lambda: DataLoader(OwnGenerator(), 4, shuffle=True),
+    "dataset generator, workers": lambda: DataLoader(OwnGenerator(), 4, num_workers=2),
     "iterable": lambda: DataLoader(Stream(), 4),
     "iterable, workers": lambda: DataLoader(Stream(), 8, num_workers=2),
     "list": lambda: Cursor().batches,
@@ -126,7 +127,6 @@ class Unseeded:
     ("make", "words"),
     [
         (Unseeded, "replaying the data"),
-        (lambda: DataLoader(OwnGenerator(), 4, num_workers=1), "generator of its own"),
         (lambda: stateful_loader(num_workers=1), "random streams of its workers"),
     ],
 )

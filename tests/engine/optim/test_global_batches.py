@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import DataLoader
 
+from tests.engine.data.test_loader_state import RampedData
 from tests.support import Noisy, StopAt, assert_resumes, assert_same, job, seed, state_of
 from trainbus import Backprop, Checkpoints, Engine, ResumeWarning
 from trainbus.engine.data.turns import Turns
@@ -25,10 +26,8 @@ def linear(model=None, **options):
 @given(st.integers(1, 5), st.integers(0, 4), st.integers(0, 20), st.integers(0, 30))
 def test_the_ranks_take_each_batch_once_and_in_turn(world, spare, start, total):
     window = world + spare
-    ranks = [Turns(rank, world, 0, window, start % window) for rank in range(world)]
-    shares = [list(each.pick(range(total))) for each in ranks]
-    for turns, share in zip(ranks, shares, strict=True):
-        assert share == [turns.number(own) for own in range(turns.count(total))]
+    ranks = [Turns(rank, world, window, start=start % window) for rank in range(world)]
+    shares = [[each.number(own) for own in range(each.count(total))] for each in ranks]
     taken, shares = [], [iter(each) for each in shares]
     while len(taken) < total:
         turn = shares[: ranks[0].width(len(taken))]
@@ -133,8 +132,18 @@ class OwnGenerator(Noisy):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_dataset_with_a_stream_of_its_own_is_named_before_the_first_step(workers):
-    run = job(global_batches=2, data=DataLoader(OwnGenerator(), 4, num_workers=workers))
-    with pytest.raises(UserWarning, match="dataset.random changes as samples are loaded"):
+def test_a_dataset_whose_state_changes_is_named_before_the_first_step(workers):
+    run = job(global_batches=2, data=DataLoader(RampedData(), 4, num_workers=workers))
+    with pytest.raises(UserWarning, match="dataset changes as samples are loaded"):
         run.trainer.fit(run.data, epochs=1)
     assert run.trainer.step == 0
+
+
+def test_a_datasets_own_generator_is_seeded_for_each_batch():
+    runs = [
+        job(global_batches=2, data=DataLoader(OwnGenerator(), 4, num_workers=n)) for n in (0, 2)
+    ]
+    for run in runs:
+        torch.manual_seed(0)
+        run.trainer.fit(run.data, epochs=2)
+    assert_same(*map(state_of, runs))

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from tests.support import Noisy, assert_same, job, seed, state_of
 from trainbus import Backprop, Checkpoints, Draws, Engine, Eval, Every, IterEnd, RunEnd, SinkError
-from trainbus.engine.data import loader_workers
+from trainbus.engine.data import worker_signals
 
 pytestmark = pytest.mark.filterwarnings("error::trainbus.ResumeWarning")
 
@@ -124,7 +124,7 @@ def test_a_worker_that_dies_in_a_step_lets_the_step_finish(tmp_path):
         if len(calls) == 2:
             (worker,) = set(multiprocessing.active_children()) - before
             os.kill(worker.pid, 9)
-            while not loader_workers.dead_workers:
+            while not worker_signals.dead_workers:
                 threading.Event().wait(0.01)
 
     before = set(multiprocessing.active_children())

@@ -193,7 +193,7 @@ def test_an_epoch_starts_before_its_data_is_asked_for_and_its_commands_come_firs
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("stop", ["in the epoch", "at its start", "before it"])
-def test_each_epoch_starts_once_across_a_resume(stop, workers, tmp_path):
+def test_only_a_resume_in_mid_epoch_starts_that_epoch_again(stop, workers, tmp_path):
     def fit(folder, stop):
         run, saver = job(loader={"num_workers": workers}), Checkpoints(folder)
 
@@ -209,7 +209,7 @@ def test_each_epoch_starts_once_across_a_resume(stop, workers, tmp_path):
     starts = []
     fit(tmp_path / "b", stop)
     assert_same(fit(tmp_path / "b", None), fit(tmp_path / "a", None))
-    assert starts == [1, 2, 3] * 2
+    assert starts == [1, 2, *[2] * (stop != "before it"), 3, 1, 2, 3]
 
 
 def test_a_save_at_the_start_holds_step_0_and_resumes(tmp_path):

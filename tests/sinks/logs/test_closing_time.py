@@ -34,12 +34,12 @@ def test_a_small_share_is_not_named(capsys):
 
 @pytest.mark.parametrize(
     ("loading", "advice"),
-    [("no workers", "workers, and pass"), ("workers", "prefetch=True"), ("other", "cheaper")],
+    [("no workers", "num_workers"), ("workers", "more workers"), ("other", "cheaper")],
 )
 def test_a_large_share_gets_the_advice_that_fits_the_loader(loading, advice, capsys):
     printed = closing(capsys, {"step": 10_000.0, "data": 9_000.0}, loading)
     assert "The most time was lost to data" in printed and advice in printed
-    assert ("prefetch" in printed) == (loading != "other")
+    assert ("workers" in printed) == (loading != "other")
 
 
 @pytest.mark.parametrize("ending", [{"failed": True}, {"ruined": "model.weight"}], ids=str)
@@ -53,16 +53,11 @@ class Stream(IterableDataset):
 
 
 @pytest.mark.parametrize(
-    ("data", "workers", "prefetch", "loading"),
-    [
-        ([0], 0, False, "no workers"),
-        ([0], 1, False, "workers"),
-        ([0], 1, True, "prefetch"),
-        (Stream(), 1, False, "other"),
-    ],
+    ("data", "workers", "loading"),
+    [([0], 0, "no workers"), ([0], 1, "workers"), (Stream(), 1, "other")],
 )
-def test_a_run_says_how_its_batches_come(data, workers, prefetch, loading):
+def test_a_run_says_how_its_batches_come(data, workers, loading):
     trainer, starts = Engine(lambda batch: None), []
     trainer.on(RunStart)(starts.append)
-    trainer.fit(DataLoader(data, num_workers=workers), steps=1, prefetch=prefetch)
+    trainer.fit(DataLoader(data, num_workers=workers), steps=1)
     assert starts[0].loading == loading

@@ -47,6 +47,7 @@ def test_rows_in_order_with_rates():
         {"event": "iter_end", **where, "train/loss": 2},
         {"event": "val_end", **where, "val/x": 5},
         {"event": "epoch_end", **where, "train/loss": 2, "val/x": 5},
+        {"event": "val_end", "step": 3, "epoch": 2, "lr": 1.0, "val/x": 0},
         {"event": "iter_end", "step": 3, "epoch": 2, "lr": 1.0, "train/loss": 1},
     ]
 
@@ -114,7 +115,7 @@ def test_every_log_has_each_step_once_after_a_crash_with_a_torn_line(tmp_path):
         assert [(s.step, s.value) for s in board.Scalars("train/loss")] == [
             (row["step"], pytest.approx(row["train/loss"])) for row in rows
         ]
-        assert [s.step for s in board.Scalars("val/loss")] == [6, 12, 18]
+        assert [s.step for s in board.Scalars("val/loss")] == [6, 12, 18, 20]
 
 
 def test_a_tracker_gets_a_half_full_window_once(tmp_path):

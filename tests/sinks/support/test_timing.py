@@ -56,7 +56,7 @@ def test_a_live_attempt_counts_up_to_its_last_save():
 
 
 def test_the_largest_loss_has_a_remedy():
-    assert "prefetch=True" in TimeSpent(1, {"data": 1}).remedy
+    assert "more workers" in TimeSpent(1, {"data": 1}).remedy
     assert 'frozen="once"' in TimeSpent(1, {"snapshot:writing:Checkpoints": 1}).remedy
     assert TimeSpent(1000, {"data": 1}).remedy == TimeSpent(0, {}).remedy == ""
 

@@ -1,0 +1,118 @@
+"""One pass over a sampler or a stream, read in such a way that a resume can read it again."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from trainbus._checkpoint import schema
+from trainbus.engine.runtime import rng
+
+END: Any = object()
+TAPE_LENGTH = 256
+"""Each entry of a tape takes up to 10 kB of a checkpoint."""
+
+
+class OwnStreams:
+    """Random streams that only the data draws from. Without a seed, they start as the global ones.
+
+    `generators` are seeded too, and are as they were whenever the data is not being read.
+    """
+
+    def __init__(self, seed: int | None, generators: Sequence[rng.Generator] = ()) -> None:
+        self._generators = generators
+        with rng.forked(generators=generators):
+            if seed is not None:
+                rng.seed_host(seed)
+                for generator in generators:
+                    rng.reseed(generator, seed)
+            self._keep()
+
+    def _keep(self) -> None:
+        self._global = rng.capture()
+        self._states = [rng.state_of(each) for each in self._generators]
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        with rng.forked(generators=self._generators):
+            rng.restore(self._global)
+            rng.set_states(self._generators, self._states)
+            yield
+            self._keep()
+
+
+class Tape:
+    """Lets a replay draw what the data drew, where it shares the global streams with the step.
+
+    A stream's state is noted if the data draws from it, and something else has since the data did.
+    """
+
+    def __init__(self, entries: schema.Tape) -> None:
+        self.entries, self._left = dict(entries), rng.host_states()
+
+    def read(self, items: Iterator[Any], number: int, is_replay: bool) -> Any:
+        if is_replay:
+            rng.set_host_states(self.entries.get(number, {}))
+        before, item = rng.host_states(), next(items, END)
+        if (after := rng.host_states()) != before:
+            drawn = [name for name in after if after[name] != before[name]]
+            noted = {name: before[name] for name in drawn if before[name] != self._left[name]}
+            self._left.update((name, after[name]) for name in drawn)
+            if noted and not is_replay:
+                self.entries[number] = noted
+                if len(self.entries) > TAPE_LENGTH:
+                    del self.entries[next(iter(self.entries))]
+        return item
+
+
+class Cursor:
+    """Gives the items of one pass by number, from 0. None is read before it is asked for.
+
+    `start` opens the pass. With `streams`, it and all reading draw from those.
+    """
+
+    def __init__(
+        self,
+        start: Callable[[], Iterator[Any]],
+        streams: OwnStreams | None = None,
+        place: schema.Place | None = None,
+        records: bool = False,
+    ) -> None:
+        self._apart = streams.in_use if streams else contextlib.nullcontext
+        self._to_replay = place["asked"] if place else 0
+        with self._apart():
+            self._items = start()
+            self.tape = Tape(place["tape"] if place else {}) if records else None
+        self.asked = 0
+        """How often the data was asked for an item, counting the time that it had none left."""
+        self.has_ended = False
+        self.held: dict[int, Any] = {}
+        """The items that have been read and not released."""
+
+    def get(self, number: int) -> Any:
+        """The item of that number, or END."""
+        self.read(number + 1)
+        return self.held.get(number, END)
+
+    def read(self, count: int) -> None:
+        """Go on until the data has been asked that often."""
+        if self.has_ended or count <= self.asked:
+            return
+        with self._apart():
+            for number in range(self.asked, count):
+                if self.tape:
+                    item = self.tape.read(self._items, number, number < self._to_replay)
+                else:
+                    item = next(self._items, END)
+                self.asked, self.has_ended = number + 1, item is END
+                if self.has_ended:  # Some iterators would start again if they were asked again.
+                    return
+                self.held[number] = item
+
+    def release(self, count: int) -> None:
+        """Let go of the items before that number."""
+        while self.held and (first := next(iter(self.held))) < count:
+            del self.held[first]
+
+    def place(self) -> schema.Place:
+        entries = self.tape.entries.items() if self.tape else ()
+        return {"asked": self.asked, "tape": {k: v for k, v in entries if k < self.asked}}
