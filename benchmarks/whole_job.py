@@ -149,7 +149,7 @@ def by_hand(job: Job) -> None:
         torch.save(state, job.folder / "last.pt")
 
 
-def trainbus(job: Job, prefetch: bool = False) -> None:
+def trainbus(job: Job) -> None:
     trainer = Engine(Backprop(job.model, job.optimizer, job.loss))
 
     @trainer.on(IterEnd)
@@ -158,7 +158,7 @@ def trainbus(job: Job, prefetch: bool = False) -> None:
 
     trainer.attach(Checkpoints(job.folder, keep=1))
     evals = {"val": Eval(job.val, job.check, job.score)}
-    trainer.fit(job.train, epochs=job.plan.epochs, evals=evals, prefetch=prefetch)
+    trainer.fit(job.train, epochs=job.plan.epochs, evals=evals)
 
 
 def ignite(job: Job) -> None:
@@ -224,7 +224,6 @@ def lightning(job: Job, on_trainbus: bool = False) -> None:
 CONTENDERS: dict[str, Callable[[Job], None]] = {
     "limit": limit,
     "trainbus": trainbus,
-    "trainbus, prefetch=True": functools.partial(trainbus, prefetch=True),
     "by hand": by_hand,
     "Ignite": ignite,
     "Lightning": lightning,

@@ -232,6 +232,7 @@ class EvalFeed(Batches):
         self._begin_pass(number)
         self.seed_alike()
         self._peeked.clear()
+        self.loader_state.note_reading()
         if isinstance(self._source, IndexedSource):
             self._source.following = self._plan(self._passes + 1)
         if self._turns.is_split or not self._ranks.is_distributed:

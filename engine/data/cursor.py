@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
+
 from trainbus._checkpoint import schema
 from trainbus.engine.runtime import rng
 
@@ -15,29 +17,38 @@ TAPE_LENGTH = 256
 class OwnStreams:
     """Random streams that only the data draws from. Without a seed, they start as the global ones.
 
-    `generators` are seeded too, and are as they were whenever the data is not being read.
+    `generators` are seeded too, and are as they were whenever the data is not being read. With
+    `torch_only`, the data is known to use neither Python's stream nor NumPy's, which saves time.
     """
 
-    def __init__(self, seed: int | None, generators: Sequence[rng.Generator] = ()) -> None:
-        self._generators = generators
-        with rng.forked(generators=generators):
-            if seed is not None:
+    def __init__(
+        self, seed: int | None, generators: Sequence[rng.Generator] = (), torch_only: bool = False
+    ) -> None:
+        self._generators = [torch.default_generator, *generators]
+        self._torch_only = torch_only
+        self._put_in_place = self._states()
+        with self.in_use():
+            for generator in self._generators if seed is not None else ():
+                rng.reseed(generator, seed or 0)
+            if seed is not None and not torch_only:
                 rng.seed_host(seed)
-                for generator in generators:
-                    rng.reseed(generator, seed)
-            self._keep()
 
-    def _keep(self) -> None:
-        self._global = rng.capture()
-        self._states = [rng.state_of(each) for each in self._generators]
+    def _states(self) -> Callable[[], None]:
+        """Returns what brings back the states as they are now."""
+        if not self._torch_only:
+            return rng.Streams(torch.device("cpu"), self._generators[1:]).restore
+        states = [rng.state_of(each) for each in self._generators]
+        return lambda: rng.set_states(self._generators, states)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        with rng.forked(generators=self._generators):
-            rng.restore(self._global)
-            rng.set_states(self._generators, self._states)
+        put_back = self._states()
+        try:
+            self._put_in_place()
             yield
-            self._keep()
+            self._put_in_place = self._states()
+        finally:
+            put_back()
 
 
 class Tape:

@@ -50,7 +50,8 @@ class Feed(Batches):
         """No batch of a later pass is loaded early."""
         self.must_differ_by_rank = False
         """Whether to refuse data that is the same on all ranks, once its first batch is there."""
-        self._has_loaded = False
+        self._has_loaded = self._loads_apart = False
+        """`_loads_apart` says that a fetch draws nothing from the run's random streams."""
         self._forget()
 
     def _forget(self) -> None:
@@ -115,6 +116,8 @@ class Feed(Batches):
                 True,
             )
         source.open(opening["order"], place)
+        has_workers = isinstance(source, IndexedSource) and self.data.num_workers > 0
+        self._loads_apart = has_workers and opening["order"]["seed"] is not None
 
     def _prepare_evals(self) -> None:
         for feed in self._evals.values():
@@ -136,6 +139,8 @@ class Feed(Batches):
     def _from_the_start(self, read: Callable[[], T], place: schema.Place | None = None) -> T:
         """Data that was given the state from the end of a pass may first finish that pass."""
         found, cursor, opening = read(), self._source.cursor, self._opening
+        if cursor.asked:
+            self.loader_state.note_reading()
         was_spent, self._may_be_spent = self._may_be_spent, False
         if was_spent and opening and cursor.has_ended and cursor.asked == 1:
             self.loader_state.mend(opening, parts=False)
@@ -203,11 +208,13 @@ class Feed(Batches):
             self._source.next()  # A loader ends its workers here.
         return True
 
-    def bookmark(self) -> None:
-        """Note the place, for `go_back`."""
-        if self._generators is None:
-            self._generators = self.loader_state.generators()
-        streams, source = rng.Streams(self._device.where, self._generators), self._source
+    def bookmark(self, batches: int) -> None:
+        """Note the place, for `go_back`, before an update of that many batches."""
+        source, streams = self._source, None
+        if batches > 1 or self.global_turns or not self._loads_apart:
+            if self._generators is None:
+                self._generators = self.loader_state.generators()
+            streams = rng.Streams(self._device.where, self._generators)
         self._bookmark = streams, self.taken, self.is_padding, source.last, source.cursor.asked
 
     def go_back(self) -> str | None:
@@ -228,8 +235,10 @@ class Feed(Batches):
         elif path := self.loader_state.moved_since(opening):
             return f"{path} has state of its own, which may have moved past that step"
         else:
-            streams, self.taken, self.is_padding, source.last, source.cursor.asked = self._bookmark
-            streams.restore()
+            streams, self.taken, self.is_padding, source.last, asked = self._bookmark
+            if streams:
+                streams.restore()
+                source.cursor.asked = asked
         return None
 
     @property

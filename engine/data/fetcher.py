@@ -112,7 +112,7 @@ class Fetcher:
 
     def take(self) -> tuple[Collated, Staged | None]:
         """The next task's batch. If loading it fails, that task stays the first of `issued`."""
-        result = next(self._iterator)
+        result = self._receiver.queues.next_result() if self._receiver else next(self._iterator)
         self.issued.popleft()
         if not self._workers:
             return Collated(result, None, None, False, None), None

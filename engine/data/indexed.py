@@ -69,6 +69,13 @@ class IndexedSource(Source):
         sampler = loaders.sampler_of(self.data)
         return LoaderState([sampler], apart=[self.data.dataset])
 
+    def _samplers_generators(self) -> list[rng.Generator]:
+        if not loaders.has_true_length(self.data):
+            return self._in_sampler().generators()
+        sampler = loaders.sampler_of(self.data)
+        own = getattr(getattr(sampler, "sampler", sampler), "generator", None)
+        return [own] if own else []
+
     def _cursor(self, order: schema.Order, place: schema.Place | None, records: bool) -> Cursor:
         seed, seed_draw, streams = order["seed"], order["seed_draw"], None
 
@@ -86,10 +93,10 @@ class IndexedSource(Source):
             return indices
 
         if seed is not None or self.turns.is_split:
-            found = self._in_sampler().generators() if order["reseeds"] != "none" else []
+            found = self._samplers_generators() if order["reseeds"] != "none" else []
             if order["reseeds"] == "torch":
                 found = [each for each in found if isinstance(each, torch.Generator)]
-            streams = OwnStreams(seed, found)
+            streams = OwnStreams(seed, found, torch_only=loaders.has_true_length(self.data))
         if seed is not None and seed_draw:  # That draw is from the run's own streams.
             draw_seed(seed_draw)
             seed_draw = None
@@ -127,7 +134,8 @@ class IndexedSource(Source):
             return []
         with contextlib.ExitStack() as stack:
             stack.enter_context(contextlib.suppress(Exception))  # The pass itself will raise it.
-            stack.enter_context(rng.forked(generators=self._in_sampler().generators()))
+            own = self._samplers_generators()
+            stack.callback(rng.set_states, own, [rng.state_of(each) for each in own])
             if self.sets_epochs and isinstance(inner, DistributedSampler):
                 stack.callback(inner.set_epoch, inner.epoch)
                 inner.set_epoch(number - 1)

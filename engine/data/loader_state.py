@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
+from torch.utils.weak import WeakIdKeyDictionary
 
 from trainbus._checkpoint import schema
 from trainbus._common.trees import first_difference, map_tensors
@@ -33,6 +34,8 @@ from trainbus.engine.runtime.checksums import checksum
 
 NEAR = 300
 """A loader that holds more objects than this is searched only once, unless a part is replaced."""
+_PUT_ASIDE: Any = WeakIdKeyDictionary()
+"""For a part that uses a loaded state only in its next pass: what it says, and that state."""
 _SAVABLE = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size}
 
 
@@ -112,7 +115,7 @@ class LoaderState:
             if _is_generator(each.value):
                 by_path[each.path] = {"generator": rng.state_of(each.value)}
             elif id(each.value) in self._required:
-                by_path[each.path] = {"part": copy.deepcopy(each.value.state_dict())}
+                by_path[each.path] = {"part": copy.deepcopy(_state_of(each.value))}
             elif self._is_part(each.value) and (own := _savable_state(each.value)) is not None:
                 by_path[each.path] = {"part": copy.deepcopy(own)}
         state: schema.LoaderParts = {"by_path": by_path}
@@ -163,10 +166,20 @@ class LoaderState:
                     problems.append(f"the saved state of {path} has no {kind} to go to")
             elif kind == "generator":
                 rng.set_states([live], [saved])
-            elif parts and _difference(live.state_dict(), saved):
+            elif parts and _difference(_state_of(live), saved):
                 live.load_state_dict(copy.deepcopy(saved))
-                problems += read_back(path, live, saved)
+                problems += (lost := read_back(path, live, saved))
+                with contextlib.suppress(TypeError):  # It has slots.
+                    _PUT_ASIDE.pop(live, None)
+                    if not lost and _difference(said := live.state_dict(), saved):
+                        _PUT_ASIDE[live] = copy.deepcopy((said, saved))
         return problems
+
+    def note_reading(self) -> None:
+        """A pass has begun, so each part has taken up the state that it was given."""
+        for each in self._with_state if _PUT_ASIDE else ():
+            with contextlib.suppress(TypeError):
+                _PUT_ASIDE.pop(each.value, None)
 
     def moved_since(self, state: schema.LoaderParts) -> str | None:
         """The path of a part that has, or may have, changed since `capture` returned `state`."""
@@ -180,6 +193,13 @@ class LoaderState:
         """One for each part, by path."""
         found = self.capture()["by_path"].items()
         return {path: checksum(each) for path, each in found if with_generators or "part" in each}
+
+
+def _state_of(part: Stateful) -> Any:
+    state = part.state_dict()
+    if _PUT_ASIDE and part in _PUT_ASIDE and not _difference(state, _PUT_ASIDE[part][0]):
+        return _PUT_ASIDE[part][1]
+    return state
 
 
 def _is_a_transforms(generator: Found) -> bool:
@@ -244,7 +264,7 @@ def _defines_its_state(module: nn.Module) -> bool:
 def _savable_state(part: Stateful) -> Any:
     """None if a checkpoint could not hold it. The part then counts as any other object."""
     try:
-        state = part.state_dict()
+        state = _state_of(part)
     except Exception:  # It is some library's object, which the user never asked to have saved.
         return None
     return state if is_savable(state) else None

@@ -58,7 +58,7 @@ class Updater:
             self.on_new_accumulate()
         accumulate, ended, mark = self._accumulate, False, timers.mark()
         if self._bookmarks:
-            feed.bookmark()
+            feed.bookmark(accumulate)
         batches = 0
         while batches < accumulate:
             timers.phase, self._batches_run = "loading", batches
@@ -141,7 +141,7 @@ class Updater:
         """Ask the data for more. If that fails after the update, the step must still be told of."""
         updated = self.context.is_last
         if updated and self._bookmarks:
-            self._feed.bookmark()
+            self._feed.bookmark(1)
         self._timers.phase = "stepping" if updated else "loading"
         self._batches_run = 0 if updated else batches
         try:

@@ -373,6 +373,11 @@ def check(number):
                 # anyone knows that it is the last, and so before the row of the steps left over.
                 for rows in (*spared["logs"].values(), *twin["logs"].values()):
                     rows.sort(key=lambda row: (row["step"], row["event"]))
+                    # A roll-back can go back over the score that ended an earlier chapter.
+                    every = history.eval_every.steps or 1
+                    rows[:] = [
+                        x for x in rows if x["event"] != "val_end" or not int(x["step"]) % every
+                    ]
                 # A handler's change that a person's overrules is not noted again when it is redone.
                 for end in (spared, twin):
                     end["changes"] = sorted(set(map(tuple, end["changes"])))

@@ -294,6 +294,10 @@ class WorkerQueues:
     def results_owed(self) -> int:
         return int(self._iterator._tasks_outstanding)
 
+    def next_result(self) -> Any:
+        """`next(iterator)`, without the profiler's range, which takes longer than all the rest."""
+        return (_member(self._iterator, "_next_data") or self._iterator.__next__)()
+
     def hand_out_a_task(self) -> None:
         self._iterator._try_put_index()
 
