@@ -199,7 +199,8 @@ def _feed(old: Stored, loop: Stored, rank: int, job: Job) -> schema.FeedState:
             parts["by_path"] = {
                 k: v for k, v in held if k.startswith(("data.dataset", "data.coll"))
             }
-        if "checksum" in old and (is_indexed or is_alike):
+        is_read_alike = setup[schema.LOADER_KIND] == job.setup[schema.LOADER_KIND]
+        if "checksum" in old and is_read_alike and (is_indexed or is_alike):
             place["last"] = old["checksum"]
     opening = opening or (first or {}).get("opening")
     run_seed = (
