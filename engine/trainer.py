@@ -28,6 +28,7 @@ from trainbus.engine.run.build import build_attempt
 from trainbus.engine.run.config import EngineConfig, FitConfig
 from trainbus.engine.run.diagnostics import NAME_THEM, check_guards, warn_of_plan
 from trainbus.engine.run.evaluation import Eval, Evaluator, Scores, check_evals
+from trainbus.engine.run.hosting import Host
 from trainbus.engine.run.predictions import PerSample, unwrapped
 from trainbus.engine.run.result import Result
 from trainbus.engine.run.run_state import contents_of
@@ -357,6 +358,10 @@ class Engine:
             stack.enter_context(rng.forked(state.device()))
             stack.callback(stack.enter_context(state.modes.evaluating()))
             yield
+
+    def _host(self, fit: FitConfig, save: Callable[[], None]) -> Host:
+        """For the plug-ins, whose loop is another engine's."""
+        return Host(self._config, fit, save)
 
     def __repr__(self) -> str:
         attached = [each.label for each in self.bus.subscribers if not each.parent]

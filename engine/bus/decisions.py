@@ -134,6 +134,10 @@ class Commands:
         return scales
 
     @property
+    def wants_a_save(self) -> bool:
+        return self._save is not None
+
+    @property
     def forbids_saving(self) -> bool:
         """Whether a stop has said that the weights are bad."""
         return self.stop is not None and not self.stop.save

@@ -71,7 +71,7 @@ class Tape:
             if noted and not is_replay:
                 self.entries[number] = noted
                 if len(self.entries) > TAPE_LENGTH:
-                    del self.entries[next(iter(self.entries))]
+                    del self.entries[list(self.entries)[1]]  # The first may be the shuffle's.
         return item
 
 

@@ -6,7 +6,7 @@ It is all for the training thread, and all ranks must make the same calls.
 import contextlib
 import logging
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import time
@@ -55,6 +55,8 @@ class Attempt:
         self.commands, self.failures = loop.commands, loop.failures
         self.dispatcher.final_bests = self.run_state.bests
         self._witness: ReadOnlyDict[float] | None = None
+        self._ruined: str | None = None
+        self.stop = Stop("finished")
 
     def execute(
         self,
@@ -63,6 +65,14 @@ class Attempt:
         train: Callable[[], Stop] | None = None,
     ) -> Result:
         """`train` takes the place of the loop and its roll-backs, between the start and the end."""
+        with self.running(saved, source):
+            del saved  # It is as large as the state.
+            self.stop, self._ruined = self.loop.divergence.at_the_end((train or self._train)())
+        return self._result
+
+    @contextlib.contextmanager
+    def running(self, saved: Contents | None, source: Path | None) -> Iterator[None]:
+        """From `RunStart` to `Closed`. The loop runs inside, and sets `stop`."""
         resumed, where = saved is not None, self.device.where
         self.config.position, self.config.feed = self.position, weakref.ref(self.loop.feed)
         with using(where), self.ranks.failing_together():
@@ -71,8 +81,8 @@ class Attempt:
                 self.run_state.start_afresh()
             else:
                 source = self._resume(saved, source)
-        del saved  # It is as large as the state.
-        started, ruined = False, None
+        del saved
+        started = False
         with (
             using(where),
             self.bus.running(self.dispatcher),
@@ -82,18 +92,17 @@ class Attempt:
                 with self.metrics.running():
                     self._send_start(resumed, source)
                     started = True
-                    stop, ruined = self.loop.divergence.at_the_end((train or self._train)())
+                    yield
             except BaseException as error:
                 self._end_early(self.ranks.explain(error))
             if (main := self.failures.main) is not None:
-                stop = stop_for(main)
+                self.stop = stop_for(main)
             failed = main is not None
-            result = self._send_end(stop, started, failed, ruined)
+            self._result = self._send_end(self.stop, started, failed, self._ruined)
         # A signal that a handler passes on after a good end is no failure of this rank.
         failure = self.failures.first_besides(() if failed else (SystemExit, KeyboardInterrupt))
         self.ranks.close(failure)  # Rank 0's files are whole before any rank goes on.
         self.failures.raise_any()
-        return result
 
     def _resume(self, saved: Contents, source: Path | None) -> Path | None:
         """Returns the path of the checkpoint that was loaded."""
@@ -134,7 +143,7 @@ class Attempt:
 
     def _refuse_edits(self, edits: list[str]) -> None:
         """A run that has ended must not pass off its result as that of an edited script."""
-        if edits and not self.is_trial:
+        if edits and not (self.is_trial or self.loop.on_save):
             raise ValueError(
                 f"This run had ended at step {self.position.step}, and the script has changed "
                 f"since: {'; '.join(edits)}. Nothing was trained. For a new run, choose another "
@@ -241,12 +250,15 @@ class Attempt:
     def _end_early(self, error: BaseException) -> None:
         """Tell the other ranks, and save the last whole step if that would resume exactly."""
         position, run_state, place, why_not = self.position, self.run_state, None, None
-        worth_saving = isinstance(error, Exception) and run_state.saves and position.step > 0
-        in_step = self.loop.is_in_a_step()
-        if in_step and isinstance(error, Exception) and not isinstance(error, RankError):
+        is_ours = isinstance(error, Exception) and self.loop.on_save is None
+        worth_saving, in_step = (
+            is_ours and run_state.saves and position.step > 0,
+            self.loop.is_in_a_step(),
+        )
+        if in_step and is_ours and not isinstance(error, RankError):
             error.add_note(self.loop.trail.about_an_error(self.timers.phase == "loading"))
             if not position.step:
-                explain_first_failure(error, self.config.step, self.fit.data)
+                explain_first_failure(cast(Exception, error), self.config.step, self.fit.data)
         try:
             try:
                 if worth_saving and not (why_not := self.loop.undo(cast(Exception, error))):

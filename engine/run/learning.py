@@ -148,6 +148,11 @@ def _warn(message: str) -> None:
 class LearningChecks:
     """The loop calls `after_step` only while `is_active`, which is soon false."""
 
+    nan_remedies = (
+        " Backprop(skip_nonfinite=True) leaves such updates out, and RollBackOnSpike() goes back "
+        "and skips their batches."
+    )
+
     def __init__(
         self,
         state: State,
@@ -256,8 +261,7 @@ class LearningChecks:
             if self.speaks and not any(x.offers.rollback_reach for x in self._bus.subscribers):
                 self.blamed = step
                 logging.getLogger("trainbus").warning(
-                    "%r is %s at step %d. %s "
-                    "Backprop(skip_nonfinite=True) leaves such updates out, and RollBackOnSpike() "
-                    "goes back and skips their batches.",
+                    "%r is %s at step %d. %s%s",
                     *(bad[0], values[bad[0]], step, self._trail.about(step, together=False)),
+                    self.nan_remedies,
                 )

@@ -7,7 +7,7 @@ are carried out, and so the only place where a run is saved or stopped. After an
 
 import contextlib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from trainbus._common.trees import ReadOnlyDict
@@ -72,6 +72,8 @@ class TrainLoop(Listener):
         self.updater.on_new_accumulate = self._note_length
         self.metrics.on_not_finite = self._note_not_finite
         self._modes = self.run_state.state.modes
+        self.on_save: Callable[[Stop | None], None] | None = None
+        """Set where another engine runs the loop and saves the job. It gets any due stop."""
 
     def _note_not_finite(self, step: int, values: Mapping[str, float]) -> None:
         self.checks.name_bad_loss(step, values)
@@ -133,11 +135,14 @@ class TrainLoop(Listener):
         return Stop(stop.reason if stop else "finished")
 
     def start_epoch(self) -> None:
+        self.announce_epoch()
+        self._open_data()
+
+    def announce_epoch(self) -> None:
         self.position.start_epoch()
         self.run_state.snapshots.before_handlers()
         with self.epoch_settings.around_handlers(), self._modes.staying_in_train_mode():
             self.bus.epoch_start.send(EpochStart(self.position.step, self.position.epoch))
-        self._open_data()
 
     def _open_data(self) -> None:
         self.timers.phase = "opening"
@@ -162,7 +167,7 @@ class TrainLoop(Listener):
             event = self.metrics.record(position.step, position.epoch, readings, rates)
             if position.length_changed_at:
                 vars(event)["paced_step"] = position.paced_step()
-            self._announce_step(event, rates)
+            self.announce_step(event, rates)
         if self.plan.splits:
             self.plan.after_step(position, bool(readings), self._at_an_end())
             if self.commands.validate:
@@ -181,7 +186,7 @@ class TrainLoop(Listener):
         self.position.note_skip(*self.updater.skip())
         self.plan.after_step(self.position, False, self._at_an_end())
 
-    def _announce_step(self, event: IterEnd, rates: Mapping[str, object]) -> None:
+    def announce_step(self, event: IterEnd, rates: Mapping[str, object]) -> None:
         try:
             in_training = [each for each in self._modes.trained if each.training]
             self.bus.iter_end.send(event)
@@ -296,7 +301,7 @@ class TrainLoop(Listener):
         abandon = pauses or self.failures.main is not None or bool(self.commands.rollbacks)
         return not self.ranks.any_rank(abandon)[0]
 
-    def end_epoch(self) -> None:
+    def close_epoch(self) -> EpochEnd:
         position = self.position
         validation = position.validation_here()
 
@@ -306,11 +311,15 @@ class TrainLoop(Listener):
 
         scores = self.metrics.close_epoch(keep)
         position.end_epoch()
+        return EpochEnd(position.step, position.epoch, scores)
+
+    def end_epoch(self) -> None:
+        event = self.close_epoch()
         self.run_state.snapshots.before_handlers()
         has_handlers = bool(self.bus.epoch_end.users_handlers)
         edits = self.feed.check.around_handlers(False) if has_handlers else contextlib.nullcontext()
         with edits, self._modes.staying_in_train_mode():
-            self.bus.epoch_end.send(EpochEnd(position.step, position.epoch, scores))
+            self.bus.epoch_end.send(event)
         self._save_a_new_best()
         self.checks.watch_the_rates()
 
@@ -337,14 +346,17 @@ class TrainLoop(Listener):
             self._change_the_run(decision.changes)
         if (stop := decision.stop) is not None:
             self.position.note_stop(stop)
-        elif pause and self.finished():
+        elif pause and not self.on_save and self.finished():
             stop = Stop("finished")
         wanted = decision.save if stop is None else stop.save and (save_on_stop or decision.save)
         if wanted and not decision.unsavable:
             commands.note_saved()
             if stop is None and not self._may_pause():
                 self._tell_of_mid_epoch_save()
-            self.run_state.save()  # This waits if the last checkpoint is still being written.
+            if self.on_save:
+                self.on_save(stop)
+            else:
+                self.run_state.save()  # This waits if the last checkpoint is still being written.
         return stop
 
     def _tell_of_mid_epoch_save(self) -> None:

@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trainbus._common.files import LOG, MEDIA, PREDICTIONS, RECORD
+from trainbus._common.files import LOG, MEDIA, PREDICTIONS, RECORD, name_of_run, short_name_of_run
 from trainbus.sinks.reports.comparison import runs_below
 from trainbus.sinks.reports.curves import LogTail
 from trainbus.sinks.reports.page_data import UNREADABLE, Json, damaged_entry, entry_of
@@ -72,7 +72,13 @@ class Runs:
                         self._version += 1
                         known = {"number": run.number, "version": self._version}
                         run.entry = (
-                            entry | known | {"name": self._top.name if name == "." else name}
+                            entry
+                            | known
+                            | {
+                                "name": short_name_of_run(self._top)
+                                if name == "."
+                                else name_of_run(name)
+                            }
                         )
             with self._lock:
                 self._version, self._is_reading = self._version + self._is_reading, False

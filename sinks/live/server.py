@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
 from trainbus._common.checks import require_number
-from trainbus._common.files import RECORD
+from trainbus._common.files import RECORD, short_name_of_run
 from trainbus._common.text import printable, to_json
 from trainbus.sinks.live.following import Runs
 from trainbus.sinks.reports.html_report import MOST_POINTS, page
@@ -34,7 +34,7 @@ class Server(ThreadingHTTPServer):
         runs = self.runs.summaries()
         if path == "/":
             lone = (self.folder / RECORD).exists()
-            return "text/html; charset=utf-8", page(self.folder.name, {"lone": lone})
+            return "text/html; charset=utf-8", page(short_name_of_run(self.folder), {"lone": lone})
         if path == "/runs":
             return _json(self.runs.news(query.get("since", "")))
         if path == "/curves":

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from trainbus._common import aio
-from trainbus._common.files import CHECKPOINTS, LOG, RECORD, resolve
+from trainbus._common.files import CHECKPOINTS, LOG, RECORD, name_of_run, resolve
 from trainbus._common.text import escape_formula, flattened, printable
 from trainbus.sinks.reports.summary import Summary, summarise
 from trainbus.sinks.support.console import logger
@@ -35,7 +35,7 @@ def read_runs(given: Iterable[str]) -> Iterator[tuple[str, Summary]]:
     """A run that is damaged is left out, unless it was named."""
     for name, folder, is_named in find_runs(given):
         try:
-            yield name, aio.retry(summarise, folder)
+            yield name_of_run(name), aio.retry(summarise, folder)
         except (OSError, ValueError) as error:
             if is_named:
                 raise
@@ -46,7 +46,11 @@ def runs_below(folder: Path, depth: int = MAX_DEPTH) -> list[Path]:
     """A folder that has a log and has lost its record counts too, so that it can be marked."""
     try:
         entries = {each.name: each for each in os.scandir(folder) if each.name[0] != "."}
-        inner = [Path(each) for each in entries.values() if depth and each.is_dir()]
+        # A Hugging Face job has its run folder under two names.
+        unique = (
+            v for k, v in entries.items() if not (k.startswith("_trainbus") and k[1:] in entries)
+        )
+        inner = [Path(each) for each in unique if depth and each.is_dir()]
     except OSError:
         return []
     if RECORD in entries:

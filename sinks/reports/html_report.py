@@ -12,7 +12,7 @@ from pathlib import Path
 from string import Template
 from urllib.parse import quote
 
-from trainbus._common import aio
+from trainbus._common import aio, files
 from trainbus._common.files import REPORT, StrPath, atomic_write
 from trainbus._common.text import to_json
 from trainbus.sinks.reports.page_data import (
@@ -59,7 +59,7 @@ def withdraw_report(folder: Path) -> None:
 def render_report(folder: StrPath, path: Path | None = None) -> Path:
     """Render a run's page, by default into its folder, and return the path."""
     run = summarise(folder)
-    name, data = run.folder.name, _no_runs()
+    name, data = files.short_name_of_run(run.folder), _no_runs()
     _add(data, name, run, PAGE_POINTS, with_media=True)
     best_step = next((row["step"] for row in run.bests.values()), math.inf)
     data["items"] = items_for_a_page(run.folder, data["details"][name]["media"], best_step)

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from trainbus._common.files import CHECKPOINTS
+from trainbus._common.files import CHECKPOINTS, short_name_of_run
 from trainbus._common.masking import masked
 from trainbus._common.text import to_json
 from trainbus.engine import Logged, RunEnd, RunStart
@@ -57,7 +57,8 @@ class Tracker(MetricLog):
     def _folder_name(self) -> str | None:
         """That of the `RunFolder`, if there is one."""
         outputs = self._start.outputs
-        return next((each.name for each in outputs if each / CHECKPOINTS in outputs), None)
+        folders = (each for each in outputs if each / CHECKPOINTS in outputs)
+        return next(map(short_name_of_run, folders), None)
 
     def _call(self, call: Callable[..., T], *arguments: object) -> T:
         """Clients draw run names and retry delays from `random`, which belongs to training."""

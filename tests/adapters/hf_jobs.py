@@ -146,10 +146,7 @@ def outcome(trainer, output):
         "output": [output.global_step, output.training_loss, _without_times(output.metrics)],
         "history": list(map(_without_times, trainer.state.log_history)),
         "best": Path(trainer.state.best_model_checkpoint or "").name,
-        "files": {
-            each.name: sorted({x.name for x in each.iterdir()} - {"trainbus.json"})
-            for each in folders
-        },
+        "files": {each.name: sorted(x.name for x in each.iterdir()) for each in folders},
     }
 
 
@@ -160,7 +157,7 @@ def main(folder, ours, choices, kill_at=None, resume=None):
     class Killer(hf.TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
             if state.global_step == kill_at and state.is_world_process_zero:
-                until(lambda: list(Path(folder).rglob("step-*.pt")))
+                until(lambda: Path(folder, "checkpoint-4/trainer_state.json").exists())
                 os.kill(os.getpid(), signal.SIGKILL)
 
     trainer, _ = build(Choices(**choices), folder, [Killer()])

@@ -19,7 +19,6 @@ from tests.support import Noisy
 from trainbus.lightning import Trainer
 
 STATE_HOOKS = {"state_dict", "load_state_dict", "on_save_checkpoint", "on_load_checkpoint"}
-"""The run folder's checkpoints call these too."""
 AROUND_BACKWARD = {"on_before_zero_grad", "on_before_backward", "on_after_backward"}
 AROUND_BACKWARD |= {"on_before_optimizer_step"}
 
@@ -116,6 +115,10 @@ def module_class(pl, choices):
             if choices.hooks_draw:
                 self.net[3].bias.data += 0.01 * torch.randn(3, device=self.device)
 
+        def on_train_batch_end(self, outputs, batch, index):
+            if choices.hooks_draw:
+                self.net[3].bias.data += 0.01 * outputs["loss"] * len(batch) * torch.rand(())
+
         def on_save_checkpoint(self, checkpoint):
             checkpoint["seen"] = self.seen
 
@@ -185,8 +188,6 @@ def build(choices, folder, ours, *, callbacks=(), **more):
         callbacks.append(pl.callbacks.EarlyStopping("val_loss", patience=choices.patience))
     options = {"max_epochs": 3, "log_every_n_steps": 2, "accelerator": "cpu"} | choices.trainer
     options |= {"enable_progress_bar": False, "enable_model_summary": False}
-    if choices.data == "stream":  # Lightning has loaded a batch by then, and drawn for it.
-        options["num_sanity_val_steps"] = 0
     if not choices.val_loaders:
         options["limit_val_batches"] = 0
     options |= {"logger": Rows(folder), "callbacks": callbacks, "default_root_dir": folder} | more
@@ -217,7 +218,12 @@ def main(folder, ours, choices, kill_at=None, **more):
     class Killer(pl.Callback):
         def on_train_batch_start(self, trainer, module, batch, index):
             if module.seen == kill_at and trainer.is_global_zero:
-                until(lambda: list(Path(folder).rglob("step-*.pt")))
+                until(
+                    lambda: (
+                        list(Path(folder).rglob("last.ckpt"))
+                        and list(Path(folder).rglob("step-*.pt"))
+                    )
+                )
                 os.killpg(0, signal.SIGKILL)
 
     trainer, module, data, _, _ = build(choices, folder, ours, callbacks=[Killer()], **more)

@@ -1,9 +1,9 @@
 """The same job under `trainer.train()` and under `trainbus.hf.train`."""
 
 import dataclasses
-import inspect
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -13,10 +13,9 @@ import torch
 import transformers as hf
 
 import trainbus
-from tests.adapters.classed import unclassed
 from tests.adapters.hf_jobs import Choices, build, outcome, random_choices
 from tests.support import ENV, Kill, StopAt, assert_same, read_log
-from trainbus import RunFolder
+from trainbus import RollBackOnSpike, RunFolder
 
 
 def run(choices, folder, ours=True, resume=None, callbacks=(), **options):
@@ -143,7 +142,6 @@ def test_saving_does_not_hold_the_loop(tmp_path, monkeypatch):
     class Opener(hf.TrainerCallback):
         def on_step_end(self, args, state, control, **_):
             if state.global_step == 6:
-                assert not list(tmp_path.rglob("optimizer.pt"))
                 gate.set()
 
     found = run(Choices(args={"save_steps": 4}), tmp_path, callbacks=[Opener()])
@@ -185,20 +183,31 @@ def test_explain_names_the_row_and_the_layer(tmp_path, caplog):
     assert (found.culprits, found.first_nonfinite) == ([5], "bert.embeddings.word_embeddings")
 
 
-def test_what_cannot_be_honoured_is_refused_by_name(tmp_path):
-    trainer, _ = build(Choices(args={"auto_find_batch_size": True}), tmp_path)
-    trainer.args.deepspeed, trainer._run_epoch = "zero.json", print
-    with pytest.raises(NotImplementedError, match="deepspeed.*auto_find_batch_size.*_run_epoch"):
-        trainbus.hf.train(trainer)
+def test_what_cannot_be_done_is_refused_by_name(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="found no checkpoint"):
         run(Choices(), tmp_path, resume=True)
+    with pytest.raises(ValueError, match="RollBackOnSpike rolls a run back"):
+        run(Choices(), tmp_path, subscribers=[RollBackOnSpike()])
+    trainer, _ = build(Choices(), tmp_path)
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.40.0")
+    with pytest.raises(ImportError, match=r"4\.57 or newer, and 4\.40"):
+        trainbus.hf.train(trainer)
 
 
-def test_the_manual_classes_every_argument_and_event():
-    names = {each.name for each in dataclasses.fields(hf.TrainingArguments)}
-    names |= {*inspect.signature(hf.Trainer).parameters}
-    names |= {each for each in vars(hf.TrainerCallback) if each.startswith("on_")}
-    assert not unclassed(names, "hf-trainer")
+def test_a_signal_in_an_evaluation_saves_at_once_and_the_resume_is_exact(tmp_path):
+    class Signals(hf.TrainerCallback):
+        def on_prediction_step(self, args, state, control, **_):
+            if state.global_step == 9:
+                signal.raise_signal(signal.SIGTERM)
+
+    choices = Choices(
+        "masked", args={"eval_steps": 3, "save_steps": 6, "per_device_eval_batch_size": 2}
+    )
+    theirs = run(choices, tmp_path / "a", ours=False)
+    with pytest.raises(SystemExit):
+        run(choices, tmp_path / "b", callbacks=[Signals()])
+    assert (tmp_path / "b/checkpoint-9/trainer_state.json").exists()
+    assert_same(at_the_end(run(choices, tmp_path / "b", resume=True)), at_the_end(theirs))
 
 
 @pytest.mark.cuda

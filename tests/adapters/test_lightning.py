@@ -1,10 +1,10 @@
 """The same job under Lightning's Trainer and under ours."""
 
 import dataclasses
-import inspect
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -15,11 +15,10 @@ import pytorch_lightning
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.adapters.classed import unclassed
 from tests.adapters.lightning_jobs import Choices, build, outcome, random_choices
 from tests.support import ENV, Kill, Noisy, Once, StopAt, assert_same, read_log
-from trainbus import Change, ResumeWarning, Rollback, RunFolder
-from trainbus.lightning import Trainer
+from trainbus import Change, ResumeWarning, RollBackOnSpike, RunFolder
+from trainbus.lightning import TrainbusCallback, Trainer
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning:(lightning|pytorch_lightning|torch).*",
@@ -121,6 +120,23 @@ def test_torchrun_starts_it_too(tmp_path):
     assert_same(*(torch.load(tmp_path / each / "outcome.pt") for each in "ab"))
 
 
+@pytest.mark.slow
+def test_fsdp2_on_two_ranks_resumes_exactly(tmp_path):
+    def launch(name, *more):
+        launcher = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
+        command = [sys.executable, *launcher, "-m", "tests.adapters.sharded_job", tmp_path / name]
+        done = subprocess.run(
+            [*command, *more], env=ENV, capture_output=True, text=True, timeout=200
+        )
+        assert not done.returncode and "ResumeWarning" not in done.stderr, done.stderr
+
+    launch("a")
+    launch("b", "5")
+    launch("b")
+    assert_same(*(torch.load(tmp_path / each / "weights.pt") for each in "ab"))
+    assert json.loads((tmp_path / "b/run/run.json").read_text())["attempts"][1]["step"] == 5
+
+
 @pytest.mark.parametrize("save", [{"every_n_train_steps": 4}, {}], ids=["mid-epoch", "epoch"])
 def test_a_checkpoint_of_lightnings_goes_on_as_it_would_there(save, tmp_path):
     choices = Choices(save=save | {"save_last": True}, val_loaders=0)
@@ -132,15 +148,14 @@ def test_a_checkpoint_of_lightnings_goes_on_as_it_would_there(save, tmp_path):
     assert min(steps) > 6 and max(steps) == 18
 
 
-def test_a_path_to_one_of_our_files_resumes_exactly_unless_its_weights_were_edited(tmp_path):
+def test_a_path_resumes_exactly_and_from_the_weights_in_that_file(tmp_path):
     whole = run(Choices(), tmp_path / "whole")
     killed(Choices(), tmp_path / "a", 9)
     path = tmp_path / "a/saves/last.ckpt"
     edited = torch.load(path)
     edited["state_dict"]["net.3.bias"] += 1
     torch.save(edited, tmp_path / "edited.ckpt")
-    with pytest.warns(ResumeWarning, match="with these weights"):
-        other = run(Choices(), tmp_path / "b", ckpt_path=tmp_path / "edited.ckpt")
+    other = run(Choices(), tmp_path / "b", ckpt_path=tmp_path / "edited.ckpt")
     assert (other["weights"]["net.3.bias"] > whole["weights"]["net.3.bias"] + 0.5).all()
     assert_same(run(Choices(), tmp_path / "a", ckpt_path=path)["weights"], whole["weights"])
 
@@ -182,38 +197,25 @@ def test_the_files_load_and_the_other_entry_points_agree(tmp_path):
         subprocess.run([sys.executable, "-m", "trainbus", command, folder], env=ENV, check=True)
 
 
-def test_neither_a_checkpoint_nor_a_logger_holds_the_loop(tmp_path, monkeypatch):
+def test_a_checkpoint_does_not_hold_the_loop(tmp_path, monkeypatch):
     gate, io = threading.Event(), pl.plugins.io.TorchCheckpointIO
     save = io.save_checkpoint
     monkeypatch.setattr(io, "save_checkpoint", lambda *a, **k: gate.wait(60) and save(*a, **k))
 
-    class Slow(pl.loggers.CSVLogger):
-        def log_metrics(self, metrics, step=None):
-            assert gate.wait(60)
-            super().log_metrics(metrics, step)
-
     class Opener(pl.Callback):
         def on_train_batch_end(self, trainer, module, *_):
             if trainer.global_step == 7:
-                assert not gate.is_set() and not list(tmp_path.rglob("*.ckpt"))
+                assert not gate.is_set()
                 gate.set()
 
     choices = Choices(save={"every_n_train_steps": 4})
-    found = run(
-        choices,
-        tmp_path,
-        callbacks=[Opener()],
-        logger=Slow(tmp_path),
-        subscribers=[RunFolder(tmp_path / "run", save_every=None, progress=False)],
-    )
-    assert found["files"] == ["epoch=2-step=16.ckpt"]
-    assert len(next(tmp_path.rglob("metrics.csv")).read_text().splitlines()) > 18
+    assert run(choices, tmp_path, callbacks=[Opener()])["files"] == ["epoch=2-step=16.ckpt"]
 
 
-def test_a_pause_steering_and_a_roll_back_are_repeated(tmp_path):
+def test_steering_outlasts_a_pause(tmp_path):
     def subscribers(folder):
         folder = RunFolder(tmp_path / folder / "run", keep=None, progress=False)
-        return [folder, Once(at3=Change("lr", "halved", {"factor": 0.5}), at9=Rollback(8, 9))]
+        return [folder, Once(at3=Change("lr", "halved", {"factor": 0.5}))]
 
     choices = Choices(trainer={"max_steps": 14})
     whole = run(choices, tmp_path / "a", subscribers=subscribers("a"))
@@ -221,6 +223,100 @@ def test_a_pause_steering_and_a_roll_back_are_repeated(tmp_path):
     run(choices, tmp_path / "b", subscribers=[*subscribers("b"), StopAt(11)])
     resumed = run(choices, tmp_path / "b", ckpt_path="last", subscribers=subscribers("b")[:1])
     assert_same(resumed["weights"], whole["weights"])
+
+
+def test_a_roll_back_is_refused_by_name():
+    with pytest.raises(ValueError, match=r"RollBackOnSpike rolls a run back.*StopOnNonFinite"):
+        Trainer(subscribers=[RollBackOnSpike()])
+
+
+def test_a_job_paused_with_all_defaults_goes_on_in_the_loggers_next_version(capsys):
+    def fit(*subscribers):
+        trainer = Trainer(max_epochs=2, subscribers=subscribers, **QUIET)
+        module = Noised()
+        trainer.fit(module, DataLoader(TensorDataset(torch.randn(12, 4)), 4), ckpt_path="last")
+        return trainer.run_folder, module.state_dict()
+
+    folder, _ = fit(StopAt(4))
+    assert 'call fit(..., ckpt_path="last")' in capsys.readouterr().err
+    same_folder, resumed = fit()
+    other_folder, whole = fit()  # The first run has finished, so this is a new one.
+    assert folder == same_folder != other_folder
+    assert_same(resumed, whole)
+    assert [x["step"] for x in json.loads((folder / "run.json").read_text())["attempts"]] == [0, 4]
+
+
+class Signals(pl.Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_validation_batch_start(self, trainer, module, batch, index, dataloader_idx=0):
+        if (trainer.global_step, index) == (self.step, 1):
+            signal.raise_signal(signal.SIGTERM)
+
+
+@pytest.mark.parametrize("every", [3, 1.0])
+def test_a_signal_in_a_validation_saves_at_once_and_the_resume_is_exact(every, tmp_path):
+    choices = Choices(
+        scheduler="plateau", save={"save_last": True}, trainer={"val_check_interval": every}
+    )
+    theirs = run(choices, tmp_path / "a", ours=False)
+    with pytest.raises(SystemExit):
+        run(choices, tmp_path / "b", callbacks=[Signals(9 if every == 3 else 12)])
+    resumed = run(choices, tmp_path / "b", ckpt_path="last")
+    assert_same(at_the_end(resumed), at_the_end(theirs))
+    assert next(name for name, *_ in resumed["calls"] if "batch" in name).startswith(
+        "on_validation"
+    )
+
+
+def test_a_long_time_without_a_save_brings_one_and_the_next_takes_its_place(tmp_path, monkeypatch):
+    monkeypatch.setattr("trainbus.sinks.checkpoints.saver.INTERIM_SECONDS", 0)
+    choices = Choices(save={})
+    theirs = run(choices, tmp_path / "a", ours=False)
+    killed(choices, tmp_path / "b", 4)
+    assert [each.name for each in (tmp_path / "b/saves").iterdir()] == ["last-interim.ckpt"]
+    monkeypatch.undo()
+    assert_same(at_the_end(run(choices, tmp_path / "b", ckpt_path="last")), at_the_end(theirs))
+
+
+def test_with_a_folder_the_same_command_starts_and_resumes_under_lightnings_trainer(tmp_path):
+    def fit(name, *subscribers):
+        callback = TrainbusCallback(tmp_path / name / "run", subscribers=subscribers)
+        return run(Choices(save={}), tmp_path / name, ours=False, callbacks=[callback])
+
+    fit("a", StopAt(8))
+    assert_same(at_the_end(fit("a")), at_the_end(run(Choices(save={}), tmp_path / "b", False)))
+    rows = read_log(tmp_path / "a/run/log.jsonl")
+    assert [row["step"] for row in rows if row["event"] == "val_end"] == [6, 12, 18]
+
+
+def test_the_cli_takes_the_callback(tmp_path, monkeypatch):
+    pytest.importorskip("jsonargparse")
+    from lightning.pytorch.cli import LightningCLI
+
+    monkeypatch.setattr(sys, "argv", ["cli.py"])
+    given = (
+        "--trainer.callbacks+=trainbus.lightning.TrainbusCallback --trainer.callbacks.folder=run"
+    )
+    for epochs in (1, 2):
+        more = f"--trainer.max_epochs={epochs} --trainer.accelerator=cpu"
+        trainer = LightningCLI(Loaded, args=f"fit {given} {more}".split()).trainer
+    attempts = json.loads((tmp_path / "run/run.json").read_text())["attempts"]
+    assert trainer.global_step == 6 and [each["step"] for each in attempts] == [0, 3]
+
+
+def test_each_monitor_has_a_best_and_test_scores_are_recorded(tmp_path):
+    stopper = pl.callbacks.EarlyStopping("train_loss", patience=9)
+    choices = Choices(save={"monitor": "val_loss"})
+    trainer, module, data, *_ = build(choices, tmp_path, True, callbacks=[stopper])
+    trainer.fit(module, data)
+    trainer.test(module, data, verbose=False)
+    record = json.loads((trainer.run_folder / "run.json").read_text())
+    assert record["attempts"][-1]["end"]["best"].keys() == {"train/loss", "val/loss"}
+    command = [sys.executable, "-m", "trainbus", "compare", tmp_path]
+    shown = subprocess.check_output(command, env=ENV, text=True)
+    assert "test/val_loss" in shown and re.search(r"lightning_logs/version_0\s", shown)
 
 
 class Line(pl.LightningModule):
@@ -234,6 +330,11 @@ class Line(pl.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.01)
+
+
+class Loaded(Line):
+    def train_dataloader(self):
+        return DataLoader(TensorDataset(torch.rand(12, 4)), 4)
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
@@ -251,6 +352,17 @@ def test_explain_names_the_sample(accumulate, tmp_path, caplog):
     )
     assert (found.culprits, found.first_nonfinite) == ([29], "layer")
     assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_callback_that_tunes_the_rate_does_so_as_under_lightning():
+    def weights(kind):
+        finder = pl.callbacks.LearningRateFinder(num_training_steps=20)
+        module, trainer = Loaded(), kind(max_epochs=2, callbacks=[finder], **QUIET)
+        module.lr = 0.01
+        trainer.fit(module)
+        return module.state_dict(), module.lr
+
+    assert_same(weights(Trainer), weights(pl.Trainer))
 
 
 def test_the_package_follows_the_module():
@@ -328,32 +440,6 @@ def test_persistent_workers_resume_exactly_or_say_why_not(tmp_path):
         fit("c", Noisy(16), ckpt_path="last")
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        {"strategy": "deepspeed_stage_2"},
-        {"accelerator": "tpu"},
-        {"strategy": pl.strategies.FSDPStrategy},
-    ],
-)
-def test_what_cannot_be_honoured_is_refused_by_name(arguments):
-    ((name, value),) = arguments.items()
-    with pytest.raises(NotImplementedError, match=name):
-        Trainer(**{name: value() if callable(value) else value})
-
-
-def test_the_manual_classes_every_argument_and_hook():
-    hooks = pl.Callback, pl.core.hooks.ModelHooks, pl.core.hooks.DataHooks
-    names = {x for each in (*hooks, pl.core.hooks.CheckpointHooks) for x in vars(each)}
-    names |= {
-        x
-        for x in vars(pl.LightningModule)
-        if re.match("configure_|.*(?<!global)_step$|optimizer_", x)
-    }
-    names = {x for x in names if x[0] != "_"} | set(inspect.signature(pl.Trainer).parameters)
-    assert not unclassed(names, "lightning")
-
-
 @pytest.mark.cuda
 def test_on_a_gpu_it_gives_lightnings_bits(tmp_path):
     choices = Choices(trainer={"accelerator": "cuda", "devices": 1})
@@ -390,37 +476,3 @@ def test_a_second_fit_has_lightnings_bits_under_lightnings_own_name(loading, mon
     theirs = weights()
     monkeypatch.setattr(pl, "Trainer", Trainer)
     assert_same(weights(), theirs)
-
-
-def test_a_pruned_model_goes_on_from_lightnings_file_with_a_warning(capsys):
-    def fit(ckpt_path, *subscribers):
-        callbacks = [pl.callbacks.ModelPruning("l1_unstructured", amount=0.2)]
-        callbacks.append(pl.callbacks.ModelCheckpoint("files", save_last=True))
-        trainer = Trainer(max_epochs=3, callbacks=callbacks, subscribers=subscribers, **QUIET)
-        trainer.fit(Noised(), DataLoader(TensorDataset(torch.randn(12, 4)), 4), ckpt_path=ckpt_path)
-        return trainer.global_step
-
-    assert fit(None, StopAt(7)) == 7
-    assert 'call fit(..., ckpt_path="last")' in capsys.readouterr().err
-    with pytest.warns(ResumeWarning, match="goes on as Lightning would"):
-        assert fit("last") == 9
-
-
-@pytest.mark.parametrize("saves", [True, False])
-def test_the_hint_at_a_pause_leads_to_a_resume_with_a_versioned_logger(tmp_path, capsys, saves):
-    def fit(*subscribers, version=None):
-        _, module, data, *_ = build(Choices(), tmp_path, True, logger=False)
-        options = {"enable_checkpointing": saves, "subscribers": subscribers, **QUIET}
-        logger = pl.loggers.CSVLogger(tmp_path, version=version)
-        trainer = Trainer(max_epochs=1, logger=logger, **options)
-        trainer.fit(module, data, ckpt_path="last")
-        return trainer.run_folder
-
-    with pytest.warns(UserWarning, match="give the logger its number"):
-        first = fit(StopAt(2))
-    version = int(re.search(r"give the logger version=(\d+)", capsys.readouterr().err)[1])
-    assert fit(version=version) == first
-    assert [each["step"] for each in json.loads((first / "run.json").read_text())["attempts"]] == [
-        0,
-        2,
-    ]

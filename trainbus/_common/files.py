@@ -64,6 +64,17 @@ def atomic_copy(source: Path, path: Path) -> None:
         shutil.copyfile(source, partial)
 
 
+def name_of_run(path: str) -> str:
+    """A plug-in's run folder is always `trainbus`, so the folders above it name the run."""
+    above, name = os.path.split(path)
+    return above if above and name in ("trainbus", "_trainbus") else path
+
+
+def short_name_of_run(folder: Path) -> str:
+    named = Path(name_of_run(str(folder)))
+    return "/".join(named.parts[-2:]) if named.match("version_*") else named.name
+
+
 def set_aside(path: Path) -> Path:
     """Rename a file to `<name>.old`, or `.old2` and so on. Nothing in trainbus deletes those."""
     claims.require_own(path)

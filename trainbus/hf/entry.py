@@ -1,28 +1,27 @@
-"""The two calls, and what they refuse or find out before the Trainer starts."""
+"""The two calls, and the checkpoint and the run folder that they go on from."""
 
+import contextlib
 import importlib
-import json
 import os
+import re
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
-from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from trainbus import Explanation, ResumeWarning
-from trainbus._adapting import folders
-from trainbus._adapting.folders import Place
-from trainbus._adapting.job import Question
-from trainbus._adapting.patching import overrides, patched
-from trainbus.hf.loop import Training
-from trainbus.hf.saving import MARK
+from trainbus import Explanation, RunFolder
+from trainbus._plugins import run as runs
+from trainbus._plugins.explaining import Explained, Question
+from trainbus._plugins.run import Start
+from trainbus.hf import old_runs
+from trainbus.hf.internals import STATE_FILE, read_added
+from trainbus.hf.training import Replay, Training
 
 if TYPE_CHECKING:
     from transformers import Trainer
     from transformers.trainer_utils import TrainOutput
 
-REFUSED = "deepspeed", "fsdp", "parallelism_config", "auto_find_batch_size", "enable_jit_checkpoint"
-OWN_LOOP = "_inner_training_loop", "_run_epoch"
+OLDEST = 4, 57
 
 
 def train(
@@ -31,35 +30,33 @@ def train(
     *,
     subscribers: Iterable[object] = (),
 ) -> "TrainOutput":
-    """Takes the place of `trainer.train()`, and returns the same.
+    """Calls `trainer.train()` with the plug-in, and returns what that returns.
 
-    It gives the same numbers, and leaves a run folder in `output_dir`.
+    The job gets an exact resume, and a run folder in `output_dir`.
 
     Args:
         trainer: A `transformers.Trainer`, or an object of a subclass.
-        resume_from_checkpoint: A `checkpoint-N` folder, or True for the run's latest checkpoint.
-        subscribers: Attached to the engine. A `RunFolder` among them replaces the usual one.
+        resume_from_checkpoint: A `checkpoint-N` folder, or True for the newest that is whole.
+        subscribers: They get the loop's events. A `RunFolder` among them replaces the usual one.
     """
-    _refuse(trainer)
+    _check(trainer)
     subscribers = tuple(subscribers)
-    found = _locate(
-        trainer, resume_from_checkpoint or None, subscribers
-    )  # The first rank's counts.
-    folder, place, theirs = importlib.import_module("accelerate.utils").broadcast_object_list(
-        [found]
-    )[0]
-    job = Training(trainer, folder, place.checkpoint if place else None, subscribers, None)
-    with patched(trainer, _inner_training_loop=job.run):
-        return trainer.train(resume_from_checkpoint=theirs)
+    runs.refuse_roll_backs(subscribers, "the Trainer")
+    found: list[Any] = [None]
+    if trainer.is_world_process_zero():
+        try:
+            found = [_locate(trainer, resume_from_checkpoint, runs.own_folder(subscribers))]
+        except ValueError as error:
+            found = [error]
+    (located,) = importlib.import_module("accelerate.utils").broadcast_object_list(found)
+    if isinstance(located, ValueError):
+        raise located
+    file, start = located
+    return Training(trainer, file, start, subscribers).train()
 
 
 def explain(
-    trainer: "Trainer",
-    step: int,
-    *,
-    run: str | os.PathLike[str] | None = None,
-    skipped: int = False,
-    subscribers: Iterable[object] = (),
+    trainer: "Trainer", step: int, *, run: str | os.PathLike[str] | None = None
 ) -> Explanation:
     """As `Engine.explain`. Call it in place of `train`. Its culprits are rows of its `batches`.
 
@@ -67,84 +64,76 @@ def explain(
         trainer: Built as it was for `train`.
         step: The step's number, which is the Trainer's `global_step`.
         run: The run folder. By default, the latest in `output_dir`.
-        skipped: As for `Engine.explain`.
-        subscribers: Those that `train` had.
     """
-    _refuse(trainer)
-    subscribers = tuple(subscribers)
-    own = folders.own_folder(subscribers)
-    known = [own.path] if own else [Path(run)] if run else folders.runs_in(_home(trainer))
-    folder, place = folders.to_explain(next(iter(known), None), step, trainer.state.global_step)
-    job = Training(
-        trainer, folder, place.checkpoint if place else None, subscribers, Question(step, skipped)
-    )
-    handler, reporters = trainer.callback_handler, _transformers().integrations.__name__
-    silent = [x for x in handler.callbacks if not type(x).__module__.startswith(reporters)]
-    with patched(trainer, _inner_training_loop=job.run), patched(handler, callbacks=silent):
-        trainer.train()
-    assert job.explanation is not None
-    return job.explanation
+    _check(trainer)
+    known = [Path(run).resolve()] if run else runs.runs_in(Path(trainer.args.output_dir))
+    question = Question(step, next(iter(known), None))
+    with contextlib.suppress(Explained):
+        Replay(trainer, question).train()
+    if question.answer is None:
+        raise ValueError(f"The job ended before step {step}. Build it as it was for train.")
+    return question.answer
 
 
-def _transformers() -> ModuleType:
+def _check(trainer: object) -> None:
     try:
-        return importlib.import_module("transformers")
+        library = importlib.import_module("transformers")
     except ImportError as error:
         raise ImportError(
             "This needs transformers, from trainbus's `hf` extra. Run `pip install transformers "
             'accelerate`, or in a clone of trainbus: pip install ".[hf]"'
         ) from error
-
-
-def _refuse(trainer: "Trainer") -> None:
-    base = _transformers().Trainer
-    if not isinstance(trainer, base):
-        raise TypeError(f"This takes a transformers.Trainer; got {type(trainer).__name__}")
-    args, launched_as = trainer.args, trainer.accelerator.distributed_type.value
-    found = [f"{name}={getattr(args, name)!r}" for name in REFUSED if getattr(args, name)]
-    found += [
-        f"a subclass with its own {name}" for name in OWN_LOOP if overrides(trainer, base, name)
-    ]
-    if launched_as != "NO" and not launched_as.startswith("MULTI_"):
-        found.append(launched_as)  # Such as XLA, for a TPU.
-    if trainer.is_distributed_loading_by_transformers:
-        found.append("a model that from_pretrained has sharded")
-    if any(word in args.optim.value for word in ("layerwise", "lomo")):
-        found.append(f"optim={args.optim.value!r}, which updates during the backward pass")
-    if found:
-        raise NotImplementedError(
-            f"trainbus.hf cannot honour {', '.join(found)}. Do without, or use trainer.train()."
+    if tuple(map(int, library.__version__.split(".")[:2])) < OLDEST:
+        raise ImportError(
+            f"trainbus needs transformers 4.57 or newer, and {library.__version__} is installed."
         )
-
-
-def _home(trainer: "Trainer") -> Path:
-    return Path(trainer.args.output_dir).resolve()
+    if not isinstance(trainer, library.Trainer):
+        raise TypeError(f"This takes a transformers.Trainer; got {type(trainer).__name__}")
 
 
 def _locate(
-    trainer: "Trainer", wanted: str | os.PathLike[str] | bool | None, subscribers: Iterable[object]
-) -> tuple[Path, Place | None, str | None]:
-    """The folder to write, and what to go on from: a place of ours, or a Trainer's folder."""
-    home, own, place, theirs = _home(trainer), folders.own_folder(subscribers), None, None
-    if isinstance(wanted, bool):
-        theirs = _transformers().trainer_utils.get_last_checkpoint(home) if home.is_dir() else None
-        known = [own.path] if own else folders.runs_in(home)
-        place = next(filter(None, map(folders.place_in, known)), None)
-        if place and theirs and not Path(theirs, MARK).exists():  # The Trainer itself wrote it.
-            place = place if place.checkpoint.step >= int(theirs.rpartition("-")[2]) else None
-        if not (place or theirs):
+    trainer: "Trainer", wanted: str | os.PathLike[str] | bool | None, own: RunFolder | None
+) -> tuple[Path | None, Start]:
+    """The `checkpoint-N` folder to go on from, if any, and the run folder."""
+    home, file, snapshot = Path(trainer.args.output_dir).resolve(), None, None
+    if wanted is True:
+        for folder in [own.path] if own else runs.runs_in(home)[:1]:
+            old_runs.add_checkpoint(folder, home, _steps_in(home), trainer)
+        if not _steps_in(home):
             raise ValueError(f"resume_from_checkpoint=True found no checkpoint in {home}")
+        file = _newest_whole(home, max(_steps_in(home)))
     elif wanted:
-        theirs = os.fspath(wanted)
-    if not place and theirs and (mark := Path(theirs, MARK)).exists():
-        named = json.loads(mark.read_text())
-        if not (place := folders.place_in(mark.parent / named["folder"], named["step"])):
-            warnings.warn(
-                f"The run folder has no checkpoint of step {named['step']}. So the run goes on "
-                f"from {theirs} as the Trainer would, which may not be exact.",
-                ResumeWarning,
-                stacklevel=3,
-            )
-    goes_on = place and place.is_latest and place.folder.parent == home
-    folder = own.path if own else place.folder if place and goes_on else folders.new_folder_in(home)
-    return folder, place, None if place else theirs
+        file = Path(wanted).resolve()
+        if file.is_dir() and (number := _step_of(file)) is not None:
+            file = _newest_whole(file.parent, number)
+    if file and "run_id" in (mark := read_added(file, 0, trainer.args.world_size)):
+        snapshot = runs.find_snapshot(
+            file, {**mark, "is_last": wanted is True}, own.path if own else None
+        )
+    if own and wanted and not snapshot:
+        runs.make_room(own.path)
+    if snapshot or own:
+        return file, Start(snapshot.path.parents[1] if snapshot else own.path, snapshot=snapshot)  # type: ignore[union-attr]
+    # The Trainer pushes `output_dir` to the Hub, except links and names that start with "_".
+    folder = runs.new_folder_in(home, prefix="_")
+    folder.mkdir(parents=True)
+    with contextlib.suppress(OSError):
+        folder.with_name(folder.name[1:]).symlink_to(folder.name, target_is_directory=True)
+    return file, Start(folder)
+
+
+def _step_of(folder: Path) -> int | None:
+    return int(found[1]) if (found := re.fullmatch(r"checkpoint-(\d+)", folder.name)) else None
+
+
+def _steps_in(home: Path) -> list[int]:
+    return [step for each in home.glob("checkpoint-*") if (step := _step_of(each)) is not None]
+
+
+def _newest_whole(home: Path, latest: int) -> Path | None:
+    """The Trainer writes its state last, so a folder without that was torn by a kill."""
+    for step in sorted((each for each in _steps_in(home) if each <= latest), reverse=True):
+        if ((folder := home / f"checkpoint-{step}") / STATE_FILE).exists():
+            return folder
+        warnings.warn(f"{folder} is not whole, so the run goes on from before it.", stacklevel=4)
+    return None

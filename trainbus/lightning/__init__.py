@@ -1,5 +1,18 @@
-"""Runs a Lightning job as it is: `from trainbus.lightning import Trainer`."""
+"""A plug-in for Lightning's own loop: `TrainbusCallback`, and a `Trainer` that has it."""
 
-from trainbus.lightning.trainer import Trainer
+import importlib
+from typing import TYPE_CHECKING
 
-__all__ = ["Trainer"]
+if TYPE_CHECKING:
+    from trainbus.lightning.callback import TrainbusCallback
+    from trainbus.lightning.trainer import Trainer
+
+__all__ = ["TrainbusCallback", "Trainer"]
+
+
+def __getattr__(name: str) -> object:
+    """Both are subclasses of Lightning's, so that is imported only when one is asked for."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = "trainer" if name == "Trainer" else "callback"
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -1,334 +1,532 @@
-"""Lightning's fit loop, as the engine's step and handlers.
-
-Lightning keeps its counters, its logged values and its validation loop, so that modules and
-callbacks find all that they know. The engine fetches the batches, and says when an epoch ends.
-"""
+"""One `fit` of a Lightning job: its events, its saves, and its way back into mid-epoch."""
 
 import contextlib
+import functools
+import inspect
+import math
+import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
-from torch import Tensor
+import torch
+import torch.distributed as dist
 
-from trainbus import EpochEnd, EpochStart, IterEnd, Log, RunFolder, Save, Stop, Validate
-from trainbus._adapting import folders
-from trainbus._adapting.job import STATE, Job, OptionalMonitor, plain_name, save_cadence
-from trainbus._adapting.passes import start_workers
-from trainbus._adapting.patching import overrides, patched
-from trainbus.lightning import resuming, state
-from trainbus.lightning.batch import TRANSFER_HOOKS, Batches, QuickLog, has_data_hooks
-from trainbus.lightning.data import LoadsAhead, OnHost, TrainingData
+from trainbus import ResumeWarning, Stop
+from trainbus._common.trees import map_tensors
+from trainbus._plugins import run as runs
+from trainbus._plugins.background import Writer, copy_on_host
+from trainbus._plugins.passes import LoadsEarly, Passes, start_workers
+from trainbus._plugins.patching import overrides, wrapped
+from trainbus._plugins.run import JobMonitor, Paused, Run, Start, plain_name
+from trainbus.engine.data.loader_state import is_savable
+from trainbus.engine.data.loaders import is_indexed, keeps_its_place
+from trainbus.lightning import files
+from trainbus.lightning.internals import Loop, Point
 from trainbus.lightning.packages import part_of
-from trainbus.lightning.writing import Writing, model_checkpoints
 
-if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule, Trainer
+MARK = "trainbus"
+"""The key in a `.ckpt` file for all that the plug-in adds."""
+
+
+class _Abandoned(BaseException):
+    """Unwinds a validation."""
+
+
+class Job:
+    """Lightning's loop, made to resume exactly. It writes no file and sends no event."""
+
+    def __init__(self, trainer: Any, prefetch: bool) -> None:
+        self.trainer, self.loop, self._prefetch = trainer, Loop(trainer), prefetch
+        self.device, self.module = trainer.strategy.root_device, trainer.lightning_module
+        self.passes = Passes(self.device, [trainer, self.module, trainer.datamodule])
+        self.point: Point | None = None
+        """Where the loop stands. None inside a step, from where no resume can be exact."""
+        self.loaded: Mapping[str, Any] = {}
+        self._at_validation: dict[str, Any] = {}
+        self._last_step: tuple[Any, ...] = ()
+        self._outputs: object = None
+        self._seed, self._to_resume = torch.initial_seed(), False
+        self.has_begun = False
+        """False during the sanity check, and during a tuner's trials."""
+
+    def plug_in(self, stack: contextlib.ExitStack) -> None:
+        loop, self._stack = self.loop, stack
+        stack.enter_context(loop.watching_the_data(self._on_open, self.passes.read))
+        stack.enter_context(wrapped(loop.fit, run=self._run, on_advance_start=self._start_epoch))
+        stack.enter_context(wrapped(loop.fit, on_advance_end=self._end_epoch))
+        stack.enter_context(wrapped(loop.epoch, on_advance_end=self._after_batch))
+        stack.enter_context(wrapped(loop.validation, run=self._validate))
+        if self._prefetch:
+            stack.enter_context(wrapped(self.trainer.strategy, process_dataloader=self._load_early))
+
+    def _load_early(self, process: Callable[[Any], Any], loader: Any) -> Any:
+        if not (is_indexed(loader := process(loader)) and loader.num_workers):
+            return loader
+        epoch = (lambda: self.trainer.current_epoch) if self.trainer.training else None
+        made = LoadsEarly(loader, lambda: self._seed + self.trainer.global_rank, epoch)
+        self._stack.callback(made.close)
+        return made
+
+    def _on_open(self, loaders: list[Any]) -> None:
+        self._follow_the_loaders()
+        self.passes.open()
+
+    def _follow_the_loaders(self) -> None:
+        """Lightning itself saves a loader that has a `state_dict`."""
+        loaders = [getattr(x, "loader", x) for x in self.loop.loaders + self.loop.val_loaders]
+        self.passes.follow([each for each in loaders if not keeps_its_place(each)])
+
+    def _run(self, run: Callable[[], None]) -> None:
+        if not any(getattr(each, "job", None) is self for each in self.trainer.callbacks):
+            return run()  # A tuner's trial, which takes the callbacks away.
+        self.has_begun = True
+        self._as_built = self._switches()
+        self.prepare()
+        self.train(run)
+
+    def _switches(self) -> dict[str, bool]:
+        """Which modules are in training mode, and which parameters are trained."""
+        modes = {f"{name} trains": each.training for name, each in self.module.named_modules()}
+        return modes | {name: each.requires_grad for name, each in self.module.named_parameters()}
+
+    def prepare(self) -> None:
+        if point := self.loaded.get("point"):
+            self._seed, self._to_resume = self.loaded.get("seed", self._seed), True
+            self._own_states, self.point = self.loop.own_states(), point
+            self.loop.set_up_as_saved(self._own["loop"])
+        self.loop.fit.setup_data()
+
+    def train(self, run: Callable[[], None]) -> None:
+        if self._to_resume:
+            self._load_all_but_the_data()
+        run()
+
+    @property
+    def _own(self) -> Mapping[str, Any]:
+        ranks = self.loaded["ranks"]
+        own: Mapping[str, Any] = ranks[self.trainer.global_rank % len(ranks)]
+        return own
+
+    def _load_all_but_the_data(self) -> None:
+        trainer, loaded = self.trainer, self.loaded
+        state = map_tensors(self._own["loop"], lambda each: each.to(self.device))
+        self.loop.load_state_dict(state | {"saved_steps": loaded.get("saved_steps", {})})
+        if loaded.get("stopped_by") == self._stoppers():
+            trainer.should_stop = True
+        if len(loaded["ranks"]) != trainer.world_size:
+            warnings.warn(
+                f"This resume is not exact: the run had {len(loaded['ranks'])} ranks.",
+                ResumeWarning,
+                stacklevel=1,
+            )
+        if self.point == "epoch end":
+            self.loop.end_the_epoch_without_hooks()
+
+    def _stoppers(self) -> list[str]:
+        """An early stop holds while the job has the callbacks that may have asked for it."""
+        return sorted(x.state_key for x in self.trainer.callbacks if hasattr(x, "monitor"))
+
+    def _start_epoch(self, start: Callable[[], None]) -> None:
+        point, resumes, self._to_resume = self.point, self._to_resume, False
+        if resumes:
+            self._find_the_place(in_mid_epoch=point != "between epochs")
+        for each in self.loop.val_loaders:
+            if isinstance(each, LoadsEarly):
+                each.prepare()
+        if resumes and point and point != "between epochs":
+            self.loop.enter_in_mid_epoch(point, self._last_step, self._stack)
+        else:
+            self.point = None
+            start()
+        self.on_epoch_start()
+
+    def _find_the_place(self, in_mid_epoch: bool) -> None:
+        loop, trainer, own = self.loop, self.trainer, self._own
+        data, goes_on = own["data"], in_mid_epoch and not loop.has_no_batch_left
+        needs_the_batch = self.point == "batch end" and "outputs" in own
+        self._follow_the_loaders()
+        for loader in loop.loaders:
+            for holder in (loader, getattr(loader, "batch_sampler", None)):
+                tell = getattr(getattr(holder, "sampler", None), "set_epoch", int)
+                tell(trainer.current_epoch - (not in_mid_epoch))
+        if self._own_states and len(self._own_states) == len(loop.loaders):
+            loop.load_the_loaders_own_states(self._own_states)
+            batches = loop.reopen()
+            if goes_on:
+                loop.count_as_fetched(loop.batches_done)
+            else:
+                next(batches, None)  # A loader that stood at its end first finishes that pass.
+        elif data["opening"] and (goes_on or needs_the_batch or self._can_check_the_last_pass()):
+            with self.passes.replaying(data):
+                batches = loop.reopen()
+                for _ in range(loop.batches_done if goes_on or needs_the_batch else 1):
+                    fetched = next(batches)
+                    self.on_progress()
+                if needs_the_batch:
+                    outputs = map_tensors(own["outputs"], lambda each: each.to(self.device))
+                    self._last_step = outputs, loop.as_for_the_step(fetched), loop.batches_done - 1
+        if own.get("has_val_workers"):
+            start_workers(loop.val_loaders)
+        self._put_back_the_module(own, in_mid_epoch)
+        self.passes.go_to_the_save(data)
+
+    def _can_check_the_last_pass(self) -> bool:
+        base = part_of(self.trainer)
+        has_hook = overrides(self.module, base.LightningModule, "on_train_epoch_start")
+        is_rebuilt = self.trainer.reload_dataloaders_every_n_epochs or self._prefetch
+        return self.passes.can_be_read_again and not (has_hook or is_rebuilt)
+
+    def _put_back_the_module(self, own: Mapping[str, Any], in_mid_epoch: bool) -> None:
+        """What the run's hooks have switched, and the gradients of an unfinished update."""
+        switched = own.get("switched", {})
+        self._as_built |= {name: not value for name, value in switched.items()}
+        if in_mid_epoch and "accumulate" in own:
+            self.trainer.accumulate_grad_batches = own["accumulate"]
+        for name, module in self.module.named_modules():
+            module.training = switched.get(f"{name} trains", module.training)
+        for name, parameter in self.module.named_parameters():
+            if name in switched:
+                parameter.requires_grad = switched[name]
+            if name in own.get("gradients", ()):
+                parameter.grad = own["gradients"][name].to(parameter.device)
+
+    def _after_batch(self, finish: Callable[..., None], *arguments: object) -> None:
+        if self.point != "after validation":
+            self.point = "before validation"
+        finish(*arguments)
+        self.point = "between batches"
+        if not self.loop.is_in_an_update:
+            self.between_steps()
+        self.point = "between batches" if self.trainer.should_stop or self._is_at_an_end() else None
+
+    def _is_at_an_end(self) -> bool:
+        return self.loop.has_no_batch_left or self.trainer.global_step == self.trainer.max_steps
+
+    def _validate(self, validate: Callable[[], Any]) -> Any:
+        if self.has_begun:
+            self._at_validation, self.point = self._own_state(), None
+        return validate()
+
+    def _end_epoch(self, end: Callable[[], None]) -> None:
+        end()
+        self.point = "between epochs"
+        self.on_epoch_end()
+
+    def _own_state(self) -> dict[str, Any]:
+        self._follow_the_loaders()
+        module, val_loaders = self.module, self.loop.val_loaders
+        unfinished = module.named_parameters() if self.loop.is_in_an_update else ()
+        return {
+            "loop": self.loop.state_dict(),
+            "data": self.passes.state_dict(),
+            "accumulate": self.trainer.accumulate_grad_batches,
+            "switched": {
+                k: v for k, v in self._switches().items() if v != self._as_built.get(k, v)
+            },
+            "gradients": {k: v.grad for k, v in unfinished if type(v.grad) is torch.Tensor},
+            "has_val_workers": any(getattr(x, "_iterator", None) for x in val_loaders),
+        }
+
+    def state_dict(self, path: object, abandoned: bool) -> dict[str, Any]:
+        """All ranks must ask."""
+        reads_by_itself = (
+            "dataloader_iter" in inspect.signature(self.module.training_step).parameters
+        )
+        if self.point is None or self._to_resume or reads_by_itself:
+            return {k: v for k, v in self.loaded.items() if self._to_resume}
+        own = dict(self._at_validation) if abandoned else self._own_state()
+        if self.point == "after validation":
+            own["switched"] = self._at_validation["switched"]
+            own["loop"]["logging"] = self._at_validation["loop"]["logging"]
+        has_hook = overrides(
+            self.module, part_of(self.trainer).LightningModule, "on_train_batch_end"
+        )
+        if self.point == "batch end" and has_hook and is_savable(self._outputs):
+            own["outputs"] = map_tensors(self._outputs, torch.Tensor.detach)
+        ranks = [map_tensors(own, torch.Tensor.cpu)] * self.trainer.world_size
+        if len(ranks) > 1:
+            dist.all_gather_object(ranks, ranks[0])
+        timers = [x for x in self.trainer.callbacks if hasattr(x, "time_remaining")]
+        is_out_of_time = any((each.time_remaining() or 1) <= 0 for each in timers)
+        return {
+            "point": self.point,
+            "seed": self._seed,
+            "stopped_by": self._stoppers()
+            if self.trainer.should_stop and not is_out_of_time
+            else None,
+            "saved_steps": self.loop.saved_steps(path),
+            "ranks": ranks,
+        }
+
+    def on_batch_start(self) -> None:
+        self.point, self._outputs, self._last_step = None, None, ()
+
+    def on_batch_end(self, outputs: object) -> None:
+        self.point, self._outputs = "batch end", outputs
+
+    def on_validation_batch(self, batch: int) -> None:
+        pass
+
+    def on_validation_end(self) -> None:
+        self.point = "after validation"
+
+    def on_progress(self) -> None:
+        pass
+
+    def on_epoch_start(self) -> None:
+        pass
+
+    def between_steps(self) -> None:
+        pass
+
+    def on_epoch_end(self) -> None:
+        pass
+
+    def choose_checkpoint(self, found: Any) -> Any:
+        return found
 
 
 class Fit(Job):
-    """One call of `fit`."""
-
-    name, split = "Lightning's hooks", "val"
-    resume_call = 'fit(..., ckpt_path="last")'
-    model: "LightningModule"
+    """A `Job` with a run folder."""
 
     def __init__(
-        self, trainer: "Trainer", request: resuming.Request, weights_only: bool | None
+        self,
+        trainer: Any,
+        prefetch: bool,
+        folder: Path | None,
+        subscribers: Sequence[object],
+        wants_last: bool,
     ) -> None:
-        super().__init__(request.question, None)
-        self._trainer, self._request, self._weights_only = trainer, request, weights_only
-        self._loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self._progress, self._data = self._epoch_loop.batch_progress, TrainingData(trainer)
-        self._in_epoch = self._validation_due = self._is_carried_over = self._is_accumulating = (
-            False
+        super().__init__(trainer, prefetch)
+        given = runs.own_folder(subscribers)
+        self._home, self._own_folder = files.home_of(trainer), given.path if given else folder
+        self._subscribers, self._wants_last, self._has_folder = (
+            subscribers,
+            wants_last,
+            bool(folder),
         )
-        self._unfinished: tuple[object, object, int] | None = None
-        """The output, the batch and its index, from an update's last batch until `IterEnd`."""
+        self._writer, self._batches = Writer(), list[dict[str, Any]]()
+        self._file: Path | None = None
+        self._abandons = self._is_paused = self._is_last = False
+        self.run: Run | None = None
 
-    @property
-    def accumulate(self) -> int:
-        return int(self._trainer.accumulate_grad_batches)
-
-    @accumulate.setter
-    def accumulate(self, batches: int) -> None:
-        self._trainer.accumulate_grad_batches = batches
-
-    def optimizers(self) -> Sequence[object]:
-        return list(self._trainer.optimizers)
-
-    @contextlib.contextmanager
-    def in_place_of_the_loop(self) -> Iterator[None]:
-        restorer = self._trainer._checkpoint_connector
-        self._read_ckpt, self._restore_training = (
-            restorer.resume_start,
-            restorer.restore_training_state,
+    def plug_in(self, stack: contextlib.ExitStack) -> None:
+        super().plug_in(stack)
+        strategy = self.trainer.strategy
+        stack.enter_context(
+            wrapped(strategy, save_checkpoint=self._save, remove_checkpoint=self._remove)
         )
-        with (
-            patched(restorer, resume_start=self._find_place, restore_training_state=self._restore),
-            patched(self._loop, run=self._run, setup_data=self._data.set_up),
-        ):
-            yield
 
-    def _find_place(self, *args: Any, **kwargs: Any) -> None:
-        """A checkpoint of the run folder goes through Lightning's hooks as a `.ckpt` would."""
-        trainer, restorer = self._trainer, self._trainer._checkpoint_connector
-        self._read_ckpt(*args, **kwargs)
-        self._is_carried_over = bool(given := restorer._loaded_checkpoint)
-        if (trainer.fast_dev_run or trainer.barebones) and not folders.own_folder(
-            trainer.subscribers
-        ):
-            return
-        if resuming.last_needs_the_version(trainer, home := resuming.home_of(trainer)):
-            self.resume_call += f", and give the logger version={home.name.partition('_')[2]}"
-        found = trainer, self._request, home, given, self._weights_only
-        folder = resuming.locate(*found) if trainer.is_global_zero else None
-        trainer.run_folder, place = trainer.strategy.broadcast(folder)
-        if place:
-            self.resume, self._is_carried_over = place.checkpoint, False
-            saved = self.resume.load()["state"]
-            self._saved = saved[STATE]
-            restorer._loaded_checkpoint = state.as_checkpoint(
-                trainer, saved[STATE], saved["model"], self._weights_only
+    def choose_checkpoint(self, found: Any) -> Any:
+        trainer, file = self.trainer, files.local(found)
+        is_torn = (
+            file and file.name.startswith("last") and file.exists() and not files.is_whole(file)
+        )
+        if self._wants_last or self._has_folder or is_torn:
+            own = self._own_folder if self._has_folder else None
+            newest = (
+                files.newest(trainer, self._home, own, found) if trainer.is_global_zero else None
             )
-
-    def _restore(self) -> None:
-        """The engine loads the optimizers itself, and so can tell what the script has edited."""
-        if self.resume:
-            self._trainer._checkpoint_connector.restore_loops()
-        else:
-            self._restore_training()
-
-    def _run(self) -> None:
-        trainer, loop, data = self._trainer, self._loop, self._data
-        self.model = module = trainer.lightning_module
-        loop.setup_data()
-        if self._is_carried_over:
-            state.carry_over(trainer)
-        if loop._combined_loader is None or not loop.max_batches or (not self.resume and loop.skip):
-            return
-        self._note_start()
-        state.end_restart(trainer)
-        loop.on_run_start()
-        on_a_gpu = trainer.strategy.root_device.type != "cpu"
-        data.keeps_on_host = on_a_gpu and has_data_hooks(trainer, *TRANSFER_HOOKS[:2])
-        self.data, self._writing = data.choose(), Writing(trainer, self)
-        self._plan_epoch()
-        val_loop = self._epoch_loop.val_loop
-        self._evaluation_step = val_loop._evaluation_step
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self._writing.in_the_background())
-            stack.enter_context(patched(val_loop, _evaluation_step=self._validate_batch))
-            if not overrides(module, part_of(trainer).LightningModule, "log"):
-                stack.enter_context(patched(module, log=QuickLog(trainer)))
-            self._train()
-            if self.question:
-                return
-            if self._in_epoch and not self.was_paused:
-                self._end_epoch()  # Outside the saved state, so that a longer run can go on.
-            loop.on_run_end()
-
-    def _note_start(self) -> None:
-        data, automatic = self._data, self.model.automatic_optimization
-        if self.resume:
-            self.start_at, data.done_before = self._saved["start_at"], self._saved["done_before"]
-        else:
-            steps = self._trainer.global_step if automatic else self._progress.total.completed
-            self.start_at = steps, self._loop.epoch_progress.current.processed
-            data.done_before = self._progress.current.completed * self._is_carried_over
-        data.first_epoch = self.start_at[1]
-
-    def _train(self) -> None:
-        trainer, loop = self._trainer, self._loop
-        self._ready_validation_workers()
-        counts_updates = trainer.max_steps > 0 and self.model.automatic_optimization
-        result = self.run_on_the_engine(
-            [*self._usual_folder(), *trainer.subscribers],
-            trainer.strategy.model,
-            f"trainer.explain(STEP, model, ..., run={str(trainer.run_folder)!r})",
-            epochs=trainer.max_epochs if trainer.max_epochs > 0 else None,
-            steps=trainer.max_steps if counts_updates else None,
-            validates=trainer.enable_validation,
-            prefetch=trainer.prefetch,
-        )
-        epochs_left = trainer.max_epochs != loop.epoch_progress.current.processed
-        if result and result.reason == "finished" and epochs_left and not self.stop_reason():
+            if not newest and self._own_folder and not own and trainer.is_global_zero:
+                newest = files.newest(trainer, self._home, self._own_folder, None)
+            newest = trainer.strategy.broadcast(newest)
+            found = str(newest) if newest else None if is_torn else found
+            self._is_last = bool(newest)
+        if self._wants_last and not found:
             warnings.warn(
-                f"The run has ended at step {trainer.global_step}, before Lightning's loop would. "
-                "It keeps to the max_epochs and max_steps that it began with, and counts an update "
-                "that a hook has called off.",
-                stacklevel=1,
+                'ckpt_path="last" found no checkpoint, so the run starts afresh.', stacklevel=1
             )
+        self._file = files.local(found)
+        return found
 
-    def _ready_validation_workers(self) -> None:
-        trainer, val_loop = self._trainer, self._epoch_loop.val_loop
-        had_run = self.resume and (self._saved["validation"][0] or trainer.num_sanity_val_steps)
-        if not (trainer.enable_validation and (had_run or trainer.prefetch)):
+    def _start(self) -> Start:
+        """The first rank decides."""
+        own, mark, snapshot = self._own_folder, self.loaded, None
+        if self._file and "run_id" in mark:
+            snapshot = runs.find_snapshot(self._file, {**mark, "is_last": self._is_last}, own)
+        if own and not snapshot and (self._file or self._wants_last or self._has_folder):
+            runs.make_room(own)
+        folder = snapshot.path.parents[1] if snapshot else own or runs.new_folder_in(self._home)
+        return Start(folder, self.loop.step, self.trainer.current_epoch, snapshot)
+
+    def train(self, run: Callable[[], None]) -> None:
+        trainer, loop = self.trainer, self.loop
+        if not trainer.num_training_batches:
+            return run()
+        start = trainer.strategy.broadcast(self._start() if trainer.is_global_zero else None)
+        call = f"trainer.explain(STEP, model, ..., run={str(start.folder)!r})"
+        saves = bool(files.savers_of(trainer))
+        self.run = Run(start, self._subscribers, call, self._save_by_ourselves, saves)
+        self.run.files.job = type(self.module).__name__
+        automatic, batches = self.module.automatic_optimization, trainer.num_training_batches
+        per_epoch = (
+            None if batches == math.inf else math.ceil(batches / trainer.accumulate_grad_batches)
+        )
+        limits = (
+            max(trainer.max_epochs or 0, 0) or None,
+            max(trainer.max_steps, 0) * automatic or None,
+        )
+        to_go_on = (
+            "run the same command again" if self._has_folder else 'call fit(..., ckpt_path="last")'
+        )
+        loop.give_back_sigterm()
+        for saver in files.savers_of(trainer) if start.snapshot else ():
+            # The file was written before `last.ckpt`, which would now count as another run's.
+            if getattr(saver, "save_last", False) and not saver.last_model_path:
+                saver.last_model_path = saver.format_checkpoint_name({}, saver.CHECKPOINT_NAME_LAST)
+        running = self.run.running(
+            "val", limits, per_epoch, self._monitors(), self._config(), to_go_on
+        )
+        with running, self._writer.running():
+            self._is_paused = True
+            super().train(run)
+            self._is_paused = False
+            if trainer.should_stop:
+                self.run.host.end(Stop("early stop: a callback has asked for it"))
+        trainer.strategy.barrier()  # The first rank's files are whole.
+        if self._is_paused:
+            loop.fit.on_run_end()
+
+    def _config(self) -> dict[str, object]:
+        trainer = self.trainer
+        holders = filter(None, (trainer.datamodule, self.module))
+        settings = {k: v for each in holders for k, v in dict(each.hparams).items()}
+        return settings | {"max_epochs": trainer.max_epochs, "max_steps": trainer.max_steps}
+
+    def _watched(self) -> dict[str, str]:
+        pairs = (
+            (getattr(x, "monitor", None), getattr(x, "mode", None)) for x in self.trainer.callbacks
+        )
+        return {k: v for k, v in pairs if isinstance(k, str) and v in ("min", "max")}
+
+    def _monitors(self) -> list[JobMonitor]:
+        found = {}
+        for name, mode in self._watched().items():
+            split = (
+                "train" if name.startswith("train") or not self.trainer.enable_validation else "val"
+            )
+            found[f"{split}/{plain_name(name.removesuffix('_epoch'), split)}"] = mode
+        return [JobMonitor(name, mode) for name, mode in found.items()]  # type: ignore[arg-type]
+
+    def on_progress(self) -> None:
+        if self.run:
+            self.run.host.beat()
+
+    def on_epoch_start(self) -> None:
+        if self.run:
+            self.run.host.start_epoch()
+            self.run.host.use(list(self.trainer.optimizers))
+
+    def on_batch_start(self) -> None:
+        super().on_batch_start()
+        if self.run:
+            self.run.host.use(list(self.trainer.optimizers))
+            self.run.host.start_batch()
+
+    def on_batch_end(self, outputs: object) -> None:
+        super().on_batch_end(outputs)
+        if not self.run:
             return
-        with patched(trainer.state, stage=type(trainer.state.stage).VALIDATING):
-            val_loop.setup_data()
-        combined = val_loop._combined_loader
-        if trainer.prefetch:
-            combined.flattened = list(map(LoadsAhead.in_place_of, combined.flattened))
-        start_workers(combined.flattened)
+        metrics = {plain_name(k, "train"): v for k, v in self.loop.step_metrics().items()}
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1 and "loss" not in metrics:
+            metrics["loss"] = loss.detach() * self.trainer.accumulate_grad_batches
+        self._batches.append(metrics)
+        self.run.host.end_batch()
+        if not self.loop.is_in_an_update:
+            batches, self._batches = self._batches, []
+            self.run.host.end_step(self.loop.step, batches)
 
-    def _usual_folder(self) -> list[RunFolder]:
-        trainer = self._trainer
-        if trainer.run_folder is None or folders.own_folder(trainer.subscribers):
-            return []
-        watched = [each for each in model_checkpoints(trainer) if each.monitor][:1]
-        best = [OptionalMonitor(f"val/{plain_name(x.monitor, 'val')}", x.mode) for x in watched]
-        settings = {"max_epochs": trainer.max_epochs, "max_steps": trainer.max_steps}
-        settings |= {**getattr(trainer.datamodule, "hparams", {}), **self.model.hparams}
-        cadence = save_cadence(self._loop.max_batches != float("inf"))
+    def between_steps(self, all_meet: bool = False) -> None:
+        self._writer.check()
+        if self.run and self.run.boundary(all_meet):
+            self.trainer.should_stop = True
+
+    def on_epoch_end(self) -> None:
+        if self.run:
+            self.run.host.end_epoch()
+            self.between_steps(all_meet=True)
+
+    def _validate(self, validate: Callable[[], Any]) -> Any:
+        self._weights = self._some_weights()
+        try:
+            return super()._validate(validate)
+        except _Abandoned:
+            self.loop.leave_the_validation()
+        self.point, self._abandons = "before validation", True
+        self.between_steps(all_meet=True)
+        raise Paused
+
+    def _some_weights(self) -> list[torch.Tensor]:
+        trained = [each for each in self.module.parameters() if each.requires_grad]
+        plain = (getattr(each, "_local_tensor", each) for each in trained[:2] + trained[-2:])
         return [
-            RunFolder(
-                trainer.run_folder,
-                best=best,
-                config=settings,
-                save_every=cadence if trainer.checkpoint_callbacks else None,
-                progress=trainer._shows_progress,
-            )
+            x.detach().flatten()[:64].clone() for x in plain if not torch.nn.parameter.is_lazy(x)
         ]
 
-    def _plan_epoch(self) -> None:
-        self._batches = Batches(self._trainer)
-        self._may_validate = self._epoch_loop._should_check_val_epoch()
-
-    def on_epoch_start(self, event: EpochStart) -> list[Save | Stop]:
-        is_first, progress = self.begin_epoch(event), self._progress
-        self._loop.on_advance_start()
-        self._epoch_loop.reset()
-        if is_first:
-            progress.current.increment_by(self._data.done_before)
-            self._data.before_first_pass()
-        self._in_epoch, self._data.epoch_is_over = True, False
-        self._plan_epoch()
-        return self.commands()
-
-    def __call__(self, batch: object) -> Mapping[str, object]:
-        data, batches, progress = self._data, self._batches, self._progress
-        self.loaded = None
-        if data.epoch_is_over:  # Workers had loaded it already, or the update had begun.
-            return {}
-        if data.catches_up_in_step:
-            data.catch_up(data.first_epoch)
-        index = progress.current.ready
-        progress.is_last_batch = data.is_last(index)
-        batch, ends_epoch = batches.begin(batch.batch if type(batch) is OnHost else batch, index)
-        if ends_epoch:
-            progress.is_last_batch = data.epoch_is_over = True
-            batches.schedule(updates=True)
-            return {}
-        updates = progress.is_last_batch or not (index + 1) % self._trainer.accumulate_grad_batches
-        output = None if batch is None else batches.train(batch, index, updates)
-        batches.schedule(updates)
-        metrics, self._is_accumulating = batches.metrics(output), not updates
-        if updates:
-            self._unfinished = output, batch, index
-        else:
-            self._end_batch(output, batch, index)
-            self.validate()
-            data.epoch_is_over = self.stop_reason() is not None
-        return metrics
-
-    def finish_window(self) -> dict[str, Any]:
-        """`explain` tries batches one by one, and wants an update from each."""
-        if self.question and self._is_accumulating:
-            self._trainer.optimizers[0].step()
-        return {}
-
-    def _end_batch(self, output: object, batch: object, index: int) -> None:
-        self._batches.end(output, batch, index)
-        self._validation_due = self._may_validate and self._epoch_loop._should_check_val_fx(None)
-        if not self._validation_due:
-            self._batches.after_validation(not self._is_accumulating)
-
-    def on_iter_end(self, event: IterEnd) -> Sequence[Save | Stop | Validate] | None:
-        unfinished, self._unfinished = self._unfinished, None
-        if unfinished:
-            self._end_batch(*unfinished)
-        if self._validation_due or self.scores:
-            return [self.ask_for_validation(), *self.commands()]
-        return self.commands() or None
-
-    def validate(self) -> None:
-        if not self._validation_due:
+    def on_validation_batch(self, batch: int) -> None:
+        if not self.run or self.run.host.goes_on_validating("val", batch + 1, None):
             return
-        trainer, connector = self._trainer, self._trainer._logger_connector
-        connector.on_batch_end()
-        with patched(connector, _first_loop_iter=connector._first_loop_iter):
-            trainer.validating = True
+        # A callback may have put averaged weights in place, and those must not be saved.
+        are_trainings = all(map(torch.equal, self._weights, self._some_weights()))
+        may_save = are_trainings and not self.loop.is_in_an_update
+        if self.trainer.strategy.reduce_boolean_decision(may_save):
+            raise _Abandoned
+
+    def on_validation_end(self) -> None:
+        super().on_validation_end()
+        if self.run:
+            also = [name for name in self._watched() if not name.startswith("train")]
+            found = self.loop.validation_metrics(also).items()
+            scores = {plain_name(k, "val"): float(v) for k, v in found if v.numel() == 1}
+            self.run.host.end_validation("val", scores)
+
+    def _save_by_ourselves(self) -> None:
+        assert self.run
+        savers = files.savers_of(self.trainer)
+        folder = savers[0].dirpath if savers else self.run.start.folder
+        self.trainer.save_checkpoint(os.path.join(folder, files.INTERIM), weights_only=False)
+
+    def _save(
+        self, save: Callable[..., None], checkpoint: dict[str, Any], filepath: Any, **options: Any
+    ) -> None:
+        file, run = files.local(filepath), self.run
+        if run and "optimizer_states" in checkpoint:
+            own = self.state_dict(filepath, self._abandons)
+            checkpoint[MARK] = own | run.note_save(file)
+        if not (file and self._writes_in_the_background() and not any(options.values())):
+            return save(checkpoint, filepath, **options)
+        if self.trainer.is_global_zero:
             try:
-                if not self._is_accumulating:
-                    self.model.on_validation_model_zero_grad()
-                found = self._epoch_loop.val_loop.run()
-            finally:
-                trainer.training = True
-        self.scores = _numbers({name: value for each in found for name, value in each.items()})
-        self._validation_due = False
-        for loader in (
-            self._epoch_loop.val_loop._combined_loader.flattened if trainer.prefetch else ()
-        ):
-            if isinstance(loader, LoadsAhead):
-                loader.begin_next_pass()
-        self._batches.after_validation(not self._is_accumulating)
+                copied, size = copy_on_host(checkpoint)
+            except Exception:  # It holds something that can be pickled, and not copied.
+                self._writer.finish()
+                return save(checkpoint, filepath, **options)
+            self._writer.submit(file, functools.partial(self._write, copied, file), size)
+        self._remove_the_interim_file(file, checkpoint)
 
-    def _validate_batch(self, *arguments: Any) -> None:
-        val_loop = self._epoch_loop.val_loop
-        total = sum(val_loop.max_batches)
-        batches = None if total == float("inf") else total
-        self.tell_of_val_batch(val_loop.batch_progress.current.ready + 1, batches)
-        self._evaluation_step(*arguments)
+    def _write(self, checkpoint: dict[str, Any], file: Path) -> None:
+        """Lightning's own move may be a copy from another disk, which a kill would tear."""
+        part = file.with_name(f".{file.name}.part")
+        self.trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, str(part))
+        os.replace(part, file)
 
-    def on_epoch_end(self, event: EpochEnd) -> list[Save | Stop | Log]:
-        self.loaded = None
-        return [Log(self._end_epoch()), *self.commands()]
+    def _remove_the_interim_file(self, newer: Path, checkpoint: Mapping[str, Any]) -> None:
+        interim = newer.with_name(files.INTERIM)
+        if self.trainer.is_global_zero and MARK in checkpoint and newer != interim:
+            self._writer.submit(interim, functools.partial(interim.unlink, missing_ok=True))
 
-    def _end_epoch(self) -> dict[str, Any]:
-        """Returns what the module has logged for the epoch alone."""
-        connector, found = self._trainer._logger_connector, dict[str, Any]()
-        if connector._first_loop_iter is not None:
-            connector.on_batch_end()
-        write = connector.update_train_epoch_metrics
+    def _writes_in_the_background(self) -> bool:
+        strategy = self.trainer.strategy
+        base = part_of(self.trainer, "strategies").Strategy
+        is_plain = type(strategy).save_checkpoint is base.save_checkpoint
+        is_torchs = type(strategy.checkpoint_io).__name__ == "TorchCheckpointIO"
+        return bool(self.run and self.run.is_running and is_plain and is_torchs)
 
-        def keep_and_write() -> None:
-            results = self._epoch_loop._results.values()
-            alone = {each.meta.name for each in results if not each.meta.on_step}
-            found.update((k, v) for k, v in connector.metrics["log"].items() if k in alone)
-            write()
-
-        with patched(connector, update_train_epoch_metrics=keep_and_write):
-            self._loop.on_advance_end()
-        self._in_epoch = False
-        return {f"train/{plain_name(k, 'train')}": v for k, v in _numbers(found).items()}
-
-    def stop_reason(self) -> str | None:
-        trainer = self._trainer
-        if 0 <= self._epoch_loop.max_steps <= self._epoch_loop.global_step:
-            return "finished"
-        if not (trainer.should_stop and self._loop._can_stop_early):
-            return None
-        words = (getattr(each, "stopping_reason_message", None) for each in trainer.callbacks)
-        return f"early stop: {next(filter(None, words), 'trainer.should_stop was set')}"
-
-    def dump(self) -> dict[str, Any]:
-        data = self._data
-        return state.dump(self._trainer) | {
-            "identity": resuming.identity(self._trainer),
-            "files": self._writing.state_dict(),
-            "place": [self._in_epoch, self._validation_due, data.epoch_is_over, data.after_hooks],
-            "done_before": data.done_before,
-        }
-
-    def load(self, saved: Mapping[str, Any]) -> None:
-        data = self._data
-        state.load(self._trainer, saved, self._weights_only)
-        self._writing.load_state_dict(saved["files"])
-        self._in_epoch, self._validation_due, data.epoch_is_over, data.after_hooks = saved["place"]
-        self._unfinished, self._is_accumulating, self._trainer.should_stop = None, False, False
-        self._plan_epoch()
-
-
-def _numbers(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in values.items() if not isinstance(v, Tensor) or v.numel() == 1}
+    def _remove(self, remove: Callable[[Any], None], filepath: Any) -> None:
+        if (file := files.local(filepath)) and self._writes_in_the_background():
+            self._writer.submit(file, functools.partial(remove, filepath))
+        else:
+            remove(filepath)

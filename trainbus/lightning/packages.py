@@ -3,10 +3,10 @@
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterable
 from types import ModuleType
 
 PACKAGES = "lightning.pytorch", "pytorch_lightning"
+OLDEST = 2, 2
 
 
 def package_of(value: object) -> str | None:
@@ -15,17 +15,21 @@ def package_of(value: object) -> str | None:
     return next((name for name in PACKAGES for x in modules if x.startswith(f"{name}.")), None)
 
 
-def package_for(arguments: Iterable[object]) -> str:
-    """That of a Trainer's callbacks, loggers and the like, or else one that is at hand."""
-    given = [x for each in arguments for x in (each if isinstance(each, list | tuple) else [each])]
-    imported = [name for name in PACKAGES if name in sys.modules]
-    installed = [name for name in PACKAGES if importlib.util.find_spec(name.partition(".")[0])]
-    if found := next(filter(None, [*map(package_of, given), *imported, *installed]), None):
-        return found
-    raise ImportError(
-        "This needs lightning, from trainbus's `lightning` extra. Run `pip install lightning`, or "
-        'in a clone of trainbus: pip install ".[lightning]"'
-    )
+def installed() -> list[str]:
+    """Those that the script has imported come first."""
+    found = [name for name in PACKAGES if importlib.util.find_spec(name.partition(".")[0])]
+    if not found:
+        raise ImportError(
+            "This needs lightning, from trainbus's `lightning` extra. Run `pip install lightning`, "
+            'or in a clone of trainbus: pip install ".[lightning]"'
+        )
+    return sorted(found, key=lambda name: name not in sys.modules)
+
+
+def require_supported(package: str) -> None:
+    version = importlib.import_module(package).__version__
+    if tuple(map(int, version.split(".")[:2])) < OLDEST:
+        raise ImportError(f"trainbus needs Lightning 2.2 or newer, and {version} is installed.")
 
 
 def part_of(user: object, path: str = "") -> ModuleType:

@@ -1,4 +1,4 @@
-"""A subclass of Lightning's own `Trainer`, whose training loop is trainbus's."""
+"""Lightning's own `Trainer`, with the callback added."""
 
 import contextlib
 import functools
@@ -8,93 +8,106 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self
 
 from trainbus import Explanation
-from trainbus._adapting.job import Question
-from trainbus._adapting.patching import patched
-from trainbus.lightning.fit import Fit
-from trainbus.lightning.packages import package_for, package_of, part_of
-from trainbus.lightning.resuming import Request
+from trainbus._plugins.explaining import Explained, Question
+from trainbus._plugins.patching import patched
+from trainbus._plugins.run import own_folder
+from trainbus.lightning.callback import TrainbusCallback
+from trainbus.lightning.packages import installed, package_of, part_of, require_supported
+
+
+def _base_in(package: str) -> Any:
+    """Not by the package's own name, which a script may have set to our class."""
+    return importlib.import_module(f"{package}.trainer.trainer").Trainer
+
 
 if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule
     from lightning.pytorch import Trainer as _Base
+
+    _Mixin = _Base
 else:
-    _Base = object
-
-STRATEGIES = "SingleDeviceStrategy", "DDPStrategy"
+    _Base, _Mixin = _base_in(installed()[0]), object
 
 
-class Trainer(_Base):  # type: ignore[misc]
-    """Takes the place of Lightning's `Trainer`, for a module of either of its packages.
-
-    It gives the same numbers, and leaves a run folder in `log_dir`. With `ckpt_path="last"`, or a
-    checkpoint's path, a killed run goes on to the same bits.
-
-    Args:
-        subscribers: Attached to the engine. A `RunFolder` among them replaces the usual one.
-        prefetch: As for `Engine.fit`. The shuffles are then not Lightning's.
-        **arguments: Those of Lightning's `Trainer`.
-    """
+class _WithCallback(_Mixin):  # type: ignore[misc, valid-type]
+    callbacks: list[Any]
 
     def __new__(cls, **arguments: Any) -> Self:
-        made: Self = object.__new__(_with_base(cast(type, cls), package_for(arguments.values())))
+        values = arguments.values()
+        given = [x for each in values for x in (each if isinstance(each, list | tuple) else [each])]
+        given = [each for each in given if not isinstance(each, TrainbusCallback)]
+        package = next(filter(None, map(package_of, given)), None)
+        made: Self = object.__new__(_class_for(package) if package and cls is Trainer else cls)
+        if not isinstance(made, cls):
+            made.__init__(**arguments)  # type: ignore[misc]
         return made
 
     def __init__(
         self, *, subscribers: Iterable[object] = (), prefetch: bool = False, **arguments: Any
     ) -> None:
-        _refuse_by_name(arguments)
+        require_supported(str(package_of(self)))
         self.subscribers, self.prefetch, self._arguments = tuple(subscribers), prefetch, arguments
         self.run_folder: Path | None = None
         """That of the latest `fit`."""
-        self._request = Request()
-        self._explanation: Explanation | None = None
+        self._callback = TrainbusCallback(subscribers=self.subscribers)
         # Lightning adds its own callbacks to the very list that it is given.
         lists = {name: list(each) for name, each in arguments.items() if type(each) is list}
         super().__init__(**arguments | lists)
-        _refuse_strategy(self.strategy)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For `ddp_spawn`. The class is made at run time, so pickle cannot find it by its name."""
-        return _unpickled, (type(self).__bases__[0], package_of(self)), vars(self)
+        """For `ddp_spawn`. The other package's class is made at run time, and has no name."""
+        kind = package_of(self) if type(self).__module__ == __name__ else type(self)
+        return _unpickled, (kind,), vars(self)
 
-    def _serve(self, model: "LightningModule | None") -> None:
-        """With both packages imported, only the module shows which one is meant."""
-        if (package := package_of(model)) not in (None, package_of(self)):
-            self.__class__ = _with_base(type(self).__bases__[0], package)
+    def _serve(self, model: Any) -> None:
+        """With both packages installed, only the module shows which one is meant."""
+        is_ours = type(self).__module__ == __name__
+        if is_ours and (package := package_of(model)) not in (None, package_of(self)):
+            self.__class__ = _class_for(package)
             own: dict[str, Any] = {"subscribers": self.subscribers, "prefetch": self.prefetch}
-            Trainer.__init__(self, **own, **self._arguments)
+            _WithCallback.__init__(self, **own, **self._arguments)
 
-    def fit(self, model: "LightningModule", *args: Any, **kwargs: Any) -> None:
+    @contextlib.contextmanager
+    def _plugged(self, model: Any, **settings: Any) -> Iterator[None]:
         self._serve(model)
-        given = inspect.signature(super().fit).bind(model, *args, **kwargs).arguments
-        wants_last = given.get("ckpt_path") == "last"
-        request = Request(wants_last, self._request.question, self._request.folder)
-        with patched(self, _request=request), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*there is no last checkpoint available")
+        given = next((x for x in self.callbacks if isinstance(x, TrainbusCallback)), None)
+        if not given:  # Checkpoint callbacks come last.
+            self.callbacks.insert(
+                len(self.callbacks) - len(self.checkpoint_callbacks), self._callback
+            )
+        try:
+            with patched(given or self._callback, prefetch=self.prefetch, **settings):
+                yield
+        finally:
+            self.callbacks = [each for each in self.callbacks if each is not self._callback]
+
+    def fit(self, model: Any, *args: Any, **kwargs: Any) -> None:
+        wants_last = kwargs.get("ckpt_path", args[3] if args[3:] else None) == "last"
+        with self._plugged(model, wants_last=wants_last):
+            if wants_last:  # The callback looks further, and says so if it finds nothing.
+                warnings.filterwarnings("ignore", ".*there is no last checkpoint available")
             super().fit(model, *args, **kwargs)
 
-    def validate(self, model: "LightningModule | None" = None, *args: Any, **kwargs: Any) -> Any:
+    def validate(self, model: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._serve(model)
         return super().validate(model, *args, **kwargs)
 
-    def test(self, model: "LightningModule | None" = None, *args: Any, **kwargs: Any) -> Any:
-        self._serve(model)
-        return super().test(model, *args, **kwargs)
+    def test(self, model: Any = None, *args: Any, **kwargs: Any) -> Any:
+        with self._plugged(model):
+            return super().test(model, *args, **kwargs)
 
-    def predict(self, model: "LightningModule | None" = None, *args: Any, **kwargs: Any) -> Any:
+    def predict(self, model: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._serve(model)
         return super().predict(model, *args, **kwargs)
 
     def explain(
         self,
         step: int,
-        model: "LightningModule",
+        model: Any,
         *args: Any,
         run: str | os.PathLike[str] | None = None,
-        skipped: int = False,
         **kwargs: Any,
     ) -> Explanation:
         """As `Engine.explain`. Call it in place of `fit`, with the step before `fit`'s arguments.
@@ -103,81 +116,57 @@ class Trainer(_Base):  # type: ignore[misc]
             step: The step's number, as the run folder and the messages give it.
             model: The module.
             run: The run folder. By default, that of this trainer's latest `fit`.
-            skipped: As for `Engine.explain`.
         """
         self._serve(model)
-        folder = Path(run) if run else self.run_folder
-        request = Request(question=Question(step, skipped), folder=folder)
+        own = own_folder(self.subscribers)
+        question = Question(
+            step, Path(run).resolve() if run else own.path if own else self.run_folder
+        )
         silent = [part_of(self, "loggers.logger").DummyLogger() for _ in self.loggers]
-        with patched(self, _request=request, _loggers=silent), warnings.catch_warnings():
+        with (
+            self._plugged(model, question=question),
+            patched(self, _loggers=silent),
+            contextlib.suppress(Explained),
+            warnings.catch_warnings(),
+        ):
             warnings.filterwarnings("ignore", "The dirpath has changed|Checkpoint directory")
-            self.fit(model, *args, **kwargs)
-        if self._explanation is None:
-            raise ValueError("explain needs a job that trains, and cannot run under ddp_spawn.")
-        return self._explanation
+            super().fit(model, *args, **kwargs)
+        if question.answer is None:
+            raise ValueError(
+                f"The job ended before step {step}. Build it as it was for fit. explain cannot run "
+                "under ddp_spawn."
+            )
+        return question.answer
 
-    def _run(self, model: "LightningModule", *args: Any, **kwargs: Any) -> Any:
-        tuners = [each for each in self.callbacks if hasattr(each, "_early_exit")]
-        if self.state.fn != "fit" or any(each._early_exit for each in tuners):
-            return super()._run(model, *args, **kwargs)  # A Tuner's trials are Lightning's own.
-        for each in tuners:
-            _refuse(f"the callback {type(each).__name__}", "Use Lightning's Tuner before fit.")
-        if "dataloader_iter" in inspect.signature(model.training_step).parameters:
-            _refuse("training_step(dataloader_iter)", "Take a batch.")
-        fit = Fit(self, self._request, kwargs.get("weights_only"))
-        with fit.in_place_of_the_loop(), self._without_the_usual_bar():
-            super()._run(model, *args, **kwargs)
-        self._explanation = fit.explanation
-        return None
 
-    @contextlib.contextmanager
-    def _without_the_usual_bar(self) -> Iterator[None]:
-        """The run folder shows the progress, unless the script has chosen a bar."""
-        bar, given = self.progress_bar_callback, self._arguments.get("callbacks") or []
-        chosen = bar in (given if isinstance(given, list | tuple) else [given])
-        self._shows_progress = bar is not None and not chosen
-        if self._shows_progress:
-            self.callbacks.remove(bar)
-        try:
-            yield
-        finally:
-            if self._shows_progress and self.progress_bar_callback is None:
-                self.callbacks.insert(0, bar)
+class Trainer(_WithCallback, _Base):  # type: ignore[misc]
+    """Lightning's `Trainer` with a `TrainbusCallback`, for a module of either of its packages.
+
+    Args:
+        subscribers: They get the loop's events. A `RunFolder` among them replaces the usual one.
+        prefetch: Have workers load across the ends of epochs, with shuffles of trainbus's own.
+        **arguments: Those of Lightning's `Trainer`.
+    """
 
 
 @functools.cache
-def _with_base(kind: type, package: str) -> Any:
-    if any(each.__module__.startswith(package) for each in kind.__mro__):
-        return kind
-    # Not the package's own name, which a script may have set to this class.
-    base = importlib.import_module(f"{package}.trainer.trainer").Trainer
-    # Lightning finds its PL_TRAINER_ variables by the signature.
-    members = {"__module__": __name__, "__signature__": inspect.signature(base)}
-    return type(kind.__name__, (kind, base), members)
+def _class_for(package: str) -> Any:
+    if issubclass(Trainer, base := _base_in(package)):
+        return Trainer
+    return type("Trainer", (_WithCallback, base), {"__module__": __name__})
 
 
-def _unpickled(kind: type, package: str) -> object:
-    return object.__new__(_with_base(kind, package))
+def _unpickled(kind: str | type) -> object:
+    return object.__new__(_class_for(kind) if isinstance(kind, str) else kind)
 
 
-def _refuse(what: str, remedy: str) -> None:
-    raise NotImplementedError(f"trainbus.lightning.Trainer cannot honour {what}. {remedy}")
+def _signature() -> inspect.Signature:
+    """Lightning's CLI and its PL_TRAINER_ variables find the arguments by the signature."""
+    theirs, ours = map(inspect.signature, (_Base.__init__, _WithCallback.__init__))
+    added = [ours.parameters[name] for name in ("subscribers", "prefetch")]
+    return theirs.replace(parameters=[*theirs.parameters.values(), *added])
 
 
-def _refuse_by_name(arguments: dict[str, Any]) -> None:
-    """Before Lightning asks for their packages or devices."""
-    if package_of(arguments.get("strategy")):
-        _refuse_strategy(arguments["strategy"])
-    for name in ("strategy", "accelerator"):
-        value = arguments.get(name)
-        if isinstance(value, str) and any(x in value for x in ("deepspeed", "fsdp", "tpu", "xla")):
-            _refuse(f"{name}={value!r}", "Use one device or DDP, or Lightning's own Trainer.")
-
-
-def _refuse_strategy(strategy: object) -> None:
-    kinds = type(strategy).__mro__
-    nearest = next(each for each in kinds if each.__module__.startswith(str(package_of(strategy))))
-    if nearest.__name__ not in STRATEGIES:
-        _refuse(
-            f"strategy={kinds[0].__name__}", "Use one device or DDP, or Lightning's own Trainer."
-        )
+vars(_WithCallback.__init__)["__signature__"] = vars(_WithCallback.__new__)["__signature__"] = (
+    _signature()
+)

@@ -1,7 +1,8 @@
 """Standing in for parts of another engine while a run lasts."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
 _ABSENT = object()
 
@@ -26,3 +27,13 @@ def overrides(target: object, base: type, *names: str) -> bool:
     """Whether any of these methods of `target` is not the one that `base` has."""
     methods = ((getattr(target, name), getattr(base, name)) for name in names)
     return any(getattr(own, "__func__", own) is not theirs for own, theirs in methods)
+
+
+def wrapped(
+    target: object, **wrappers: Callable[..., object]
+) -> contextlib.AbstractContextManager[None]:
+    """Inside, each of these methods calls its wrapper, with the method as the first argument."""
+    members = {
+        name: functools.partial(each, getattr(target, name)) for name, each in wrappers.items()
+    }
+    return patched(target, **members)

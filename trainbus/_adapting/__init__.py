@@ -1,1 +1,0 @@
-"""What the adapters for Lightning and the Hugging Face Trainer share."""

@@ -1,0 +1,1 @@
+"""What the plug-ins for Lightning and Hugging Face share."""

@@ -1,0 +1,68 @@
+"""`explain` for a plugged-in job, once its own loop has been brought to the step before."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from trainbus import Backprop, Engine, Explanation
+from trainbus._common.files import RECORD
+from trainbus._plugins.run import files_of
+from trainbus.engine.debug.explain import OTHER_BATCHES
+from trainbus.engine.run.trail import listed
+from trainbus.sinks.checkpoints.journal import JournalFile
+
+BATCHES_TO_COMPARE = OTHER_BATCHES
+
+
+class Explained(BaseException):
+    """Unwinds the other engine's loop."""
+
+
+@dataclass
+class Question:
+    step: int
+    folder: Path | None
+    answer: Explanation | None = None
+
+    def checkpoint(self, steps_trained: int) -> Path | None:
+        """The job's newest checkpoint before the step. With None, the model as built will do."""
+        if self.folder is None or not (self.folder / RECORD).exists():
+            raise ValueError(f"explain needs the run's folder, as run=...; got {self.folder}")
+        earlier = [path for path, step in files_of(self.folder).items() if step < self.step]
+        if not earlier and steps_trained:
+            raise ValueError(
+                f"No checkpoint is from before step {self.step}, and this model has trained. Build "
+                "the job again, and call explain in place of training."
+            )
+        return earlier[-1] if earlier else None
+
+    def factors(self) -> dict[int, float]:
+        """By step, the factors on the rates that the run was given."""
+        assert self.folder
+        journal = JournalFile(self.folder, self.folder).whole_journal()
+        return {each.step: each.details["factor"] for each in journal if each.kind == "lr"}
+
+    def examine(
+        self,
+        model: nn.Module,
+        optimizer: Any,
+        loss: Callable[[Any], Tensor],
+        batches: Sequence[Any],
+        own: int,
+        epochs_done: int,
+        indices: list[list[int]] | None = None,
+    ) -> None:
+        """Raises `Explained`. The first `own` batches are the step's, and the rest follow it."""
+        engine = Engine(Backprop(model, optimizer, loss, accumulate=own))
+        found = engine.explain(self.step, list(batches), start_at=(self.step - 1, epochs_done))
+        lines = [each for each in found.findings if not each.startswith("The log has no row")]
+        if indices:
+            samples = [index for batch in indices for index in batch]
+            found = replace(found, indices=indices, culprits=[samples[x] for x in found.culprits])
+            blame = f"To blame, by dataset index: {listed(found.culprits)}."
+            lines = [blame if each.startswith("To blame") else each for each in lines]
+        self.answer = replace(found, findings=tuple(lines))
+        raise Explained
