@@ -100,15 +100,19 @@ class Feed(Batches):
         self._before_opening = self._number, self._opening, self._turns.start
         self._number, self.is_open, self._generators = epoch, False, None
         self._opening = {**self._moment(), "order": self._source.order_of_pass(epoch)}
-        self._open(self._opening, done)
+        self._set_up_pass(done)
+        self._open(self._opening)
         self._prepare_evals()
         self.taken = self._taken_over = 0
         self.is_open, self._before_opening, self.check.first = True, None, None
 
-    def _open(self, opening: schema.Opening, done: int, place: schema.Place | None = None) -> None:
+    def _set_up_pass(self, done: int) -> None:
+        """All ranks must call it."""
+        loaders.set_epoch(self.data, self._number)
+        self._begin_pass(self._number, done)
+
+    def _open(self, opening: schema.Opening, place: schema.Place | None = None) -> None:
         source, number = self._source, self._number
-        loaders.set_epoch(self.data, number)
-        self._begin_pass(number, done)
         if isinstance(source, IndexedSource):
             following = number + 1, source.order_of_pass(number + 1)
             source.following, source.sets_epochs = (
@@ -331,11 +335,12 @@ class Feed(Batches):
         """Open the pass as it was opened, and skip what is done. Returns what the check read."""
         source, turns, done, world = self._source, self._turns, state["done"], self._ranks.world
         self._go_to(opening)
-        self._open(opening, done, place)
-        if (then := state["length"]) and (now := self._whole_length) and then != now:
-            # The same share of the epoch counts as done.
+        self._set_up_pass(done)
+        then, now = self._ranks.gather((state["length"], self._whole_length))[0]
+        if then and now and then != now:  # The same share of the epoch counts as done.
             done, place = done * now // then, {"asked": 0, "tape": {}}
             self._begin_pass(self._number, done)
+        self._open(opening, place)
         self.is_open, self._taken_over = True, done
         self.taken = done if turns.window else done // world
         own = turns.count(done) if turns.is_split else self.taken
@@ -372,7 +377,9 @@ class Feed(Batches):
             return []
         try:
             self._go_to(opening)
-            self._open(opening, 0)
+            loaders.set_epoch(self.data, self._number)
+            self._turns.pass_number, self._turns.start = self._number, 0
+            self._open(opening)
             self._may_be_spent, count = True, state["done"] + 1
             found = self._from_the_start(lambda: source.skip(count, self._leaving_no_trace))
         except Exception:  # If the cause lasts, the next epoch raises it.

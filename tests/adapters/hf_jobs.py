@@ -118,7 +118,12 @@ def build(choices, folder, callbacks=()):
     ]
     if choices.patience:
         callbacks.append(hf.EarlyStoppingCallback(choices.patience, 10.0))
-    args = {"per_device_train_batch_size": 4, "learning_rate": 0.01, "use_cpu": True}
+    args = {
+        "per_device_train_batch_size": 4,
+        "learning_rate": 0.01,
+        "use_cpu": True,
+        "report_to": [],
+    }
     args |= {"logging_steps": 3, "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
     args |= {"save_total_limit": 2, "disable_tqdm": True, "dataloader_pin_memory": False}
     train = rows(22, kind)

@@ -145,7 +145,7 @@ def module_class(pl, choices):
 def build(choices, folder, ours, *, callbacks=(), **more):
     """The trainer, the module, the data module, and what their hooks and the logger are told."""
     pl, calls, rows = importlib.import_module(choices.package), [], []
-    pl.seed_everything(3, verbose=False, workers=True)
+    pl.seed_everything(3, workers=True)
 
     class Data(pl.LightningDataModule):
         def collate(self, samples):  # Through `self`, the loader refers to the whole trainer.

@@ -382,7 +382,7 @@ def shipped_callbacks():
     kinds = pl.callbacks
     return {
         "swa": lambda: kinds.StochasticWeightAveraging(0.01, swa_epoch_start=2, annealing_epochs=1),
-        "average": kinds.WeightAveraging,
+        "average": lambda: kinds.WeightAveraging(),  # Lightning 2.2 lacks the class.
         "accumulation": lambda: kinds.GradientAccumulationScheduler({1: 2, 2: 4}),
         "timer": lambda: kinds.Timer("00:01:00:00"),
         "finetuning": Unfreeze,

@@ -107,6 +107,13 @@ class Checkpoint:
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"load_into takes an nn.Module; got {type(model).__name__}")
         contents = self.load()
+        if saved := contents["subscribers"].get("SavedFiles"):
+            paths = [path for path, step in saved["steps"].items() if step == self.step]
+            raise ValueError(
+                "This run's weights are in the checkpoints of Lightning or of the Trainer, so load "
+                f"them as you would without trainbus. For step {self.step}, those are {paths}, "
+                f"from {self.path.parents[1]}."
+            )
         weights = named_weights(contents)
         if name is None:
             modules = [each for each in contents["modules"] if weights[each]] or contents["modules"]

@@ -54,11 +54,18 @@ class Loop:
         return wrapped(self._trainer, _maybe_log_save_evaluate=act)
 
     def act_again(self, epoch: int) -> None:
-        """Evaluate and save as the control flags say. The step has been logged already."""
+        """Log, evaluate and save as the control flags say."""
         trainer = self._trainer
-        trainer.control.should_log = False
-        loss = getattr(trainer, "_tr_loss", torch.zeros(()))
+        loss = getattr(trainer, "_tr_loss", torch.zeros((), device=trainer.args.device))
         trainer._maybe_log_save_evaluate(loss, None, trainer.model_wrapped, None, epoch, None, None)
+        if not hasattr(trainer, "_tr_loss"):
+            self._loss_to_add = loss  # Whatever has not been logged.
+
+    def end_the_last_epoch(self, epoch: int) -> None:
+        """Before transformers 5, a resume after an epoch's last step leaves out its end."""
+        trainer = self._trainer
+        trainer.callback_handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
+        self.act_again(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         trainer = self._trainer

@@ -93,10 +93,14 @@ class Job:
 
     def on_epoch_begin(self, **_: object) -> None:
         self._is_opened = False
+        has_length = library().has_length(self._loader)
+        is_past_it = (
+            has_length and not self.loop.can_start_anywhere and self.batches >= len(self._loader)
+        )
+        if self._to_resume and self.in_epoch and is_past_it:
+            self.loop.end_the_last_epoch(self.epoch)
         if self._to_resume and self.in_epoch:
-            if self.epoch and not (
-                self.loop.can_start_anywhere or library().has_length(self._loader)
-            ):
+            if self.epoch and not (self.loop.can_start_anywhere or has_length):
                 warn_inexact(
                     "before transformers 5, a stream resumes exactly only in its first pass."
                 )
@@ -114,13 +118,14 @@ class Job:
                 self.passes.open()
                 self.passes.read(iter(loader).__next__)
             getattr(loader, "end", int)()  # Accelerate notes which loader is in use.
+            getattr(loader, "set_epoch", int)(self.epoch + 1)
 
     def _go_on(self) -> None:
         """Put the streams back, and do what was left to do when a signal came."""
         self._to_resume, control = False, self.trainer.control
         self.passes.go_to_the_save(self.saved["data"])
         if self.saved["control"]:
-            vars(control).update(self.saved["control"])
+            vars(control).update(self.saved["control"], should_log=False)  # It has been logged.
             self.loop.act_again(self.epoch)
 
     def _fetch(
