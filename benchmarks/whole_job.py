@@ -245,7 +245,7 @@ def play(contender: Callable[[Job], None], plan: Plan) -> Round:
     with tempfile.TemporaryDirectory() as folder, disk(megabytes_a_second) as sizes:
         contender(job := Job(plan, Path(folder)))
         end, start = time.perf_counter(), job.spans[0][0]
-    # The adapter writes each checkpoint twice: as Lightning's file, and in its run folder.
+    # The plug-in's run folder has small files too, without weights.
     job.done["saves"] = min(sum(size > 0.5 * max(sizes) for size in sizes), plan.epochs)
     busy = sum(after - before for before, after in job.spans)
     return Round(busy, job.spans[-1][1] - start, end - start, job.done)

@@ -267,9 +267,11 @@ class Feed(Batches):
     @property
     def sharing(self) -> schema.Sharing:
         """Whether all ranks read one order, in which a count of batches is a place."""
-        if self._turns.is_split or not self._ranks.is_distributed:
+        if self._turns.is_split:
             return schema.ONE_ORDER
-        return schema.BY_SAMPLER if splitting.is_dealt_out(self.data) else schema.BY_THE_USER
+        if splitting.is_dealt_out(self.data):
+            return schema.BY_SAMPLER
+        return schema.BY_THE_USER if self._ranks.is_distributed else schema.ONE_ORDER
 
     def state_dict(self, mid_epoch: bool) -> schema.FeedState:
         source, turns = self._source, self._turns

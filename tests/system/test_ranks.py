@@ -96,12 +96,12 @@ def threads():
     return sum("gloo_run" in p.read_text() for p in pathlib.Path("/proc/self/task").glob("*/comm"))
 
 atexit.register(lambda: print(f"ended {threads() < during[0]}\\n", end=""))  # Runs last.
-from trainbus import Backprop, Engine, distribute
+from trainbus import Backprop, Engine, distribute, split
 
 model, during = distribute(torch.nn.Linear(2, 1)), []
 trainer = Engine(Backprop(model, torch.optim.SGD(model.parameters()), lambda x: model(x).sum()))
 trainer.bus.iter_end.connect(lambda event: during.append(threads()))
-trainer.fit([torch.ones(1, 2)], epochs=1)
+trainer.fit(split([torch.ones(1, 2)] * 2), epochs=1)
 """
 
 
