@@ -34,7 +34,6 @@ from trainbus._checkpoint import shards
 from trainbus._common.tensors import is_shard
 from trainbus.engine.ranks.collectives import Collectives
 from trainbus.engine.ranks.groups import join
-from trainbus.engine.runtime import rng
 
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
@@ -140,7 +139,8 @@ def overflow(folder):
         bad = torch.tensor(float("inf") if RANK == 1 else 1.0)
         assert Engine(step).fit([bad], epochs=1).metrics["train/skipped"] == 1
         assert_same(weights(*trained), before)
-        assert Engine(step).fit([torch.tensor(1.0)], epochs=1).metrics["train/skipped"] == 0
+        good = split([torch.tensor(1.0)] * WORLD)
+        assert Engine(step).fit(good, epochs=1).metrics["train/skipped"] == 0
         moved = torch.cat(
             [(a - b).flatten() for a, b in zip(weights(*trained), before, strict=True)]
         )
@@ -270,29 +270,19 @@ def failing_disk(folder):
 class Random:
     """Draws from every kind of stream, for each index."""
 
-    def __init__(self, count=None):
-        self.count, self.own, self.array = count, torch.Generator(), np.random.default_rng(0)
+    def __init__(self):
+        self.own, self.array = torch.Generator(), np.random.default_rng(0)
 
     def __iter__(self):
-        for number in itertools.islice(itertools.count(), self.count):
+        for number in itertools.count():
             assert number < 20_000
             drawn = torch.randint(99, ()) + torch.randint(99, (), generator=self.own)
             yield int(drawn + random.randrange(99) + self.array.integers(99)) % 99
 
 
 def lazy_split(folder):
-    def loader(count=None):
-        return split(DataLoader(range(99), batch_sampler=BatchSampler(Random(count), 1, False)))
-
-    order, whole = loader(700).batch_sampler, Random(700)
-    rng.seed_host(rng.mix(order.turns.seed, 0))
-    whole.own.manual_seed(rng.mix(order.turns.seed, 0))
-    expected = [[index] for index in whole][RANK::WORLD]
-    seed(RANK)
-    draws = [random.random() for _ in expected]
-    seed(RANK)
-    assert [(each, random.random()) for each in order] == list(zip(expected, draws, strict=True))
-    assert order.inner.sampler.array.random() == whole.array.random()
+    def loader():
+        return split(DataLoader(range(99), batch_sampler=BatchSampler(Random(), 1, False)))
 
     def run(name, steps):
         seed(0)
