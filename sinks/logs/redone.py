@@ -157,12 +157,16 @@ class RedoneSteps:
             if row.kind == "iter_end":
                 last = row.step
             elif row.step == self.start.step:
-                self._due[row.kind] = row
+                self._expect(row)
         if last == after:
             self._windows = [_copy(sums)]
         else:
             self._window_known = last == self.start.step
         await self._end_if_exhausted()
+
+    def _expect(self, row: LoggedRow) -> None:
+        """Lightning can validate twice between two updates. Such rows cannot be told apart."""
+        self._due[row.kind] = row._replace(values={}) if row.kind in self._due else row
 
     async def on_step(self, event: IterEnd, own: Sums) -> None:
         """`own` is the log's window before this step."""
@@ -170,7 +174,7 @@ class RedoneSteps:
         while (row := await self.rows.peek()) and row.step <= event.step:
             self.rows.pop()
             if row.step == event.step:
-                self._due[row.kind] = row
+                self._expect(row)
         single = not self._windows[0]
         for window in self._windows:
             add_step(window, event)
