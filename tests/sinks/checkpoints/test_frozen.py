@@ -24,6 +24,7 @@ from trainbus import (
     Save,
     SinkError,
     distribute,
+    split,
 )
 from trainbus.sinks import cli
 from trainbus.sinks.mirror.remote import Remote
@@ -244,7 +245,7 @@ def test_a_sharded_model_shares_its_frozen_shards(tmp_path):
 
 def fit_sharded(folder, frozen, steps):
     seed(0)
-    model, data = distribute(Adapted(), shard=True), list(torch.randn(9, 2, 640))
+    model, data = distribute(Adapted(), shard=True), split(list(torch.randn(18, 2, 640)))
     saver = Checkpoints(folder / frozen, every=Every(steps=1), frozen=frozen)
     if resume := saver.latest():
         for weight in model.parameters():
