@@ -87,8 +87,7 @@ class Feed(Batches):
         elif self._turns.is_split:
             self._use_seed(self._seed_of_split)
         else:
-            draw = torch.empty((), dtype=torch.int64, device="cpu")
-            self._use_seed(int(draw.random_(generator=self.data.generator)))
+            self._use_seed(loaders.draw_seed(self.data))
 
     def note_skip(self) -> None:
         """Batches are being passed over, so the later epochs will be shuffled otherwise."""
@@ -115,10 +114,8 @@ class Feed(Batches):
         source, number = self._source, self._number
         if isinstance(source, IndexedSource):
             following = number + 1, source.order_of_pass(number + 1)
-            source.following, source.sets_epochs = (
-                following if number < self.last_pass else None,
-                True,
-            )
+            source.following = following if number < self.last_pass else None
+            source.sets_epochs = True
         source.open(opening["order"], place)
         has_workers = isinstance(source, IndexedSource) and self.data.num_workers > 0
         self._loads_apart = has_workers and opening["order"]["seed"] is not None
@@ -394,10 +391,8 @@ class Feed(Batches):
     def _stand_between_passes(self, state: schema.FeedState) -> None:
         turns, self._may_be_spent = self._turns, True
         self.taken = state["done"] if turns.window else state["done"] // self._ranks.world
-        turns.pass_number, turns.start = (
-            self._number,
-            0 if turns.window else state["done"] % turns.world,
-        )
+        turns.pass_number = self._number
+        turns.start = 0 if turns.window else state["done"] % turns.world
         if self._number:
             loaders.set_epoch(self.data, self._number)
 

@@ -32,12 +32,8 @@ class Fetcher:
         next_task: Callable[[], Task | None],
         prefetch: bool,
     ) -> None:
-        self._data, self._device, self._next_task, self._prefetch = (
-            data,
-            device,
-            next_task,
-            prefetch,
-        )
+        self._data, self._device = data, device
+        self._next_task, self._prefetch = next_task, prefetch
         self._iterator: Any = None
         self._receiver: Receiver | None = None
         self._outline: Outline | None = None

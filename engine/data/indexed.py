@@ -80,11 +80,8 @@ class IndexedSource(Source):
         seed, seed_draw, streams = order["seed"], order["seed_draw"], None
 
         def draw_seed(when: str) -> None:
-            """As `iter(loader)` does, for its workers."""
             if when == seed_draw:
-                torch.empty((), dtype=torch.int64, device="cpu").random_(
-                    generator=self.data.generator
-                )
+                loaders.draw_seed(self.data)
 
         def start() -> Iterator[Any]:
             draw_seed("before the sampler")

@@ -113,6 +113,11 @@ def copy_loader(loader: Any, sampler: object = None, **fields: object) -> Any:
     return clone
 
 
+def draw_seed(loader: Any) -> int:
+    """Draw the number that `iter(loader)` would seed its workers with."""
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator))
+
+
 def parts_of(data: object) -> list[Any]:
     """A loader, its dataset and its samplers."""
     parts = [data, *(getattr(data, name, None) for name in ("dataset", "sampler", "batch_sampler"))]

@@ -251,10 +251,8 @@ class Attempt:
         """Tell the other ranks, and save the last whole step if that would resume exactly."""
         position, run_state, place, why_not = self.position, self.run_state, None, None
         is_ours = isinstance(error, Exception) and self.loop.on_save is None
-        worth_saving, in_step = (
-            is_ours and run_state.saves and position.step > 0,
-            self.loop.is_in_a_step(),
-        )
+        worth_saving = is_ours and run_state.saves and position.step > 0
+        in_step = self.loop.is_in_a_step()
         if in_step and is_ours and not isinstance(error, RankError):
             error.add_note(self.loop.trail.about_an_error(self.timers.phase == "loading"))
             if not position.step:

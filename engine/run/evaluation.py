@@ -150,10 +150,8 @@ class Evaluator:
     ) -> None:
         self._evals, self._state, self._device, self._ranks = evals, state, device, ranks
         self._on_any_ranks = bool(state.global_batches())
-        window, loading = (
-            ranks.world if self._on_any_ranks else None,
-            replace(loading, is_saved=False),
-        )
+        window = ranks.world if self._on_any_ranks else None
+        loading = replace(loading, is_saved=False)
         job = Job(device, ranks, loading, state.parts.values(), window, limit)
         self.feeds = {k: EvalFeed(v.data, job, v.isolate, v.seed) for k, v in evals.items()}
 

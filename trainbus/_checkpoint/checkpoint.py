@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from trainbus._checkpoint import archive, foreign, frozen, migration, schema, shards, wrappers
+from trainbus._checkpoint import archive, foreign, frozen, migration, schema, shards
 from trainbus._checkpoint.schema import Places
 from trainbus._checkpoint.weights import load_weights, named_weights
 from trainbus._common import aio
@@ -153,7 +153,7 @@ def _advice_if_foreign(path: Path) -> str | None:
 def _whole(path: Path, lazily: bool = False) -> dict[str, Any]:
     contents = migration.migrated(archive.load(path), str(path))
     contents = shards.assemble(path, frozen.assemble(path, contents, lazily), lazily=lazily)
-    return dict(wrappers.decode(schema.decode_arrays(contents)))
+    return dict(schema.decode_arrays(contents))
 
 
 def _verified(path: Path) -> dict[str, Any]:
