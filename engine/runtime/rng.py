@@ -19,7 +19,7 @@ def capture(device: torch.device = _CPU) -> dict[str, Any]:
     """The global streams of Python, NumPy, torch and the device. This needs no device sync."""
     state = {
         "python": _pack(random.getstate()),
-        "numpy": _plain(np.random.get_state(legacy=False)),
+        "numpy": _numpy_state(),
         "torch": torch.get_rng_state(),
     }
     if device.type not in ("cpu", "meta"):
@@ -37,7 +37,7 @@ def restore(state: dict[str, Any], device: torch.device = _CPU) -> None:
 
 def host_states() -> dict[str, Any]:
     """The global streams of the host, in a form that is quick to make and to compare."""
-    python, numpy = _pack(random.getstate()), _plain(_numpy_state())
+    python, numpy = _pack(random.getstate()), _numpy_state()
     return {"python": python, "numpy": numpy, "torch": torch.get_rng_state().numpy().tobytes()}
 
 
@@ -130,6 +130,7 @@ def all_forked() -> Iterator[None]:
 # quick to copy.
 
 
+@functools.lru_cache(maxsize=1)  # Most steps leave Python's stream where it was.
 def _pack(state: tuple[Any, ...]) -> tuple[Any, ...]:
     return state[0], array.array("I", state[1]).tobytes(), state[2]
 
@@ -168,7 +169,7 @@ class Streams:
     def restore(self) -> None:
         set_states(self._generators, self._states)
         random.setstate(self._python)
-        np.random.set_state(self._numpy)
+        np.random.set_state(_arrays(self._numpy))
         torch.set_rng_state(self._torch)
         if self._on_device is not None:
             torch.get_device_module(self._device).set_rng_state(self._on_device, self._device)
@@ -181,9 +182,9 @@ def _numpy_state() -> Any:
         state = _numpy_state_at(ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES))
         if not state["has_gauss"]:  # A spare normal value can be used up without a move.
             return state
-    return np.random.get_state(legacy=False)
+    return _plain(np.random.get_state(legacy=False))
 
 
 @functools.lru_cache(maxsize=1)
 def _numpy_state_at(words: bytes) -> Any:
-    return np.random.get_state(legacy=False)
+    return _plain(np.random.get_state(legacy=False))

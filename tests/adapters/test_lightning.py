@@ -230,6 +230,11 @@ def test_a_roll_back_is_refused_by_name():
         Trainer(subscribers=[RollBackOnSpike()])
 
 
+def test_a_mirror_is_refused_since_it_would_hold_no_weights(tmp_path):
+    with pytest.raises(ValueError, match=r"mirror would not hold.*ModelCheckpoint"):
+        Trainer(subscribers=[RunFolder(tmp_path / "run", mirror=str(tmp_path / "copy"))])
+
+
 def test_a_job_paused_with_all_defaults_goes_on_in_the_loggers_next_version(capsys):
     def fit(*subscribers):
         trainer = Trainer(max_epochs=2, subscribers=subscribers, **QUIET)

@@ -7,7 +7,6 @@ import re
 import sys
 import time
 import uuid
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,8 +74,17 @@ def own_folder(subscribers: Iterable[object]) -> RunFolder | None:
     return next((each for each in subscribers if isinstance(each, RunFolder)), None)
 
 
-def refuse_roll_backs(subscribers: Iterable[object], engine: str) -> None:
+def check_subscribers(subscribers: Iterable[object], engine: str) -> None:
+    """Refuse those that need trainbus's own loop or its own checkpoints."""
     for each in subscribers:
+        check_subscribers(getattr(each, "subscribers", ()), engine)
+        if isinstance(each, Mirror):
+            raise ValueError(
+                f"A mirror would not hold this job's weights, since {engine} writes the "
+                "checkpoints. Leave it out, and have the job save to remote storage itself: with "
+                "ModelCheckpoint(dirpath=URL) in Lightning, or hub_strategy='checkpoint' in the "
+                "Trainer."
+            )
         if getattr(each, "rollback_reach", 0):
             raise ValueError(
                 f"{type(each).__name__} rolls a run back, which cannot be done in {engine}'s loop. "
@@ -169,13 +177,7 @@ class Run:
     ) -> Iterator[None]:
         """`limits` are the epochs and the steps, and `to_go_on` says how to resume the job."""
         start, (epochs, steps), subscribers = self.start, limits, list(self._subscribers)
-        if (own := own_folder(subscribers)) and any(isinstance(x, Mirror) for x in own.subscribers):
-            warnings.warn(
-                "The mirror gets the run folder, which does not hold this job's checkpoints. Have "
-                "the job itself save those to remote storage.",
-                stacklevel=1,
-            )
-        if not own:
+        if not own_folder(subscribers):
             options: dict[str, Any] = {"best": best, "config": config, "keep": SNAPSHOTS_KEPT}
             subscribers.append(RunFolder(start.folder, save_every=None, progress=False, **options))
         data = range(steps_per_epoch) if steps_per_epoch else iter(())

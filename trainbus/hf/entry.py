@@ -41,7 +41,7 @@ def train(
     """
     _check(trainer)
     subscribers = tuple(subscribers)
-    runs.refuse_roll_backs(subscribers, "the Trainer")
+    runs.check_subscribers(subscribers, "the Trainer")
     found: list[Any] = [None]
     if trainer.is_world_process_zero():
         try:

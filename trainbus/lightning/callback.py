@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainbus import RunFolder
 from trainbus._plugins.explaining import Question
-from trainbus._plugins.run import own_folder, plain_name, refuse_roll_backs
+from trainbus._plugins.run import check_subscribers, own_folder, plain_name
 from trainbus.lightning.fit import MARK, Fit, Job
 from trainbus.lightning.packages import installed, package_of, require_supported
 from trainbus.lightning.replay import Replay
@@ -37,7 +37,7 @@ class TrainbusCallback(_Callback):  # type: ignore[misc]
             Path(folder).resolve() if folder else None,
             tuple(subscribers),
         )
-        refuse_roll_backs(self._subscribers, "Lightning")
+        check_subscribers(self._subscribers, "Lightning")
         self.run_folder: Path | None = None
         """That of the latest `fit`."""
         self.prefetch = self.wants_last = False

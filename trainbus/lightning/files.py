@@ -1,7 +1,6 @@
 """Which `.ckpt` file a job goes on from, and in which run folder."""
 
 import contextlib
-import json
 import warnings
 import zipfile
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 from trainbus import RunFolder
 from trainbus._plugins.run import files_of, notes_of, runs_in
 from trainbus.lightning import old_runs
+from trainbus.sinks.reports.record import DamagedRecord, read_record
 
 INTERIM = "last-interim.ckpt"
 """Where trainbus saves by itself. Lightning's `ckpt_path="last"` finds a file of this name too."""
@@ -63,7 +63,7 @@ def newest(trainer: Any, home: Path, own: Path | None, found: object) -> Path | 
 
 
 def _is_unfinished(folder: Path) -> bool:
-    with contextlib.suppress(OSError, ValueError, LookupError):
-        end = json.loads((folder / "run.json").read_text())["attempts"][-1].get("end")
+    with contextlib.suppress(OSError, DamagedRecord):
+        end = read_record(folder)["attempts"][-1].get("end")
         return not end or end["failed"] or not end["final"]
     return False
