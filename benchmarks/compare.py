@@ -56,28 +56,25 @@ def measure(
         }
         if own is not baseline:
             if every := scenario.save_steps:
+                row["saves"] = f"{min(steps // every, *(r.saves for r in own))} of {steps // every}"
                 row["held ms"] = np.median(gaps[:, every - 1 :: every]) - np.median(gaps)
                 lost = [a.seconds - b.seconds for a, b in zip(own, baseline, strict=True)]
                 row["lost ms"] = statistics.median(lost) / (steps // every) * 1e3
-            row["same work"] = _same_work(own, reference[0], scenario, steps, check)
+            row["same work"] = _same_work(own, reference[0], steps, check)
         yield row
 
 
-def _same_work(
-    own: list[Round], reference: Round, scenario: Scenario, steps: int, check: bool
-) -> str:
+def _same_work(own: list[Round], reference: Round, steps: int, check: bool) -> str:
     for each in own:
         if each.rows != steps:
             return f"{each.rows} rows"
-        if scenario.save_steps and each.saves < steps // scenario.save_steps:
-            return f"{each.saves} saves"
         if check and not torch.allclose(each.weights, reference.weights, atol=1e-6):
             return "other weights"
     return "yes"
 
 
 def against_peers(names: list[str], quick: bool) -> Iterator[Row]:
-    contenders = {"bare loop": loops.bare, "by hand": loops.by_hand, "trainbus": loops.trainbus}
+    contenders = {"bare loop": loops.bare, "trainbus": loops.trainbus, "by hand": loops.by_hand}
     contenders |= peers.installed()
     laps, rounds = (1, 1) if quick else (LAPS, 5)
     for name in names[:1] if quick else names:

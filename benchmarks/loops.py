@@ -88,7 +88,7 @@ def trainbus(task: Task, log_steps: int = 1, tracker: bool = False) -> None:
     log.seconds = scenario.write_seconds
     if scenario.save_steps or scenario.save_seconds:
         every = Every(steps=scenario.save_steps, seconds=scenario.save_seconds)
-        trainer.attach(Checkpoints(task.folder / "checkpoints", every=every, keep=1))
+        trainer.attach(Checkpoints(task.folder / "checkpoints", every=every))
     trainer.attach(log).fit(task.batches, epochs=1)
 
 

@@ -59,8 +59,8 @@ def lightning(task: Task, on_trainbus: bool = False) -> None:
 
     from trainbus.lightning import Trainer
 
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
+    for name in ("lightning.pytorch", "lightning.fabric", "lightning.pytorch.utilities.rank_zero"):
+        logging.getLogger(name).setLevel(logging.ERROR)
 
     class Module(pl.LightningModule):
         def __init__(self) -> None:

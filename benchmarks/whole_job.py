@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from benchmarks import peers, workloads
 from benchmarks.trial import Row, disk, interleaved
-from trainbus import Backprop, Checkpoints, Engine, Eval, IterEnd
+from trainbus import Backprop, Checkpoints, EarlyStopping, Engine, Eval, IterEnd, Monitor, ValEnd
 
 COMPUTE_SECONDS, LOAD_SECONDS, LOG_SECONDS = 0.02, 0.024, 0.005
 
@@ -43,9 +43,9 @@ class Plan:
 ORDINARY = Plan("an ordinary DataLoader", persistent=False)
 OTHERS = (
     Plan("persistent workers"),
-    Plan("those, and a 0.3 s score", score_seconds=0.3),
     Plan("those, and a 1.5 s checkpoint", save_seconds=1.5),
 )
+SCORED = Plan("persistent workers, and a 0.3 s score", score_seconds=0.3)
 REAL = Plan("a CNN on digits", persistent=False, save_seconds=0, epochs=3, real=True)
 
 
@@ -73,6 +73,14 @@ class Digits(Dataset):
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         image = self.images[index].roll(torch.randint(-1, 2, (2,)).tolist(), (1, 2))
         return image + 0.05 * torch.randn_like(image), self.labels[index]
+
+
+def busy_score(seconds: float, records: list[dict[str, float]]) -> dict[str, float]:
+    """Computes in pure Python for so long, as BLEU does."""
+    until = time.thread_time() + seconds
+    while time.thread_time() < until:
+        sum(range(1000))
+    return {"score": sum(each["loss"] for each in records)}
 
 
 class Job:
@@ -124,10 +132,9 @@ class Job:
         if not self.plan.real:
             time.sleep(LOG_SECONDS)
 
-    def score(self, records: object = None) -> dict[str, float]:
+    def score(self) -> None:
         self.done["scores"] += 1
-        time.sleep(self.plan.score_seconds)
-        return {"score": 0.0}
+        busy_score(self.plan.score_seconds, [])
 
 
 def limit(job: Job) -> None:
@@ -144,20 +151,31 @@ def by_hand(job: Job) -> None:
     for _ in range(job.plan.epochs):
         for batch in job.train:
             job.log(job.update(batch))
-        job.score([job.check(batch) for batch in job.val])
+        for batch in job.val:
+            job.check(batch)
+        job.score()
         state = {"model": job.model.state_dict(), "optimizer": job.optimizer.state_dict()}
         torch.save(state, job.folder / "last.pt")
 
 
-def trainbus(job: Job) -> None:
+def trainbus(job: Job, background: bool = False) -> None:
     trainer = Engine(Backprop(job.model, job.optimizer, job.loss))
 
     @trainer.on(IterEnd)
     async def log(event: IterEnd) -> None:
         job.log(event.metrics["train/loss"])
 
-    trainer.attach(Checkpoints(job.folder, keep=1))
-    evals = {"val": Eval(job.val, job.check, job.score)}
+    @trainer.on(ValEnd)
+    async def count(event: ValEnd) -> None:
+        job.done["scores"] += "val/score" in event.metrics
+
+    if job.plan.score_seconds:
+        monitor = Monitor("val/score", "min")
+        trainer.attach(Checkpoints(job.folder, best=monitor), EarlyStopping(monitor))
+    else:
+        trainer.attach(Checkpoints(job.folder))
+    score = functools.partial(busy_score, job.plan.score_seconds)
+    evals = {"val": Eval(job.val, job.check, score, background=background)}
     trainer.fit(job.train, epochs=job.plan.epochs, evals=evals)
 
 
@@ -169,7 +187,8 @@ def ignite(job: Job) -> None:
     evaluator = Engine(lambda _, batch: job.check(batch))
     parts = {"model": job.model, "optimizer": job.optimizer, "trainer": trainer}
     trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: job.log(trainer.state.output))
-    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: job.score(evaluator.run(job.val)))
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(job.val))
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: job.score())
     trainer.add_event_handler(Events.EPOCH_COMPLETED, Checkpoint(parts, DiskSaver(job.folder)))
     trainer.run(job.train, max_epochs=job.plan.epochs)
 
@@ -208,8 +227,7 @@ def lightning(job: Job, on_trainbus: bool = False) -> None:
         def save(self) -> None:
             pass
 
-    ours = functools.partial(Trainer, prefetch=True)
-    (ours if on_trainbus else functools.partial(pl.Trainer, plugins=[AsyncCheckpointIO()]))(
+    (Trainer if on_trainbus else functools.partial(pl.Trainer, plugins=[AsyncCheckpointIO()]))(
         accelerator="cpu",
         max_epochs=job.plan.epochs,
         num_sanity_val_steps=0,
@@ -221,9 +239,11 @@ def lightning(job: Job, on_trainbus: bool = False) -> None:
     ).fit(Module(), job.train, job.val)
 
 
+BACKGROUND = "trainbus, background=True"
 CONTENDERS: dict[str, Callable[[Job], None]] = {
     "limit": limit,
     "trainbus": trainbus,
+    BACKGROUND: functools.partial(trainbus, background=True),
     "by hand": by_hand,
     "Ignite": ignite,
     "Lightning": lightning,
@@ -254,12 +274,13 @@ def play(contender: Callable[[Job], None], plan: Plan) -> Round:
 def measure(plan: Plan, rounds: int) -> list[Row]:
     """Busy shares count from the first step. `% of limit` compares the times up to the last."""
     missing = {name for name, run in peers.installed().items() if run is None}
-    present = {name: run for name, run in CONTENDERS.items() if name not in missing}
+    names = [name for name in CONTENDERS if name != BACKGROUND or plan.score_seconds]
+    present = {name: CONTENDERS[name] for name in names if name not in missing}
     results = interleaved({k: functools.partial(play, v, plan) for k, v in present.items()}, rounds)
     floor, rows = results["limit"], []
     batches = floor[0].done["training batches"]
-    extras = Counter({"log calls": batches, "scores": plan.epochs, "saves": plan.epochs})
-    for name in CONTENDERS:
+    extras = Counter({"log calls": batches, "scores": plan.epochs})
+    for name in names:
         row: Row = {"job": plan.name, "contender": name}
         rows.append(row)
         if not (own := results.get(name)):
@@ -275,7 +296,8 @@ def measure(plan: Plan, rounds: int) -> list[Row]:
                 100 * each.busy / each.to_last_step for each in own
             )
             row["busy % until written"] = statistics.median(100 * r.busy / r.to_end for r in own)
-        wanted = floor[0].done + (Counter() if own is floor else extras)
+        row["saves"] = min(each.done["saves"] for each in own)
+        wanted = floor[0].done + (Counter() if own is floor else extras)  # It drops zero counts.
         wrong = (
             f"{r.done[key]} {key}" for r in own for key in wanted if r.done[key] != wanted[key]
         )
@@ -284,13 +306,11 @@ def measure(plan: Plan, rounds: int) -> list[Row]:
 
 
 def run(quick: bool) -> Iterator[Row]:
-    """The ordinary and the real job have the machine to themselves.
-
-    The three others, which mostly sleep, run side by side to save time.
-    """
+    """Two of the jobs, which mostly sleep, run side by side to save time."""
     short: dict[str, Any] = {"epochs": 2, "steps": 9} if quick else {}
     yield from measure(replace(ORDINARY, **short), 1 if quick else 3)
     plans = [replace(plan, **short) for plan in OTHERS]
     with ProcessPoolExecutor(len(plans), multiprocessing.get_context("fork")) as pool:
         yield from itertools.chain(*pool.map(measure, plans, itertools.repeat(1)))
+    yield from measure(replace(SCORED, **short), 1)
     yield from measure(replace(REAL, epochs=1) if quick else REAL, 1 if quick else 3)

@@ -1,7 +1,7 @@
 """What a `def` handler can ask of the loop."""
 
 import math
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
@@ -45,6 +45,9 @@ class Stop:
             )
 
 
+Needed = Callable[[bool], bool]
+
+
 @dataclass(frozen=True)
 class Save:
     """Take a snapshot, once every subscriber has heard this step's events.
@@ -52,12 +55,15 @@ class Save:
     Args:
         wait: What to do while the last snapshot is still being written. With True the loop waits
             for it. With False it trains on, and the snapshot is of a later step.
+        needed: Lets a snapshot that has not been written yet be dropped. `needed(superseded)` says
+            whether it is still wanted, where `superseded` means that the next one is due already.
 
     Example:
         >>> trainer.on(RunStart)(lambda event: Save())  # The untrained weights, as step 0.
     """
 
     wait: bool = True
+    needed: Needed | None = field(default=None, kw_only=True, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

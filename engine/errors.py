@@ -38,9 +38,12 @@ class Failures:
     def add(self, error: BaseException, *, main: bool = False) -> None:
         """The first error is the main one, unless a later one claims that."""
         with self._lock:
-            if not any(error is known for known in self._errors):
+            if error not in self:
                 self._errors.insert(0 if main else len(self._errors), error)
                 self.main = self._errors[0]
+
+    def __contains__(self, error: object) -> bool:
+        return any(error is known for known in self._errors)
 
     def first_besides(self, kinds: tuple[type[BaseException], ...]) -> BaseException | None:
         return next((each for each in self._errors if not isinstance(each, kinds)), None)

@@ -187,7 +187,10 @@ class ValBatch(Event):
 
 @dataclass(frozen=True)
 class ValEnd(Event):
-    """Sent once the splits that are due have been evaluated."""
+    """Sent once the splits that are due have been evaluated.
+
+    With `Eval(background=True)`, a `def` handler that reads `metrics` waits for the score.
+    """
 
     metrics: Mapping[str, float] = field(default_factory=ReadOnlyDict)
     records: Mapping[str, Sequence[Mapping[str, Any]]] = field(
@@ -206,7 +209,7 @@ class ValEnd(Event):
 class EpochEnd(Event):
     """Sent when the data runs out, with the epoch's training means and this step's validation.
 
-    A `def` handler that reads them may wait for the device.
+    A `def` handler that reads them may wait for the device, or for a score in the background.
     """
 
     metrics: Mapping[str, float] = field(default_factory=ReadOnlyDict)

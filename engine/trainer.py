@@ -32,6 +32,7 @@ from trainbus.engine.run.hosting import Host
 from trainbus.engine.run.predictions import PerSample, unwrapped
 from trainbus.engine.run.result import Result
 from trainbus.engine.run.run_state import contents_of
+from trainbus.engine.run.score_process import require_independent
 from trainbus.engine.run.trial import run_dry
 from trainbus.engine.runtime import rng
 from trainbus.engine.runtime.device import choose, open_device
@@ -224,6 +225,11 @@ class Engine:
         fit = FitConfig(data, epochs, steps, splits, *options, seed_batches, start_at)
         with self._training():
             check_guards(self.bus.subscribers, data)
+            state = self._config.state
+            of_the_run = self, *state.parts.values(), *state.trained_parameters()
+            for name, split in fit.evals.items():
+                if split.background and split.score:
+                    require_independent(name, split.score, of_the_run)
             if dry_run:
                 return run_dry(self._config, fit)
             self._config.as_built = None

@@ -49,5 +49,8 @@ run = RunFolder(args.folder, best=[val], config=args)
 table = ResultsTable(args.table, best=[val, test], extra={"seed": args.seed})
 trainer = Engine(Backprop(model, optimizer, model.loss, clip_value=0.1), device="auto")
 trainer.attach(run, table, decay, EarlyStopping(val, patience=4))
-evals = {split: Eval(loaders[split], generate, language_scores) for split in ("val", "test")}
+evals = {
+    split: Eval(loaders[split], generate, language_scores, background=True)
+    for split in ("val", "test")
+}
 trainer.fit(loaders["train"], epochs=args.epochs, evals=evals, resume=run.latest())

@@ -268,6 +268,7 @@ class RunFolder:
             self._stopwatch.note_row(*self._log._last_row)
             with contextlib.suppress(OSError):  # The next note makes up for it.
                 await aio.once(self._record.note_time, self._stopwatch)
+            await asyncio.sleep(least)  # Frequent saves must not each cost a second file.
 
     def _new_record(self, event: RunStart) -> dict[str, Any]:
         attempts, parents = [], changes.in_parent(event, self.path)

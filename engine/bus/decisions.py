@@ -9,6 +9,7 @@ from trainbus.engine.commands import (
     Change,
     Command,
     Log,
+    Needed,
     Rollback,
     Save,
     ScaleLR,
@@ -39,6 +40,8 @@ class Decision:
     failure: str | None = None
     """What went wrong first, on any rank."""
     unsavable: bool = False
+    insists: bool = False
+    """Whether the save is one that may not be dropped."""
 
 
 NOTHING = Decision()
@@ -54,6 +57,7 @@ def merged(decisions: Sequence[Decision]) -> Decision:
         validate=frozenset[str]().union(*(each.validate for each in decisions)),
         failure=next((each.failure for each in decisions if each.failure), None),
         unsavable=any(each.unsavable for each in decisions),
+        insists=any(each.insists for each in decisions),
     )
 
 
@@ -70,6 +74,7 @@ class Commands:
         self.is_deaf = False
         """True in a replay, which does what the journal says, and neither stops nor rolls back."""
         self._save: Save | None = None
+        self._needs: list[Needed | None] = []
         self._is_put_off = False
         self._scales: Scales = []
         self._changes: dict[Subscriber, list[Change]] = {}
@@ -107,8 +112,10 @@ class Commands:
             self.stop = merge_stops(self.stop, command)
         elif isinstance(command, Rollback):
             self.rollbacks += (command,)
-        elif command is not None and (command.wait or self._save is None):
-            self._save, self._is_put_off = command, False
+        elif command is not None:
+            self._needs.append(command.needed)
+            if command.wait or self._save is None:
+                self._save, self._is_put_off = command, False
         self._note_emptiness()
 
     def _note_emptiness(self) -> None:
@@ -150,7 +157,8 @@ class Commands:
         # The last change of the rates counts, so their order must not be that of attaching.
         given = sorted(self._changes.items(), key=lambda each: (each[0].name, repr(each[1])))
         changes = sorted((x for _, own in given for x in own), key=lambda each: each.outside)
-        return Decision(save, ROLLING_BACK if self.rollbacks else stop, tuple(changes))
+        stop, insists = ROLLING_BACK if self.rollbacks else stop, save and None in self._needs
+        return Decision(save, stop, tuple(changes), insists=insists)
 
     def changes_of(self, kind: str) -> list[Change]:
         return [each for own in self._changes.values() for each in own if each.kind == kind]
@@ -159,9 +167,13 @@ class Commands:
         """Any save that has been asked for so far now waits for `may_pause`."""
         self._is_put_off = True
 
-    def note_saved(self) -> None:
-        self._save = None
+    def note_saved(self, insists: bool = False) -> Needed:
+        """Returns whether any of those who asked for the save still needs it."""
+        needs, self._needs, self._save = self._needs, [], None
         self._note_emptiness()
+        if insists or not needs:
+            return lambda superseded: True
+        return lambda superseded: any(each is None or each(superseded) for each in needs)
 
     def note_changed(self, done: Sequence[Change]) -> None:
         left = {by: [x for x in own if x not in done] for by, own in self._changes.items()}
@@ -174,7 +186,7 @@ class Commands:
 
     def forget_undone_steps(self) -> None:
         """After a roll-back, keep only what came from outside: a pause, and people's changes."""
-        self._scales, self._save, self.validate = [], None, False
+        self._scales, self._needs, self._save, self.validate = [], [], None, False
         if self.stop and (self.stop.final or not self.stop.save):
             self.stop = None
         self.note_changed([x for own in self._changes.values() for x in own if not x.outside])

@@ -142,13 +142,16 @@ class Dispatcher:
         self._holds += 1
         try:
             for subscriber, handler in handlers:
-                if (answer := handler(event)) is not None:
-                    answer = self.commands.add(subscriber, answer, logs)
+                try:
+                    if (answer := handler(event)) is not None:
+                        answer = self.commands.add(subscriber, answer, logs)
+                except Exception as error:
+                    if error in self.failures:  # It has read a score that failed.
+                        continue
+                    error.add_note(f"Raised by {subscriber.label}, on {type(event).__name__}.")
+                    raise
                 answers.append((handler, answer))
                 self._timers.charge(subscriber.timer, mark)
-        except Exception as error:
-            error.add_note(f"Raised by {subscriber.label}, on {type(event).__name__}.")
-            raise
         finally:
             self._holds -= 1
         return answers
@@ -157,12 +160,12 @@ class Dispatcher:
         kind = type(event)
         if kind not in LOOP_EVENTS:
             return Entry(writers, self._copy(event), nbytes=size_in_bytes(event))
-        nbytes = size_in_bytes(event) if kind is ValEnd else 0
+        nbytes = size_in_bytes(event.records) if kind is ValEnd else 0
         return Entry(writers, event, 0 if kind is RunStart else event.step, nbytes)
 
-    def log_ahead_of(self, event: object, values: Mapping[str, object]) -> None:
-        """Log values of the loop's own, just before it sends `event`."""
-        self._log({_THE_LOOP: dict(values)}, event, len(self._outbox.entries))
+    def log_ahead_of(self, event: ValEnd | EpochEnd, values: Mapping[str, object]) -> None:
+        """Log values of the loop's own, just before an event that no writer has yet."""
+        self._log({_THE_LOOP: dict(values)}, event, self._outbox.place_before(event))
 
     def _log(self, logs: Logs, event: object, place: int) -> None:
         if not self.writes:
@@ -214,6 +217,10 @@ class Dispatcher:
             in_doubt = self._unheard or self.commands.rollbacks
             self._outbox.release(self._first_in_doubt() if in_doubt else None)
 
+    @property
+    def guards_are_behind(self) -> bool:
+        return bool(self._unheard)
+
     def _first_in_doubt(self) -> float:
         """Let the guards hear what has arrived. Returns the first step to keep from writers."""
         commands, unheard = self.commands, self._unheard
@@ -236,8 +243,12 @@ class Dispatcher:
         self.commands.forget_undone_steps()
 
     def _should_give_up(self, workers: list[Worker], seconds: float) -> bool:
-        step, epoch = (getattr(self._latest, name, 0) for name in ("step", "epoch"))
         labels, nbytes = tuple(w.label for w in workers), max(w.saving_bytes for w in workers)
+        return self.is_told_to_give_up(labels, seconds, nbytes)
+
+    def is_told_to_give_up(self, labels: tuple[str, ...], seconds: float, nbytes: int = 0) -> bool:
+        """Send `Waiting`, and say whether a handler has answered with a `Stop`."""
+        step, epoch = (getattr(self._latest, name, 0) for name in ("step", "epoch"))
         answers = self._send(Waiting, Waiting(step, epoch, labels, seconds, nbytes))
         commands = commands_in([answer for _, answer in answers], "")
         stops = [command for command in commands if isinstance(command, Stop)]

@@ -9,7 +9,7 @@ from trainbus.engine.bus import workers
 from trainbus.engine.bus.decisions import Commands
 from trainbus.engine.bus.subscribers import Route
 from trainbus.engine.bus.workers import Worker, WorkerPool
-from trainbus.engine.events import EpochEnd, IterEnd
+from trainbus.engine.events import EpochEnd, IterEnd, ValEnd
 
 BACKLOG_BYTES = 256_000_000
 """How much of records and users' events a writer may have queued, besides the one in hand."""
@@ -34,10 +34,12 @@ class SaveTurn:
 
     is_ready: Callable[[], bool]
     take: Callable[[], None]
+    is_sound: bool
+    """True if its weights are known to be good, whatever a later step does."""
 
 
 def _is_ready(event: object) -> bool:
-    if isinstance(event, IterEnd | EpochEnd):
+    if isinstance(event, IterEnd | ValEnd | EpochEnd):
         return getattr(event.metrics, "ready", True)
     return type(event) is not SaveTurn or event.is_ready()
 
@@ -45,7 +47,7 @@ def _is_ready(event: object) -> bool:
 class Outbox:
     """Each writer gets the events in the order of `entries`. For the training thread.
 
-    An `IterEnd` whose metrics are still on the device holds up all that is behind it.
+    An event whose metrics are still on their way holds up all that is behind it.
     """
 
     def __init__(self, pool: WorkerPool, commands: Commands, queue_size: int) -> None:
@@ -53,8 +55,8 @@ class Outbox:
         self.entries: deque[Entry] = deque()
         self._dropping: set[Worker] = set()
 
-    def place_before(self, event: IterEnd) -> int:
-        """The index at which an entry comes just before a step's event."""
+    def place_before(self, event: IterEnd | ValEnd | EpochEnd) -> int:
+        """The index at which an entry comes just before an event."""
         later = (n for n, x in enumerate(self.entries) if x.event is event or x.step > event.step)
         return next(later, len(self.entries))
 
@@ -81,7 +83,7 @@ class Outbox:
     def hand_over(self, entry: Entry, wait: bool) -> None:
         if type(entry.event) is not SaveTurn:
             self.queue(entry.event, entry.writers, wait, entry.nbytes if wait else 0)
-        elif not self._commands.forbids_saving:
+        elif entry.event.is_sound or not self._commands.forbids_saving:
             entry.event.take()
 
     def queue(self, event: object, writers: Route, wait: bool = True, nbytes: int = 0) -> None:

@@ -52,28 +52,38 @@ _training = threading.local()
 
 
 class DaemonExecutor(ThreadPoolExecutor):
-    """Gives each of a writer's I/O calls a daemon thread. asyncio accepts only this base class."""
+    """Runs a writer's I/O calls on daemon threads. asyncio accepts only this base class."""
 
     def __init__(self, name: str) -> None:
         super().__init__()
         self._name = name
-        self._running: list[JobThread] = []
+        self._all: list[JobThread] = []
+        self._idle: list[JobThread] = []
 
     def submit(self, call: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        thread = JobThread(self._name)
-        future = thread.submit(lambda: call(*args, **kwargs))
-        thread.close()
-        self._running = [*filter(JobThread.is_alive, self._running), thread]
-        return future
+        if not self._idle:
+            self._all.append(JobThread(self._name))
+            self._idle.append(self._all[-1])
+        thread = self._idle.pop()
+
+        def run() -> T:
+            try:
+                return call(*args, **kwargs)
+            finally:
+                self._idle.append(thread)
+
+        return thread.submit(run)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        for thread in self._running if wait else ():
+        for thread in self._all:
+            thread.close()
+        for thread in self._all if wait else ():
             thread.join()
 
 
 @dataclass(frozen=True)
 class Deferred:
-    """An event that is not complete yet. The worker waits for it, not the loop."""
+    """An event that is not complete yet. The worker waits for it, and skips it if it is None."""
 
     event: Callable[[], Awaitable[Any]]
 
@@ -220,7 +230,8 @@ class Worker(threading.Thread):
                 handler, event = queue.popleft()
                 if type(event) is Deferred:
                     self.call_began = None
-                    event = await event.event()
+                    if (event := await event.event()) is None:
+                        continue
                 # A fork sets its hold and then reads this, so one of the two sees the other.
                 self.call_began = now = monotonic()
                 if now < shared.no_calls_until:

@@ -82,9 +82,12 @@ class Attempt:
             else:
                 source = self._resume(saved, source)
         del saved
+        if not self.is_trial:
+            self.loop.scorer.start()
         started = False
         with (
             using(where),
+            contextlib.closing(self.loop.scorer),
             self.bus.running(self.dispatcher),
             worker_signals.deferring_dead_workers(),
         ):
@@ -169,7 +172,7 @@ class Attempt:
             self.journal.write_and_announce()
             self.loop.rates.steer(self.journal.factor)
             stop = self.loop.run()
-            self.metrics.flush()  # The guards hear of the last steps only now.
+            self.loop.catch_up()  # The guards hear of the last steps only now.
             if not (wanted := self._rollbacks_wanted()):
                 self._name_the_samples(stop)
                 if self.commands.forbids_saving:
@@ -327,9 +330,15 @@ class Attempt:
         self.failures.add(error, main=not isinstance(error, RankError))
         if isinstance(error, Abort):
             self.dispatcher.abandon()
-        elif not self.ranks.is_distributed:
-            with contextlib.suppress(Exception):  # The device itself may be what failed.
+            return
+        with contextlib.suppress(Exception):  # The device itself may be what failed.
+            if not self.ranks.is_distributed:
                 self.metrics.flush()
+        if isinstance(error, Exception):
+            try:
+                self.loop.scorer.wait()
+            except BaseException as interrupt:  # Ctrl-C, while a score hangs.
+                self.failures.add(interrupt)
 
     def _send_end(self, stop: Stop, started: bool, failed: bool, ruined: str | None) -> Result:
         position, self.timers.phase = self.position, "ending"

@@ -29,6 +29,7 @@ from trainbus.engine.run.learning import LearningChecks
 from trainbus.engine.run.loop import TrainLoop
 from trainbus.engine.run.position import Position, ValidationPlan
 from trainbus.engine.run.run_state import RunState
+from trainbus.engine.run.scoring import Scorer
 from trainbus.engine.run.swaps import OptimizerSwaps
 from trainbus.engine.run.trail import Trail
 from trainbus.engine.run.updater import Updater
@@ -72,6 +73,7 @@ def build_attempt(
     loading = Loading(device, fit.prefetch, fit.seed_batches, saves or trial, timers.beat)
     small = small or Miniature(None, None, is_dry=False)
     evaluator = Evaluator(fit.evals, state, device, ranks, loading, small.eval_batches)
+    scorer = Scorer(fit.evals, position, dispatcher, device, timers)
     limit, is_dry = small.train_batches, small.is_dry
     feeding = Job(device, ranks, loading, state.parts.values(), state.global_batches(), limit)
     if isinstance(fit.data, Repeat):
@@ -117,7 +119,7 @@ def build_attempt(
         streams,
         parts.Progress(position, metrics, journal),
     ]
-    saved_objects = state, bus, position, feed, metrics, snapshots, journal
+    saved_objects = state, bus, position, feed, metrics, scorer, snapshots, journal
     cadences = fit.cadences | dict.fromkeys(fit.evals if is_dry else (), Every(epochs=1))
     calls = (each.offers.traits.explain_call for each in bus.subscribers)
     trail = Trail(feed, position, fit, ranks, next(filter(None, calls), None))
@@ -144,6 +146,7 @@ def build_attempt(
         trail=trail,
         divergence=divergence,
         evaluator=evaluator,
+        scorer=scorer,
         metrics=metrics,
         rates=rates,
         settings=settings,

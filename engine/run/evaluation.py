@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -48,6 +49,8 @@ class Scores(dict[str, float]):
         self.records: dict[str, tuple[Record, ...]] = {}
         self.media: dict[str, Any] = {}
         self.measures: dict[str, Measure] = {}
+        self.splits: list[str] = []
+        self.under_way: dict[str, Future[bytes]] = {}
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,8 @@ class Eval:
         every: How often to validate this split. By default, `fit`'s `eval_every`.
         seed: With one, every pass draws the same random numbers, such as a diffusion model's noise.
         write_records: With False, the records reach `score`, and no subscriber or file.
+        background: During `fit`, run `score` in another process while training goes on. It must
+            be a function of its records. Weights, logs, bests and stops are the same as without.
 
     Example:
         >>> def accuracy(batch):
@@ -82,6 +87,7 @@ class Eval:
     every: Every | None = field(default=None, kw_only=True)
     seed: int | None = field(default=None, kw_only=True)
     write_records: bool = field(default=True, kw_only=True)
+    background: bool = field(default=False, kw_only=True)
 
     def __repr__(self) -> str:
         return f"Eval({type(self.data).__name__}, {getattr(self.step, '__name__', 'step')})"
@@ -107,6 +113,8 @@ class Eval:
                 "Eval's score is a function of the records. "
                 "A torchmetrics object goes in metrics={'name': metric}."
             )
+        if self.background and not (self.score and self.isolate):
+            raise ValueError("background=True needs a score, and does not go with isolate=False.")
         for name, metric in self.metrics.items():
             if not all(hasattr(metric, method) for method in ("update", "compute", "reset")):
                 raise TypeError(f"metrics[{name!r}] needs update, compute and reset methods")
@@ -132,6 +140,10 @@ class Listener:
     def before_batch(self, split: str, batch: int, batches: int | None) -> bool:
         """Whether to go on."""
         return True
+
+    def score(self, split: str, spec: Eval, records: list[Record]) -> object:
+        """What the split's `score` returns, or a future of that."""
+        return spec.score and spec.score(records)
 
     def split_end(self, split: str, metrics: Mapping[str, float]) -> Mapping[str, Any]:
         """More scores for the split."""
@@ -257,11 +269,7 @@ class Evaluator:
                 f"evals[{name!r}] gave no batch. Its data is empty, or is a generator that an "
                 "earlier pass used up: pass a DataLoader or a list."
             )
-
-        def read_scores(given: Mapping[str, Any]) -> Reading:
-            return read(dict(_flat(given, found.media, name)), 1, name)
-
-        scores = [read_scores(objects.compute())]
+        scores = [read(dict(_flat(objects.compute(), found.media, name)), 1, name)]
         bring_to_host(readings + scores + totals, self._device)  # The one sync, after the records.
         if measures:
             own_total = [
@@ -273,27 +281,35 @@ class Evaluator:
         by_rank = self._ranks.gather((own, own_records.on_host()))
         means, _ = merge(in_turns(each for each, _ in by_rank))
         records = [each for batch in in_turns(each for _, each in by_rank) for each in batch]
+        means |= merge(scores)[0]
         if spec.score:
             if not records:
                 raise ValueError(f"evals[{name!r}] has a score, so its step must return records")
-            scored = spec.score(records)
-            if not isinstance(scored, Mapping):
-                raise TypeError(f"evals[{name!r}]: score must return a mapping, like {{'bleu': x}}")
-            scores.append(read_scores(scored))
-            bring_to_host(scores, self._device)
-        for each in scores:
-            means |= merge([each])[0]
+            if isinstance(scored := listener.score(name, spec, records), Future):
+                found.under_way[name] = scored
+            else:
+                means |= numbers_in(scored, name, found.media, self._device)
         if more := listener.split_end(name, means):
-            scores = [read_scores(more)]
-            bring_to_host(scores, self._device)
-            means |= merge(scores)[0]
+            means |= numbers_in(more, name, found.media, self._device)
         found.update(means)
+        found.splits.append(name)
         if records:
             found.records[name] = tuple(records)
         return True
 
     def records_to_write(self, found: Scores) -> dict[str, tuple[Record, ...]]:
         return {k: v for k, v in found.records.items() if self._evals[k].write_records}
+
+
+def numbers_in(
+    scored: object, split: str, media: dict[str, Any], device: Device
+) -> dict[str, float]:
+    """The metrics in what a `score` has returned. What is no number is put into `media`."""
+    if not isinstance(scored, Mapping):
+        raise TypeError(f"evals[{split!r}]: score must return a mapping, like {{'bleu': x}}")
+    readings = [read(dict(_flat(scored, media, split)), 1, split)]
+    bring_to_host(readings, device)
+    return merge(readings)[0]
 
 
 def _without_records(output: Any, spec: Eval) -> tuple[Any, Iterable[object] | None]:

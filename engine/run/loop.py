@@ -32,11 +32,12 @@ from trainbus.engine.rates.settings import Settings
 from trainbus.engine.run import split_marks
 from trainbus.engine.run.divergence import Divergence
 from trainbus.engine.run.epoch_start import EpochSettings
-from trainbus.engine.run.evaluation import Evaluator, Listener, Scores
+from trainbus.engine.run.evaluation import Eval, Evaluator, Listener, Record, Scores
 from trainbus.engine.run.journal import Journal
 from trainbus.engine.run.learning import LearningChecks
 from trainbus.engine.run.position import Position, ValidationPlan
 from trainbus.engine.run.run_state import RunState
+from trainbus.engine.run.scoring import Scorer
 from trainbus.engine.run.trail import Trail
 from trainbus.engine.run.updater import Updater
 from trainbus.engine.timers import Timers
@@ -57,6 +58,7 @@ class TrainLoop(Listener):
     trail: Trail
     divergence: Divergence
     evaluator: Evaluator
+    scorer: Scorer
     metrics: MetricBuffer
     rates: LearningRates
     settings: Settings
@@ -222,16 +224,21 @@ class TrainLoop(Listener):
     def score_the_last_step(self) -> None:
         """Validate at a limit that falls between two validations, for the log and the bests."""
         splits = self.plan.unscored(self.position)
-        self.metrics.flush()  # What a guard says of the last steps does count.
+        self.catch_up()  # What a guard says of the last steps does count.
         self.rates.apply(self.commands.take_scales())
         with self.run_state.around_the_last_score():
             if (found := self._evaluate(splits, is_last=True)) is not None:
                 with self.commands.keeping_the_course():
                     self._announce_scores(splits, found)
 
+    def catch_up(self) -> None:
+        """Wait for the metrics and the scores that are still on their way."""
+        self.metrics.flush()
+        self.scorer.wait()
+
     def _evaluate(self, splits: tuple[str, ...], is_last: bool) -> Scores | None:
         """None if the pass was abandoned, or the weights are not finite and so earn no score."""
-        self.metrics.flush()
+        self.catch_up()
         self.run_state.snapshots.before_handlers()
         mark, self.timers.phase = self.timers.mark(), "validating"
         if ruined := self.divergence.ruined_weight():
@@ -257,6 +264,8 @@ class TrainLoop(Listener):
         event = ValEnd(
             position.step, position.epoch, *scores, position.data_ended, splits, new_data=new_data
         )
+        self.scorer.expect(found)
+        self.scorer.send_later(event)
         if found.media:
             self.dispatcher.log_ahead_of(event, found.media)
         with self._modes.staying_in_train_mode():
@@ -275,11 +284,25 @@ class TrainLoop(Listener):
 
     def _save_a_new_best(self) -> None:
         """Whichever subscriber reports a best, the weights behind it are kept."""
-        if any(best.step == self.position.step for best in self.run_state.bests().values()):
-            self.commands.ask(Save())
+        step, run_state = self.position.step, self.run_state
+        may_be_best = self.scorer.pending and any(
+            x.offers.best_scores for x in self.bus.subscribers
+        )
+        if may_be_best or any(best.step == step for best in run_state.bests().values()):
+            self.commands.ask(Save(needed=lambda _: run_state.holds_a_best(step)))
 
     def split_start(self, split: str) -> None:
         self.bus.split_start.send(SplitStart(self.position.step, self.position.epoch, split))
+
+    def score(self, split: str, spec: Eval, records: list[Record]) -> object:
+        position = self.position
+        in_last_epoch = position.epoch >= self.last_epoch and (
+            position.data_ended or not position.in_epoch
+        )
+        is_last = position.step >= self.last_step or in_last_epoch
+        return self.scorer.score(
+            split, spec, records, is_last or bool(self.bus.split_end.receivers)
+        )
 
     def split_end(self, split: str, metrics: Mapping[str, float]) -> Mapping[str, object]:
         event = SplitEnd(self.position.step, self.position.epoch, split, ReadOnlyDict(metrics))
@@ -314,7 +337,10 @@ class TrainLoop(Listener):
         return EpochEnd(position.step, position.epoch, scores)
 
     def end_epoch(self) -> None:
+        if self.position.validated_step != self.position.step:
+            self.scorer.wait()
         event = self.close_epoch()
+        self.scorer.send_later(event)
         self.run_state.snapshots.before_handlers()
         has_handlers = bool(self.bus.epoch_end.users_handlers)
         edits = self.feed.check.around_handlers(False) if has_handlers else contextlib.nullcontext()
@@ -329,6 +355,8 @@ class TrainLoop(Listener):
         A writer's failure counts as a stop that is not final. `fit` raises it afterwards.
         """
         commands, decision = self.commands, NOTHING
+        if self.scorer.pending:
+            self.scorer.poll()
         self.rates.apply(commands.take_scales())
         if self.divergence.is_active and not commands.stop:
             commands.ask(self.divergence.look())
@@ -350,13 +378,13 @@ class TrainLoop(Listener):
             stop = Stop("finished")
         wanted = decision.save if stop is None else stop.save and (save_on_stop or decision.save)
         if wanted and not decision.unsavable:
-            commands.note_saved()
+            needed = commands.note_saved(decision.insists)
             if stop is None and not self._may_pause():
                 self._tell_of_mid_epoch_save()
             if self.on_save:
                 self.on_save(stop)
             else:
-                self.run_state.save()  # This waits if the last checkpoint is still being written.
+                self.run_state.save(None if stop else needed)
         return stop
 
     def _tell_of_mid_epoch_save(self) -> None:

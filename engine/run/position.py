@@ -102,6 +102,9 @@ class Position:
         self.validated_step, self.validated_splits = self.step, splits
         self.note_due([])
 
+    def complete_validation(self, metrics: dict[str, float]) -> None:
+        self.validation = metrics
+
     def note_marks(self, marks: Mapping[str, SplitMark]) -> None:
         self.split_marks = {**self.split_marks, **marks}
 

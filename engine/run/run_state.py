@@ -3,13 +3,14 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, cast
 
 from trainbus._checkpoint import foreign, migration, schema
 from trainbus._checkpoint.schema import FORMAT, Contents
 from trainbus._common.tensors import is_shard
 from trainbus.engine.bus.signals import Bus
+from trainbus.engine.commands import Needed
 from trainbus.engine.data.feed import Feed
 from trainbus.engine.errors import warn_inexact
 from trainbus.engine.metrics.buffer import MetricBuffer
@@ -21,6 +22,7 @@ from trainbus.engine.run.last_score import as_before_the_score
 from trainbus.engine.run.parts import Draft, Entries, Part, RandomStreams, Restore, Structure
 from trainbus.engine.run.position import Position
 from trainbus.engine.run.result import Best, bests_of
+from trainbus.engine.run.scoring import Scorer, Validation
 from trainbus.engine.runtime import rng
 from trainbus.engine.state.copying import Copy, loadable_copy, savable
 from trainbus.engine.state.registry import State
@@ -45,6 +47,7 @@ class RunState:
     position: Position
     feed: Feed
     metrics: MetricBuffer
+    scorer: Scorer
     snapshots: Snapshots
     journal: Journal
     ranks: Collectives
@@ -52,14 +55,18 @@ class RunState:
     job: migration.Job
     saves: bool
     """Whether anyone takes the snapshots."""
-    saved_step: int | None = field(init=False, default=None)
-    """The step of the latest snapshot, or of the checkpoint that was restored."""
 
     def __post_init__(self) -> None:
+        self._saved_step: int | None = None
         self._unfinished: Restore | None = None
         self._has_started = False
         self._said: set[str] = set()
         self._earlier_bests: dict[str, Best] = {}
+
+    @property
+    def saved_step(self) -> int | None:
+        """The step of the latest snapshot, or of the checkpoint that was restored."""
+        return None if self.snapshots.latest_is_dropped else self._saved_step
 
     def after_first_step(self) -> None:
         """Find now what would go wrong at the first save, and get ready for it."""
@@ -83,6 +90,9 @@ class RunState:
                     found[name].append(place)
         return found
 
+    def holds_a_best(self, step: int) -> bool:
+        return any(best == step for places in self._steps_to_keep().values() for best, _ in places)
+
     @contextlib.contextmanager
     def around_the_last_score(self) -> Iterator[None]:
         """Later snapshots hold the state that steers the run as it was before this."""
@@ -97,10 +107,15 @@ class RunState:
     def disk_is_free(self) -> bool:
         return self.snapshots.is_free()
 
-    def save(self) -> None:
-        """Start a snapshot, which is completed and written in the background."""
+    def save(self, needed: Needed | None = None) -> None:
+        """Start a snapshot, which is completed and written in the background.
+
+        Without `needed`, it is written in any case, and so is the snapshot before it.
+        """
         if not self.saves:
             return
+        if self.snapshots.needs_all_metrics():
+            self.scorer.wait()
         if self.snapshots.needs_all_metrics():
             self.metrics.flush()
         mark, step, modes = self.timers.mark(), self.position.step, self.state.modes
@@ -109,8 +124,9 @@ class RunState:
         scored = just_scored or modes.scored_weights()
         unlisted = None if self.ranks.is_distributed else self.state.unlisted_state()
         self.timers.charge("snapshot", mark)
-        self.snapshots.take(step, head, {"scored": scored, "unlisted": unlisted})
-        self.saved_step = step
+        is_sound = bool(self.scorer.pending and self.scorer.pending.step == step)
+        self.snapshots.take(step, head, {"scored": scored, "unlisted": unlisted}, needed, is_sound)
+        self._saved_step = step
 
     def capture(self) -> Contents:
         """A whole checkpoint, copied at once. Only for a run whose writers are not running."""
@@ -131,13 +147,31 @@ class RunState:
         own = Copy().take(draft.own, "the loader's state")
         own |= {"state": Copy().take(own_state, "state")} if own_state else {}
         loop = Copy().take({**draft.loop, "ranks": self.ranks.gather(own)})
+        pending = self.scorer.pending
 
         def complete(progress: Future[dict[str, Any]]) -> None:
             late = progress.result()
-            head.set_result({"format": FORMAT, **draft.top, **late, "loop": late["loop"] | loop})
+            whole = {"format": FORMAT, **draft.top, **late, "loop": late["loop"] | loop}
+            if pending:
+                pending.arrived.add_done_callback(
+                    lambda _: head.set_result(self._with_scores(whole, pending))
+                )
+            else:
+                head.set_result(whole)
 
         draft.progress.add_done_callback(complete)
         return head
+
+    def _with_scores(self, head: dict[str, Any], validation: Validation) -> dict[str, Any]:
+        """The head of a checkpoint, as if the scores had been there when it was saved."""
+        scores, position = validation.arrived.result(), head["loop"]["position"]
+        position["validation"] = validation.joined(position["validation"], scores)
+        if head["step"] == validation.step:
+            head["metrics"] = validation.joined(head["metrics"], scores)
+        for label, each in stateful_subscribers(self.bus).items():
+            if any(each.target is subscriber for subscriber, _ in validation.calls):
+                head["subscribers"][label] = Copy().take(each.target.state_dict(), label)
+        return head | {"best": self._steps_to_keep()}
 
     def start_afresh(self) -> None:
         self._require_one_step(None)
@@ -178,7 +212,7 @@ class RunState:
             warn(f"{'; '.join(changes)}.")
         for part in self.parts:
             part.load(restore)
-        self._unfinished, self._has_started, self.saved_step = restore, True, saved["step"]
+        self._unfinished, self._has_started, self._saved_step = restore, True, saved["step"]
         return restore
 
     def _own_view(self, saved: Contents) -> tuple[Contents, schema.RankState]:

@@ -176,6 +176,10 @@ class Copy:
         )
         return before_update
 
+    @property
+    def needs_the_copier(self) -> bool:
+        return bool(self._clones or self._streamed)
+
     def complete(self) -> None:
         assert self._buffers is not None
         for clone in self._clones:

@@ -2,13 +2,14 @@
 
 The training thread freezes the state. The copier, a worker of its own, fills the host buffers
 during the next forward and backward pass. When the last steps' metrics have arrived, it collects
-the states that belong to other workers, and completes the event. A set of buffers is the copier's
-and the writers' until all in its `busy` is done.
+the states that belong to other workers, and completes the event. Buffers are reused only after the
+copy and all writes have finished, or once their snapshot has given way to the next.
 """
 
 import asyncio
 import contextlib
 import functools
+import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
@@ -27,6 +28,7 @@ from trainbus.engine.bus.outbox import SaveTurn
 from trainbus.engine.bus.signals import Bus
 from trainbus.engine.bus.subscribers import Offers, Subscriber, held_by
 from trainbus.engine.bus.workers import Deferred, Worker
+from trainbus.engine.commands import Needed
 from trainbus.engine.events import Snapshot
 from trainbus.engine.protocols import Traits
 from trainbus.engine.ranks.collectives import Collectives
@@ -37,6 +39,9 @@ from trainbus.engine.state.finite import all_finite, is_finite
 from trainbus.engine.state.registry import State
 from trainbus.engine.state.subscriber_states import Collected, SubscriberStates
 from trainbus.engine.timers import Timers
+
+SLOW_WRITE_SECONDS = 600.0
+"""The loop does not wait for a write, so it says when one has lasted this long."""
 
 
 class Judge(Protocol):
@@ -49,10 +54,36 @@ class Judge(Protocol):
 
 
 @dataclass
+class Delivery:
+    """A snapshot in its writers' queues. Those that have not begun on it can be told to skip it."""
+
+    event: Future[Snapshot] | None
+    needed: Needed | None
+    begun: set[threading.Thread] = field(default_factory=set)
+
+    async def receive(self) -> Snapshot | None:
+        # The loop clears `event` and then reads `begun`, so one of the two sees the other.
+        self.begun.add(threading.current_thread())
+        if (event := self.event) is None:
+            return None
+        return event.result() if event.done() else await asyncio.wrap_future(event)
+
+    def is_over(self, worker: Worker, written: Future[None]) -> bool:
+        return written.done() or (self.event is None and worker not in self.begun)
+
+    def give_way(self) -> bool:
+        """Drop the snapshot, unless it is still needed."""
+        if self.needed and not self.needed(True):
+            self.event = None
+        return self.event is None
+
+
+@dataclass
 class BufferSet:
     buffers: Buffers
     busy: list[tuple[Callable[[], bool], str, Worker]] = field(default_factory=list)
     """What must end before the buffers are free, its name in `waits`, and who is at it."""
+    delivery: Delivery | None = None
 
     def waits_for(self) -> list[str]:
         return [cause for is_over, cause, _ in self.busy if not is_over()]
@@ -68,6 +99,7 @@ class Taken:
     waits: ReadOnlyDict[float]
     time: float
     edit: Callable[[dict[str, Any]], None] | None
+    needed: Needed | None
     copied: threading.Event = field(default_factory=threading.Event)
     failure: BaseException | None = None
 
@@ -96,6 +128,7 @@ class Snapshots:
         self._spare_bytes, self._bytes = spare_bytes, 0
         self._unsent = False
         """Whether a snapshot is waiting for its turn among the events."""
+        self.latest_is_dropped = self._told_of_slow_write = False
         self._copier = Subscriber(
             None, "snapshot", Offers(traits=Traits(fork_safe=True)), "snapshot"
         )
@@ -143,17 +176,37 @@ class Snapshots:
         """Whether every step's metrics must have arrived before `take`."""
         return self._unsent or self.subscribers.need_all_events()
 
-    def _free_buffers(self) -> Buffers:
-        """If only the disk is behind, a second set of buffers spares the loop the wait."""
-        for is_over, cause, worker in self._sets[-1].busy:
+    def _free_buffers(self, needed: Needed | None) -> Buffers | None:
+        """Buffers for a new snapshot, or None if that is to give way to a later one.
+
+        If only the disk is behind, a second set of buffers spares the loop the wait. If both sets
+        are in use, the snapshot that is waiting may give way to the new one.
+        """
+        sets, latest = self._sets, self._sets[-1]
+        for is_over, cause, worker in latest.busy:
             if not cause.startswith("snapshot:writing"):
                 self._pool.wait(is_over, cause, [worker])
-        if self._sets[-1].waits_for() and self._bytes < self._spare_bytes and not self._sharded:
-            if len(self._sets) == 1:
-                self._sets.insert(0, BufferSet(Buffers(self._device)))
-            self._sets.reverse()
-        self._wait_for(self._sets[-1])
-        return self._sets[-1].buffers
+        if latest.waits_for() and not self._sharded:
+            self._tell_of_a_slow_write()
+            if len(sets) == 1 and self._bytes < self._spare_bytes:
+                sets.insert(0, BufferSet(Buffers(self._device)))
+            if not (needed and sets[0].waits_for()):
+                sets.reverse()
+            elif not (sets[0] is not latest and latest.delivery and latest.delivery.give_way()):
+                if not needed(True):
+                    return None
+                sets.reverse()
+        self._wait_for(sets[-1])
+        return sets[-1].buffers
+
+    def _tell_of_a_slow_write(self) -> None:
+        for *_, worker in self._sets[0].busy:
+            if worker.seconds_in_call() > SLOW_WRITE_SECONDS and not self._told_of_slow_write:
+                self._told_of_slow_write = True
+                logging.getLogger("trainbus").warning(
+                    "%s has been writing one checkpoint for %.0f s. No later step is saved yet.",
+                    *(worker.label, worker.seconds_in_call()),
+                )
 
     def settle(self) -> None:
         """Wait until all that were sent are written, and the state may be overwritten."""
@@ -162,23 +215,33 @@ class Snapshots:
         self.before_update()
 
     def forget_unsent(self) -> None:
-        self._unsent = False
+        self._unsent = self.latest_is_dropped = False
 
     def _wait_for(self, used: BufferSet) -> None:
-        busy, used.busy = used.busy, []
+        busy, used.busy, used.delivery = used.busy, [], None
         for is_over, cause, worker in busy:
             self._pool.wait(is_over, cause, [worker])
         if any(worker.cancelled for *_, worker in busy):  # It may yet wake, and read the buffers.
             used.buffers = Buffers(self._device)
 
-    def take(self, step: int, head: Future[dict[str, Any]], more: Mapping[str, object]) -> None:
+    def take(
+        self,
+        step: int,
+        head: Future[dict[str, Any]],
+        more: Mapping[str, object],
+        needed: Needed | None,
+        is_sound: bool,
+    ) -> None:
         """Snapshot the state and `more`. It is sent once `head` has the rest of a checkpoint."""
         signal = self._bus.snapshot
         if (self._ranks.rank and not self._sharded) or signal.is_muted or not signal.receivers:
             return
         if self._unsent:  # The last one is held, since its step is to be rolled back.
             return
-        buffers = self._free_buffers()
+        buffers = self._free_buffers(needed)
+        self.latest_is_dropped = buffers is None
+        if buffers is None:
+            return
         writers = [self._pool.worker(owner) for owner, _ in signal.async_handlers]
         if all(worker.has_ended() for worker in writers) and not self._sharded:
             return
@@ -190,7 +253,7 @@ class Snapshots:
         copy = Copy(buffers, self._overlap, self._fixed_in_size(live))
         contents = {"state": copy.take(live, "state")}
         contents |= {key: copy.take(value, key) for key, value in more.items() if value}
-        subscribers = self.subscribers.begin(copy)
+        subscribers = self.subscribers.begin(copy, self._dispatcher.guards_are_behind)
         if buffers.unpinned:  # The state has grown since `prepare`.
             self._on_copier(buffers.pin)
             self._wait_for(self._sets[-1])
@@ -209,20 +272,28 @@ class Snapshots:
             ReadOnlyDict(self._timers.longest_first()),
             time(),
             self.edit,
+            None if self._sharded else needed,  # All ranks write shards, so none may drop one.
         )
         self._pending = taken.copied, copy.launch(self._untouched(live)), copy.shared
         self._bytes = copy.nbytes
-        self._on_copier(self._copy, taken)
+        if copy.needs_the_copier:
+            self._on_copier(self._copy, taken)
+        else:
+            self._copy(taken)
         if copy.seconds_at_once:
             self._timers.add("snapshot:copied at once", copy.seconds_at_once)
         self._unsent = True
-        turn = SaveTurn(head.done, lambda: self._send(taken, head.result()))
+        turn = SaveTurn(head.done, lambda: self._send(taken, head.result()), is_sound)
         self._dispatcher.save_in_turn(step, turn)
         self._timers.charge("snapshot", mark)
 
     def _send(self, taken: Taken, head: Mapping[str, Any]) -> None:
         signal, busy, self._unsent = self._bus.snapshot, self._sets[-1].busy, False
+        if taken.needed and not taken.needed(False):  # Its score has come, and is no best.
+            self.latest_is_dropped = True
+            return
         taken.contents = {**head, **taken.contents}
+        taken.subscribers.states |= head["subscribers"]
         self.subscribers.take_turns(taken.subscribers)
         for turn in taken.subscribers.turns:
             busy.append((turn.is_over, f"snapshot:waiting:{turn.owner.label}", turn.worker))
@@ -233,11 +304,13 @@ class Snapshots:
             worker.call_after_pending(
                 functools.partial(setattr, worker, "saving_bytes", self._bytes)
             )
-        self._dispatcher.send_snapshot(Deferred(lambda: asyncio.wrap_future(event)))
-        self._on_copier(self._finish, taken, event)
+        delivery = self._sets[-1].delivery = Delivery(event, taken.needed)
+        self._dispatcher.send_snapshot(Deferred(delivery.receive))
         for worker in writers:
             done = worker.call_after_pending(functools.partial(setattr, worker, "saving_bytes", 0))
-            busy.append((done.done, f"snapshot:writing:{worker.label}", worker))
+            is_over = functools.partial(delivery.is_over, worker, done)
+            busy.append((is_over, f"snapshot:writing:{worker.label}", worker))
+        self._on_copier(self._finish, taken, event, writers)
 
     def _fixed_in_size(self, live: Mapping[str, Any]) -> Iterator[Tensor]:
         """The optimizers' state, and the parameters of every module, a weight average's too."""
@@ -285,12 +358,11 @@ class Snapshots:
         finally:
             taken.copied.set()
 
-    def _finish(self, taken: Taken, event: Future[Snapshot]) -> None:
+    def _finish(self, taken: Taken, event: Future[Snapshot], writers: list[Worker]) -> None:
         contents, subscribers = taken.contents, taken.subscribers
         try:
             if taken.failure:
                 raise taken.failure
-            self._pool.wake()
             self._state.settle_scalers(contents["state"])
             ruined, flaw = self._look_at_the_numbers(contents["step"], contents["state"])
             self.subscribers.finish(subscribers)
@@ -316,6 +388,8 @@ class Snapshots:
             )
         except BaseException as error:
             event.set_exception(error)
+        for worker in writers:
+            worker.wake()
 
     def _look_at_the_numbers(
         self, step: int, state: dict[str, Any]

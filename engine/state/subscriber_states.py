@@ -119,7 +119,7 @@ class SubscriberStates:
                     self._pool.wait(turn.is_over, f"queue:{label}", [worker])
         return loaded
 
-    def begin(self, copy: Copy) -> Collected:
+    def begin(self, copy: Copy, guards_are_behind: bool) -> Collected:
         """Take the states that the training thread changes."""
         found = Collected()
         for label, subscriber in stateful_subscribers(self._bus).items():
@@ -127,7 +127,9 @@ class SubscriberStates:
                 turn = self._turn(subscriber, reads=False)
                 self._pool.wait(turn.is_over, f"queue:{label}", [turn.worker])
                 found.behind += [] if turn.was_reached() else [label]
-            elif self._writes(subscriber) or subscriber.offers.rollback_reach:
+            elif self._writes(subscriber) or (
+                subscriber.offers.rollback_reach and guards_are_behind
+            ):
                 continue
             found.states[label] = copy.take(subscriber.target.state_dict(), label)
         return found
@@ -139,15 +141,15 @@ class SubscriberStates:
             waited_for = stateful or subscriber.writes_files
             if subscriber.label in found.states:
                 continue
-            if (
-                stateful and subscriber.offers.rollback_reach
-            ):  # Only now has it heard of the last steps.
+            if stateful and subscriber.offers.rollback_reach:  # It has heard the last steps now.
                 found.states[subscriber.label] = _state_of(subscriber)
             elif waited_for and self._writes(subscriber):
                 found.turns.append(self._turn(subscriber, reads=stateful))
 
     def finish(self, found: Collected) -> None:
         """On the copier's thread."""
+        for turn in found.turns:
+            turn.worker.wake()
         for turn in found.turns:
             while not turn.is_over():
                 wait([turn.result], POLL_SECONDS)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 import os
 import time
 import warnings
@@ -72,9 +73,9 @@ class Checkpoints(Watcher):
     Args:
         folder: Where the files go. One run at a time may write to it.
         every: How often to save. With a cadence in steps or epochs, it also saves after ten
-            minutes without a save. With None, only the other occasions remain. A save by time never
-            makes the loop wait for the disk.
-        keep: How many of the newest checkpoints to keep. None keeps all.
+            minutes without a save. With None, only the other occasions remain.
+        keep: How many of the newest checkpoints to keep. None keeps all. With 1 or 2, a checkpoint
+            that is still waiting for a slow disk gives way to the next.
         keep_every: Also save at these points, and never delete those checkpoints.
         best: A `Monitor`, or several. The best checkpoints by each are kept too.
         keep_best: How many to keep for each monitor.
@@ -122,7 +123,7 @@ class Checkpoints(Watcher):
         for name, cadence in (("every", every), ("keep_every", keep_every)):
             if cadence is not None:
                 require_cadence(name, cadence)
-        self._every, self._keep_every = every, keep_every
+        self._every, self._keep_every, self._reach = every, keep_every, 0
         self._start_clocks()
         self._retention = Retention()
         self._keep, self._keep_best, self._weights_only = keep, keep_best, best_weights_only
@@ -280,28 +281,34 @@ class Checkpoints(Watcher):
         aio.retry(self._store.clear_after, -1)  # Nothing shows whose they are, so none is deleted.
         return True
 
-    def on_iter_end(self, event: IterEnd) -> Save | None:
+    def on_iter_end(self, event: IterEnd) -> list[Save] | None:
         if self._witness.expected:
             self._witness.compare(event)
-        save = None
+        saves = None
         if time.time() > self._timer_at:
             self._timer_at = math.inf  # Until the snapshot comes.
-            save = self._ask(event.step, "timer", wait=False)
+            saves = [self._ask(event.step, "timer", wait=False)]
         for occasion, every, clock in self._clocks:
             if clock.at_step(event.step):
                 waits = occasion == "milestone" or not every.seconds
-                save = self._ask(event.step, occasion, waits)
-        return save
+                saves = [*(saves or ()), self._ask(event.step, occasion, waits)]
+        return saves
 
     def _ask(self, step: int, occasion: Occasion, wait: bool = True) -> Save:
         if self._store.lock.held:
             self._asked.append((step, occasion))
-        return Save(wait)
+        # A longer history is one that the user or a guard wants whole.
+        may_go = occasion == "cadence" and self._keep in (1, 2) and self._reach <= 1
+        return Save(wait, needed=operator.not_ if may_go else None)
+
+    def meanwhile(self, step: int) -> Save:
+        """A snapshot that is needed only while its step has a place among the best."""
+        return Save(needed=lambda _: step in ranking.ranked_steps(self._decided))
 
     def update(self, monitor: Monitor, value: float, event: ValEnd | EpochEnd) -> Save | None:
         self._latest_step = event.step
         placed = ranking.offer(self._decided, monitor, event.step, value, self._keep_best)
-        return Save() if placed else None
+        return self.meanwhile(event.step) if placed else None
 
     def on_epoch_end(self, event: EpochEnd) -> object:
         due = (occasion for occasion, _, clock in self._clocks if clock.at_epoch(event.epoch))
@@ -345,19 +352,27 @@ class Checkpoints(Watcher):
         run = aio.run if event.shard_group is None else aio.once  # No rank can repeat it alone.
         if self._weights_only and event.step in best:
             await run(store.commit, WEIGHTS, without_optimizers(contents), event.shard_group)
-        await run(store.commit, WHOLE, contents, event.shard_group)
-        self._written, self._retention = places, retention
-        if store.lock.held:  # With a sharded model every rank gets here, and one holds the lock.
+
+        def commit() -> None:
+            store.commit(WHOLE, contents, event.shard_group)
+            self._written, self._retention = places, retention
+            if store.lock.held:  # With a sharded model every rank gets here. One holds the lock.
+                self._tidy_up(best)
+
+        await run(commit)
+        if store.lock.held:
             await publish(Saved(event.step, event.epoch, store.path_of(WHOLE, event.step)))
-            parent, self._parent = self._parent, None
-            if parent:  # A fork takes its bests along.
-                await aio.run(store.copy_from, parent, best)
-            try:
-                await aio.once(self._prune, best)
-            except OSError as error:
-                if not self._prune_failed:
-                    logger.warning("An old checkpoint stays until a later save: %s", error)
-                self._prune_failed = True
+
+    def _tidy_up(self, best: set[int]) -> None:
+        if self._parent:  # A fork takes its bests along.
+            aio.retry(self._store.copy_from, self._parent, best)
+            self._parent = None
+        try:
+            self._prune(best)
+        except OSError as error:
+            if not self._prune_failed:
+                logger.warning("An old checkpoint stays until a later save: %s", error)
+            self._prune_failed = True
 
     def _prune(self, best: set[int]) -> None:
         store, weights = self._store, self._store.files(WEIGHTS).keys()

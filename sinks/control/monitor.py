@@ -72,15 +72,14 @@ class Monitor:
                 f"The splits of this run are {['train', *event.splits]}."
             )
 
-    def read(self, event: ValEnd | EpochEnd) -> float | None:
-        """The metric's value in `event`, or None if the metric is not read at this kind of event.
+    def _is_read_at(self, event: ValEnd | EpochEnd) -> bool:
+        """A `train/...` metric is read at `EpochEnd`, and any other at its split's `ValEnd`."""
+        split, due = self.name.partition("/")[0], getattr(event, "splits", ())
+        return isinstance(event, EpochEnd) == (split == "train") and (not due or split in due)
 
-        A `train/...` metric is read at `EpochEnd`, and any other at each `ValEnd` of its split.
-        """
-        if isinstance(event, EpochEnd) != self.name.startswith("train/"):
-            return None
-        due = getattr(event, "splits", ())
-        if due and self.name.partition("/")[0] not in due:
+    def read(self, event: ValEnd | EpochEnd) -> float | None:
+        """The metric's value in `event`, or None if it is not read at this event."""
+        if not self._is_read_at(event):
             return None
         if self.name not in event.metrics:
             nearest = difflib.get_close_matches(self.name, event.metrics, n=1, cutoff=0)
@@ -113,6 +112,7 @@ class Watcher:
 
     def __init__(self, *watched: Monitor) -> None:
         self.monitors = watched
+        self._unheard: ValEnd | EpochEnd | None = None
         self._not_finite: dict[str, int] = {}
         """For each monitor that has had no finite value yet, how many others it has had."""
 
@@ -134,13 +134,39 @@ class Watcher:
     def on_run_start(self, event: RunStart) -> object:
         for monitor in self.monitors:
             monitor.check(event)
+        self._unheard = None
         if not event.resumed:
             self.reset()
         self._not_finite = {each.name: 0 for each in self.monitors if event.writes}
         return None
 
+    def may_steer(self) -> bool:
+        """Whether the next value could change the next step, so that the loop must wait for it."""
+        return False
+
+    def meanwhile(self, step: int) -> object:
+        """The answer to an event whose score will be heard of later."""
+        return None
+
     def on_val_end(self, event: ValEnd | EpochEnd) -> object:
-        answers = []
+        when_scored = getattr(event.metrics, "when_scored", None)
+        is_read = any(each._is_read_at(event) for each in self.monitors)
+        if (
+            not when_scored
+            or getattr(event.metrics, "ready", True)
+            or (is_read and self.may_steer())
+        ):
+            return self.hear(event)
+        self._unheard = event
+        when_scored(self, lambda: self.hear(event))
+        return self.meanwhile(event.step) if is_read else None
+
+    def wait_for_the_score(self) -> None:
+        if self._unheard:
+            len(self._unheard.metrics)
+
+    def hear(self, event: ValEnd | EpochEnd) -> list[object]:
+        self._unheard, answers = None, []
         for monitor in self.monitors:
             if (value := monitor.read(event)) is None:
                 continue
@@ -196,11 +222,12 @@ class Bests(Watcher):
         if monitor.better(value, best):
             self.rows[monitor.name] = {"epoch": event.epoch, "step": event.step, **event.metrics}
 
-    def on_epoch_end(self, event: EpochEnd) -> None:
-        super().on_epoch_end(event)
-        for name, row in self.rows.items():
+    def hear(self, event: ValEnd | EpochEnd) -> list[object]:
+        answers = super().hear(event)
+        for name, row in self.rows.items() if isinstance(event, EpochEnd) else ():
             if row["step"] == event.step:  # Add the training means, which follow the validation.
                 self.rows[name] = {"epoch": event.epoch, "step": event.step, **event.metrics}
+        return answers
 
     def best_scores(self) -> dict[str, tuple[float, int]]:
         return {name: (row[name], int(row["step"])) for name, row in self.rows.items()}

@@ -210,6 +210,9 @@ class Plateau(Watcher):
         super().on_run_start(event)
         return ScaleLR(self._scale, self._optimizer)
 
+    def may_steer(self) -> bool:
+        return self._waited + 1 >= self._patience and not self._cooling
+
     def update(self, monitor: Monitor, value: float, event: ValEnd | EpochEnd) -> ScaleLR:
         cooling, self._cooling = self._cooling, max(self._cooling - 1, 0)
         if monitor.better(value, self._best):

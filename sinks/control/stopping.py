@@ -57,8 +57,16 @@ class EarlyStopping(Watcher):
         self.reset()
 
     def reset(self) -> None:
-        self.best, self._waited, self._seen = self.monitors[0].worst, 0, 0
+        self._best, self._waited, self._seen = self.monitors[0].worst, 0, 0
         self._best_step: int | None = None
+
+    @property
+    def best(self) -> float:
+        self.wait_for_the_score()
+        return self._best
+
+    def may_steer(self) -> bool:
+        return self._waited + 1 >= self._patience and not (self._seen + 1) % self._interval
 
     def on_run_start(self, event: RunStart) -> None:
         super().on_run_start(event)
@@ -72,31 +80,31 @@ class EarlyStopping(Watcher):
             return None
         if self._check_finite and not math.isfinite(value):
             return Stop(f"early stop: {monitor.name} is {value}")
-        if monitor.better(value, self.best):
-            self.best, self._best_step, self._waited = value, event.step, 0
+        if monitor.better(value, self._best):
+            self._best, self._best_step, self._waited = value, event.step, 0
             return None
         self._waited += 1
         epochs_done = event.epoch - (isinstance(event, ValEnd) and not event.ends_epoch)
         too_soon = event.step < self._min_steps or max(epochs_done, 0) < self._min_epochs
         if self._waited < self._patience or too_soon:
             return None
-        stalled = f"no gain on {monitor.name} {self.best:.4g} in {self._waited} checks"
+        stalled = f"no gain on {monitor.name} {self._best:.4g} in {self._waited} checks"
         return Stop(f"early stop: {stalled}")
 
     def best_scores(self) -> dict[str, tuple[float, int]]:
         """The best value and its step, once there is one."""
-        return {} if self._best_step is None else {self.name: (self.best, self._best_step)}
+        return {} if self._best_step is None else {self.name: (self._best, self._best_step)}
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "best": self.best,
+            "best": self._best,
             "waited": self._waited,
             "seen": self._seen,
             "best_step": self._best_step,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.best, self._waited, self._seen = state["best"], state["waited"], state["seen"]
+        self._best, self._waited, self._seen = state["best"], state["waited"], state["seen"]
         self._best_step = state["best_step"]
 
 

@@ -107,7 +107,7 @@ class Windows:
     def logged(self, event: Logged) -> None:
         """A number that is logged on some steps of a window is the mean over those."""
         if event.during != "iter_end":
-            self._logged = event.numbers
+            self._logged = {**self._logged, **event.numbers}
         elif event.numbers:
             self._open = True
             add_step(self.sums, IterEnd(event.step, event.epoch, event.numbers))
