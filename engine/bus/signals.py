@@ -295,12 +295,14 @@ class Bus:
             relabel(self.subscribers, subscriber.name)
         return subscriber
 
-    def handlers_of(self, subscriber: Subscriber) -> list[Handler]:
-        """Its handlers for the events that come between the start and the end of a run."""
-        rest = (self.run_start, self.snapshot, self.waiting, self.run_end, self.closed)
-        return [
-            handler
-            for signal in self.signals.values()
-            for owner, handler in signal.sync_handlers + signal.async_handlers
-            if owner is subscriber and signal not in rest
-        ]
+    def writes(self, subscriber: Subscriber) -> bool:
+        """Whether it has an `async def` handler for an event in the course of a run."""
+        return any(by is subscriber for x in self._in_mid_run() for by, _ in x.async_handlers)
+
+    def decides(self, subscriber: Subscriber) -> bool:
+        """Whether it has a `def` handler for such an event."""
+        return any(by is subscriber for x in self._in_mid_run() for by, _ in x.sync_handlers)
+
+    def _in_mid_run(self) -> set[EventSignal]:
+        rest = {self.run_start, self.snapshot, self.waiting, self.run_end, self.closed}
+        return set(self.signals.values()) - rest

@@ -9,7 +9,6 @@ from typing import Any
 
 from trainbus._checkpoint.schema import saved_groups
 from trainbus.engine.bus.signals import Bus
-from trainbus.engine.bus.subscribers import is_async
 from trainbus.engine.state.copying import Copy
 from trainbus.engine.state.registry import State
 from trainbus.engine.state.subscriber_states import stateful_subscribers
@@ -32,7 +31,7 @@ def as_before_the_score(state: State, bus: Bus) -> Callable[[dict[str, Any]], No
         label: Copy().take(each.target.state_dict(), label)
         for label, each in stateful_subscribers(bus).items()
         if not (each.writes_files or each.offers.traits.expendable)
-        if not all(map(is_async, bus.handlers_of(each)))
+        if bus.decides(each)
     }
 
     def put_into(contents: dict[str, Any]) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 
 from trainbus._common.threads import in_background
 from trainbus.engine.bus.signals import Bus
-from trainbus.engine.bus.subscribers import Subscriber, is_async
+from trainbus.engine.bus.subscribers import Subscriber
 from trainbus.engine.bus.workers import POLL_SECONDS, Worker, WorkerPool
 from trainbus.engine.state.copying import Copy, savable
 from trainbus.engine.state.optimizers import owned
@@ -35,7 +35,7 @@ def deciders_of(bus: Bus) -> dict[str, Any]:
     return {
         label: each.target
         for label, each in stateful_subscribers(bus).items()
-        if not (each.writes_files or any(map(is_async, bus.handlers_of(each))))
+        if not (each.writes_files or bus.writes(each))
     }
 
 
@@ -70,10 +70,7 @@ class SubscriberStates:
         self._named: set[str] = set()
 
     def _writes(self, subscriber: Subscriber) -> bool:
-        return self._writers_run and any(map(is_async, self._bus.handlers_of(subscriber)))
-
-    def _decides(self, subscriber: Subscriber) -> bool:
-        return not all(map(is_async, self._bus.handlers_of(subscriber)))
+        return self._writers_run and self._bus.writes(subscriber)
 
     def _stand_in(self, subscriber: Subscriber) -> Subscriber | None:
         return self._bus.find(subscriber.offers.traits.stand_in)
@@ -88,12 +85,12 @@ class SubscriberStates:
         for label, subscriber in stateful_subscribers(self._bus).items():
             if not self._writes(subscriber):
                 savable(subscriber.target.state_dict(), label)
-            elif not self._decides(subscriber):
+            elif not self._bus.decides(subscriber):
                 self._turn(subscriber, reads=True).worker.wake()
 
     def _is_shared(self, subscriber: Subscriber) -> bool:
         """Whether both its threads change its state."""
-        return subscriber.has_state and self._writes(subscriber) and self._decides(subscriber)
+        return subscriber.has_state and self._writes(subscriber) and self._bus.decides(subscriber)
 
     def need_all_events(self) -> bool:
         """Whether `begin` needs the writers to have been given every event so far."""
@@ -115,7 +112,7 @@ class SubscriberStates:
                 turn = Turn(
                     worker, worker.call_after_pending(functools.partial(load, state)), owner
                 )
-                if self._decides(owner):
+                if self._bus.decides(owner):
                     self._pool.wait(turn.is_over, f"queue:{label}", [worker])
         return loaded
 

@@ -375,18 +375,16 @@ class Checkpoints(Watcher):
             self._prune_failed = True
 
     def _prune(self, best: set[int]) -> None:
-        store, weights = self._store, self._store.files(WEIGHTS).keys()
+        store, weights = self._store, self._store.files(WEIGHTS)
         whole = store.files(WHOLE)
         returns = [step for step in whole if step >= self._floor] if self._reach else []
         returns = for_rollbacks(returns, self._reach)
         # After a roll-back to an older checkpoint, the bests that it names count again.
         for step in set(returns) - {max(whole, default=0)}:
             best = best | ranking.ranked_steps(archive.peek(whole[step]).get("best", {}))
-        kept = {*self._retention.to_keep(whole, self._keep), *returns, *(best - weights)}
-        if whole.keys() - kept:
-            store.prune(WHOLE, kept)
-        if weights - best:
-            store.prune(WEIGHTS, best)
+        kept = {*self._retention.to_keep(whole, self._keep), *returns, *(best - weights.keys())}
+        store.delete(path for step, path in whole.items() if step not in kept)
+        store.delete(path for step, path in weights.items() if step not in best)
         store.prune_shared()
 
     def on_run_end(self, event: RunEnd) -> None:

@@ -180,14 +180,12 @@ class Store:
 
     def drop_after(self, step: int) -> None:
         for kind in (WHOLE, WEIGHTS):
-            self.prune(kind, range(step + 1))
+            self.delete(path for later, path in self.files(kind).items() if later > step)
 
-    def prune(self, kind: str, keep: Collection[int]) -> None:
-        for step, path in self.files(kind).items():
-            if step not in keep:
-                # Before its shards, so a kill leaves no checkpoint without them.
-                path.unlink(missing_ok=True)
-                self._drop_shards(path)
+    def delete(self, checkpoints: Iterable[Path]) -> None:
+        for path in checkpoints:
+            path.unlink(missing_ok=True)  # Before its shards, so no kill leaves it without them.
+            self._drop_shards(path)
 
     def prune_shared(self) -> None:
         """Delete the shared files that nothing here needs: no checkpoint, `.old` file or copy."""

@@ -35,7 +35,8 @@ def claim(folder: Path, *inner: Path) -> None:
 def lost_folder(path: Path) -> Path | None:
     """The outermost lost folder that `path` is in, if there is one."""
     for folder, held in sorted(_claims.copy().items()):
-        if path.is_relative_to(folder) and not all(_is_at(*each) for each in held.items()):
+        is_inside = f"{path}{os.sep}".startswith(f"{folder}{os.sep}")
+        if is_inside and not all(_is_at(*each) for each in held.items()):
             return folder
     return None
 

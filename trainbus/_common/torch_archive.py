@@ -40,13 +40,6 @@ class _NotPlain(Exception):
     """Only `torch.save` knows how to write this."""
 
 
-class _Gap(tuple[()]):
-    """Stands for a tensor's description."""
-
-
-_GAP = _Gap()
-
-
 class _Outline(pickle.Pickler):
     """Pickles all but the tensors' descriptions, which it lists in their order."""
 
@@ -55,10 +48,6 @@ class _Outline(pickle.Pickler):
         self.descriptions: list[bytes] = []
         self.storages: dict[torch.UntypedStorage, tuple[int, type]] = {}
         """Each one's number in the archive, and the class that it is loaded as."""
-
-    @staticmethod
-    def persistent_id(value: object) -> object:
-        return _MARKER if value is _GAP else None
 
     def reducer_override(self, value: Any) -> Any:
         """Called for all but numbers, text and the built-in containers."""
@@ -78,7 +67,7 @@ class _Outline(pickle.Pickler):
         length = storage.nbytes() // value.itemsize
         place = value.storage_offset(), value.shape, value.stride()
         self.descriptions.append(_description(number, kind, length, place))
-        return torch_private.REBUILD_TENSOR, _GAP
+        return torch_private.REBUILD_TENSOR, (_MARKER,)
 
 
 @functools.lru_cache(maxsize=1 << 15)
@@ -106,7 +95,7 @@ def save(value: object, path: Path) -> None:
         outline.dump(value)
     except _NotPlain:
         return torch.save(value, path)
-    pieces = file.getvalue().split(_pickled(_MARKER) + pickle.BINPERSID)
+    pieces = file.getvalue().split(_pickled(_MARKER) + pickle.TUPLE1)
     whole = b"".join(map(bytes.__add__, pieces, [*outline.descriptions, b""]))
     with torch_private.archive_writer(path) as write:
         write("data.pkl", whole, len(whole))
