@@ -15,7 +15,7 @@ import transformers as hf
 import trainbus
 from tests.adapters.hf_jobs import Choices, build, outcome, random_choices
 from tests.support import ENV, Kill, StopAt, assert_same, read_log
-from trainbus import RollBackOnSpike, RunFolder
+from trainbus import ResumeWarning, RollBackOnSpike, RunFolder
 
 
 def run(choices, folder, ours=True, resume=None, callbacks=(), **options):
@@ -87,6 +87,16 @@ def test_sigkill_in_mid_epoch_changes_no_bit(ranks, tmp_path):
     assert json.loads((tmp_path / "b/trainbus/run.json").read_text())["attempts"][1]["step"] > 0
 
 
+@pytest.mark.slow
+def test_fsdp2_on_two_ranks_gives_the_trainers_bits_and_resumes_exactly(tmp_path):
+    launcher = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
+    command = [sys.executable, *launcher, "-m", "tests.adapters.hf_sharded_job", tmp_path]
+    done = subprocess.run(command, env=ENV, capture_output=True, text=True, timeout=200)
+    assert not done.returncode, done.stderr
+    record = json.loads((tmp_path / "paused/trainbus/run.json").read_text())
+    assert record["attempts"][1]["step"] == 5
+
+
 @pytest.mark.parametrize("step", [4, 6], ids=["mid-epoch", "epoch"])
 def test_a_folder_of_the_trainers_goes_on_as_it_would_there(step, tmp_path):
     choices = Choices("masked")
@@ -119,6 +129,22 @@ def test_a_paused_run_and_a_run_made_longer_go_on_exactly(tmp_path):
     run(job(8), tmp_path / "a", resume=True)
     longer = run(job(11), tmp_path / "a", resume=True)
     assert_same(longer["weights"], run(job(11), tmp_path / "b", ours=False)["weights"])
+
+
+def test_an_interim_checkpoint_pushes_out_none_of_the_jobs_and_the_next_save_removes_it(tmp_path):
+    choices = Choices(args={"max_steps": 6, "ignore_data_skip": True})
+    for step, resume in ((3, None), (5, True)):
+        paused = run(choices, tmp_path / "a", resume=resume, subscribers=[StopAt(step)])
+    assert list(paused["files"]) == ["checkpoint-2", "checkpoint-4", "checkpoint-5"]
+    resumed = run(choices, tmp_path / "a", resume=True)
+    assert_same(at_the_end(resumed), at_the_end(run(choices, tmp_path / "b", ours=False)))
+
+
+def test_a_resume_from_the_model_alone_says_that_it_is_not_exact(tmp_path):
+    choices = Choices(args={"max_steps": 4, "save_only_model": True})
+    killed(choices, tmp_path, 3)
+    with pytest.warns(ResumeWarning, match="save_only_model"):
+        run(choices, tmp_path, resume=True)
 
 
 def test_a_callback_may_end_an_epoch_and_finds_the_files_it_is_told_of(tmp_path):

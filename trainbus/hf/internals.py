@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import os
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,9 @@ class Loop:
         self._trainer = trainer
         self._last_act: tuple[tuple[Any, ...], dict[str, Any]] | None = None
         self._loss_to_add: torch.Tensor | None = None
+        self.interim: Path | None = None
+        """The checkpoint that the job did not ask for. The next save takes its place."""
+        self._is_unasked = False
 
     def around_acts(self, wrapper: Callable[[Callable[[], None]], None]) -> Any:
         """A context. An act is the logging, evaluating and saving after a step or an epoch."""
@@ -109,14 +113,14 @@ class Loop:
                 patched(library(), skip_first_batches=lambda loader, *_, **__: loader)
             )
             stack.enter_context(patched(trainer, _load_rng_state=lambda folder: None))
-            stack.enter_context(patched(trainer.args, eval_on_start=False))
+            stack.enter_context(patched(trainer.args, eval_on_start=False, ignore_data_skip=False))
             stack.enter_context(wrapped(trainer, set_initial_training_values=plan))
             if self.can_start_anywhere:
                 stack.enter_context(wrapped(trainer, _init_training_state=start))
             yield
 
     def save(self) -> None:
-        with patched(self._trainer.args, save_only_model=False):
+        with patched(self._trainer.args, save_only_model=False), patched(self, _is_unasked=True):
             self._trainer._save_checkpoint(self._trainer.model_wrapped, None)
 
     def not_saving(self) -> Any:
@@ -144,12 +148,36 @@ class Loop:
 
         def save(original: Callable[..., None], *given: Any, **named: Any) -> None:
             writer.finish()  # The Trainer looks at the earlier folders.
-            if has_own_way or not self._may_write_later():
-                return original(*given, **named)
-            return self._write_later(writer, functools.partial(original, *given, **named))
+            with self._replacing_the_interim():
+                if has_own_way or not self._may_write_later():
+                    return original(*given, **named)
+                return self._write_later(writer, functools.partial(original, *given, **named))
 
         with wrapped(trainer, _save_rng_state=save_streams, _save_checkpoint=save):
             yield
+
+    def _around_rotation(self, wrapper: Callable[..., None]) -> Any:
+        if hasattr(self._trainer, "_rotate_checkpoints"):  # As before transformers 5.
+            return wrapped(self._trainer, _rotate_checkpoints=wrapper)
+        return wrapped(library(), rotate_checkpoints=wrapper)
+
+    def _replacing_the_interim(self) -> Any:
+        """A context for one save. An interim checkpoint does not count for `save_total_limit`."""
+        state, earlier = self._trainer.state, self.interim
+        folder = Path(self._trainer.args.output_dir, f"checkpoint-{state.global_step}").resolve()
+        is_interim = self._is_unasked and (folder == earlier or not (folder / STATE_FILE).exists())
+        self.interim = folder if is_interim else None
+
+        def rotate(original: Callable[..., None], *given: Any, **named: Any) -> None:
+            if earlier and earlier not in (
+                folder,
+                Path(state.best_model_checkpoint or "").resolve(),
+            ):
+                shutil.rmtree(earlier, ignore_errors=True)
+            if not is_interim:
+                original(*given, **named)
+
+        return self._around_rotation(rotate)
 
     def _may_write_later(self) -> bool:
         """Other code may read the files in C, or on another rank. With peft, a copy is slower."""
@@ -199,17 +227,11 @@ class Loop:
         def later(original: Callable[..., None], *given: Any, **named: Any) -> None:
             jobs.append(functools.partial(original, *given, **named))
 
-        is_a_method = hasattr(trainer, "_rotate_checkpoints")  # As before transformers 5.
-        rotation = (
-            wrapped(trainer, _rotate_checkpoints=later)
-            if is_a_method
-            else wrapped(names, rotate_checkpoints=later)
-        )
         with (
             wrapped(trainer, _save=model),
             patched(trainer, _save_optimizer_and_scheduler=optimizer),
             wrapped(trainer.state, save_to_json=state),
-            rotation,
+            self._around_rotation(later),
         ):
             save()
         for job in jobs:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
@@ -187,11 +186,16 @@ class Training(Job):
     ) -> None:
         super().__init__(trainer, folder)
         saves = trainer.args.save_strategy != "no"
-        self._run = Run(start, subscribers, "trainbus.hf.explain(trainer, STEP)", self._save, saves)
+        call = "trainbus.hf.explain(trainer, STEP)"
+        self._run = Run(start, subscribers, call, self.loop.save, saves)
         self._writer, self._losses = Writer(), list[Any]()
         self._at_evaluation: dict[str, Any] | None = None
-        self._interim: Path | None = None
         self._abandons, self._eval_batches = False, 0
+        if folder and trainer.args.save_only_model and not self.saved:
+            warn_inexact(f"with save_only_model, {folder} holds no optimizer and no schedule.")
+        is_here = folder and folder.parent == Path(trainer.args.output_dir).resolve()
+        if is_here and start.snapshot and self.saved.get("is_interim"):
+            self.loop.interim = folder
 
     def train(self) -> Any:
         output, trainer = super().train(), self.trainer
@@ -286,26 +290,11 @@ class Training(Job):
         }
         self._run.host.end_validation("eval", scores)
 
-    def _save(self) -> None:
-        """It takes the place of the last save that the job did not ask for."""
-        trainer = self.trainer
-        folder = Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}").resolve()
-        is_new = folder.name not in {Path(each).name for each in self._run.files.steps}
-        self.loop.save()
-        earlier, self._interim = self._interim, folder if is_new else self._interim
-        is_best = str(earlier) == str(trainer.state.best_model_checkpoint)
-        if is_new and earlier and not is_best and trainer.args.should_save:
-            self._writer.submit(
-                earlier, functools.partial(shutil.rmtree, earlier, ignore_errors=True)
-            )
-
     def _add_to_checkpoint(self, folder: Path) -> dict[str, Any]:
         state = self.state_dict()
         if self._abandons and self._at_evaluation:  # The step has been logged since.
             state = self._at_evaluation | {"loop": state["loop"]}
-        if folder == self._interim:
-            self._interim = None
-        return state | self._run.note_save(folder)
+        return state | {"is_interim": folder == self.loop.interim} | self._run.note_save(folder)
 
 
 class Replay(Job):
