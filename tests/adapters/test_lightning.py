@@ -423,6 +423,64 @@ def test_lightnings_own_callbacks_act_as_they_do_there(name, tmp_path):
     assert_same(resumed["weights"], theirs["weights"])
 
 
+def test_averaged_weights_resume_exactly_from_any_of_their_epochs(tmp_path):
+    def averaged(name, *given, **more):
+        averaging = pl.callbacks.StochasticWeightAveraging(0.01, 1, annealing_epochs=3)
+        choices = Choices(scheduler="epoch", val_loaders=0, trainer={"limit_train_batches": 3})
+        return run(choices, tmp_path / name, *given, callbacks=[averaging], **more)
+
+    for step in (2, 3, 4):
+        averaged("paused", True, "last", subscribers=[StopAt(step)])
+    assert_same(averaged("paused", True, "last")["weights"], averaged("theirs", False)["weights"])
+
+
+def test_gradients_that_a_module_accumulates_by_itself_outlast_a_pause(tmp_path):
+    class Accumulates(Line):
+        def training_step(self, batch, index):
+            self.manual_backward(sum((each * batch).sin().sum() for each in self.parameters()))
+            if index % 3 == 2:
+                self.optimizers().step()
+                self.optimizers().zero_grad()
+
+    def fit(name, stop=None):
+        pl.seed_everything(0)
+        module = Accumulates()
+        module.automatic_optimization = False
+        callback = TrainbusCallback(tmp_path / name, subscribers=[StopAt(stop)])
+        trainer = pl.Trainer(max_epochs=1, callbacks=[callback], **QUIET)
+        trainer.fit(module, DataLoader(torch.arange(6.0)))
+        return module.state_dict()
+
+    fit("paused", stop=4)
+    assert_same(fit("paused"), fit("whole"))
+
+
+def test_a_callbacks_save_after_a_signal_resumes_exactly_in_the_same_run(tmp_path):
+    class Signal(pl.Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_step == 2:
+                signal.raise_signal(signal.SIGTERM)
+
+    choices, folder = Choices(trainer={"max_epochs": 1}), tmp_path / "a"
+    with pytest.raises(SystemExit):
+        run(choices, folder, callbacks=[Signal(), pl.callbacks.OnExceptionCheckpoint(folder)])
+    saver = pl.callbacks.OnExceptionCheckpoint(folder)
+    trainer, module, data, _, _ = build(choices, folder, True, callbacks=[saver])
+    trainer.fit(module, data, ckpt_path="last")
+    assert_same(module.state_dict(), run(choices, tmp_path / "b", ours=False)["weights"])
+    assert len(list(folder.rglob("run.json"))) == 1
+
+
+def test_a_blocking_save_removes_the_interim_file_too(tmp_path):
+    class Own(pl.plugins.io.TorchCheckpointIO):
+        pass
+
+    choices = Choices(trainer={"max_steps": 4})
+    paused = run(choices, tmp_path, plugins=[Own()], subscribers=[StopAt(3)])
+    resumed = run(choices, tmp_path, ckpt_path="last", plugins=[Own()])
+    assert "last-interim.ckpt" in set(paused["files"]) - set(resumed["files"])
+
+
 def test_persistent_workers_resume_exactly_or_say_why_not(tmp_path):
     def fit(folder, data, *subscribers, kind=Trainer, **options):
         class Module(Line):

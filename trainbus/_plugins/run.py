@@ -146,7 +146,7 @@ def find_snapshot(file: Path, mark: Mapping[str, Any], own: Path | None) -> Chec
     if not fitting or notes_of(fitting[0]).get("run_id") != mark["run_id"]:
         return None
     files, file = files_of(folder), file.resolve()
-    is_latest = file in files and (mark["is_last"] or files[file] == max(files.values()))
+    is_latest = mark["is_last"] or (file in files and files[file] == max(files.values()))
     return fitting[0] if own or is_latest or mark["run_id"] is None else None
 
 

@@ -3,12 +3,13 @@
 import contextlib
 import importlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainbus import RunFolder
 from trainbus._plugins.explaining import Question
+from trainbus._plugins.patching import wrapped
 from trainbus._plugins.run import check_subscribers, own_folder, plain_name
 from trainbus.lightning.fit import MARK, Fit, Job
 from trainbus.lightning.packages import installed, package_of, require_supported
@@ -74,7 +75,15 @@ class TrainbusCallback(_Callback):  # type: ignore[misc]
             self._unplug(trainer)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._unplug(trainer)
+        def unplug_first(original: Callable[..., None], *given: object) -> None:
+            self._unplug(trainer)
+            original(*given)
+
+        if isinstance(self.job, Fit) and self.job.has_left_between_steps and self._stack:
+            # The strategy is told after all callbacks, some of which save now.
+            self._stack.enter_context(wrapped(trainer.strategy, on_exception=unplug_first))
+        else:
+            self._unplug(trainer)
 
     def on_load_checkpoint(
         self, trainer: Any, pl_module: Any, checkpoint: Mapping[str, Any]

@@ -47,6 +47,7 @@ class Job:
         self._at_validation: dict[str, Any] = {}
         self._last_step: tuple[Any, ...] = ()
         self._outputs: object = None
+        self._step_before_the_batch: int | None = None
         self._seed, self._to_resume = torch.initial_seed(), False
         self.has_begun = False
         """False during the sanity check, and during a tuner's trials."""
@@ -131,6 +132,7 @@ class Job:
     def _start_epoch(self, start: Callable[[], None]) -> None:
         point, resumes, self._to_resume = self.point, self._to_resume, False
         if resumes:
+            self.loop.set_up_averaging(in_mid_epoch=point != "between epochs")
             self._find_the_place(in_mid_epoch=point != "between epochs")
         for each in self.loop.val_loaders:
             if isinstance(each, LoadsEarly):
@@ -191,6 +193,7 @@ class Job:
                 parameter.requires_grad = switched[name]
             if name in own.get("gradients", ()):
                 parameter.grad = own["gradients"][name].to(parameter.device)
+                self._step_before_the_batch = self.trainer.global_step
 
     def _after_batch(self, finish: Callable[..., None], *arguments: object) -> None:
         if self.point != "after validation":
@@ -217,7 +220,9 @@ class Job:
     def _own_state(self) -> dict[str, Any]:
         self._follow_the_loaders()
         module, val_loaders = self.module, self.loop.val_loaders
-        unfinished = module.named_parameters() if self.loop.is_in_an_update else ()
+        # With manual optimization, only a batch without a step shows that gradients accumulate.
+        accumulates = self._step_before_the_batch == self.trainer.global_step
+        unfinished = module.named_parameters() if self.loop.is_in_an_update or accumulates else ()
         return {
             "loop": self.loop.state_dict(),
             "data": self.passes.state_dict(),
@@ -262,6 +267,7 @@ class Job:
 
     def on_batch_start(self) -> None:
         self.point, self._outputs, self._last_step = None, None, ()
+        self._step_before_the_batch = self.trainer.global_step
 
     def on_batch_end(self, outputs: object) -> None:
         self.point, self._outputs = "batch end", outputs
@@ -311,6 +317,8 @@ class Fit(Job):
         self._file: Path | None = None
         self._abandons = self._is_paused = self._is_last = False
         self.run: Run | None = None
+        self.has_left_between_steps = False
+        """If so, a later save is exact too, such as a callback's in `on_exception`."""
 
     def plug_in(self, stack: contextlib.ExitStack) -> None:
         super().plug_in(stack)
@@ -441,8 +449,12 @@ class Fit(Job):
 
     def between_steps(self, all_meet: bool = False) -> None:
         self._writer.check()
-        if self.run and self.run.boundary(all_meet):
-            self.trainer.should_stop = True
+        try:
+            if self.run and self.run.boundary(all_meet):
+                self.trainer.should_stop = True
+        except Paused:
+            self.has_left_between_steps = True
+            raise
 
     def on_epoch_end(self) -> None:
         if self.run:
@@ -497,15 +509,17 @@ class Fit(Job):
             own = self.state_dict(filepath, self._abandons)
             checkpoint[MARK] = own | run.note_save(file)
         if not (file and self._writes_in_the_background() and not any(options.values())):
-            return save(checkpoint, filepath, **options)
-        if self.trainer.is_global_zero:
+            save(checkpoint, filepath, **options)
+        elif self.trainer.is_global_zero:
             try:
                 copied, size = copy_on_host(checkpoint)
             except Exception:  # It holds something that can be pickled, and not copied.
                 self._writer.finish()
-                return save(checkpoint, filepath, **options)
-            self._writer.submit(file, functools.partial(self._write, copied, file), size)
-        self._remove_the_interim_file(file, checkpoint)
+                save(checkpoint, filepath, **options)
+            else:
+                self._writer.submit(file, functools.partial(self._write, copied, file), size)
+        if file and MARK in checkpoint and file.name != files.INTERIM:
+            self._remove_the_interim_file(file.with_name(files.INTERIM))
 
     def _write(self, checkpoint: dict[str, Any], file: Path) -> None:
         """Lightning's own move may be a copy from another disk, which a kill would tear."""
@@ -513,9 +527,11 @@ class Fit(Job):
         self.trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, str(part))
         os.replace(part, file)
 
-    def _remove_the_interim_file(self, newer: Path, checkpoint: Mapping[str, Any]) -> None:
-        interim = newer.with_name(files.INTERIM)
-        if self.trainer.is_global_zero and MARK in checkpoint and newer != interim:
+    def _remove_the_interim_file(self, interim: Path) -> None:
+        if not self._writes_in_the_background():
+            if interim.exists():
+                self.trainer.strategy.remove_checkpoint(interim)
+        elif self.trainer.is_global_zero:
             self._writer.submit(interim, functools.partial(interim.unlink, missing_ok=True))
 
     def _writes_in_the_background(self) -> bool:

@@ -279,6 +279,20 @@ class Loop:
         once(self.epoch, "reset")
         once(self.epoch, "on_run_start", finish_the_batch)
 
+    def set_up_averaging(self, in_mid_epoch: bool) -> None:
+        """Put `StochasticWeightAveraging` back to work. It sets itself up as an epoch starts."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        kind = part_of(trainer, "callbacks").StochasticWeightAveraging
+        for each in (x for x in trainer.callbacks if isinstance(x, kind)):
+            if in_mid_epoch or each.swa_start < trainer.current_epoch <= each.swa_end:
+                rates = [(group, group["lr"]) for group in trainer.optimizers[0].param_groups]
+                buffers = {name: value.clone() for name, value in module.named_buffers()}
+                each.on_train_epoch_start(trainer, module)  # It resets both of these.
+                for group, rate in rates:
+                    group["lr"] = rate
+                for name, value in module.named_buffers():
+                    value.copy_(buffers[name])
+
     def count_as_fetched(self, batches: int) -> None:
         fetcher = self.fit._data_fetcher
         fetcher.fetched += batches
