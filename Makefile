@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-oldest lint docs bench soak gpu
+.PHONY: demo test test-slow test-oldest test-oldest-plugins lint docs bench soak gpu
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/digits.py $(ARGS)
@@ -18,6 +18,12 @@ test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/python -m pip install --quiet --requirement .ci/oldest.txt --editable .
 	.venv-oldest/bin/python -m pytest -n 2 --dist loadgroup -m "not slow" tests/engine tests/sinks tests/compat tests/test_*.py $(ARGS)
+
+# The old peft cannot import a new torchao, and the old Trainer resumes a stream only in its first pass.
+test-oldest-plugins: $(VENV)/dev.installed
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/oldest-plugins --requirement .ci/oldest-plugins.txt
+	PYTHONPATH=$(abspath $(VENV))/oldest-plugins $(BIN)/python -m pytest -p no:huggingface_hub tests/adapters \
+		-k "outlives_a_kill and not (random or peft or (test_hf and stream))" $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
