@@ -50,12 +50,14 @@ def die_during_second_save(stage):
     owner, name = {
         "write": (torch_archive, "save"),
         "rename": (Path, "replace"),
-        "prune": (store.Store, "prune"),
+        "prune": (store.Store, "delete"),
     }[stage]
     real = getattr(owner, name)
 
     def dying(*arguments):
-        if "00000012" in str(arguments[-1]) or (stage == "prune" and 12 in arguments[-1]):
+        if "00000012" in str(arguments[-1]) or (
+            stage == "prune" and 12 in arguments[0].files("step")
+        ):
             if stage == "write":
                 arguments[-1].write_bytes(b"PK\3\4 half")
             os.kill(os.getpid(), signal.SIGKILL)
