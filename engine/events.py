@@ -124,6 +124,8 @@ class IterEnd(Event):
     paced_step: float | None = field(default=None, repr=False, kw_only=True)
     """None until an epoch's length changes. Then it is the step at which the run would have come
     as far through its data, had every epoch kept the first one's length."""
+    samples: int = field(default=0, repr=False, compare=False, kw_only=True)
+    """A hash of the step's batches on all ranks, in a run that saves. Otherwise it is 0."""
 
     def __init__(
         self,
@@ -135,11 +137,17 @@ class IterEnd(Event):
         *,
         time: float | None = None,
         paced_step: float | None = None,
+        samples: int = 0,
     ) -> None:
         # One is made for every step, and a frozen dataclass's own __init__ is three times slower.
         own = self.__dict__
         own["step"], own["epoch"], own["time"] = step, epoch, now() if time is None else time
-        own["metrics"], own["counts"], own["rates"] = metrics, counts, rates
+        own["metrics"], own["counts"], own["rates"], own["samples"] = (
+            metrics,
+            counts,
+            rates,
+            samples,
+        )
         if paced_step is not None:
             own["paced_step"] = paced_step
 

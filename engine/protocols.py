@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeGuard
 from torch import nn
 
 from trainbus.engine.commands import Change
-from trainbus.engine.events import Changed, IterEnd
+from trainbus.engine.events import Changed
 
 
 class Stateful(Protocol):
@@ -48,19 +48,6 @@ class RunStore(Protocol):
         """
 
 
-class RunLog(Protocol):
-    """The numbers that a run has logged, with which `explain` checks its replay."""
-
-    def next_row(self, step: int) -> int | None:
-        """The step of the first training row at or after this one."""
-
-    def compare(self, steps: Sequence[IterEnd]) -> tuple[int, str | None]:
-        """The last step up to which the rows agree, or 0, and the first difference in words.
-
-        `steps` begin where the log's own state was saved, or else at step 1.
-        """
-
-
 @dataclass(frozen=True, kw_only=True)
 class Traits:
     """How the engine is to treat a subscriber, which keeps this in its attribute `traits`.
@@ -72,7 +59,8 @@ class Traits:
             loop does not wait for them before it forks workers.
         store: A `RunStore`: an object with `checkpoint_before`, `read_journal`, `whole_journal`
             and `add_to_journal`. Roll-backs and the journal then go through it.
-        log: A `RunLog`: an object with `next_row` and `compare`. `explain` checks itself by it.
+        steps: The file with the record of the run's steps, which `Checkpoints` writes. `revisit`
+            and `explain` check their replay against it.
         stand_in: A second subscriber, which works out the same state from the same events on a
             thread of its own. A checkpoint takes the stand-in's `state_dict`, and so does not
             wait for a subscriber that is held up by a slow service.
@@ -90,7 +78,7 @@ class Traits:
     expendable: bool = False
     fork_safe: bool = False
     store: RunStore | None = None
-    log: RunLog | None = None
+    steps: Path | None = None
     stand_in: Stateful | None = None
     explain_call: str | None = None
 

@@ -12,7 +12,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from trainbus._checkpoint.checkpoint import Checkpoint
-from trainbus._common.checks import require_count, require_positive
+from trainbus._common.checks import require_count, require_number, require_positive
 from trainbus.engine.bus.signals import Bus
 from trainbus.engine.cadence import Every
 from trainbus.engine.commands import Log
@@ -22,6 +22,7 @@ from trainbus.engine.data.stream import Loading
 from trainbus.engine.debug.explain import explain
 from trainbus.engine.debug.explanation import Explanation
 from trainbus.engine.debug.range_test import RangeTest, range_test
+from trainbus.engine.debug.replay import revisit
 from trainbus.engine.protocols import Loadable
 from trainbus.engine.ranks.collectives import Collectives
 from trainbus.engine.run.build import build_attempt
@@ -40,6 +41,7 @@ from trainbus.engine.state.registry import State
 from trainbus.engine.timers import Timers
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 
 class Engine:
@@ -243,14 +245,46 @@ class Engine:
             with self._config.state.modes.training():
                 return attempt.execute(saved.pop(), getattr(resume, "path", None))
 
+    def revisit(
+        self,
+        steps: Iterable[int],
+        /,
+        data: Iterable[Any],
+        probe: Callable[[], T] | None = None,
+        **as_for_fit: Any,
+    ) -> dict[int, T | None]:
+        """Bring back the state after each of some past steps, and return `{step: probe()}`.
+
+        It makes the steps again from the nearest attached checkpoint, or else from the model as
+        built, and obeys the journal. It changes no file, so the run may be live. The state is left
+        as after the last of the steps. If the replay differs from the run's record, it warns.
+
+        Args:
+            steps: The steps' numbers. They are visited in rising order.
+            data: The training data that `fit` had.
+            probe: Called at each step. What it draws, or changes in the state, is undone.
+            **as_for_fit: The other arguments that `fit` had, such as `epochs` and `evals`.
+
+        Example:
+            >>> scores = trainer.revisit([2, 4], train_loader, lambda: trainer.evaluate(evals))
+        """
+        if not isinstance(steps, Iterable):
+            raise TypeError(f"revisit takes a list of steps, like [10, 20]; got {steps!r:.40}")
+        for step in (wanted := list(steps)):
+            require_number("A step", step, whole=True)
+        if not (probe is None or callable(probe)):
+            raise TypeError(f"probe is a function with no argument; got {probe!r:.60}")
+        fit = self._as_for_fit(data, max([1, *wanted]), as_for_fit)
+        with self._training(needs_state="revisit"), self._config.state.modes.training():
+            return revisit(self._config, fit, map(int, wanted), probe)
+
     def explain(
         self, step: int, data: Iterable[Any], *, skipped: int = False, **as_for_fit: Any
     ) -> Explanation:
         """Make a past step again, and find the samples or the module that made it go wrong.
 
-        It starts from the newest attached checkpoint before the step, or else from the model as
-        built, and obeys the journal. It changes no file. The model and the optimizer are left as
-        they were just before the step.
+        It comes to the step as `revisit` does. If the weights were bad already, it goes back to the
+        step at which that began. The model and the optimizer are left as just before the step.
 
         Args:
             step: The step's number, as the log and the messages give it.
@@ -264,15 +298,19 @@ class Engine:
         """
         require_count("step", step)
         require_count("skipped", int(skipped) + 1)
-        given = inspect.signature(Engine.fit).bind(self, data, **as_for_fit)
-        given.apply_defaults()
-        options = given.arguments
-        steps = options["steps"] or (None if options["epochs"] else step)
-        names = "eval_every", "prefetch", "eval_first", "seed_batches", "start_at"
-        others = {name: options[name] for name in names}
-        fit = FitConfig(data, options["epochs"], steps, options["evals"] or {}, **others)
+        fit = self._as_for_fit(data, step, as_for_fit)
         with self._training(needs_state="explain"), self._config.state.modes.training():
             return explain(self._config, fit, step, int(skipped))
+
+    def _as_for_fit(self, data: Iterable[Any], last: int, arguments: dict[str, Any]) -> FitConfig:
+        """For a replay. Without a limit among the arguments, it ends at step `last`."""
+        given = inspect.signature(Engine.fit).bind(self, data, **arguments)
+        given.apply_defaults()
+        options = given.arguments
+        steps = options["steps"] or (None if options["epochs"] else last)
+        names = "eval_every", "prefetch", "eval_first", "seed_batches", "start_at"
+        others = {name: options[name] for name in names}
+        return FitConfig(data, options["epochs"], steps, options["evals"] or {}, **others)
 
     def find_lr(
         self, data: Iterable[Any], *, lowest: float = 1e-7, highest: float = 10.0, steps: int = 100

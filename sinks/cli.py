@@ -38,10 +38,8 @@ def _run(options: argparse.Namespace) -> int:
     elif options.command == "serve":
         import_module("trainbus.sinks.live.server").serve(resolve(options.folder), options.port)
     else:
-        module = (
-            "trainbus.sinks.exporting" if options.command == "export" else "trainbus.sinks.viewing"
-        )
-        getattr(import_module(module), options.command)(options)
+        module = "exporting" if options.command == "export" else "viewing"
+        return getattr(import_module(f"trainbus.sinks.{module}"), options.command)(options) or 0
     return 0
 
 
@@ -63,7 +61,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command.add_argument("runs", nargs="+", help="run folders, or folders that hold them")
     command.add_argument("--sort", metavar="METRIC", help="best first if monitored, else rising")
     command.add_argument("--reverse", action="store_true", help="sort the other way")
+    command.add_argument("--mean-over", metavar="KEY", help="join runs that differ only in this")
     command.add_argument("--csv", metavar="FILE", help="also write the table to this file")
+    command = add("diff", "say what differs between two runs, and at which step they part")
+    command.add_argument("runs", nargs=2, metavar="run", help="a run folder")
     command = add("report", "render one page about a run, or about several")
     command.add_argument("runs", nargs="+", help="run folders, or folders that hold them")
     command.add_argument("-o", "--output", help="default: report.html, or comparison.html")

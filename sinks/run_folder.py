@@ -17,7 +17,7 @@ import torch
 
 from trainbus._checkpoint.checkpoint import Checkpoint
 from trainbus._common import aio, claims, current_run, files
-from trainbus._common.checks import require_cadence
+from trainbus._common.checks import require_cadence, require_number
 from trainbus._common.files import StrPath, resolve, set_aside
 from trainbus._common.masking import masked, without
 from trainbus.engine import (
@@ -29,10 +29,12 @@ from trainbus.engine import (
     SinkError,
     Snapshot,
     Traits,
+    heartbeat,
     publish,
 )
 from trainbus.sinks.checkpoints.journal import as_dict
 from trainbus.sinks.checkpoints.saver import Checkpoints
+from trainbus.sinks.checkpoints.step_record import ResumeCompared
 from trainbus.sinks.checkpoints.store import WHOLE, Store
 from trainbus.sinks.control.monitor import Bests, Monitor, monitors
 from trainbus.sinks.control.signals import StopOnSignal
@@ -46,15 +48,16 @@ from trainbus.sinks.reports.config_changes import ConfigChanges
 from trainbus.sinks.reports.html_report import withdraw_report, write_report
 from trainbus.sinks.reports.media import MediaFiles
 from trainbus.sinks.reports.predictions import Predictions
+from trainbus.sinks.reports.provenance import Provenance
 from trainbus.sinks.reports.record import (
     RECORD_FORMAT,
     DamagedRecord,
     LiveRecord,
+    add_points,
     add_scores,
     read_record,
 )
 from trainbus.sinks.support import changes, packages, timing
-from trainbus.sinks.support.comparing import ResumeCompared
 from trainbus.sinks.support.console import logger
 from trainbus.sinks.support.status import status_of_end
 
@@ -66,9 +69,9 @@ class RunFolder:
     """The usual subscribers in one, writing into one folder.
 
     It attaches `Checkpoints`, `JsonlLog`, `Predictions`, `StopOnSignal` and `Progress`, and records
-    the config, the versions and the command line in `run.json`. It takes the `trainbus` command's
-    `save`, `stop`, `lr` and `profile`. If the run stalls, it warns and writes `stacks.txt`.
-    A resume from another folder's checkpoint makes the run a fork.
+    the config, the command line, the script's commit and the packages' versions in `run.json`. It
+    takes the `trainbus` command's `save`, `stop`, `lr` and `profile`. If the run stalls, it warns
+    and writes `stacks.txt`. A resume from another folder's checkpoint makes the run a fork.
 
     Args:
         folder: Where the run's files go.
@@ -157,6 +160,7 @@ class RunFolder:
             MediaFiles(self.path / files.MEDIA),
             Inbox(self.path),
             Stalls(self.path, self._record),
+            Provenance(self.path, self._record),
             ConfigChanges(self.path, self._config) if self._config else None,
             Progress(best=self._best) if progress else bests,
         ]
@@ -181,18 +185,27 @@ class RunFolder:
         self._restore()
         return self._checkpoints.checkpoints()
 
-    def add_scores(self, scores: Mapping[str, float]) -> None:
-        """Record scores from after training in `run.json`, for `show`, `compare` and the report.
+    def add_scores(self, scores: Mapping[str, float], step: int | None = None) -> None:
+        """Record scores from outside the run's own validation, for `show`, `compare` and the pages.
 
         Args:
             scores: Metrics by name, such as `trainer.evaluate({"test": ...})` returns.
+            step: The step whose weights were scored, as after `trainer.revisit`. The scores are
+                then points of a curve, and may be added while another process trains.
         """
         if self._record.is_open:
             raise RuntimeError("add_scores is for after fit. During a run, return Log(scores).")
-        if not int(os.environ.get("RANK", 0)):
-            aio.retry(add_scores, self.path, {name: float(value) for name, value in scores.items()})
-            if self._report:
-                write_report(self.path)
+        if step is not None:
+            require_number("step", step, whole=True)
+        if int(os.environ.get("RANK", 0)):
+            return
+        numbers = {name: float(value) for name, value in scores.items()}
+        if step is None:
+            aio.retry(add_scores, self.path, numbers)
+        else:
+            aio.retry(add_points, self.path, numbers, int(step))
+        if self._report and not Store(self.path / files.CHECKPOINTS).lock.is_taken():
+            write_report(self.path)
 
     @property
     def run_config(self) -> Mapping[str, Any]:
@@ -215,7 +228,7 @@ class RunFolder:
         if event.rolled_back:
             return
         self._stopwatch, self._saved = timing.Stopwatch(event), asyncio.Event()
-        self._verdict_says, self._first_step = (False, 0), event.step
+        self._first_step = event.step
         record = await aio.run(self._new_record, event)
         await aio.run(self._record.open, record)
         if event.step != event.total_steps:
@@ -240,11 +253,7 @@ class RunFolder:
                 await self._add_to_record({})
 
     async def on_resume_compared(self, event: ResumeCompared) -> None:
-        """After a crash the log has steps to compare, and after a signal the witness has one."""
-        ours = event.log == self._log.path or event.log.parent == self.path / files.CHECKPOINTS
-        says = bool(event.verdict["difference"]), event.verdict["steps"]
-        if ours and says >= self._verdict_says:
-            self._verdict_says = says
+        if event.record.parent == (self.path / files.CHECKPOINTS).resolve():
             await self._add_to_record({"verified": event.verdict})
 
     async def _add_to_record(self, fields: Mapping[str, object]) -> None:
@@ -266,6 +275,8 @@ class RunFolder:
                     await self._saved.wait()
             self._saved.clear()
             self._stopwatch.note_row(*self._log._last_row)
+            if beat := heartbeat():
+                self._stopwatch.silence = beat.phase, beat.seconds
             with contextlib.suppress(OSError):  # The next note makes up for it.
                 await aio.once(self._record.note_time, self._stopwatch)
             await asyncio.sleep(least)  # Frequent saves must not each cost a second file.
@@ -280,7 +291,7 @@ class RunFolder:
             except DamagedRecord as error:
                 logger.warning("%s. It is set aside, and a new one begins.", error)
         if not attempts:
-            for name in (files.RECORD, files.REPORT):
+            for name in (files.RECORD, files.REPORT, files.LATER_SCORES):
                 if (self.path / name).exists():
                     set_aside(self.path / name)
         versions = {"python": platform.python_version(), "torch": str(torch.__version__)}

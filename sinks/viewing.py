@@ -7,6 +7,7 @@ from trainbus._common import aio
 from trainbus._common.files import COMPARISON, RECORD, atomic_write, resolve
 from trainbus._common.text import printable
 from trainbus.sinks.reports import comparison
+from trainbus.sinks.reports.differences import differences
 from trainbus.sinks.reports.html_report import render_comparison, render_report
 from trainbus.sinks.reports.record import read_record
 from trainbus.sinks.reports.summary import overview, summarise
@@ -25,7 +26,7 @@ def show(options: argparse.Namespace) -> None:
 
 
 def compare(options: argparse.Namespace) -> None:
-    table = comparison.Comparison()
+    table = comparison.Comparison(options.mean_over)
     for name, run in comparison.read_runs(options.runs):
         table.add(name, run)
     rows = table.rows(options.sort, options.reverse)
@@ -42,6 +43,15 @@ def compare(options: argparse.Namespace) -> None:
         say(line)
     if table.matrix_columns:
         say("The cells of matrices are left out. --csv has them, and the report has pictures.")
+
+
+def diff(options: argparse.Namespace) -> int:
+    """Returns 0 if the steps that the runs share are the same, 1 if not, and 2 if there is none."""
+    one, other = map(resolve, options.runs)
+    lines, is_same = differences((one, other), (read_record(one), read_record(other)))
+    for title, text in lines:
+        say(f"{title:<13} {text}")
+    return {True: 0, False: 1, None: 2}[is_same]
 
 
 def report(options: argparse.Namespace) -> None:

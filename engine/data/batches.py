@@ -23,6 +23,7 @@ from trainbus.engine.data.turns import HANDLERS, OPENING, STEP, Turns
 from trainbus.engine.ranks.collectives import Collectives
 from trainbus.engine.runtime import rng
 from trainbus.engine.runtime.batches import size_of
+from trainbus.engine.runtime.checksums import checksum
 from trainbus.engine.runtime.device import Device
 
 BATCHES_COMPARED = 8
@@ -55,6 +56,7 @@ class Batches:
         self.data = splitting.whole_of(data)
         place = (ranks.rank, ranks.world) if is_split or job.window else (0, 1)
         self._turns = Turns(*place, job.window, job.device.where)
+        self.is_split = self._turns.is_split
         self.global_turns = self._turns if job.window else None
         """With `global_batches`. Then `taken` and the lengths count the batches of all ranks."""
         self._source = source_for(self.data, self._turns, job.loading)
@@ -77,6 +79,8 @@ class Batches:
         """Whether the loader has counted those."""
         self.is_padding = False
         """Whether the last batch is one that another rank has too, and so counts for nothing."""
+        self.hash, self._hashes = 0, trains and job.loading.is_saved
+        """The sum of the batches' checksums, since the caller last set it to 0."""
 
     @property
     def _keeps_its_place(self) -> bool:
@@ -175,6 +179,8 @@ class Batches:
 
     def _on_the_device(self, loaded: Loaded) -> Any:
         batch, samples, staged = loaded
+        if self._hashes and not self.is_padding:
+            self.hash += checksum(batch, objects=True)
         if staged:
             batch = staged()
         elif self._device.moves:

@@ -44,7 +44,6 @@ class Feed(Batches):
         self._evals, self._first_length = evals, self.length
         self._seed_of_split = data.turns.seed if isinstance(data, splitting.Split) else None
         self.check = DataCheck(self.data, self.loader_state, job.state, job.loading.is_saved)
-        self.is_split = self._turns.is_split
         self.can_go_back = not loaders.is_one_shot(self.data)
         self.last_pass = math.inf
         """No batch of a later pass is loaded early."""

@@ -1,42 +1,61 @@
-"""Finds the samples that make a step fail or jump, by trying the step without them.
+"""Finds the samples that make a step fail or jump, by putting them into a good batch.
 
-A trial batch keeps its size. The places of the samples that are left out are filled with copies of
-others, so batch norm, dropout masks and code that counts on the shape all go on working.
+A trial batch keeps its size, and each sample its place, so batch norm, dropout masks and code that
+counts on the shape all go on working.
 """
 
+import contextlib
 import copy
 import functools
+import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.data import default_collate
 
-from trainbus._common.trees import map_tensors, tensors_in
+from trainbus._common.trees import leaves, map_leaves, tensors_in
 from trainbus.engine.debug.probe import GRAD_NORM, Outcome, Probe, Taken
 from trainbus.engine.ranks.collectives import Collectives
 
 Rows = Sequence[int]
 Rebuild = Callable[[Rows], Any]
-"""Makes a batch of these rows of the step's batch."""
+"""Makes a batch of these rows. Those past the step's own batch are a good batch's."""
 
-DEVIATIONS = 12
-"""A spike is so many median deviations above the other batches, or about 8 standard ones."""
+DEVIATIONS, TIMES_A_HARD_BATCH = 12, 2.5
+"""A spike is so many median deviations above the other batches, or so many times a hard one."""
 LEAST_LOSS_RISE, LEAST_NORM_RISE = 0.5, 9.0
-"""And it rises by at least this share of their level."""
+"""And it rises by at least this share of their median."""
+DOUBTFUL, HIGH, FAR_ABOVE = 5, 10, 16
+"""Multiples of a hard batch's mean loss, by which a sample's own loss is judged."""
 
 
-def levels_of(outcomes: Sequence[Outcome]) -> dict[str, tuple[float, float]]:
-    """For each loss and the gradient's norm: the usual value, and where a spike begins."""
+@dataclass(frozen=True)
+class Level:
+    """What other batches give for a loss, or for the gradient's norm."""
+
+    usual: float
+    hard: float
+    """About one batch in seven is above this."""
+    spike: float
+
+
+def levels_of(outcomes: Sequence[Outcome]) -> dict[str, Level]:
     found, sizes = {}, [each.sizes for each in outcomes if not each.fails]
     for name in sizes[0] if sizes else ():
-        level = statistics.median_low(values := [each[name] for each in sizes if name in each])
-        noise = statistics.median_low(abs(each - level) for each in values)
+        values = sorted(each[name] for each in sizes if name in each)
+        usual = statistics.median_low(values)
+        # In a short epoch, the bad samples come again among the other batches.
+        plain = [each for each in values if each <= 20 * usual or usual <= 0]
+        hard = plain[len(plain) * 6 // 7]
+        rise = DEVIATIONS * statistics.median_low(abs(each - usual) for each in values)
+        rise = min(rise, TIMES_A_HARD_BATCH * hard - usual) if usual > 0 else rise
         least = LEAST_NORM_RISE if name == GRAD_NORM else LEAST_LOSS_RISE
-        found[name] = level, level + max(least * abs(level), DEVIATIONS * noise)
+        found[name] = Level(usual, hard, usual + max(least * abs(usual), rise))
     return found
 
 
@@ -51,69 +70,137 @@ def _parts(rows: Rows) -> Iterator[Rows]:
         yield from parts
 
 
-def bad_rows(size: int, is_bad: Callable[[Rows], bool]) -> list[int]:
-    """The rows that each spoil a batch of good ones. `is_bad` tries a batch of `size` rows."""
-    everything = range(size)
-
-    def filled(kept: Rows, others: Rows) -> list[int]:
-        spare, held = cycle(others), set(kept)
-        return [row if row in held else next(spare) for row in everything]
-
-    def search(rows: Rows, good: Rows) -> list[int]:
-        if not is_bad(filled(rows, good)):
-            return []
-        return list(rows) if len(rows) == 1 else [x for h in _halves(rows) for x in search(h, good)]
-
-    good = next((part for part in _parts(everything) if not is_bad(filled(part, part))), None)
-    return [] if good is None else search(everything, good)
+def _filled(size: int, kept: Rows, others: Rows) -> list[int]:
+    """A batch with the `kept` rows in their places, and some of the `others` in the rest."""
+    held = set(kept)
+    return [row if row in held else x for row, x in zip(range(size), cycle(others), strict=False)]
 
 
-def _by_row(taken: Taken) -> Rebuild | None:
-    tensors = [each for each in tensors_in(taken.batch) if each.ndim]
-    if not any(len(each) == taken.size for each in tensors):
+def _good_rows(size: int, spare: int, is_bad: Callable[[Rows], bool]) -> Rows | None:
+    """Rows that make a good batch: the `spare` ones of another batch, or copies of its own."""
+    tries = [range(size, size + spare)] * bool(spare) + list(_parts(range(size)))
+    return next((rows for rows in tries if not is_bad(_filled(size, (), rows))), None)
+
+
+def _failing(size: int, rows: Rows, good: Rows, is_bad: Callable[[Rows], bool]) -> list[int]:
+    """Those of the rows that each spoil a good batch."""
+    if not is_bad(_filled(size, rows, good)):
+        return []
+    if len(rows) == 1:
+        return list(rows)
+    return [row for half in _halves(rows) for row in _failing(size, half, good, is_bad)]
+
+
+def standing_out(own_losses: Sequence[float], hard: float) -> tuple[list[int], list[int]]:
+    """The rows whose own loss is surely out of line, and those for which that is in doubt.
+
+    A row is sure if it is high and near the worst one, or if it is far above both a hard batch and
+    the next row. Good samples have high losses too, so a smaller margin would often blame one.
+    """
+    ranked, hard = sorted(range(len(own_losses)), key=lambda row: -own_losses[row]), abs(hard)
+    values, count = [own_losses[row] for row in ranked] + [0.0], 0
+    for place, value in enumerate(values[:-1]):
+        is_near_the_worst = value > max(HIGH * hard, values[0] / 3)
+        if is_near_the_worst or value > max(
+            FAR_ABOVE * hard, values[0] / 20, 2 * values[place + 1]
+        ):
+            count = place + 1
+    return ranked[:count], [row for row in ranked[count:] if own_losses[row] > DOUBTFUL * hard]
+
+
+def _by_row(taken: Taken, donor: Taken | None) -> tuple[Rebuild, int] | None:
+    """Also returns how many rows the donor adds, which is none if its shapes do not fit."""
+
+    def has_rows(value: object, size: int) -> bool:
+        return isinstance(value, Tensor) and value.shape[:1] == (size,)
+
+    if not any(has_rows(each, taken.size) for each in tensors_in(taken.batch)):
         return None
+    own = {path: x for path, x in leaves(taken.batch) if has_rows(x, taken.size)}
+    joined, spare = {id(x): x for x in own.values()}, 0
+    with contextlib.suppress(LookupError, RuntimeError, TypeError):
+        theirs = dict(leaves(donor.batch)) if donor else {}
+        if donor and all(has_rows(theirs[path], donor.size) for path in own):
+            joined = {id(x): torch.cat([x, theirs[path]]) for path, x in own.items()}
+            spare = donor.size
 
     def rebuild(rows: Rows) -> Any:
         index = torch.tensor(rows)
-        return map_tensors(taken.batch, lambda x: x[index] if x.shape[:1] == (taken.size,) else x)
+        return map_leaves(taken.batch, lambda x: joined[id(x)][index] if id(x) in joined else x)
 
-    return rebuild
+    return rebuild, spare
 
 
-def _by_loading(taken: Taken, loader: Any) -> Rebuild | None:
+def _by_loading(taken: Taken, donor: Taken | None, loader: Any) -> tuple[Rebuild, int] | None:
     """A `collate_fn` may sort, pad or pack, so its batch is made again from the samples."""
     if not taken.indices or loader.batch_sampler is None:
         return None
+    spare = (donor and donor.indices) or []
     try:
-        samples = [loader.dataset[index] for index in taken.indices]
+        samples = [loader.dataset[index] for index in (*taken.indices, *spare)]
         loader.collate_fn(copy.deepcopy(samples))
     except Exception:  # It may need a worker's set-up.
         return None
-    return lambda rows: loader.collate_fn([copy.deepcopy(samples[row]) for row in rows])
+    return lambda rows: loader.collate_fn([copy.deepcopy(samples[x]) for x in rows]), len(spare)
 
 
-def culprits_in(
-    taken: Taken, probe: Probe, is_bad: Callable[[Outcome], bool], loader: Any, ranks: Collectives
-) -> list[int]:
-    """The bad rows of a batch that is bad. Its own rank builds the trial batches for all."""
-    size = len(taken.indices) if taken.indices else taken.size
-    if size == 1:
-        return [0]
-    ways: list[Rebuild | None] = [None, None]
-    if ranks.rank == taken.rank:
-        plain = loader is None or loader.collate_fn is default_collate
-        ways = [_by_row(taken) if size == taken.size else None, _by_loading(taken, loader)]
-        ways = ways if plain else ways[::-1]
+@dataclass
+class Search:
+    """Looks for the bad rows of a bad batch. That batch's rank builds the trial batches for all."""
 
-    def fails_with(way: Rebuild | None, rows: Rows) -> bool:
-        batch = ranks.gather(way(rows) if way else None)[taken.rank]
-        return is_bad(probe(replace(taken, batch=batch)))
+    probe: Probe
+    is_bad: Callable[[Outcome], bool]
+    levels: dict[str, Level]
+    donor: Taken | None
+    """A good batch."""
+    loader: Any
+    ranks: Collectives
+    doubtful: Rows = ()
+    """The latest batch's rows that have a high loss, and may still be good."""
 
-    for way in ways:
-        is_possible = ranks.gather(way is not None)[taken.rank]
-        if is_possible and (rows := bad_rows(size, functools.partial(fails_with, way))):
-            return rows
-    return []
+    def culprits_in(self, taken: Taken, outcome: Outcome) -> list[int]:
+        size, self.doubtful = len(taken.indices) if taken.indices else taken.size, ()
+        for way in self._ways(taken, size):
+            if (spare := self.ranks.gather(way and way[1])[taken.rank]) is None:
+                continue
+            trial = functools.partial(self._try, taken, way and way[0])
+            if rows := self._search(size, spare, trial, outcome):
+                return rows
+        # A batch that cannot be taken apart is a sample, if good batches have just one too.
+        return [0] if size == 1 and self.donor and self.donor.size == 1 and outcome.fails else []
+
+    def _ways(self, taken: Taken, size: int) -> list[tuple[Rebuild, int] | None]:
+        if self.ranks.rank != taken.rank:
+            return [None, None]
+        by_loading = _by_loading(taken, self.donor, self.loader)
+        if self.loader is None or self.loader.collate_fn is default_collate:
+            return [_by_row(taken, self.donor) if size == taken.size else None, by_loading]
+        return [by_loading, None]  # Its rows may be in another order than its indices.
+
+    def _try(self, taken: Taken, rebuild: Rebuild | None, rows: Rows) -> Outcome:
+        batch = self.ranks.gather(rebuild(rows) if rebuild else None)[taken.rank]
+        return self.probe(replace(taken, batch=batch))
+
+    def _search(
+        self, size: int, spare: int, trial: Callable[[Rows], Outcome], outcome: Outcome
+    ) -> list[int]:
+        def is_bad(rows: Rows) -> bool:
+            return self.is_bad(trial(rows))
+
+        if (good := _good_rows(size, spare, is_bad)) is None:
+            return []
+        if outcome.fails:
+            return _failing(size, range(size), good, is_bad)
+        # A sample's own loss shows in how far it raises a good batch's mean.
+        name = next(k for k, v in self.levels.items() if outcome.sizes.get(k, v.spike) > v.spike)
+        with self.probe.without_dropout():  # It would add noise to each.
+            without, *each = (
+                trial(_filled(size, rows, good)).sizes.get(name, math.nan)
+                for rows in ((), *([row] for row in range(size)))
+            )
+        own = [without + size * (x - without) if math.isfinite(x) else 0.0 for x in each]
+        sure, self.doubtful = standing_out(own, self.levels[name].hard)
+        return sure
 
 
 def unloadable(indices: Rows, loader: Any) -> list[int]:
@@ -126,5 +213,7 @@ def unloadable(indices: Rows, loader: Any) -> list[int]:
             return True
         return False
 
-    rows = [0] if len(indices) == 1 else bad_rows(len(indices), raises)
-    return [indices[row] for row in rows]
+    if len(indices) == 1:
+        return list(indices)
+    good = _good_rows(size := len(indices), 0, raises)
+    return [] if good is None else [indices[x] for x in _failing(size, range(size), good, raises)]

@@ -19,9 +19,10 @@ class Explanation:
         first_nonfinite: The name of the innermost module in which a NaN or an infinity first
             arose, forward or backward. None if the step is finite, or if it arose in no module.
         culprits: The dataset indices of the samples that each cause the NaN, the error or the
-            spike. For data without indices, their rows, counted through `batches`.
+            spike. For data without indices, their rows, counted through the batches of `began_at`.
+        began_at: The step at which things began to go wrong, which may be before `step`.
         error: What the step or its loader raises.
-        verified: Whether the replay met the log's numbers. None if the log has no row to compare.
+        verified: Whether the replay matches the run's record. None if that has none of the steps.
         findings: The lines of the diagnosis.
 
     Example:
@@ -30,16 +31,17 @@ class Explanation:
     """
 
     step: int
-    epoch: int
-    batches: Sequence[Any]
-    indices: list[list[int]] | None
-    metrics: Mapping[str, float]
-    grad_norms: Mapping[str, float]
-    first_nonfinite: str | None
-    culprits: list[int]
-    error: Exception | None
-    verified: bool | None
-    findings: Sequence[str] = field(default=())
+    epoch: int = 0
+    batches: Sequence[Any] = ()
+    indices: list[list[int]] | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    grad_norms: Mapping[str, float] = field(default_factory=dict)
+    first_nonfinite: str | None = None
+    culprits: list[int] = field(default_factory=list)
+    began_at: int | None = None
+    error: Exception | None = None
+    verified: bool | None = None
+    findings: Sequence[str] = ()
 
     def __repr__(self) -> str:
         return "\n".join(self.findings)

@@ -1,7 +1,6 @@
 """Calls the step on a batch from one fixed state, as often as needed, and sees what comes of it."""
 
 import contextlib
-import copy
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -13,15 +12,15 @@ from torch.optim import Optimizer
 
 from trainbus._common import torch_private
 from trainbus._common.modules import submodules
+from trainbus.engine.data.indices import as_indices
+from trainbus.engine.debug.replay import Bookmark
 from trainbus.engine.metrics.values import bring_to_host, merge, read
 from trainbus.engine.optim import update
 from trainbus.engine.optim.backprop import STEP_CONTEXT, Backprop, StepContext, tapped
-from trainbus.engine.ranks import parallel
 from trainbus.engine.ranks.collectives import RankError
 from trainbus.engine.ranks.replicas import WRAPPERS
 from trainbus.engine.run.attempt import Attempt
 from trainbus.engine.run.diagnostics import first_nan
-from trainbus.engine.run.trail import as_indices
 from trainbus.engine.runtime import rng
 from trainbus.engine.state.registry import State
 
@@ -90,22 +89,11 @@ class Probe:
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt, self._state, self._ranks = attempt, attempt.config.state, attempt.ranks
-        self._before, self._position = attempt.run_state.capture(), copy.copy(attempt.position)
-        # A step of one's own may add up gradients over several calls.
-        held = () if self._state.step else self._state.named_tensors().values()
-        self._gradients = {each: each.grad.clone() for each in held if each.grad is not None}
+        self.bookmark = Bookmark(attempt)
+        self._context: StepContext | None = None
         self.grad_norms: dict[str, float] = {}
         self.agreed_on: Exception | None = None
         """The latest error that all ranks have raised together."""
-
-    def put_back(self) -> None:
-        for module in self._state.modules.values():
-            parallel.reshard(parallel.parallel_modules(module))
-        self._attempt.run_state.undo_update(self._before)
-        self._attempt.config.position = self._position
-        for each in self._state.named_tensors().values():
-            if each.is_leaf:
-                each.grad = self._gradients[each].clone() if each in self._gradients else None
 
     def on_host(self, batch: T) -> T:
         found, arrived = self._attempt.device.copy_to_host(batch)
@@ -180,17 +168,41 @@ class Probe:
 
     def __call__(self, taken: Taken) -> Outcome:
         """What an update on this batch alone gives. Every rank gets the first one's answer."""
+        self.bookmark.put_back()
+        return self._try(taken, updates=True)
+
+    @contextlib.contextmanager
+    def without_dropout(self) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            for module in modules_of(self._state).values():
+                if isinstance(module, nn.Dropout):
+                    hooks.enter_context(module.register_forward_hook(lambda _, x, __: x[0]))
+            yield
+
+    def train_on(self, batches: Sequence[Taken], factor: float) -> list[Outcome]:
+        """What these batches give one after the other, with every rate times `factor`."""
+        attempt, per_update = self._attempt, self._state.batches_per_update()
+        self.bookmark.put_back()
+        attempt.loop.rates.steer(attempt.journal.factor * factor)
+        try:
+            return [
+                self._try(each, updates=number % per_update == 0 or number == len(batches))
+                for number, each in enumerate(batches, 1)
+            ]
+        finally:
+            attempt.loop.rates.steer(attempt.journal.factor)
+
+    def _try(self, taken: Taken, updates: bool) -> Outcome:
         attempt, state, outcome = self._attempt, self._state, Outcome()
-        self.put_back()
         rng.restore(taken.streams, attempt.device.where)
         batch, self.grad_norms = attempt.device.upload(self.on_host(taken.batch)), {}
-        outer = STEP_CONTEXT.set(
-            StepContext(state.steppers, batch=batch, size=taken.size, is_last=True)
-        )
+        context = self._context or StepContext(state.steppers)  # A new one begins a new update.
+        context.batch, context.size, context.is_last = batch, taken.size, updates
+        self._context, outer = None if updates else context, STEP_CONTEXT.set(context)
         try:
             with self.measuring(), attempt.bus.muted():
                 readings = [read(attempt.config.step(batch), taken.size, "train")]
-                for stepper in state.steppers:
+                for stepper in state.steppers if updates else ():
                     stepper.finish_window()
             bring_to_host(readings, attempt.device)
             outcome.metrics, outcome.grad_norms = merge(readings)[0], self.grad_norms

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-from trainbus.engine.commands import Stop
 from trainbus.engine.metrics.values import bring_to_host, merge
 from trainbus.engine.run.attempt import Attempt
 from trainbus.engine.run.build import build_attempt
@@ -41,7 +40,7 @@ def range_test(config: EngineConfig, fit: FitConfig, rates: list[float]) -> Rang
     losses: list[float] = []
     smoothed: list[float] = []
 
-    def train() -> Stop:
+    def train() -> None:
         attempt.run_state.finish_restore()
         attempt.loop.feed.open(1)
         total = 0.0
@@ -53,7 +52,6 @@ def range_test(config: EngineConfig, fit: FitConfig, rates: list[float]) -> Rang
             smoothed.append(total / (1 - SMOOTHING**count))
             if not smoothed[-1] <= min(smoothed) + GIVE_UP * abs(smoothed[0]):
                 break
-        return Stop("tested")
 
     held = [group for each in config.state.optimizers.values() for group in each.param_groups]
     given = [float(group.get("initial_lr", group["lr"])) for group in held]
@@ -62,7 +60,8 @@ def range_test(config: EngineConfig, fit: FitConfig, rates: list[float]) -> Rang
     ]
     with trial_of(config, fit), config.bus.muted():
         attempt = build_attempt(config, fit, trial=True)
-        attempt.execute(None, train=train)
+        with attempt.running(None, None):
+            train()
     lowest = smoothed.index(min(filter(math.isfinite, smoothed), default=smoothed[0]))
     fell = lowest >= len(smoothed) // 4 and smoothed[lowest] < smoothed[0]
     return RangeTest(rates[: len(losses)], losses, rates[lowest] / 10 if fell else None)

@@ -1,26 +1,35 @@
-"""Makes a run's steps again up to one of them, and watches that one."""
+"""Makes a run's steps again, and checks them against its record. `revisit` and `explain` use it."""
 
 import contextlib
+import copy
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
 
-from trainbus.engine.commands import Stop
-from trainbus.engine.data.cursor import END
-from trainbus.engine.debug.probe import Outcome, Probe, Taken, modules_of
-from trainbus.engine.debug.tracing import Trace
+from trainbus._checkpoint.checkpoint import DamagedCheckpoint
+from trainbus._checkpoint.schema import Contents
+from trainbus._common import steps
+from trainbus._common.trees import map_tensors
+from trainbus.engine.errors import ResumeWarning
 from trainbus.engine.events import Changed, IterEnd
+from trainbus.engine.ranks import parallel
+from trainbus.engine.run.attempt import Attempt
 from trainbus.engine.run.build import build_attempt
 from trainbus.engine.run.config import EngineConfig, FitConfig
-from trainbus.engine.run.diagnostics import first_nan
 from trainbus.engine.run.journal import passes_over
 from trainbus.engine.run.run_state import contents_of
-from trainbus.engine.run.trail import as_indices
 from trainbus.engine.run.trial import Trial
 
-FURTHEST_ROW = 100
-"""The replay goes on to the log's next row if that is at most so many steps later."""
+T = TypeVar("T")
+REMEDY = "Build and seed the job as it was, and pass the arguments that fit had."
+TRIES = 10
+
+
+class ReplayFailed(ValueError):
+    """A step raised before the replay had come to the one that was asked for."""
 
 
 @dataclass
@@ -29,7 +38,7 @@ class History:
 
     journal: list[Changed]
     holds_until: float = math.inf
-    """The last step for which the checkpoints and the log are this history's."""
+    """The last step for which the checkpoints and the record are this history's."""
 
     def before_skipping(self, step: int, turn: int) -> "History":
         over = [entry for entry in self.journal if passes_over(entry, step)]
@@ -45,157 +54,169 @@ class History:
         return History(self.journal[:place], min(ends))
 
 
-@dataclass
+class Bookmark:
+    """The job's state at one moment of a replay. It can be put back any number of times."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt, self._state = attempt, attempt.config.state
+        self._contents, self._position = attempt.run_state.capture(), copy.copy(attempt.position)
+        # A step of one's own may add up gradients over several calls.
+        held = () if self._state.step else self._state.named_tensors().values()
+        self._gradients = {each: each.grad.clone() for each in held if each.grad is not None}
+
+    def put_back(self) -> None:
+        for module in self._state.modules.values():
+            parallel.reshard(parallel.parallel_modules(module))
+        self._attempt.run_state.undo_update(self._contents)
+        for each in self._state.named_tensors().values():
+            if each.is_leaf:
+                each.grad = self._gradients[each].clone() if each in self._gradients else None
+
+    def stay(self) -> None:
+        """Once the replay is over, leave the engine at this moment."""
+        self.put_back()
+        self._attempt.config.position = self._position
+
+
 class Replay:
     """All ranks must make the same calls."""
 
-    config: EngineConfig
-    fit: FitConfig
-    step: int
-    events: list[IterEnd] = field(default_factory=list)
-    """Those of all steps that were made again."""
-    taken: list[Taken | None] = field(default_factory=list)
-    """This rank's batches of the step."""
-    unloaded: list[int] | None = None
-    """If this rank's loader raised in the step, the indices of that batch."""
-    ruined: tuple[str, int] | None = None
-    """A weight that was NaN before the step, and the first step after which it was seen so."""
-    verified_until: int = 0
-    difference: str | None = None
+    def __init__(
+        self, config: EngineConfig, fit: FitConfig, history: History | None = None
+    ) -> None:
+        self.attempt = attempt = build_attempt(config, fit, trial=True)
+        self.history = history or History(attempt.journal.stored())
+        self.events: dict[int, IterEnd] = {}
+        """Those of the steps that were made again."""
+        self.began_at, self.tolerance = 0, steps.tolerance_on(attempt.device.where.type)
+        self._limit = attempt.loop.last_step
 
-    def __post_init__(self) -> None:
-        self.attempt = build_attempt(self.config, self.fit, trial=True)
-        self.outcome, self.trace = Outcome(), Trace(modules_of(self.config.state))
-        self.probe: Probe | None = None
-        self.began_at = self.epoch = 0
-        self.earlier_means: dict[str, float] = {}
-        """The training means that the checkpoint holds."""
-        self._in_step = contextlib.ExitStack()
-
-    def run(self, history: History, afterwards: Callable[[], None]) -> None:
-        """`afterwards` is called while the data is still open, unless the step is never reached."""
-        attempt, config = self.attempt, self.config
-        checkpoint = attempt.journal.checkpoint_before(int(min(self.step, history.holds_until + 1)))
-        saved = contents_of(checkpoint) if checkpoint else None
+    @contextlib.contextmanager
+    def running(self, step: int) -> Iterator[None]:
+        """Start from the newest checkpoint up to that step, or else from the model as built."""
+        attempt, config, loop = self.attempt, self.attempt.config, self.attempt.loop
+        saved, source = self._load(int(min(step, self.history.holds_until)))
         if not config.position.epoch and config.as_built is None:
             config.as_built = attempt.run_state.capture()
         elif saved is None and config.as_built is not None:
-            Trial(config, self.fit).put_back(config.as_built)
+            Trial(config, attempt.fit).put_back(config.as_built)
         elif saved is None:
             raise ValueError(
-                f"No attached checkpoint is from before step {self.step}, and this engine's model "
-                "has trained since it was built. Build the job again, and call explain in place of "
-                "fit. Or keep more checkpoints, with RunFolder(..., keep=None)."
+                f"No attached checkpoint is from step {step} or before, and this engine's model "
+                "has trained since it was built. Build the job again, and make this call in place "
+                "of fit. Or keep more checkpoints, with RunFolder(..., keep_every=...)."
             )
-        self.began_at = saved["step"] if saved else self.fit.start_at[0]
-        attempt.journal.take_up(history.journal, saved)
-        attempt.commands.is_deaf, attempt.loop.checks.speaks = True, False
-        attempt.loop.updater.step = self._call_step
-
-        def train() -> Stop:
-            self._make_steps(history.holds_until)
-            afterwards()
-            return Stop("explained", final=False)
-
-        try:
-            attempt.execute(saved, getattr(checkpoint, "path", None), train)
-        finally:
-            if self.probe:
-                self.probe.put_back()
-
-    def _make_steps(self, log_holds_until: float) -> None:
-        attempt, loop, ranks = self.attempt, self.attempt.loop, self.attempt.ranks
-        logs = [log for each in attempt.bus.subscribers if (log := each.offers.traits.log)]
-        rows = [log.next_row(self.step) or math.inf for log in logs]
-        row = ranks.gather(min(rows, default=math.inf))[0]
-        reaches = row <= min(self.step + FURTHEST_ROW, log_holds_until)
-        loop.last_step = min(loop.last_step, row if reaches else self.step)
-        self.earlier_means = attempt.position.epoch_means or attempt.metrics.epoch.means()
-        attempt.position.reopen()
+        self.began_at = saved["step"] if saved else attempt.fit.start_at[0]
+        attempt.journal.take_up(self.history.journal, saved)
+        attempt.commands.is_deaf, loop.checks.speaks = True, False
         loop.plan.scores_the_last_step = False
-        loop.rates.steer(attempt.journal.factor)
-        try:
-            with self._in_step, attempt.bus.iter_end.connected_to(self._after_step):
-                loop.run()
-        except Exception as error:
-            self._note_error(error)
+        with attempt.running(saved, source), attempt.bus.iter_end.connected_to(self._note):
+            del saved  # It is as large as the state.
+            attempt.position.reopen()
+            loop.rates.steer(attempt.journal.factor)
+            loop.begin()
+            yield
+
+    def _load(self, step: int) -> tuple[Contents | None, Path | None]:
+        """A live run may delete the checkpoint between the moments that it is found and read."""
+        for tries in reversed(range(TRIES)):
+            if (checkpoint := self.attempt.journal.checkpoint_before(step + 1)) is None:
+                break
+            path = getattr(checkpoint, "path", None)
+            try:
+                return contents_of(checkpoint), path
+            except (FileNotFoundError, DamagedCheckpoint):
+                if not tries or path is None or path.exists():
+                    raise
+        return None, None
+
+    def _note(self, event: IterEnd) -> None:
+        self.events[event.step] = event
+
+    def has_nearer_checkpoint(self, step: int) -> bool:
+        nearest = getattr(self.attempt.journal.checkpoint_before(step + 1), "step", 0)
+        return self.attempt.ranks.gather(nearest > self.attempt.position.step)[0]
+
+    def make_steps(self, last: int) -> None:
+        """Go on to the end of that step. It raises what a step raises."""
+        attempt, loop = self.attempt, self.attempt.loop
+        loop.last_step = min(last, self._limit)
+        loop.go_on()
         attempt.metrics.flush()
-        if self.probe is None:
+        if attempt.position.step != last:
             raise ValueError(
-                f"The run ends at step {attempt.position.step}, before step {self.step}. Give "
-                "explain the data and the limits that fit had."
+                f"The run ends at step {attempt.position.step}, before step {last}. Pass the data "
+                "and the limits that fit had."
             )
-        if self.outcome.error is None:
-            self.outcome.metrics = dict(self.events[self.step - self.began_at - 1].metrics)
-        steps = [each for each in self.events if each.step <= log_holds_until]
-        verdicts = [log.compare(steps) for log in logs if steps and not ranks.rank]
-        verdicts.append((self.verified_until, self.difference))
-        verdict = max(verdicts, key=lambda each: (bool(each[1]), each[0]))
-        self.verified_until, self.difference = ranks.gather(verdict)[0]
 
-    def _is_due(self) -> bool:
-        return self.attempt.position.step + 1 == self.step
+    def go_to(self, step: int) -> None:
+        """As `make_steps`, for steps that the run itself has come through."""
+        try:
+            self.make_steps(step)
+        except Exception as error:
+            if not self.attempt.loop.is_in_a_step() or self.attempt.ranks.is_distributed:
+                raise
+            failed, self.attempt.timers.phase = self.attempt.position.step + 1, "handling"
+            raise ReplayFailed(
+                f"The replay cannot reach the end of step {step:,}, since step {failed:,} raises "
+                f"{type(error).__name__}: {str(error).strip()[-200:]}\n"
+                f"If the run came through that step, this is not the same job. {REMEDY}"
+            ) from error
 
-    def _begin_step(self) -> Probe:
-        if self.probe is None:
-            self.probe, self.epoch = Probe(self.attempt), self.attempt.position.epoch
-            self._in_step.enter_context(self.probe.measuring())
-            self._look_at_weights(self.step - 1)
-        return self.probe
+    def recorded(self, after: int, last: int) -> dict[int, steps.Row]:
+        """The record's rows of those steps, without a witness step."""
+        attempt, rows = self.attempt, dict[int, steps.Row]()
+        for each in () if attempt.ranks.rank else attempt.bus.subscribers:
+            if path := each.offers.traits.steps:
+                rows |= steps.read_rows(path, after, int(min(last, self.history.holds_until)))
+        return attempt.ranks.gather({k: v for k, v in rows.items() if v.samples != steps.WITNESS})[
+            0
+        ]
 
-    def _call_step(self, batch: Any) -> Any:
-        if not self._is_due():
-            return self.config.step(batch)
-        probe = self._begin_step()
-        probe.agree(None)
-        self.taken.append(None if self.attempt.loop.feed.is_padding else probe.take(batch))
-        with self.trace.watching():
-            return self.config.step(batch)
+    def compare(self) -> tuple[int, str | None]:
+        """The last step that matches the record, or 0, and the first difference in words."""
+        matches, rows = 0, self.recorded(self.began_at, max(self.events, default=0))
+        for step, before in rows.items():
+            event = self.events[step]
+            now = steps.row_of(event.metrics, event.samples, {})
+            if before.has_other_loss(now, self.tolerance):
+                name = steps.loss_name(event.metrics)
+                words = f"{name} at step {step:,} is {now.loss!r}, and was {before.loss!r}"
+                words += ", with other samples" * bool(before.has_other_samples(now))
+                if self.tolerance:
+                    words += f" (a difference of {self.tolerance:.1%} was allowed for the kernels)"
+                return matches, words
+            matches = step if steps.NO_LOSS not in (before.loss, now.loss) else matches
+        return matches, None
 
-    def _look_at_weights(self, step: int) -> None:
-        if not self.ruined and (name := first_nan(self.config.state, self.attempt.ranks)):
-            self.ruined = name, step
 
-    def _after_step(self, event: IterEnd) -> None:
-        self.events.append(event)
-        if event.step < self.step:
-            self._look_at_weights(event.step)
-        elif event.step == self.step and self.probe:
-            self._in_step.close()
-            ruined = first_nan(self.config.state, self.attempt.ranks)
-            self.outcome = replace(self.outcome, grad_norms=self.probe.grad_norms, ruined=ruined)
+def revisit(
+    config: EngineConfig, fit: FitConfig, wanted: Iterable[int], probe: Callable[[], T] | None
+) -> dict[int, T | None]:
+    found: dict[int, T | None] = {}
+    left, difference = sorted(set(wanted), reverse=True), None
+    while left:
+        replay = Replay(config, fit)
+        with replay.running(left[-1]):
+            while True:
+                replay.go_to(step := left.pop())
+                found[step] = probe and _without_a_trace(probe, replay.attempt)
+                if not left or replay.has_nearer_checkpoint(left[-1]):
+                    break
+            difference = difference or replay.compare()[1]
+    if difference:
+        words = f"The replay differs from the run's record: {difference}. {REMEDY}"
+        warnings.warn(words, ResumeWarning, stacklevel=3)
+    return found
 
-    def _note_error(self, error: Exception) -> None:
-        attempt = self.attempt
-        if len(self.events) >= self.step - self.began_at and not attempt.ranks.is_distributed:
-            return  # It came after the step, on the way to the log's row.
-        if not (self._is_due() and attempt.loop.is_in_a_step()):
-            raise error
-        if attempt.timers.phase == "loading":
-            probe, is_kept = self._begin_step(), attempt.loop.trail.is_kept
-            self._in_step.close()
-            self.unloaded = (as_indices(attempt.loop.feed.indices_due()) if is_kept else []) or []
-            with contextlib.suppress(type(error)):
-                probe.agree(error)
-        assert self.probe
-        self.probe.require_agreement(error)
-        self.outcome.error = error
 
-    def later_batches(self, count: int) -> Iterator[Taken]:
-        """Some of those that follow, for comparison. Every rank gets the first one's."""
-        assert self.probe
-        feed, ranks, epoch = self.attempt.loop.feed, self.attempt.ranks, self.attempt.position.epoch
-        for _ in range(2 * count):
-            taken, batch = None, None
-            with contextlib.suppress(Exception):  # These may hold a bad sample too.
-                if (batch := feed.next()) is not END:
-                    taken = self.probe.take(batch)
-                elif feed.can_go_back:
-                    feed.open(epoch := epoch + 1)
-            everyone = ranks.gather((taken, batch is None))
-            if any(raised for _, raised in everyone):
-                return
-            if first := everyone[0][0]:
-                yield first
-                if not (count := count - 1):
-                    return
+def _without_a_trace(probe: Callable[[], T], attempt: Attempt) -> T:
+    bookmark, in_loader = Bookmark(attempt), attempt.loop.feed.loader_state
+    before = in_loader.capture()
+    with attempt.bus.unheard():
+        answer = probe()
+    # The answer may be a view of the weights, such as a state dict, and those are about to change.
+    found: T = map_tensors(answer, lambda each: each.detach().clone())
+    bookmark.put_back()
+    in_loader.mend(before)
+    return found

@@ -1,17 +1,22 @@
-"""Finds the module in which a NaN or an infinity first arises, forward or backward."""
+"""Finds the module or the line in which a NaN or an infinity first arises, forward or backward."""
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
+from torch.overrides import TorchFunctionMode
 
 from trainbus._common.tensors import local_part
 from trainbus._common.trees import leaves
+from trainbus.engine.data.search import is_users
 
 
 @dataclass(frozen=True)
@@ -104,3 +109,41 @@ class Trace:
         is_first, self._has_gone_back = not self._has_gone_back, True
         if self.backward is None and not is_finite(results):
             self.backward = Origin(None if is_first and not is_finite(given) else module)
+
+
+def users_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
+    """The first of these frames that is in the user's own code, as `file:line`."""
+    own = ((x, line) for x, line in frames if is_users(str(x.f_globals.get("__name__"))))
+    return next((f"{frame.f_code.co_filename}:{line}" for frame, line in own), None)
+
+
+class LossLines(TorchFunctionMode):
+    """Finds the user's line in which a NaN or an infinity arises outside the modules."""
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self._trace = trace
+        self.forward: str | None = None
+        self.backward: str | None = None
+        self._has_gone_back = False
+
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        output = function(*args, **kwargs or {})
+        if self._trace.innermost is None and not self._has_gone_back:
+            line = users_line(traceback.walk_stack(sys._getframe()))
+            self._has_gone_back = "backward" in getattr(function, "__name__", "")
+            for each in _floats_in(output):
+                if each.grad_fn is not None:  # So a batch that is only moved or cut is passed over.
+                    self.forward = self.forward or (None if is_finite(each) else line)
+                    each.grad_fn.register_hook(functools.partial(self._after_node, line))
+        return output
+
+    def _after_node(self, line: str | None, results: object, given: object) -> None:
+        if self.backward is None and not is_finite(results):
+            self.backward = line

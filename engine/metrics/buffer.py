@@ -70,6 +70,8 @@ class PendingMetrics(Mapping[str, float]):
 
 Held = tuple[Any, list[Reading], dict[str, Any]]
 """A step's event, the readings of its micro-batches, and its learning rates."""
+Own = tuple[list[Reading], int]
+"""One rank's readings of a step, and the hash of its batches."""
 
 
 class MetricBuffer:
@@ -97,26 +99,28 @@ class MetricBuffer:
         return contextlib.nullcontext()
 
     def record(
-        self, step: int, epoch: int, readings: list[Reading], rates: dict[str, Any]
+        self, step: int, epoch: int, readings: list[Reading], rates: dict[str, Any], samples: int
     ) -> IterEnd:
         late = self._always_late or bool(self.held or self._sent)
         for values, _ in readings:
             late = late or type(values) is DeviceValues
         if late:
-            fetch = self._fetch
-            event = IterEnd(
-                step, epoch, PendingMetrics(fetch), PendingMetrics(fetch), PendingMetrics(fetch)
-            )
+            pending = (PendingMetrics(self._fetch) for _ in range(3))
+            event = IterEnd(step, epoch, *pending, samples=samples)
             self.held.append((event, readings, rates))
             return event
         values, counts = readings[0]
         if len(readings) > 1 or 0 in counts.values():
             values, counts = merge(readings)
+        self._add(step, values, counts)
+        numbers = ReadOnlyDict(values), ReadOnlyDict(counts), ReadOnlyDict(rates)
+        return IterEnd(step, epoch, *numbers, samples=samples)
+
+    def _add(self, step: int, values: Mapping[str, float], counts: Mapping[str, float]) -> None:
         if not self.epoch.add(values, counts):
             self.on_not_finite(step, values)
         if self.on_step:
             self.on_step(values)
-        return IterEnd(step, epoch, ReadOnlyDict(values), ReadOnlyDict(counts), ReadOnlyDict(rates))
 
     def last_arrived(self, step: int) -> int:
         """The last step whose numbers are on the host, when `step` is the latest that was made."""
@@ -198,10 +202,7 @@ class MetricBuffer:
 
     def _complete(self, event: Any, readings: Iterable[Reading], rates: dict[str, Any]) -> None:
         values, counts = merge(readings)
-        if not self.epoch.add(values, counts):
-            self.on_not_finite(event.step, values)
-        if self.on_step:
-            self.on_step(values)
+        self._add(event.step, values, counts)
         event.counts.receive(counts)
         event.rates.receive(rates)
         event.metrics.receive(values)
@@ -230,27 +231,27 @@ class SharedMetrics(MetricBuffer):
         super().__init__(device, timers, on_arrival)
         self._in_batch_order = in_batch_order
         self._ranks, self._always_late, self._running = ranks, True, False
-        self._on_host: dict[int, Callable[[], list[Reading]]] = {}
+        self._on_host: dict[int, Callable[[], Own]] = {}
         """For each held step, what waits for its readings."""
-        self._shared: deque[list[dict[int, list[Reading]] | None]] = deque()
+        self._shared: deque[list[dict[int, Own] | None]] = deque()
         """Each rank's readings by step, as the channel's thread leaves them."""
 
     def record(
-        self, step: int, epoch: int, readings: list[Reading], rates: dict[str, Any]
+        self, step: int, epoch: int, readings: list[Reading], rates: dict[str, Any], samples: int
     ) -> IterEnd:
         places = places_of_tensors((*readings, (rates, {})))
         scalars = [part[name] for part, name in places]
         copies, arrived = self._device.copy_to_host(scalars) if scalars else ([], None)
 
-        def on_host() -> list[Reading]:
+        def on_host() -> Own:
             if arrived:
                 arrived()
             for (part, name), scalar in zip(places, copies, strict=True):
                 part[name] = float(scalar)
-            return readings
+            return readings, samples
 
         self._on_host[step] = on_host
-        event = super().record(step, epoch, readings, rates)
+        event = super().record(step, epoch, readings, rates, samples)
         if self._in_batch_order and self._device.where.type == "cpu":
             self.flush()  # One process has its numbers at once, and a guard stops at that step.
         return event
@@ -279,7 +280,8 @@ class SharedMetrics(MetricBuffer):
             while self.held and all(self.held[0][0].step in each for each in by_rank):
                 event, _, rates = self.held.pop(0)
                 del self._on_host[event.step]
-                readings = [each[event.step] for each in by_rank]
+                readings, hashes = zip(*(each[event.step] for each in by_rank), strict=True)
+                object.__setattr__(event, "samples", sum(hashes))
                 self._complete(event, of_all_ranks(readings, self._in_batch_order), rates)
             self._sent_at = monotonic()
             self._on_arrival()

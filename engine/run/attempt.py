@@ -6,7 +6,7 @@ It is all for the training thread, and all ranks must make the same calls.
 import contextlib
 import logging
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import time
@@ -58,16 +58,10 @@ class Attempt:
         self._ruined: str | None = None
         self.stop = Stop("finished")
 
-    def execute(
-        self,
-        saved: Contents | None,
-        source: Path | None = None,
-        train: Callable[[], Stop] | None = None,
-    ) -> Result:
-        """`train` takes the place of the loop and its roll-backs, between the start and the end."""
+    def execute(self, saved: Contents | None, source: Path | None = None) -> Result:
         with self.running(saved, source):
             del saved  # It is as large as the state.
-            self.stop, self._ruined = self.loop.divergence.at_the_end((train or self._train)())
+            self.stop, self._ruined = self.loop.divergence.at_the_end(self._train())
         return self._result
 
     @contextlib.contextmanager

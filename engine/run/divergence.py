@@ -76,7 +76,7 @@ class Divergence:
     def _is_ruined(self, name: str, weight: Tensor) -> bool:
         return not (is_finite(weight) or (name in self._with_masks and _is_masked(weight)))
 
-    def _own_ruined_weight(self) -> str | None:
+    def own_ruined_weight(self) -> str | None:
         weights = {name: each.data for name, each in self._weights().items()}
         if all_finite(weights.values()):
             return None
@@ -84,7 +84,7 @@ class Divergence:
 
     def ruined_weight(self) -> str | None:
         """The name of a weight that is not finite. All ranks must call it, and it is a sync."""
-        return min(filter(None, self._ranks.gather(self._own_ruined_weight())), default=None)
+        return min(filter(None, self._ranks.gather(self.own_ruined_weight())), default=None)
 
     def stop_for(self, weight: str) -> Stop:
         step = self._position.step
@@ -146,7 +146,7 @@ class Divergence:
         self._suspected_at, self.is_active = None, False
         if sums and all(map(math.isfinite, sums[1]())):
             return None
-        return self.stop_for(name) if (name := self._own_ruined_weight()) else None
+        return self.stop_for(name) if (name := self.own_ruined_weight()) else None
 
     def _start_summing(self) -> Callable[[], list[float]]:
         weights = (x for name, x in self._weights().items() if name not in self._with_masks)

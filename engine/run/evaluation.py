@@ -1,7 +1,9 @@
 """One pass over some splits, for a validation or for `predict`. For the training thread."""
 
 import contextlib
+import logging
 import math
+import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future
@@ -15,8 +17,9 @@ from torch import Tensor
 from trainbus._common.checks import require_cadence, require_number
 from trainbus._common.trees import map_tensors
 from trainbus.engine.cadence import Every
-from trainbus.engine.data.batches import EvalFeed, Job
+from trainbus.engine.data.batches import BATCHES_COMPARED, EvalFeed, Job
 from trainbus.engine.data.cursor import END
+from trainbus.engine.data.indices import as_indices, listed
 from trainbus.engine.data.loader_state import LoaderState
 from trainbus.engine.data.loaders import require_iterable
 from trainbus.engine.data.repeat import is_endless
@@ -24,7 +27,7 @@ from trainbus.engine.data.stream import Loading
 from trainbus.engine.media import Image
 from trainbus.engine.metrics.objects import MetricObjects
 from trainbus.engine.metrics.values import Reading, bring_to_host, mean_of, merge, named, read
-from trainbus.engine.ranks.collectives import Collectives, in_turns
+from trainbus.engine.ranks.collectives import Collectives, RankError, in_turns
 from trainbus.engine.run.predictions import PerSample
 from trainbus.engine.run.split_marks import Measure, totals_of
 from trainbus.engine.runtime import rng
@@ -163,6 +166,7 @@ class Evaluator:
         self._evals, self._state, self._device, self._ranks = evals, state, device, ranks
         self._on_any_ranks = bool(state.global_batches())
         window = ranks.world if self._on_any_ranks else None
+        self._told_of_nan: set[str] = set()
         loading = replace(loading, is_saved=False)
         job = Job(device, ranks, loading, state.parts.values(), window, limit)
         self.feeds = {k: EvalFeed(v.data, job, v.isolate, v.seed) for k, v in evals.items()}
@@ -236,9 +240,13 @@ class Evaluator:
         objects = MetricObjects(spec.metrics, self._ranks, self._on_any_ranks)
         listener.split_start(name)
         feed.open()
-        samples, totals = 0, []
-        with self._state.modes.undoing_train_mode() as after_batch:
+        samples, totals, indices = 0, [], list[object]()
+        with (
+            self._naming_the_batch(name, indices),
+            self._state.modes.undoing_train_mode() as after_batch,
+        ):
             while (batch := feed.next()) is not END:
+                indices.append(feed.indices() if feed.indexed_loader else None)
                 if not listener.before_batch(name, feed.taken, feed.length):
                     return False
                 # A padding batch's output is read too, since reading a DTensor is a collective.
@@ -250,9 +258,9 @@ class Evaluator:
                 after_batch()
                 if isinstance(output, PerSample):
                     output = output.records(batch, feed.size, feed.knows_size)
-                output, listed = _without_records(output, spec)
-                if listed is not None and not padding:
-                    own_records.add(listed)
+                output, given = _without_records(output, spec)
+                if given is not None and not padding:
+                    own_records.add(given)
                 if isinstance(output, dict):
                     media = {k: v for k, v in output.items() if isinstance(v, Image | str)}
                     found.media = {f"{name}/{k}": v for k, v in media.items()} | found.media
@@ -271,6 +279,7 @@ class Evaluator:
             )
         scores = [read(dict(_flat(objects.compute(), found.media, name)), 1, name)]
         bring_to_host(readings + scores + totals, self._device)  # The one sync, after the records.
+        self._name_a_bad_loss(name, readings, indices)
         if measures:
             own_total = [
                 value for values, _ in totals for value in values.values() if math.isfinite(value)
@@ -297,6 +306,41 @@ class Evaluator:
             found.records[name] = tuple(records)
         return True
 
+    @contextlib.contextmanager
+    def _naming_the_batch(self, split: str, indices: list[object]) -> Iterator[None]:
+        """An error inside says where it arose. `indices` grows by one item for each batch."""
+        try:
+            yield
+        except Exception as error:
+            feed = self.feeds[split]
+            frames = traceback.walk_tb(error.__traceback__)
+            in_loader = any(frame.f_code is EvalFeed.next.__code__ for frame, _ in frames)
+            if in_loader:
+                indices.append(feed.indices_due() if feed.indexed_loader else None)
+            if not isinstance(error, RankError):
+                where = self._batch_in_words(split, len(indices), indices[-1:])
+                error.add_note(f"It failed {'loading' if in_loader else 'on'} {where}.")
+            raise
+
+    def _name_a_bad_loss(self, split: str, readings: list[Reading], indices: list[object]) -> None:
+        """Only a loss counts, since other scores are often NaN where they are not defined."""
+        for number, (values, counts) in enumerate(readings, 1):
+            for name, value in values.items():
+                is_bad = "loss" in name and counts[name] and not math.isfinite(value)
+                if is_bad and name not in self._told_of_nan:
+                    self._told_of_nan.add(name)
+                    where = self._batch_in_words(split, number, indices[number - 1 : number])
+                    logging.getLogger("trainbus").warning("%r is %s in %s.", name, value, where)
+
+    def _batch_in_words(self, split: str, number: int, given: list[object]) -> str:
+        words = f"batch {number} of evals[{split!r}]"
+        words += f" on rank {self._ranks.rank}" * self._ranks.is_distributed
+        feed = self.feeds[split]
+        is_ahead = self._ranks.is_distributed and number <= BATCHES_COMPARED and not feed.is_split
+        if given and not is_ahead and (known := as_indices(given[0])):
+            words += f", with the dataset indices {listed(known, feed.data)}"
+        return words
+
     def records_to_write(self, found: Scores) -> dict[str, tuple[Record, ...]]:
         return {k: v for k, v in found.records.items() if self._evals[k].write_records}
 
@@ -315,9 +359,9 @@ def numbers_in(
 def _without_records(output: Any, spec: Eval) -> tuple[Any, Iterable[object] | None]:
     if isinstance(output, list | tuple):
         return None, output
-    listed = output.get("records") if isinstance(output, Mapping) else None
-    if isinstance(listed, list | tuple) and "records" not in spec.metrics:
-        return {key: value for key, value in output.items() if key != "records"}, listed
+    given = output.get("records") if isinstance(output, Mapping) else None
+    if isinstance(given, list | tuple) and "records" not in spec.metrics:
+        return {key: value for key, value in output.items() if key != "records"}, given
     return output, None
 
 

@@ -85,7 +85,7 @@ class Host:
         loop, position = self._loop, self.position
         loop.timers.phase, position.step, self._is_resumed_here = "handling", step, False
         readings = [read(each, 1, "train") for each in batches]
-        event = loop.metrics.record(step, position.epoch, readings, self._rates)
+        event = loop.metrics.record(step, position.epoch, readings, self._rates, samples=0)
         loop.announce_step(event, self._rates)
 
     def goes_on_validating(self, split: str, batch: int, batches: int | None) -> bool:

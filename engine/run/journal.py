@@ -27,10 +27,11 @@ from trainbus.engine.bus.dispatch import Dispatcher
 from trainbus.engine.bus.signals import Bus
 from trainbus.engine.bus.workers import POLL_SECONDS, Deferred, Worker
 from trainbus.engine.commands import Change, Rollback
+from trainbus.engine.data.indices import listed
 from trainbus.engine.events import Changed
 from trainbus.engine.protocols import Loadable
 from trainbus.engine.ranks.collectives import Collectives
-from trainbus.engine.run.trail import Trail, listed, repeat_offenders
+from trainbus.engine.run.trail import Trail, repeat_offenders
 
 STORED_INDICES = 10_000
 """How many of its samples a roll-back's entry keeps. Every later checkpoint holds the entry."""

@@ -83,16 +83,25 @@ class TrainLoop(Listener):
 
     def run(self) -> Stop:
         """Go from boundary to boundary until a limit or a command ends the run. Returns why."""
+        if self.is_over():
+            self.divergence.start()
+            return self._end_without_a_step()
+        self.begin()
+        return self.go_on()
+
+    def begin(self) -> None:
+        """Get ready for the first step, after a start, a resume or a roll-back."""
         position = self.position
         self.divergence.start()
-        if self.is_over():
-            return self._end_without_a_step()
         self.run_state.finish_restore()
         if self.feed.is_open or not position.epoch:
             self._note_length()
         self.plan.start(position)
         self._first_step, self.timers.phase = position.step + 1, "handling"
         self._modes.remember()
+
+    def go_on(self) -> Stop:
+        """After `begin`. A replay raises `last_step` and calls this again."""
         with self.checks.watching():
             stop = self._run_to_a_stop()
         self.updater.context.batch = None  # It is in a cycle, and may fill much of a GPU.
@@ -166,7 +175,9 @@ class TrainLoop(Listener):
         self.timers.phase = "handling"
         position.note_update(bool(readings), data_ended)
         if readings:
-            event = self.metrics.record(position.step, position.epoch, readings, rates)
+            event = self.metrics.record(
+                position.step, position.epoch, readings, rates, self.feed.hash
+            )
             if position.length_changed_at:
                 vars(event)["paced_step"] = position.paced_step()
             self.announce_step(event, rates)

@@ -1,36 +1,17 @@
 """Which samples the latest steps had, and the words that say so. For the training thread."""
 
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
-from numbers import Integral
-
-import numpy as np
-from torch import Tensor
+from collections.abc import Iterable
 
 from trainbus.engine.cadence import Every
 from trainbus.engine.data.feed import Feed
+from trainbus.engine.data.indices import as_indices, listed
 from trainbus.engine.ranks.collectives import Collectives, in_turns
 from trainbus.engine.run.config import FitConfig
 from trainbus.engine.run.position import Position
 
 REMEMBERED_BATCHES = 1024
 """Metrics can be 32 steps late, and a roll-back reaches further back."""
-SHOWN_INDICES = 64
-
-
-def as_indices(given: object) -> list[int] | None:
-    """What a sampler gave for one batch. None for keys of any other kind."""
-    if isinstance(given, Tensor | np.ndarray):
-        given = given.tolist()
-    items = given if isinstance(given, list | tuple | range) else [given]
-    items = [each.item() if isinstance(each, Tensor) and not each.ndim else each for each in items]
-    whole = [int(each) for each in items if isinstance(each, Integral)]
-    return whole if len(whole) == len(items) else None
-
-
-def listed(indices: Sequence[int]) -> str:
-    more = len(indices) - SHOWN_INDICES
-    return ", ".join(map(str, indices[:SHOWN_INDICES])) + f" and {more:,} more" * (more > 0)
 
 
 class Trail:
@@ -79,7 +60,8 @@ class Trail:
     def about(self, step: int, together: bool) -> str:
         """A step's samples and its call. Ranks that are not `together` cannot list the samples."""
         indices = self.indices(step, step) if together or not self._ranks.is_distributed else []
-        had = f"Step {step} had the dataset indices {listed(indices)}. " if indices else ""
+        names = listed(indices, self._feed.indexed_loader)
+        had = f"Step {step} had the dataset indices {names}. " if indices else ""
         return f"{had}To find the sample or the layer, call {self.call(step)}."
 
     def about_an_error(self, in_loader: bool) -> str:
@@ -90,7 +72,7 @@ class Trail:
         where += f" of rank {self._ranks.rank}" * self._ranks.is_distributed
         if self.is_kept:
             indices = as_indices(feed.indices_due() if in_loader else feed.indices())
-            where += f", with the dataset indices {listed(indices)}" if indices else ""
+            where += f", with the dataset indices {listed(indices, feed.data)}" if indices else ""
         return f"{where}. To find the sample or the layer, call {self.call(step)}."
 
 

@@ -59,7 +59,7 @@ class Updater:
         accumulate, ended, mark = self._accumulate, False, timers.mark()
         if self._bookmarks:
             feed.bookmark(accumulate)
-        batches = 0
+        batches = feed.hash = 0
         while batches < accumulate:
             timers.phase, self._batches_run = "loading", batches
             batch = feed.next()

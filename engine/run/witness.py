@@ -1,12 +1,13 @@
-"""One more step after a clean stop, whose numbers the resume must meet.
+"""One more step after a clean stop, whose loss the resume must match.
 
-A crash leaves steps that are made again and compared with the log. A clean stop leaves none.
+A crash leaves steps that are made again and compared with the record. A clean stop leaves none.
 """
 
 from collections.abc import Callable
 
 from trainbus._common.trees import ReadOnlyDict
 from trainbus.engine.metrics.values import bring_to_host, merge, of_all_ranks
+from trainbus.engine.optim.backprop import Backprop
 from trainbus.engine.protocols import Loadable
 from trainbus.engine.run.loop import TrainLoop
 from trainbus.engine.run.run_state import contents_of
@@ -27,9 +28,8 @@ def witness_step(
     seconds = loop.timers.longest_first()
     is_quick = (seconds["step"] + seconds["data"]) / steps_made < MAX_STEP_SECONDS
     comes_next = position.in_epoch and not (position.data_ended or position.validation_due)
-    is_plain = (
-        loop.feed.is_open and loop.feed.can_go_back and not loop.journal.skips[position.step + 1]
-    )
+    is_plain = type(loop.updater.step) is Backprop and not loop.journal.skips[position.step + 1]
+    is_plain = is_plain and loop.feed.is_open and loop.feed.can_go_back
     fits = loop.run_state.saved_step == position.step and snapshots.nbytes < MAX_STATE_BYTES
     if not all(
         ranks.gather(is_quick and comes_next and is_plain and fits and not loop.failures.main)
@@ -41,6 +41,7 @@ def witness_step(
     is_there = getattr(checkpoint, "step", None) == position.step and not loop.failures.main
     if not all(ranks.gather(is_there)) or checkpoint is None:
         return None
+    snapshots.close()  # The checkpoint takes the place of the host buffers in memory.
     saved = contents_of(checkpoint)
     try:
         with loop.bus.muted():

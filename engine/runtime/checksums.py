@@ -1,5 +1,6 @@
 """Checksums of batches and other nested values. They are cheap at any size, and need no sync."""
 
+import ctypes
 import math
 import zlib
 from collections import deque
@@ -18,6 +19,7 @@ WHOLE = 2**16
 """An array of up to this many elements is read whole."""
 SAMPLE = 256
 """How many elements are read of a larger array, or of a list."""
+_USUAL = {torch.float32, torch.int64}
 
 
 def checksum(value: object, budget: int = WHOLE, objects: bool = False) -> int:
@@ -25,6 +27,10 @@ def checksum(value: object, budget: int = WHOLE, objects: bool = False) -> int:
 
     With `objects`, it also covers the attributes of other objects, such as a graph's.
     """
+    if type(value) is Tensor and _is_usual(value, budget):  # Every step's batch comes this way.
+        return zlib.crc32(ctypes.string_at(value.data_ptr(), value.nbytes))
+    if type(value) in (tuple, list):
+        return _of_items(value, budget, objects)
     if isinstance(value, str | bytes):
         return zlib.crc32(repr(value[:budget]).encode())
     if isinstance(value, int | float | np.generic):
@@ -47,11 +53,23 @@ def checksum(value: object, budget: int = WHOLE, objects: bool = False) -> int:
     elif objects and not isinstance(value, list | tuple | deque | type | FunctionType):
         # A cache, such as that of a pandas index, fills as the object is used.
         value = [v for name, v in getattr(value, "__dict__", {}).items() if "cache" not in name]
-    if not isinstance(value, list | tuple | deque) or not budget:
+    return _of_items(value, budget, objects) if isinstance(value, list | tuple | deque) else 0
+
+
+def _of_items(value: Any, budget: int, objects: bool) -> int:
+    if not budget:
         return 0
-    items = spread(value, min(budget, SAMPLE))
-    sums = [checksum(item, budget // max(len(items), 2), objects) for item in items]
-    return zlib.crc32(repr((len(value), sums)).encode())
+    most = min(budget, SAMPLE)
+    items = value if len(value) <= most else spread(value, most)
+    each = budget // max(len(items), 2)
+    return zlib.crc32(repr((len(value), [checksum(x, each, objects) for x in items])).encode())
+
+
+def _is_usual(tensor: Tensor, budget: int) -> bool:
+    """Whether its bytes can be read just as they lie in memory."""
+    if tensor.dtype not in _USUAL or not _is_readable(tensor):
+        return False
+    return 0 < tensor.numel() <= budget and tensor.is_contiguous() and not tensor.is_neg()
 
 
 def fingerprint(batch: object) -> int:

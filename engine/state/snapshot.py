@@ -40,8 +40,10 @@ from trainbus.engine.state.registry import State
 from trainbus.engine.state.subscriber_states import Collected, SubscriberStates
 from trainbus.engine.timers import Timers
 
+QUICK_WRITE_SECONDS = 0.1
+"""No snapshot is dropped for the sake of a disk that has written each within this time."""
 SLOW_WRITE_SECONDS = 600.0
-"""The loop does not wait for a write, so it says when one has lasted this long."""
+"""The loop does not wait for a slow disk, so it says when one write has lasted this long."""
 
 
 class Judge(Protocol):
@@ -51,6 +53,7 @@ class Judge(Protocol):
         self, step: int, not_finite: Mapping[str, Tensor]
     ) -> tuple[str | None, str | None]: ...
     def note_loss_scale(self, scale: float) -> None: ...
+    def own_ruined_weight(self) -> str | None: ...
 
 
 @dataclass
@@ -128,7 +131,7 @@ class Snapshots:
         self._spare_bytes, self._bytes = spare_bytes, 0
         self._unsent = False
         """Whether a snapshot is waiting for its turn among the events."""
-        self.latest_is_dropped = self._told_of_slow_write = False
+        self.latest_is_dropped = self._disk_is_slow = self._told_of_slow_write = False
         self._copier = Subscriber(
             None, "snapshot", Offers(traits=Traits(fork_safe=True)), "snapshot"
         )
@@ -187,10 +190,11 @@ class Snapshots:
             if not cause.startswith("snapshot:writing"):
                 self._pool.wait(is_over, cause, [worker])
         if latest.waits_for() and not self._sharded:
-            self._tell_of_a_slow_write()
             if len(sets) == 1 and self._bytes < self._spare_bytes:
                 sets.insert(0, BufferSet(Buffers(self._device)))
-            if not (needed and sets[0].waits_for()):
+            is_held = needed is not None and self._is_held_by_a_slow_disk(sets[0])
+            # A ruined state is not written, so nothing may give way to it.
+            if not (needed and is_held) or self._judge.own_ruined_weight():
                 sets.reverse()
             elif not (sets[0] is not latest and latest.delivery and latest.delivery.give_way()):
                 if not needed(True):
@@ -199,14 +203,23 @@ class Snapshots:
         self._wait_for(sets[-1])
         return sets[-1].buffers
 
-    def _tell_of_a_slow_write(self) -> None:
-        for *_, worker in self._sets[0].busy:
+    def _is_held_by_a_slow_disk(self, used: BufferSet) -> bool:
+        """It first waits for a write that may be a quick one."""
+        writing = [(cause, worker) for is_over, cause, worker in used.busy if not is_over()]
+
+        def is_known() -> bool:
+            self._disk_is_slow |= any(x.seconds_in_call() > QUICK_WRITE_SECONDS for _, x in writing)
+            return self._disk_is_slow or not used.waits_for()
+
+        for cause, worker in writing:
+            self._pool.wait(is_known, cause, [worker])
             if worker.seconds_in_call() > SLOW_WRITE_SECONDS and not self._told_of_slow_write:
                 self._told_of_slow_write = True
                 logging.getLogger("trainbus").warning(
                     "%s has been writing one checkpoint for %.0f s. No later step is saved yet.",
                     *(worker.label, worker.seconds_in_call()),
                 )
+        return bool(used.waits_for())
 
     def settle(self) -> None:
         """Wait until all that were sent are written, and the state may be overwritten."""

@@ -38,8 +38,8 @@ from trainbus.sinks.checkpoints import ranking
 from trainbus.sinks.checkpoints.journal import JournalFile
 from trainbus.sinks.checkpoints.retention import Occasion, Retention, for_rollbacks
 from trainbus.sinks.checkpoints.sharing import Sharing
+from trainbus.sinks.checkpoints.step_record import StepRecord
 from trainbus.sinks.checkpoints.store import WEIGHTS, WHOLE, Store
-from trainbus.sinks.checkpoints.witness import Witness
 from trainbus.sinks.control.monitor import Monitor, Watcher, monitors
 from trainbus.sinks.support import changes
 from trainbus.sinks.support.console import logger
@@ -131,9 +131,12 @@ class Checkpoints(Watcher):
         # thread's says when to ask for a save, and the writer's which files to keep.
         self._decided: Places = {}
         self._written: Places = {}
-        self._prune_failed, self._witness = False, Witness(self._store.folder)
+        self._prune_failed = False
         self._run_folder = None if run_folder is None else resolve(run_folder)
-        self.subscribers = (JournalFile(self._store.folder, self._run_folder),)
+        self.subscribers = (
+            JournalFile(self._store.folder, self._run_folder),
+            StepRecord(self._store.folder),
+        )
 
     def latest(self) -> Checkpoint | None:
         """The newest whole checkpoint, or None if there is none yet. Works from any process."""
@@ -204,7 +207,6 @@ class Checkpoints(Watcher):
         self._retention = self._retention_at(event)
         if event.resumed:
             self._find_bests(event, held)
-        self._witness.read(event)
         self._written = {m.name: self._decided.get(m.name, []) for m in self.monitors}
         # A guard needs a checkpoint to go back to from the very first step.
         return Save() if self._reach and not held else None
@@ -282,8 +284,6 @@ class Checkpoints(Watcher):
         return True
 
     def on_iter_end(self, event: IterEnd) -> list[Save] | None:
-        if self._witness.expected:
-            self._witness.compare(event)
         saves = None
         if time.time() > self._timer_at:
             self._timer_at = math.inf  # Until the snapshot comes.
@@ -315,7 +315,6 @@ class Checkpoints(Watcher):
         return [super().on_epoch_end(event), *(self._ask(event.step, each) for each in due)]
 
     async def on_snapshot(self, event: Snapshot) -> None:
-        await self._witness.report()
         self._restart_timer()
         occasions = []
         while self._asked and self._asked[0][0] <= event.step:
@@ -391,7 +390,6 @@ class Checkpoints(Watcher):
         super().on_run_end(event)
         if self._store.lock.held:
             self._decided = {**self._decided, **self._written}
-            self._witness.keep(event)
 
     def on_closed(self, event: Closed) -> None:
         self._store.lock.release()

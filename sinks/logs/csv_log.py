@@ -4,20 +4,16 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterable, Sequence
-from decimal import Decimal
 from pathlib import Path
 from typing import BinaryIO
 
 from trainbus._common.text import escape_formula, printable
 from trainbus.sinks.logs.file_log import FileLog
-from trainbus.sinks.logs.redone import LoggedRow
-from trainbus.sinks.logs.row_file import Line, RowFile
+from trainbus.sinks.logs.row_file import Line, LoggedRow, RowFile
 from trainbus.sinks.logs.windows import ROW_KEYS, Row, is_rate
 from trainbus.sinks.support.spreadsheet import Sheet, find_columns
 
 _GROUPED = re.compile(r"\d{1,3}(\D\d{3})+")  # A whole number like 12,000.
-SPREADSHEET_DIGITS = range(6, 16)
-"""How many digits a spreadsheet leaves of a long number, unless it is told otherwise."""
 
 
 class CsvFile(RowFile):
@@ -34,11 +30,6 @@ class CsvFile(RowFile):
         """Each name that this run has written, with the title for it."""
         self._columns: dict[str, int] = {}
 
-    def column(self, name: str) -> str:
-        if name not in self._columns:
-            self._match([name])
-        return self._titles[self._columns[name]] if name in self._columns else name
-
     def _match(self, names: Iterable[str]) -> None:
         self._names |= {name: printable(name) for name in names}
         found = find_columns(self._titles, self._names.values())
@@ -54,34 +45,14 @@ class CsvFile(RowFile):
         self._set_titles(next(csv.reader([header])) if plain else (), None)
         return plain
 
-    def _parse(self, line: bytes) -> LoggedRow | None:
-        try:
-            return self._row(next(csv.reader([line.decode()])))
-        except (ValueError, csv.Error):
-            return None
-
     def _row(self, cells: list[str]) -> LoggedRow | None:
         cells = [cell.strip().removeprefix("'").replace("−", "-") for cell in cells]
         try:
             kind, step, epoch = (cells[self._columns[name]] for name in ROW_KEYS)
             step = re.sub(r"\D", "", step) if _GROUPED.fullmatch(step) else step
-            row = LoggedRow(kind.lower(), int(float(step.replace(",", "."))), {}, {})
+            row = LoggedRow(kind.lower(), int(float(step.replace(",", "."))))
         except (ValueError, LookupError, OverflowError):
             return None
-        mark, shown = self._sheet.mark if self._sheet else ".", {}
-        for title, cell in zip(self._titles, cells, strict=False):
-            try:
-                number = Decimal(cell.replace(".", "?").replace(",", ".") if mark == "," else cell)
-                row.values[title] = float(number)
-            except (ArithmeticError, ValueError):  # A blank, or text.
-                continue
-            _, digits, exponent = number.as_tuple()
-            if isinstance(exponent, int):
-                shown[title] = len(digits), 0.6 * float(f"1e{exponent}")
-        short = self._sheet and all(n < SPREADSHEET_DIGITS.stop for n, _ in shown.values())
-        for title, (length, rounding) in shown.items():
-            if short or length in SPREADSHEET_DIGITS:
-                row.rounding[title] = rounding
         return row if kind and epoch else None
 
     def _filter(self, data: bytes, keeps: Callable[[Line], bool]) -> bytes:

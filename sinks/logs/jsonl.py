@@ -1,6 +1,5 @@
 """Rows as JSON Lines: writing them, and reading them back."""
 
-import contextlib
 import io
 import json
 import re
@@ -8,9 +7,8 @@ from collections.abc import Callable
 
 from trainbus._common.text import to_json
 from trainbus.sinks.logs.file_log import FileLog
-from trainbus.sinks.logs.redone import LoggedRow
-from trainbus.sinks.logs.row_file import Line, RowFile
-from trainbus.sinks.logs.windows import ROW_KEYS, Row
+from trainbus.sinks.logs.row_file import Line, LoggedRow, RowFile
+from trainbus.sinks.logs.windows import Row
 from trainbus.sinks.support.rows import decoded
 
 
@@ -24,16 +22,12 @@ class JsonlFile(RowFile):
         # text cannot occur inside a name, where the quotes would be escaped.
         return to_json(rows)[1:-1].replace(b'}, {"event": ', b'}\n{"event": ') + b"\n"
 
-    def _parse(self, line: bytes | str) -> LoggedRow | None:
+    def _parse(self, line: str) -> LoggedRow | None:
         try:
             cells = json.loads(line)
-            row = LoggedRow(str(cells["event"]), int(cells["step"]), {}, {})
+            return LoggedRow(str(cells["event"]), int(cells["step"]))
         except (ValueError, LookupError, TypeError):
             return None
-        for name in cells.keys() - ROW_KEYS:
-            with contextlib.suppress(ValueError, TypeError):  # Text that a subclass has added.
-                row.values[name] = float(cells[name])
-        return row
 
     def _filter(self, data: bytes, keeps: Callable[[Line], bool]) -> bytes:
         lines = []

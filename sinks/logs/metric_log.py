@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from trainbus._common.checks import require_cadence
 from trainbus.engine import EpochEnd, Every, IterEnd, Logged, RunEnd, RunStart, Traits, ValEnd
-from trainbus.sinks.logs.windows import Reach, Row, Sums, Windows, WindowStandIn
+from trainbus.sinks.logs.windows import Reach, Row, Windows, WindowStandIn
 from trainbus.sinks.support import changes
 from trainbus.sinks.support.console import logger
 
@@ -79,16 +79,8 @@ class MetricLog:
     def _began(self) -> float:
         return self.__windows.began
 
-    def _open_window(self) -> Sums:
-        return self.__windows.sums
-
     def _may_be_undone(self, step: int) -> bool:
         return self.__outgoing.may_be_undone(step, self.__step)
-
-    def _drops_steps(self) -> bool:
-        """Whether the steps left over at an epoch's end are in no row."""
-        windows = self.__windows
-        return windows.per_epoch and windows.drop_last and windows.every.epochs is None
 
     async def write(self, rows: list[Row]) -> None:
         """Take the next rows, in order. Called about four times a second.

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import BinaryIO, ClassVar, NamedTuple
 
 from trainbus._common.files import atomic_path, set_aside
-from trainbus.sinks.logs.redone import EarlierRows, LoggedRow
 from trainbus.sinks.logs.windows import Reach, Row
 from trainbus.sinks.support.appending import AppendFile
 from trainbus.sinks.support.console import logger
@@ -19,6 +18,11 @@ from trainbus.sinks.support.console import logger
 RECENT_CELLS = 200_000
 """How much of its latest rows a log remembers, to add them again to an older copy of its file."""
 SETTLE_SECONDS = 0.05
+
+
+class LoggedRow(NamedTuple):
+    kind: str
+    step: int
 
 
 class Line(NamedTuple):
@@ -46,17 +50,9 @@ class RowFile:
         self._recent_cells = 0
         self._missing: list[Row] = []
 
-    def column(self, name: str) -> str:
-        """The name under which the file holds a metric."""
-        return name
-
     def _read_header(self, file: BinaryIO) -> bool:
         """Read up to the first row. Returns whether that part is as trainbus writes it."""
         return True
-
-    def _parse(self, line: bytes) -> LoggedRow | None:
-        """The row in a line as trainbus writes it."""
-        raise NotImplementedError
 
     def _filter(self, data: bytes, keeps: Callable[[Line], bool]) -> bytes:
         """A file as a person saved it, ready to append to, with only the lines that `keeps`.
@@ -68,12 +64,6 @@ class RowFile:
     def _encode(self, rows: list[Row]) -> bytes:
         """The bytes to append. It may first change the file to make room for them."""
         raise NotImplementedError
-
-    def rows(self) -> Iterator[LoggedRow]:
-        """Those that are as trainbus writes them. It changes nothing."""
-        with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
-            if self._read_header(file):
-                yield from filter(None, map(self._parse, file))
 
     def start(self) -> None:
         """Begin a new file, and move an old one aside."""
@@ -106,30 +96,22 @@ class RowFile:
         self._missing = later if kept else []
         self._replace(data)
 
-    def rewind(
-        self, count: int, reach: Reach, earlier: EarlierRows, total_steps: int | None
-    ) -> tuple[int, Reach, int]:
+    def rewind(self, count: int, reach: Reach) -> tuple[int, Reach]:
         """Cut the file back to a checkpoint, when it had `count` rows that went as far as `reach`.
 
-        The cut rows go to `earlier`. A single one is the last partial window, which will be written
-        again. If there are more, they are also kept in `NAME.cut`.
-
-        Returns the number of rows left, their reach, and the last `iter_end` step among them.
+        A single cut row is the last partial window, which will be written again. If there are more,
+        they are kept in `NAME.cut`. Returns the number of rows left, and their reach.
         """
         self._file.adopt()
         with self.path.open("r+b") as file:
-            plain, found, after = self._skip_plain(file, count)
-            if plain and reach == found:
+            if reach == self._skip_plain(file, count):
                 end = file.tell()
-                rows = (self._parse(line) if line.endswith(b"\n") else None for line in file)
-                earlier.keep(rows, {"after": after, "total_steps": total_steps})
-                file.seek(end)
                 if file.readline() and file.readline():
                     file.seek(end)
                     self._keep_cut(itertools.chain(file, [b"\n"]))
                 file.truncate(end)
                 self._file.adopt()
-                return count, found, after
+                return count, reach
 
         covers = reach.covers()
 
@@ -137,25 +119,21 @@ class RowFile:
             return covers(line.row.kind, line.row.step) if line.row else line.ended
 
         kept, cut, data = self._split(keeps)
-        after = max((row.step for row in kept if row.kind == "iter_end"), default=0)
-        whole = sorted((x.row for x in cut if x.row and x.ended), key=lambda row: row.step)
-        earlier.keep(whole, {"after": after, "total_steps": total_steps})
         if len(cut) > 1 or not all(line.row for line in cut):
             self._keep_cut(line.text.encode(errors="replace") + b"\n" for line in cut)
         self._replace(data)
-        return len(kept), _reach(kept), after
+        return len(kept), _reach(kept)
 
-    def _skip_plain(self, file: BinaryIO, count: int) -> tuple[bool, Reach, int]:
-        """Read `count` rows. Returns whether all are plain, their reach, and the last window."""
-        reach, after = Reach(), 0
+    def _skip_plain(self, file: BinaryIO, count: int) -> Reach | None:
+        """Read `count` rows. Returns their reach, or None unless all are as trainbus wrote them."""
+        reach = Reach()
         if not self._read_header(file):
-            return False, reach, after
+            return None
         for _ in range(count):
             if not (match := self.PLAIN.fullmatch(file.readline())):
-                return False, reach, after
-            reach.add(match[1].decode(), step := int(match[2]))
-            after = step if match[1] == b"iter_end" else after
-        return True, reach, after
+                return None
+            reach.add(match[1].decode(), int(match[2]))
+        return reach
 
     def _split(self, keeps: Callable[[Line], bool]) -> tuple[list[LoggedRow], list[Line], bytes]:
         """The rows that stay, the lines that go, and what the file is then to hold."""

@@ -15,7 +15,7 @@ from pathlib import Path
 from trainbus._checkpoint import frozen
 from trainbus._checkpoint.checkpoint import DamagedCheckpoint
 from trainbus._common import aio
-from trainbus._common.files import CHECKPOINTS, JOURNAL, LOCK, atomic_write, set_aside
+from trainbus._common.files import CHECKPOINTS, JOURNAL, LOCK, STEPS, atomic_write, set_aside
 from trainbus._common.platform import Lock, fsync, is_locked
 from trainbus.sinks.checkpoints.store import is_checkpoint
 from trainbus.sinks.mirror import local
@@ -259,14 +259,11 @@ def _replace(path: Path, new: Path, run_has_changed: bool) -> None:
 
     But after a roll-back or a command elsewhere, a longer log here goes on in another way.
     """
-    if path.exists() and not path.samefile(new):
-        # The rows that a log still had to compare belong to the file that loses.
-        path.with_name(f".{path.name}.redo").unlink(missing_ok=True)
-        if not _starts_with(new, path):
-            is_log = not (owner_of(str(path)) or frozen.is_shared(path))
-            if is_log and not run_has_changed and _starts_with(path, new):
-                return
-            set_aside(path)
+    if path.exists() and not (path.name == STEPS or path.samefile(new) or _starts_with(new, path)):
+        is_log = not (owner_of(str(path)) or frozen.is_shared(path))
+        if is_log and not run_has_changed and _starts_with(path, new):
+            return
+        set_aside(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     new.replace(path)
     fsync(path.parent)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from trainbus._checkpoint.checkpoint import Checkpoint, DamagedCheckpoint
 from trainbus._common import claims
-from trainbus._common.files import COMMANDS, LOCK, RECORD, atomic_write
+from trainbus._common.files import COMMANDS, LOCK, RECORD, STEPS, atomic_write
 from trainbus.sinks.checkpoints.store import checkpoint_of, is_checkpoint
 from trainbus.sinks.mirror.manifest import (
     OUTSIDE,
@@ -134,7 +134,7 @@ def list_files(outputs: Iterable[Path], root: Path) -> tuple[Listing, dict[str, 
 
 
 def _is_output(name: str) -> bool:
-    return not name.startswith(".") and not _SET_ASIDE.search(name)
+    return (name == STEPS or not name.startswith(".")) and not _SET_ASIDE.search(name)
 
 
 def _walk(folder: Path) -> list[Path]:

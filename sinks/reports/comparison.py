@@ -4,8 +4,11 @@ import csv
 import io
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+
+import numpy as np
 
 from trainbus._common import aio
 from trainbus._common.files import CHECKPOINTS, LOG, RECORD, name_of_run, resolve
@@ -67,7 +70,9 @@ def _natural(path: Path) -> list[tuple[int, str]]:
 class Comparison:
     """It keeps a run's cells, and not its curves, so that a hundred long runs fit in memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, mean_over: str | None = None) -> None:
+        """Runs that differ only in the setting `mean_over` share a row."""
+        self._mean_over = mean_over
         self._cells: list[Cells] = []
         self._configs: list[dict[str, object]] = []
         self._modes: dict[str, str] = {}
@@ -89,18 +94,23 @@ class Comparison:
         if inherited := [k for k, row in run.bests.items() if run.is_inherited(row["step"])]:
             cells["inherited best"] = ", ".join(inherited)
         self._cells.append(cells)
-        self._configs.append(dict(flattened(run.config)))
+        config = dict(flattened(run.config))
+        if self._mean_over:
+            config = {k: v for k, v in config.items() if not _names_the_run(k, v, run.folder)}
+        if self._mean_over == "seed" and (made := run.record["attempts"][0].get("made_with")):
+            config.setdefault("seed", made["seed"])
+        self._configs.append(config)
         self._modes |= run.monitors
         self.matrix_columns |= {f"last {name}" for name in run.cells}
 
     def rows(self, sort: str | None = None, reverse: bool = False) -> list[Cells]:
         """With the config values that differ. A monitored metric sorts best first, others rise."""
-        configs = self._configs
+        all_cells, configs = self._means() if self._mean_over else (self._cells, self._configs)
         keys = dict.fromkeys(key for config in configs for key in config)
         differing = [k for k in keys if any(each.get(k) != configs[0].get(k) for each in configs)]
         rows = [
             cells | {f"config {key}": str(config[key]) for key in differing if key in config}
-            for cells, config in zip(self._cells, configs, strict=True)
+            for cells, config in zip(all_cells, configs, strict=True)
         ]
         if sort is None:
             return rows[::-1] if reverse else rows
@@ -112,6 +122,42 @@ class Comparison:
         known = [row for row in rows if _order(row.get(column)) is not None]
         known.sort(key=lambda row: _order(row[column]) or (), reverse=falling)
         return known + [row for row in rows if _order(row.get(column)) is None]
+
+    def _means(self) -> tuple[list[Cells], list[dict[str, object]]]:
+        """The cells and the config of each group of runs."""
+        if self._configs and not any(self._mean_over in each for each in self._configs):
+            keys = list(dict.fromkeys(key for each in self._configs for key in each))
+            raise ValueError(f"No run has the setting {self._mean_over!r}. They have {keys}.")
+        groups: dict[str, tuple[list[Cells], dict[str, object]]] = {}
+        for cells, config in zip(self._cells, self._configs, strict=True):
+            rest = {key: config[key] for key in sorted(config) if key != self._mean_over}
+            groups.setdefault(repr(rest), ([], rest))[0].append(cells)
+        return [_mean_of(runs) for runs, _ in groups.values()], [x for _, x in groups.values()]
+
+
+def _names_the_run(key: str, value: object, folder: Path) -> bool:
+    """Each run of a group has its own folder, which a command line puts into the config."""
+    if not isinstance(value, str) or Path(value).name not in folder.parts[-3:]:
+        return False
+    return os.sep in value or re.search(r"dir|folder|out|path|run", key) is not None
+
+
+def _mean_of(runs: Sequence[Cells]) -> Cells:
+    """Each number's mean, and its sample standard deviation as `NAME sd`."""
+    status = ", ".join(dict.fromkeys(str(each["status"]) for each in runs))
+    name = f"{runs[0]['run']}" + f" and {len(runs) - 1} more" * (len(runs) > 1)
+    row: Cells = {"run": name, "count": len(runs), "status": status}
+    for title in columns_of(runs):
+        values = [each[title] for each in runs if title in each]
+        if title in ("step", "epoch"):
+            row[title] = values[0] if len(set(values)) == 1 else f"{min(values)} to {max(values)}"
+        elif not any(isinstance(each, str) for each in values):
+            numbers = np.array(values, float)
+            with np.errstate(all="ignore"):
+                row[title] = float(numbers.mean())
+                row |= {f"{title} sd": float(numbers.std(ddof=1))} if len(values) > 1 else {}
+            row |= {f"{title} count": len(values)} if len(values) < len(runs) else {}
+    return row
 
 
 _IN_WORDS = ("reason", "inherited best", "changes")

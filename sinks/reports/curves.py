@@ -35,6 +35,16 @@ class Curve:
         """That of its first row. The value in an `iter_end` row is a mean, unless it is a rate."""
         self.steps, self.values = array("q"), array("d")
 
+    def with_points(self, points: Mapping[int, float]) -> "Curve":
+        """A copy that also has these values, by step."""
+        joined, copy = (
+            dict(zip(self.steps, self.values, strict=False)) | dict(points),
+            Curve(self.kind),
+        )
+        copy.steps.extend(sorted(joined))
+        copy.values.extend(joined[step] for step in copy.steps)
+        return copy
+
     def thinned(self, most: int, first: float = -math.inf, last: float = math.inf) -> Thinned:
         """About `most` points of a range and its two neighbours.
 

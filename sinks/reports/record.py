@@ -1,5 +1,6 @@
 """A run folder's `run.json`: reading it, and keeping the live attempt's entry up to date."""
 
+import contextlib
 import json
 import threading
 import time
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainbus._common import claims
-from trainbus._common.files import RECORD, STACKS, atomic_write
+from trainbus._common.files import LATER_SCORES, RECORD, STACKS, atomic_write
 from trainbus._common.masking import masked, masked_change, masked_command
 from trainbus._common.text import to_json
 from trainbus.sinks.reports.record_shape import RECORD_SHAPE, misfit
@@ -132,6 +133,25 @@ def add_scores(folder: Path, scores: Mapping[str, float]) -> None:
     _write_record(folder, record)
 
 
+def add_points(folder: Path, scores: Mapping[str, float], step: int) -> None:
+    """They have a file of their own, since a live run writes `run.json` anew."""
+    read_record(folder)
+    with (folder / LATER_SCORES).open("ab") as file:
+        file.write(b"\n" + to_json({"step": step, "scores": scores}))  # It ends any torn line.
+
+
+def read_points(folder: Path) -> dict[str, dict[int, float]]:
+    """What `add_points` has recorded, by name and step. Of two values, the later counts."""
+    points: dict[str, dict[int, float]] = {}
+    with contextlib.suppress(FileNotFoundError):
+        for line in (folder / LATER_SCORES).read_bytes().splitlines():
+            with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+                row = json.loads(line)
+                for name, value in row["scores"].items():
+                    points.setdefault(name, {})[int(row["step"])] = float(value)
+    return points
+
+
 def _write_record(folder: Path, record: Record) -> None:
     atomic_write(folder / RECORD, to_json(record, indent=1) + b"\n")
 
@@ -139,7 +159,7 @@ def _write_record(folder: Path, record: Record) -> None:
 class LiveRecord:
     """Writes `run.json` during an attempt. Any thread may call it.
 
-    The log's verdict may come before the attempt is opened, and then waits for `open`.
+    A resume's verdict may come before the attempt is opened, and then waits for `open`.
     """
 
     def __init__(self, folder: Path) -> None:

@@ -11,12 +11,15 @@ _METRIC = *_NUMBER, "nan", "inf", "-inf"
 _WAITS = {str: _NUMBER}
 _STALL = {"since": _NUMBER, "waiting_for": str, "until?": _NUMBER}
 _DIFFERENCE = {"step": int, "metric": str, "before": object, "now": object, "cause": str}
+_VERDICT = {"steps": int, "complete": bool, "difference": (None, _DIFFERENCE)}
+_CODE = {"commit?": str, "files?": {str: str}, "edits?": str}
 _TIME = {
     **dict.fromkeys(("start_up", "began", "seconds"), _NUMBER),
     "clock": [[_NUMBER] * 2],
     "saves": [[_NUMBER] * 3],
     "waits": _WAITS,
     "loading": str,
+    "silence?": [str, _NUMBER],
 }
 _END = {"step": int, "epoch": int, "reason": str, "final": bool, "failed": bool, "waits": _WAITS}
 _ATTEMPT = {
@@ -30,7 +33,8 @@ _ATTEMPT = {
     "end?": {**_END, "traceback?": str, "best?": {str: [_METRIC, int]}},
     "stall?": (None, _STALL),
     "stalls?": [_STALL],
-    "verified?": {"steps": int, "complete": bool, "difference": (None, _DIFFERENCE)},
+    "verified?": {**_VERDICT, "tolerance?": _NUMBER},
+    "made_with?": {**_CODE, "seed": int, "hardware": dict, "packages": {str: str}},
 }
 RECORD_SHAPE = {
     "best": [{"name": str, "mode": ("min", "max"), "min_delta?": _NUMBER, "ties?": str}],

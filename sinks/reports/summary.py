@@ -10,8 +10,9 @@ from typing import Any
 from trainbus._common.files import CHECKPOINTS, LOCK, LOG, MEDIA, StrPath, resolve
 from trainbus._common.platform import is_locked
 from trainbus._common.text import brief, pace, printable
-from trainbus.sinks.reports.curves import Curves, LogTail
-from trainbus.sinks.reports.record import attempts_that_trained, read_record, status_of
+from trainbus.sinks.reports.curves import Curve, Curves, LogTail
+from trainbus.sinks.reports.differences import changes_between, made_with
+from trainbus.sinks.reports.record import attempts_that_trained, read_points, read_record, status_of
 from trainbus.sinks.reports.samples import media_files
 from trainbus.sinks.support.console import describe_best
 from trainbus.sinks.support.time_spent import TimeSpent, time_spent
@@ -37,6 +38,9 @@ class Summary:
             ended = self.ending["best"].items()
             self.bests = {k: self._best_row(k, *v) for k, v in ended if k in self.monitors}
         self.curves = dict(self.log.by_name)
+        self.added_later = read_points(self.folder)
+        for name, points in self.added_later.items():
+            self.curves[name] = (self.curves.get(name) or Curve("val_end")).with_points(points)
         cells = {name: match[1] for name in self.curves if (match := _CELL.fullmatch(name))}
         pictured = {each.name for each in media_files(self.folder / MEDIA)} if cells else ()
         self.cells = {k: v for k, v in cells.items() if v in pictured and k not in self.monitors}
@@ -113,11 +117,33 @@ class Summary:
 
     @property
     def resumes(self) -> list[tuple[int, str]]:
-        """For each resume, its step and what the comparison of its redone steps found."""
+        """For each resume, its step, and what its redone steps showed and what had changed."""
+        found, before = [], None
+        for number, attempt in enumerate(self.record["attempts"]):
+            now = attempt.get("made_with")
+            changes: list[str] = changes_between(before, now) if before and now else []
+            before = now or before
+            if number or "verified" in attempt:
+                words = "; ".join([describe(attempt.get("verified")), *changes])
+                found.append((attempt["step"], words))
+        return found
+
+    @property
+    def origin(self) -> list[tuple[str, str]]:
+        """What the run was made with, as titles and texts."""
+        if not (made := made_with(self.record)):
+            return []
+        code = made.get("commit", "")[:10]
+        if code and (files := list(made.get("files", ()))):
+            more = f" and {len(files) - 5} more" * (len(files) > 5)
+            code += f", with edits to {', '.join(files[:5])}{more}"
+            code += f" (in {made['edits']})" if "edits" in made else ""
+        first = self.record["attempts"][0].get("made_with", {})
         return [
-            (attempt["step"], describe(attempt.get("verified")))
-            for number, attempt in enumerate(self.record["attempts"])
-            if number or "verified" in attempt
+            ("commit", code),
+            ("seed", str(first.get("seed", ""))),
+            ("hardware", ", ".join(f"{k}: {v}" for k, v in made["hardware"].items())),
+            ("packages", ", ".join(f"{k} {v}" for k, v in made["packages"].items())),
         ]
 
     @property
@@ -161,6 +187,7 @@ def overview(run: Summary, speed: float | None) -> list[tuple[str, str]]:
         ("time", run.time if run.time.total else ""),
         ("", run.time.remedy),
         ("config", "  ".join(f"{name}={value}" for name, value in run.config.items())),
+        *run.origin,
     ]
     lines += [("resumed", f"from step {step:,}: {words}") for step, words in run.resumes]
     if (earlier := len(run.changes) - MAX_CHANGES) > 0:

@@ -11,7 +11,8 @@ from trainbus._common.text import printable
 
 USEFUL = ("step", "evaluation", "device")
 """The keys of `waits` that are no loss. In `device` the host waits for a GPU that is at work."""
-START_UP, REDONE, OTHER = "start-up", "redone steps", "other"
+START_UP, REDONE, HANG, OTHER = "start-up", "redone steps", "a hang", "other"
+HANG_SECONDS = 2.0
 IN_A_LINE = 4
 """How many causes the closing line names. The report has them all."""
 LARGE_SHARE, LARGE_SECONDS, LARGE_START_UP = 0.2, 1.0, 60.0
@@ -21,6 +22,7 @@ _SAVE_LESS = "Save less often, with Every(seconds=...)"
 _REMEDIES = {
     START_UP: "Do less before fit, or run longer between restarts.",
     REDONE: "Save more often, with Every(seconds=...).",
+    HANG: "The stacks, in stacks.txt or in a Watchdog's output, show where.",
     "rolled back": "Save more often, or mend the data that the journal names.",
     "score": "Pass Eval(..., background=True), so that training goes on meanwhile.",
     "score:waiting": "Validate less often, or make the score faster.",
@@ -93,7 +95,7 @@ def time_spent(attempts: Sequence[Mapping[str, Any]], live: bool = False) -> Tim
             continue  # It only found that the run had ended.
         own = _split(attempt, kept_until)
         if live and kept_until is None:
-            own = {**own, REDONE: 0.0} if useful_in(own) else {}
+            own = {**own, REDONE: 0.0, HANG: 0.0} if useful_in(own) else {}
         for cause, amount in own.items():
             seconds[cause] += amount
         kept_until = attempt["step"] if kept_until is None else min(kept_until, attempt["step"])
@@ -127,7 +129,16 @@ def _split(attempt: Mapping[str, Any], kept_until: int | None) -> dict[str, floa
     scale = max(0.0, kept - work) / sum(losses.values())
     split = {cause: each * scale for cause, each in losses.items()}
     split[START_UP] = split.get(START_UP, 0.0) + notes["start_up"]
-    return {**split, "step": work, REDONE: max(0.0, whole - kept)}
+    unsaved = max(0.0, whole - kept)
+    hang = 0.0 if end else min(_hang_at_the_end(attempt), unsaved)
+    return {**split, "step": work, REDONE: unsaved - hang, HANG: hang}
+
+
+def _hang_at_the_end(attempt: Mapping[str, Any]) -> float:
+    """For how long a killed attempt had stood still. A step or a validation may just be slow."""
+    phase, seconds = attempt["time"].get("silence", ("starting", 0.0))
+    is_stuck = attempt.get("stall") or (phase in ("opening", "loading") and seconds > HANG_SECONDS)
+    return float(seconds) if is_stuck else 0.0
 
 
 def useful_in(waits: Mapping[str, float]) -> float:

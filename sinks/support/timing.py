@@ -37,6 +37,8 @@ class Stopwatch:
         self._clock: list[list[float]] = []
         self._waits: Mapping[str, float] = {}
         self._ended: float | None = None
+        self.silence = "starting", 0.0
+        """The training thread's phase, and the seconds since it last advanced."""
 
     @property
     def seconds(self) -> float:
@@ -74,6 +76,7 @@ class Stopwatch:
             "saves": self._saves,
             "waits": dict(self._waits),
             "loading": self._loading,
+            "silence": list(self.silence),
         }
 
     def spent(self, end: RunEnd, earlier: Sequence[Mapping[str, Any]]) -> TimeSpent:

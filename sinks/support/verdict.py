@@ -1,12 +1,13 @@
 """What a comparison of a resume with the earlier run has found, and its words."""
 
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from trainbus._common.text import printable
 
-Cause = Literal["unknown", "kernels", "length"]
+Cause = Literal["unknown", "samples", "kernels", "length"]
 _CAUSES: dict[Cause, str] = {
     "unknown": "some state is unsaved, a kernel is not deterministic, or the script changed",
+    "samples": "the step has other data than it had",
     "kernels": "as expected on a GPU without torch.use_deterministic_algorithms(True)",
     "length": "the run's length has changed, and its rates with it",
 }
@@ -24,10 +25,12 @@ class Verdict(TypedDict):
     """`run.json` stores this for each resume, so its keys and the causes never change."""
 
     steps: int
-    """The number of steps from the checkpoint to the last row that was the same."""
+    """The number of steps that were compared, and had the same loss."""
     complete: bool
-    """False while there are earlier rows that the run has not reached."""
+    """False while there are recorded steps that the run has not reached."""
     difference: Difference | None
+    tolerance: NotRequired[float]
+    """By what share a loss was allowed to differ, where the kernels are not deterministic."""
 
 
 def describe(verdict: Verdict | None) -> str:
@@ -36,6 +39,8 @@ def describe(verdict: Verdict | None) -> str:
         return "not compared"
     steps = verdict["steps"]
     verified = f"verified on {steps:,} step{'' if steps == 1 else 's'}"
+    if tolerance := verdict.get("tolerance"):
+        verified += f" to within {tolerance:.1%}, since the kernels are not deterministic"
     if difference := verdict["difference"]:
         return (f"{verified}, then " if steps else "") + describe_difference(difference)
     if not verdict["complete"]:

@@ -93,7 +93,6 @@ def test_a_run_resumes_to_the_bits_of_the_unbroken_one(name, stored, opened, end
     assert result.best["val/gap"] == (ends[name]["best"][1]["val/gap"], ends[name]["best"][0])
     verdict = json.loads((stored / name / "run.json").read_text())["attempts"][-1]["verified"]
     assert verdict["complete"] and not verdict["difference"]
-    assert bool(verdict["steps"]) == ("kill" in ATTEMPTS[name][-1])
 
 
 @pytest.mark.parametrize("name", ["steered", "healed"])

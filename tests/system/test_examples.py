@@ -137,3 +137,9 @@ def test_the_benchmarks_do_the_same_work(tmp_path):
 
 def test_a_short_soak():
     assert "Every run ended" in python("-m", "benchmarks.soak", "--faults=10", cwd=ROOT).stdout
+
+
+def test_a_forgotten_metric_is_filled_in_and_diff_finds_the_edited_label(tmp_path):
+    said = python(EXAMPLES / "recording.py", cwd=tmp_path).stdout
+    assert float(re.search(r"step 180: val/acc ([\d.]+)", said)[1]) > 0.85
+    assert "They part at step" in said and "Its samples differ" in said

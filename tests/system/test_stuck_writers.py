@@ -83,7 +83,7 @@ def test_a_hung_writer_with_state_of_its_own_is_named_and_passed_over(
 
     monkeypatch.setattr(subscriber_states, "HUNG_SECONDS", 0.05)
     run, seen = job(engine={"spare_mb": 0}), []
-    saver = Checkpoints(tmp_path, every=Every(steps=2))
+    saver = Checkpoints(tmp_path, every=Every(steps=2), keep=3)
     log = WithId(Gate(), every=Every(steps=1))
     release = At(5, lambda: (seen.append(saver.latest().load()), log.client.set()))
     run.trainer.attach(saver, log, log.held_from(2), release).fit(run.data, epochs=1)
@@ -156,7 +156,7 @@ def test_a_signal_gives_up_on_a_stuck_writer_and_saves(
 def test_a_stalled_save_is_named_and_a_stop_gives_up_on_it(tmp_path, impatient, never, monkeypatch):
     monkeypatch.setattr(torch_archive, "save", lambda *_: never.wait(60))
     run, heard = job(), []
-    run.trainer.attach(Checkpoints(tmp_path, every=Every(steps=1)))
+    run.trainer.attach(Checkpoints(tmp_path, every=Every(steps=1), keep=3))
     run.trainer.on(Waiting)(lambda event: heard.append(event) or Stop("stalled", final=False))
     result = run.trainer.fit(run.data, epochs=9)
     assert (result.reason, heard[0].writers) == ("stalled", ("Checkpoints",)) and result.step <= 4

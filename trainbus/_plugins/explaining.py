@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from trainbus import Backprop, Engine, Explanation
 from trainbus._common.files import RECORD
 from trainbus._plugins.run import files_of
-from trainbus.engine.debug.explain import OTHER_BATCHES
-from trainbus.engine.run.trail import listed
+from trainbus.engine.data.indices import listed
+from trainbus.engine.debug.diagnosis import OTHER_BATCHES
+from trainbus.engine.debug.explain import NOT_VERIFIED
 from trainbus.sinks.checkpoints.journal import JournalFile
 
 BATCHES_TO_COMPARE = OTHER_BATCHES
@@ -58,11 +59,12 @@ class Question:
         """Raises `Explained`. The first `own` batches are the step's, and the rest follow it."""
         engine = Engine(Backprop(model, optimizer, loss, accumulate=own))
         found = engine.explain(self.step, list(batches), start_at=(self.step - 1, epochs_done))
-        lines = [each for each in found.findings if not each.startswith("The log has no row")]
+        lines = [each for each in found.findings if each != NOT_VERIFIED]
         if indices:
             samples = [index for batch in indices for index in batch]
             found = replace(found, indices=indices, culprits=[samples[x] for x in found.culprits])
             blame = f"To blame, by dataset index: {listed(found.culprits)}."
+            lines = [each for each in lines if not each.startswith("These have a high loss")]
             lines = [blame if each.startswith("To blame") else each for each in lines]
         self.answer = replace(found, findings=tuple(lines))
         raise Explained

@@ -7,9 +7,9 @@ from typing import Any
 
 from trainbus._plugins.explaining import BATCHES_TO_COMPARE, Question
 from trainbus._plugins.patching import patched, wrapped
+from trainbus.engine.data.indices import as_indices
 from trainbus.engine.data.loaders import copy_loader, is_indexed, sampler_of
 from trainbus.engine.rates.learning_rates import Steering
-from trainbus.engine.run.trail import as_indices
 from trainbus.lightning.fit import Job
 
 

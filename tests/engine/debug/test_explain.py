@@ -9,14 +9,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from tests.engine.debug.planted import Gate, explained
+from tests.engine.debug.planted import HARD_FAULTS, Gate, explained
 from tests.support import ROOT, assert_same, torchrun
 from trainbus import (
     Backprop,
     Change,
     Engine,
+    Eval,
     Every,
     IterEnd,
     RollBackOnSpike,
@@ -52,10 +53,10 @@ def rollbacks_in(folder):
     return [entry for entry in map(json.loads, lines) if entry["kind"] == "rollback"]
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_a_planted_fault_is_named(seed, tmp_path):
-    fault, is_named, found = explained(seed, tmp_path)
-    assert is_named, f"{fault}: {found}"
+@pytest.mark.parametrize("seed", range(16))
+def test_a_planted_fault_gets_no_wrong_answer(seed, tmp_path):
+    fault, verdict, found = explained(seed, tmp_path)
+    assert verdict == "right" or (verdict == "unsure" and fault in HARD_FAULTS), f"{fault}: {found}"
 
 
 @pytest.mark.parametrize("step", [1, 7, 13, 30])
@@ -88,12 +89,12 @@ def test_the_gradient_norms_are_those_of_the_whole_update_before_its_clip():
     assert found.grad_norms == pytest.approx(expected) and found.verified is None
 
 
-def test_a_replay_that_misses_the_log_says_that_first(tmp_path):
+def test_a_replay_that_misses_the_record_says_that_first(tmp_path):
     first = job(tmp_path)
     first.trainer.fit(first.data, epochs=1)
     other = job(tmp_path, start=1)
     found = other.trainer.explain(4, other.data, epochs=1)
-    assert found.verified is False and str(found).startswith("The replay does not meet the log")
+    assert found.verified is False and str(found).startswith("The replay differs from the record")
 
 
 def test_a_change_of_the_rate_is_obeyed_although_no_checkpoint_has_it(tmp_path):
@@ -119,13 +120,14 @@ def test_a_rate_that_is_too_high_blames_no_sample():
     again = job(lr=1.5)
     for step in range(3, first_bad + 2):
         found = again.trainer.explain(step, again.data, epochs=1)
-        assert found.culprits == [] and "No sample is to blame" in str(found), step
+        assert found.culprits == [] and "the rate is too high" in str(found), str(found)
 
 
 def test_a_nan_gradient_is_traced_from_the_step_whose_loss_shows_it():
     made = job(middle=Gate())
     made.model[1].fault = lambda: "nan backward" if made.trainer.step == 3 else None
-    assert "Explain step 4," in str(made.trainer.explain(5, made.data))
+    later = made.trainer.explain(5, made.data)
+    assert (later.began_at, later.first_nonfinite, made.trainer.step) == (4, "1", 4)
     found = made.trainer.explain(4, made.data)
     assert found.first_nonfinite == "1" and "backward" in str(found)
     assert math.isnan(found.grad_norms["0.weight"]) and math.isfinite(found.grad_norms["2.weight"])
@@ -156,7 +158,7 @@ def test_a_nan_in_the_loss_names_no_module():
     made = job(poison=torch.nan, size=96)
     found = made.trainer.explain(1, made.data)
     assert (found.first_nonfinite, found.culprits) == (None, [77])
-    assert "outside the modules" in str(found)
+    assert "outside the modules" in str(found) and f"{__file__}:" in str(found)
 
 
 def test_data_without_indices_has_its_rows_named():
@@ -225,6 +227,54 @@ def test_an_error_gets_a_note_with_the_step_the_epoch_and_the_indices(workers, i
         Engine(step).fit(data, epochs=2)
     assert "step 3, in epoch 1" in caught.value.__notes__[0]
     assert "dataset indices 6, 7, 8." in caught.value.__notes__[0]
+
+
+def test_it_walks_back_to_the_sample_that_wrecked_the_weights(tmp_path):
+    first = job(tmp_path, poison=-9999.0, lr=0.02)
+    step = first.trainer.attach(StopOnNonFinite()).fit(first.data, epochs=3).step
+    again = job(tmp_path, poison=-9999.0, lr=0.02)
+    found = again.trainer.explain(step, again.data, epochs=3)
+    assert found.culprits == [77] and found.began_at < step and "rate is" not in str(found)
+    assert again.trainer.step == step - 1
+
+
+def test_several_bad_rows_of_a_spike_are_named_also_under_a_subset():
+    made = job()
+    made.y[[82, 85, 86]] += torch.tensor([[40.0], [-25.0], [30.0]])
+    found = made.trainer.explain(9, DataLoader(Subset(made.data.dataset, range(16, 96)), 8))
+    assert found.culprits == [66, 69, 70] and "under the Subset: 82, 85, 86" in str(found)
+
+
+def test_a_good_sample_is_not_blamed_for_the_size_of_its_batch():
+    made = job(middle=nn.BatchNorm1d(16), size=95)
+    found = made.trainer.explain(2, made.data, epochs=2)
+    assert found.error and found.culprits == [] and f"{__file__}:" in str(found)
+
+
+def test_a_replay_that_fails_earlier_than_the_run_did_is_unsure():
+    made = job(middle=Gate())
+    made.model[1].fault = lambda: 1 / (made.trainer.step - 2) and None
+    found = made.trainer.explain(9, made.data)
+    assert str(found).startswith("Unsure") and "seed" in str(found) and found.verified is False
+
+
+@pytest.mark.parametrize("fault", ["step", "loader", "nan"])
+def test_a_fault_in_validation_names_its_split_and_samples(fault, caplog):
+    def check(rows):
+        return 1 / (7 not in rows) and rows
+
+    collate = check if fault == "loader" else list
+    step = (lambda x: math.nan if 7 in x else 1.0) if fault == "nan" else lambda x: len(check(x))
+    evals = {
+        "good": Eval([[1]], len),
+        "bad": Eval(DataLoader(range(20), 3, collate_fn=collate), step),
+    }
+    try:
+        Engine(float).fit([1], epochs=2, evals=evals)
+        said = caplog.text
+    except ZeroDivisionError as error:
+        said = " ".join(error.__notes__)
+    assert said.count("batch 3 of evals['bad'], with the dataset indices 6, 7, 8.") == 1
 
 
 def test_what_cannot_be_explained_is_refused_with_the_remedy():

@@ -109,7 +109,7 @@ def test_a_stalled_disk_holds_few_snapshots_and_drops_no_best(
             moved_on.notify_all()
 
     monkeypatch.setattr(Store, "commit", stalled)
-    trainer.attach(Checkpoints(tmp_path, every=None, best=Monitor("val/x", "max")))
+    trainer.attach(Checkpoints(tmp_path, every=None, best=Monitor("val/x", "max"), keep_best=2))
     result = trainer.fit([0], epochs=20, evals=evals)
     assert (saved, max(leads)) == (list(range(1, 21)), sets)
     assert result.waits["snapshot:writing:Checkpoints"] > 0

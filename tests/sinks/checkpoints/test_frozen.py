@@ -194,7 +194,7 @@ def test_a_run_that_dies_at_a_rename_resumes(tmp_path, whole, monkeypatch, name)
 
 def test_only_a_save_by_the_clock_is_put_off(tmp_path):
     for every, wait in ((Every(seconds=1e-9), False), (Every(steps=1), True)):
-        assert Checkpoints(tmp_path, every=every).on_iter_end(IterEnd(1, 1)) == Save(wait=wait)
+        assert Checkpoints(tmp_path, every=every).on_iter_end(IterEnd(1, 1)) == [Save(wait=wait)]
 
 
 def test_the_mirror_sends_a_shared_file_once_and_deletes_it_last(tmp_path, whole, monkeypatch):

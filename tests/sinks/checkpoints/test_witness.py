@@ -183,3 +183,10 @@ def test_verify_resume_finds_what_changes_only_at_the_end_of_a_long_epoch(is_sav
     else:
         with pytest.raises(AssertionError, match="Stopped at step 3 and resumed"):
             verify_resume(annealed)
+
+
+def test_a_step_of_ones_own_is_never_called_for_a_witness(tmp_path):
+    run, calls = job(), []
+    inner = Backprop(run.model, run.optimizer, run.loss)
+    run.trainer = Engine(lambda batch: calls.append(1) or inner(batch), state={"main": inner})
+    assert fit(run, tmp_path, signal_at=2).witness is None and len(calls) == 2

@@ -1,0 +1,33 @@
+"""The dataset indices of a batch, and the words for them."""
+
+from collections.abc import Sequence
+from numbers import Integral
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import Subset
+
+SHOWN_INDICES = 64
+
+
+def as_indices(given: object) -> list[int] | None:
+    """What a sampler gave for one batch. None for keys of any other kind."""
+    if isinstance(given, Tensor | np.ndarray):
+        given = given.tolist()
+    items = given if isinstance(given, list | tuple | range) else [given]
+    items = [each.item() if isinstance(each, Tensor) and not each.ndim else each for each in items]
+    whole = [int(each) for each in items if isinstance(each, Integral)]
+    return whole if len(whole) == len(items) else None
+
+
+def listed(indices: Sequence[int], loader: object = None) -> str:
+    """If the loader's dataset is a `Subset`, it also gives the indices of the dataset under it."""
+    more, shown = len(indices) - SHOWN_INDICES, indices[:SHOWN_INDICES]
+    words = ", ".join(map(str, shown)) + f" and {more:,} more" * (more > 0)
+    dataset, under = getattr(loader, "dataset", None), shown
+    while isinstance(dataset, Subset):
+        under = [int(dataset.indices[each]) for each in under]
+        dataset = dataset.dataset
+    if under is not shown:
+        words += f" (in the dataset under the Subset: {listed(under)})"
+    return words
