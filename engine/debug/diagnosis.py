@@ -121,11 +121,7 @@ class Diagnosis:
         if bad and not outcome.fails:
             usual = ", ".join(f"{name} is {x.usual:.4g}" for name, x in self._levels.items())
             say(f"That is a spike. For other batches at these weights, {usual}.")
-        good = [
-            pair for pair in zip(self._others, others, strict=True) if not self._is_bad(pair[1])
-        ]
-        good.sort(key=lambda pair: (-pair[0].size, sum(pair[1].losses.values())))
-        donor = good[0][0] if good else None
+        donor = self._best_donor(others)
         may_blame = outcome.fails or is_the_runs_step
         if may_blame and self._blame_samples(bad, donor, all_fail):
             return
@@ -139,6 +135,19 @@ class Diagnosis:
             say("Unsure: this step is like other batches, and a lower rate does not tell either.")
         else:
             say("No sample is to blame: the step is like other batches at these weights.")
+
+    def _best_donor(self, others: list[Outcome]) -> Taken | None:
+        """A good batch to put samples into. Some losses fail if a sample comes twice in a batch."""
+        own = {index for taken in self.taken for index in taken.indices or ()}
+
+        def drawbacks(pair: tuple[Taken, Outcome]) -> tuple[float, ...]:
+            batch, outcome = pair
+            noise = 0.0 if self.outcome.fails else sum(outcome.losses.values())
+            return -batch.size, len(own.intersection(batch.indices or ())), noise
+
+        pairs = zip(self._others, others, strict=True)
+        good = [pair for pair in pairs if not self._is_bad(pair[1])]
+        return min(good, key=drawbacks)[0] if good else None
 
     def _fails_alike(self, outcome: Outcome) -> bool:
         return bool(outcome.error) if self.outcome.error else outcome.fails

@@ -77,7 +77,11 @@ def test_a_kill_at_each_stage_of_a_write(stage, step, tmp_path):
     assert RunFolder(tmp_path / "run").latest().step == step
     assert summarise(tmp_path / "run").status == "crashed"
     assert_resumes_exactly(tmp_path / "run", workers=2)
-    assert sorted(os.listdir(tmp_path / "run/checkpoints")) == [".lock", "step-00000018.pt"]
+    assert sorted(os.listdir(tmp_path / "run/checkpoints")) == [
+        ".lock",
+        ".steps",
+        "step-00000018.pt",
+    ]
 
 
 def press_ctrl_c():

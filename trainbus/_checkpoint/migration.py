@@ -98,6 +98,8 @@ def _subscriber(state: object, position: Stored) -> object:
         return {**state, "best_step": None}
     if state.keys() == {"best", "waited", "scale"}:  # Plateau
         return {**state, "best_step": None, "cooling": 0}
+    if {"sums", "rows", "reach"} <= state.keys():  # A log file. The record of steps has this now.
+        return {key: value for key, value in state.items() if key != "total_steps"}
     if state.keys() != {"sums", "open", "rates", "epoch_start", "rows"}:
         return state
     # A log file counted its rows, and did not note how far they reach.

@@ -328,7 +328,7 @@ def test_a_checkpoint_waits_for_a_writer_of_files_that_has_no_state(tmp_path, mo
 
 def test_a_rollback_deletes_no_checkpoint_before_its_entry_is_durable(tmp_path, monkeypatch):
     gate, saver = Gate(), Checkpoints(tmp_path, every=Every(steps=2), keep=None)
-    (journal,) = saver.subscribers
+    journal, _ = saver.subscribers
 
     def held(entries, write=journal.add_to_journal):
         assert gate.wait(60)

@@ -29,7 +29,7 @@ LOSS = Monitor("val/loss", "min")
 
 
 def names(folder):
-    return sorted(path.name for path in folder.iterdir() if path.name != ".lock")
+    return sorted(path.name for path in folder.iterdir() if path.name not in (".lock", ".steps"))
 
 
 @pytest.fixture
