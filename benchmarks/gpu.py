@@ -7,6 +7,8 @@ worth of steps, which holds one save and leaves the start-up out. It needs no ne
 import argparse
 import dataclasses
 import functools
+import importlib.util
+import os
 import statistics
 import subprocess
 import sys
@@ -30,8 +32,9 @@ TARGET = 99.5
 BUDGET_SECONDS = 570
 TAIL = 1 / 6
 """How long a round goes on after its save, in periods, so that the write is timed too."""
-TESTS = Path(__file__).parent.parent / "tests/engine/runtime/test_cuda.py"
-ADAPTERS = [TESTS.parents[2] / "adapters" / name for name in ("test_lightning.py", "test_hf.py")]
+ROOT = Path(__file__).parent.parent
+TESTS = "tests/engine/runtime/test_cuda.py", "tests/system/test_on_a_gpu.py"
+DETERMINISTIC = "trainbus, deterministic kernels"
 
 Sample = tuple[Tensor, Tensor]
 Contender = Callable[[Task], list[int] | None]
@@ -93,9 +96,18 @@ def trainbus(task: Task, overlap_saves: bool) -> list[int]:
     trainer.attach(
         WarmupCosine(warmup_steps=task.warmup),
         JsonlLog(task.log, every=Every(steps=1)),
-        Checkpoints(task.folder / "checkpoints", every=every, keep=1),
+        Checkpoints(task.folder / "checkpoints", every=every),
     ).fit(task.batches, epochs=1)
     return saved
+
+
+def deterministic(task: Task) -> list[int]:
+    """What an exact resume on a GPU needs. A model with a kernel that has no such form fails."""
+    torch.use_deterministic_algorithms(True)
+    try:
+        return trainbus(task, overlap_saves=True)
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def now(device: torch.device) -> torch.Event | float:
@@ -150,16 +162,17 @@ def measure(
     deadline: float,
     keep: Callable[[list[Row]], object] = len,
 ) -> list[Row]:
-    """The peers play in the first round only. A round that would pass the deadline is left out.
+    """The peers and the deterministic kernels play in the first round only.
 
-    `keep` gets the results so far after each round.
+    A round that would pass the deadline is left out. `keep` gets the results after each round.
     """
     ours = {
         "trainbus": functools.partial(trainbus, overlap_saves=True),
         "trainbus, overlap_saves=False": functools.partial(trainbus, overlap_saves=False),
     }
     installed = peers.installed()
-    others = {"by hand": loops.by_hand, **{k: installed[k] for k in ("Ignite", "Lightning")}}
+    others = {DETERMINISTIC: deterministic, "by hand": loops.by_hand}
+    others |= {name: installed[name] for name in ("Ignite", "Lightning")}
     contenders = {"bare loop": loops.bare, **ours, **others}
     present = {name: each for name, each in contenders.items() if each}
     failures: dict[str, str] = {}
@@ -213,6 +226,15 @@ def summary(name: str, own: list[Row], bare: list[Row], samples: int) -> Row:
     }
 
 
+def run_tests(marks: str) -> int:
+    """Returns their exit status. It prints each test that is skipped, with the reason."""
+    if importlib.util.find_spec("pytest") is None:
+        print("The tests are skipped, since pytest is not installed.")
+        return 0
+    command = [sys.executable, "-m", "pytest", "-q", "-rfEs", "--continue-on-collection-errors"]
+    return subprocess.run([*command, "-m", marks, *TESTS], cwd=ROOT).returncode
+
+
 def main() -> int:
     deadline = time.monotonic() + BUDGET_SECONDS - (time.time() - process_start())
     jobs = {"gpt2": gpt2, "resnet50": resnet50}
@@ -223,9 +245,8 @@ def main() -> int:
     options = parser.parse_args()
     if not (options.cpu or torch.cuda.is_available()):
         parser.error("torch sees no GPU. --cpu tries this command's path without one.")
-    marks, tests = ("not cuda", [TESTS]) if options.cpu else ("cuda", [TESTS, *ADAPTERS])
-    pytest = [sys.executable, "-m", "pytest", "-q", "--continue-on-collection-errors", "-m", marks]
-    failed = subprocess.run([*pytest, *tests]).returncode
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Deterministic kernels need it.
+    failed = run_tests("not cuda" if options.cpu else "cuda")
 
     job = jobs[options.model](options.cpu)
     if options.cpu:

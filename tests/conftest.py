@@ -1,15 +1,20 @@
+import importlib.util
 import os
 import signal
 import threading
 
 import pytest
 import torch
-from hypothesis import settings
 
 from tests.startup import sitecustomize  # noqa: F401
 
-settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
-settings.load_profile("quick")
+if importlib.util.find_spec("hypothesis"):  # `python -m benchmarks.gpu` does without it.
+    from hypothesis import settings
+
+    settings.register_profile(
+        "quick", derandomize=True, deadline=None, max_examples=25, database=None
+    )
+    settings.load_profile("quick")
 torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
 os.environ.update(

@@ -369,6 +369,11 @@ def tapped(
         step._loss, step._bare = loss, apply.is_a_bare_step
 
 
+def leaves_moments_alone(step: object) -> bool:
+    """Whether a step is known to write to its optimizers' state only in their `step`."""
+    return type(step) is Backprop and not step._apply.before_clip
+
+
 def _loss_in(output: Any) -> tuple[Tensor, Tensor | float | None]:
     loss, count = output, None
     if not isinstance(loss, Tensor):

@@ -65,6 +65,8 @@ def distribute(
             )
     elif kind != "cpu" and all(each.is_cpu for each in model.parameters()):
         spread_over_devices()
+    if kind != "cpu":
+        _make_its_device_current(model, kind)
     group = None
     if kind == "cpu" and "cpu:" not in dist.get_backend_config():  # NCCL carries no host tensor.
         group = dist.new_group(backend="gloo", timeout=timeout)
@@ -185,3 +187,9 @@ def on_host(local: Tensor, shard: Any, group: Any) -> Tensor:
     names = tuple(map(str, range(live.ndim)))
     mesh = DeviceMesh.from_group([group] * live.ndim, "cpu", live.mesh, mesh_dim_names=names)
     return DTensor.from_local(local, mesh, placements, shape=shape, stride=stride)
+
+
+def _make_its_device_current(model: nn.Module, kind: str) -> None:
+    """`model.to("cuda")` means the current GPU, which is the first unless the script sets one."""
+    for device in {each.device for each in model.parameters() if each.device.type == kind}:
+        torch.get_device_module(kind).set_device(device)

@@ -30,6 +30,7 @@ from trainbus.engine.bus.subscribers import Offers, Subscriber, held_by
 from trainbus.engine.bus.workers import Deferred, Worker
 from trainbus.engine.commands import Needed
 from trainbus.engine.events import Snapshot
+from trainbus.engine.optim.backprop import leaves_moments_alone
 from trainbus.engine.protocols import Traits
 from trainbus.engine.ranks.collectives import Collectives
 from trainbus.engine.ranks.parallel import on_host
@@ -337,10 +338,12 @@ class Snapshots:
     def _untouched(self, live: Mapping[str, Any]) -> set[int]:
         """The storages on the device that are known not to change before the next update.
 
-        A forward pass may write to weights and buffers, and a custom step to anything.
+        A forward pass may write to weights and buffers, and a custom step or a `before_update`
+        function to anything.
         """
         hooked = len(self._hooks) == len(self._state.optimizers)
-        if not (hooked and self._overlap and self._state.step and self._device.where.type != "cpu"):
+        is_plain = hooked and self._overlap and leaves_moments_alone(self._state.step)
+        if not is_plain or self._device.where.type == "cpu":
             return set()
         moments = tensors_in([live[name] for name in self._state.optimizers])
         return {id(local_part(tensor).untyped_storage()) for tensor in moments if tensor.ndim}

@@ -234,11 +234,3 @@ def test_a_signal_in_an_evaluation_saves_at_once_and_the_resume_is_exact(tmp_pat
         run(choices, tmp_path / "b", callbacks=[Signals()])
     assert (tmp_path / "b/checkpoint-9/trainer_state.json").exists()
     assert_same(at_the_end(run(choices, tmp_path / "b", resume=True)), at_the_end(theirs))
-
-
-@pytest.mark.cuda
-def test_on_a_gpu_it_gives_the_trainers_bits(tmp_path):
-    choices = Choices(args={"use_cpu": False, "full_determinism": True})
-    theirs = run(choices, tmp_path / "theirs", ours=False)
-    killed(choices, tmp_path / "ours", 9)
-    assert_same(run(choices, tmp_path / "ours", resume=True)["weights"], theirs["weights"])

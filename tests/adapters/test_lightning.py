@@ -503,14 +503,6 @@ def test_persistent_workers_resume_exactly_or_say_why_not(tmp_path):
         fit("c", Noisy(16), ckpt_path="last")
 
 
-@pytest.mark.cuda
-def test_on_a_gpu_it_gives_lightnings_bits(tmp_path):
-    choices = Choices(trainer={"accelerator": "cuda", "devices": 1})
-    theirs = run(choices, tmp_path / "theirs", ours=False)
-    killed(choices, tmp_path / "ours", 9)
-    assert_same(run(choices, tmp_path / "ours", ckpt_path="last")["weights"], theirs["weights"])
-
-
 def test_prefetch_resumes_exactly_too(tmp_path):
     choices = Choices(workers=1, trainer={"limit_train_batches": 5})
     whole = run(choices, tmp_path / "a", prefetch=True)
