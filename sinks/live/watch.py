@@ -10,7 +10,7 @@ import numpy as np
 
 from trainbus._common import aio
 from trainbus._common.files import LOG, RECORD
-from trainbus._common.text import printable
+from trainbus._common.text import printable, short_number
 from trainbus.sinks.reports.curves import Curve, LogTail
 from trainbus.sinks.reports.summary import Summary, overview, summarise
 from trainbus.sinks.support import packages
@@ -132,7 +132,7 @@ def _plot(name: str, curve: Curve, last_step: int, width: int, plain: bool) -> T
         x, y = (np.interp(along, np.arange(len(steps)), each).round() for each in (across, down))
         dots[y.astype(int), x.astype(int).clip(0, columns - 1)] = 1
     cells = (dots.reshape(PLOT_HEIGHT, 4, -1, 2) * _DOTS[:, None, :]).sum((1, 3))
-    title = printable(f"{name} {curve.values[-1]:.4g}")[:width]
+    title = printable(f"{name} {short_number(curve.values[-1])}")[:width]
     text = Text.assemble("\n", (title, "bold"), no_wrap=True)
     for label, row in zip(labels, cells, strict=True):
         drawn = "".join(" " if not n else "*" if plain else chr(0x2800 + n) for n in row)

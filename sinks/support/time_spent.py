@@ -1,7 +1,8 @@
 """Where a run's time went: the sum over all attempts of what each has noted."""
 
+import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +47,48 @@ _FOR_DATA = {
 }
 """By `RunStart.loading`."""
 
+_IN_WORDS = {
+    START_UP: "starting up",
+    REDONE: "redone steps, which a kill had lost",
+    HANG: "a hang before a kill",
+    OTHER: "the loop's own work",
+    "data": "waiting for data",
+    "rolled back": "steps that were rolled back",
+    "score": "computing scores",
+    "score:waiting": "waiting for scores from the background",
+    "snapshot": "copying the state for checkpoints",
+    "snapshot:copied at once": "copying tensors that cannot be copied in the background",
+    "snapshot:copying": "copying the state for checkpoints",
+    "snapshot:waiting": "checkpoints that waited for {}",
+    "snapshot:writing": "waiting for the last checkpoint to be written",
+    "subscriber": "the handlers of {}",
+    "queue": "waiting for {} to catch up",
+    "drain": "waiting for {} to finish writing",
+    "fork": "waiting for {} before the loader's workers start",
+    "metrics": "waiting for metrics from the device",
+    "ranks": "waiting for other ranks",
+}
+"""Each cause as the pages name it. `{}` stands for the subscriber."""
+_PARTS_OF_A_RUN_FOLDER = re.compile(
+    r"RunFolder|Checkpoints|StopOnSignal|Inbox|Stalls|Bests|_Claim|Provenance|ConfigChanges"
+    r"|MediaFiles|JournalFile|StepRecord|snapshot|JsonlLog\(log\.jsonl\)|Predictions\(\{split\}-.*"
+)
+
+
+def _kind_of(cause: str, kinds: Iterable[str]) -> str:
+    """The longest of `kinds` that a cause like `queue:NAME` begins with, or ""."""
+    return max((kind for kind in kinds if f"{cause}:".startswith(f"{kind}:")), key=len, default="")
+
+
+def in_words(cause: str) -> str:
+    """A cause of lost time, for a reader who does not know the keys of `result.waits`."""
+    if not (kind := _kind_of(cause, _IN_WORDS)):
+        return cause
+    name = cause[len(kind) + 1 :]
+    return _IN_WORDS[kind].format(
+        "the run folder" if _PARTS_OF_A_RUN_FOLDER.fullmatch(name) else name
+    )
+
 
 @dataclass(frozen=True)
 class TimeSpent:
@@ -66,16 +109,18 @@ class TimeSpent:
 
     @property
     def remedy(self) -> str:
-        """For the largest loss that is worth mending, if there is one."""
+        return self.advice(str)
+
+    def advice(self, name_of: Callable[[str], str]) -> str:
+        """Names the largest loss that is worth mending, if there is one, and says what to do."""
         large = (
             cause
             for cause, seconds in self.causes(LARGE_SHARE).items()
             if seconds >= (LARGE_START_UP if cause == START_UP else LARGE_SECONDS)
         )
         cause, remedies = next(large, ""), _REMEDIES | {"data": _FOR_DATA[self.loading]}
-        known = [key for key in remedies if f"{cause}:".startswith(f"{key}:")]
-        words = remedies[max(known, key=len)] if known else ""
-        return cause and printable(f"The most time was lost to {cause}. {words}".strip())
+        words = remedies.get(_kind_of(cause, remedies), "")
+        return cause and printable(f"The most time was lost to {name_of(cause)}. {words}".strip())
 
     def causes(self, least_share: float) -> dict[str, float]:
         return {k: s for k, s in self.lost.items() if s >= least_share * self.total}

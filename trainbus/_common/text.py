@@ -9,6 +9,8 @@ from datetime import timedelta
 from typing import Any
 
 MAX_DEPTH = 100
+NEVER_SECONDS = 100 * 365 * 86400
+"""A run with so long to go, as with `steps=sys.maxsize`, has no end to wait for."""
 
 
 def as_text(value: object, convert: Callable[[object], str] = str) -> str:
@@ -88,14 +90,19 @@ def printable(text: object) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], str(text))
 
 
+def short_number(value: float) -> str:
+    """A number to four digits. A whole number keeps all of its digits."""
+    return f"{value:.0f}" if value.is_integer() and abs(value) <= 2**53 else f"{value:.4g}"
+
+
 def brief(metrics: Mapping[str, float]) -> str:
-    """Metrics on one line, to four digits."""
-    return printable("  ".join(f"{name} {float(value):.4g}" for name, value in metrics.items()))
+    """Metrics on one line, each as a `short_number`."""
+    return printable("  ".join(f"{name} {short_number(float(x))}" for name, x in metrics.items()))
 
 
 def pace(speed: float, step: int, total: int | None) -> list[str]:
     """The steps a second, and the time left if the total is known."""
     parts = [f"{speed:,.0f} steps/s" if speed >= 10 else f"{speed:.2g} steps/s"]
-    if total and speed > 0:
+    if total and speed > 0 and total - step < NEVER_SECONDS * speed:
         parts.append(f"{timedelta(seconds=round(max(total - step, 0) / speed))} left")
     return parts
