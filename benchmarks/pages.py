@@ -54,7 +54,7 @@ def _in_the_browser(folder: Path, runs: int, rows: int) -> dict[str, float]:
             page = driver.chromium.launch(
                 executable_path=shutil.which("chromium"), args=flags
             ).new_page()
-            while json.load(urllib.request.urlopen(f"{url}runs"))["reading"]:
+            while json.load(urllib.request.urlopen(url.replace("?", "runs?")))["reading"]:
                 time.sleep(0.1)
             began = time.perf_counter()
             page.goto(url)

@@ -304,6 +304,7 @@ class RunFolder:
             "command": shlex.join(without(self._secrets, each) for each in arguments),
             "versions": versions,
             "total_steps": event.total_steps,
+            "steps_per_epoch": event.steps_per_epoch,
             "config": self._config,
             "time": self._stopwatch.notes(),
         }
@@ -366,7 +367,7 @@ class RunFolder:
             aio.retry(self._record.end, self._stopwatch.notes(), None if waits else end)
         except OSError as error:
             logger.warning("The run's end is not in %s: %r", self.path / files.RECORD, error)
-        is_in_haste = end["reason"].startswith(("Abort", "KeyboardInterrupt"))
+        is_in_haste = re.search("^Abort|^KeyboardInterrupt|received SIG", end["reason"])
         if self._report and not (waits or is_in_haste or claims.lost_folder(self.path)):
             write_report(self.path, retries=not end["failed"])
 

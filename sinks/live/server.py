@@ -2,24 +2,29 @@
 
 import contextlib
 import errno
+import math
+import secrets
 import threading
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl
 
 from trainbus._common.checks import require_number
 from trainbus._common.files import RECORD, short_name_of_run
 from trainbus._common.text import printable, to_json
 from trainbus.sinks.live.following import Runs
+from trainbus.sinks.reports.differences import differences
 from trainbus.sinks.reports.html_report import MOST_POINTS, page
-from trainbus.sinks.reports.page_data import UNREADABLE, curve_of, details_of
-from trainbus.sinks.reports.samples import file_of, read_item
+from trainbus.sinks.reports.page_data import curve_of, details_of
+from trainbus.sinks.reports.samples import file_of, only_sample, read_item
 from trainbus.sinks.support.console import say
 
 ADDRESS = "127.0.0.1"
 HOSTS = (ADDRESS, "localhost", "[::1]")
 """Under any other name, the request comes from a web page that has pointed its own name here."""
+NO_KEY = b"Open the whole address that `trainbus serve` printed. Each start has a new key."
+MOST_SMOOTHING = 0.99
 Answer = tuple[str, bytes]
 
 
@@ -29,6 +34,8 @@ class Server(ThreadingHTTPServer):
     def __init__(self, folder: Path, port: int) -> None:
         super().__init__((ADDRESS, port), Request)
         self.folder, self.runs = folder, Runs(folder)
+        self.key = secrets.token_hex(16)
+        """Each request has it in its address. A cookie would go to all ports of this machine."""
 
     def answer(self, path: str, query: dict[str, str]) -> Answer | None:
         runs = self.runs.summaries()
@@ -36,21 +43,26 @@ class Server(ThreadingHTTPServer):
             lone = (self.folder / RECORD).exists()
             return "text/html; charset=utf-8", page(short_name_of_run(self.folder), {"lone": lone})
         if path == "/runs":
-            return _json(self.runs.news(query.get("since", "")))
+            return _json(self.runs.news(int(query.get("since", 0))))
         if path == "/curves":
             most = min(max(int(query["points"]), 2), MOST_POINTS)
-            wanted = [list(map(int, each.split(":"))) for each in query["runs"].split(",")]
-            return _json(
-                [
-                    curve_of(runs[number], query["metric"], most, *span) if number in runs else None
-                    for number, *span in wanted
-                ]
-            )
+            smoothing = min(float(query.get("smoothing", 0)), MOST_SMOOTHING)
+            curves = []
+            for wanted in query["runs"].split(","):
+                number, *span = map(int, wanted.split(":"))
+                run, (first, last) = runs.get(number), span or (-math.inf, math.inf)
+                curves.append(run and curve_of(run, query["metric"], most, first, last, smoothing))
+            return _json(curves)
         if path == "/details":
             return _json(details_of(runs[int(query["run"])]))
+        if path == "/differences":
+            one, other = runs[int(query["run"])], runs[int(query["other"])]
+            return _json(differences((one.folder, other.folder), (one.record, other.record))[0])
         if path == "/media" and (file := file_of(runs[int(query["run"])].folder, query["file"])):
-            is_image = file.suffix == ".png"
-            return ("image/png", file.read_bytes()) if is_image else _json(read_item(file))
+            if file.suffix == ".png":
+                return "image/png", file.read_bytes()
+            item = read_item(file)
+            return _json(only_sample(item, query["sample"]) if "sample" in query else item)
         return None
 
 
@@ -65,10 +77,12 @@ class Request(BaseHTTPRequestHandler):
         host, _, port = self.headers.get("Host", "").lower().rpartition(":")
         if (host if port.isdigit() else self.headers.get("Host")) not in HOSTS:
             return self._send(HTTPStatus.FORBIDDEN, "text/plain", b"Ask for this as localhost.")
-        found = None
-        with contextlib.suppress(*UNREADABLE):
-            address = urlsplit(self.path)
-            found = self.server.answer(address.path, dict(parse_qsl(address.query)))
+        path, _, fields = self.path.partition("?")
+        query, found = dict(parse_qsl(fields)), None
+        if not secrets.compare_digest(query.get("key", "").encode(), self.server.key.encode()):
+            return self._send(HTTPStatus.FORBIDDEN, "text/plain", NO_KEY)
+        with contextlib.suppress(OSError, ValueError, LookupError, ArithmeticError):
+            found = self.server.answer(path, query)
         if found is None:
             return self._send(HTTPStatus.NOT_FOUND, "text/plain", b"There is no such page or file.")
         self._send(HTTPStatus.OK, *found)
@@ -81,6 +95,7 @@ class Request(BaseHTTPRequestHandler):
             self.send_header("Cache-Control", "no-store")
             self.send_header("X-Content-Type-Options", "nosniff")
             self.send_header("Cross-Origin-Resource-Policy", "same-origin")
+            self.send_header("Referrer-Policy", "no-referrer")
             self.end_headers()
             self.wfile.write(body)
 
@@ -101,6 +116,6 @@ def serve(folder: Path, port: int) -> None:
         raise OSError(f"Port {port} {why}. Choose another with --port, or 0 for any.") from None
     threading.Thread(target=server.runs.follow, daemon=True).start()
     with server, contextlib.suppress(KeyboardInterrupt):
-        url = f"http://{ADDRESS}:{server.server_port}/"
+        url = f"http://{ADDRESS}:{server.server_port}/?key={server.key}"
         say(f"The runs in {printable(folder)} are at {url} until Ctrl-C.")
         server.serve_forever()

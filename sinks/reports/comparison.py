@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from trainbus._common import aio
+from trainbus._common import aio, files
 from trainbus._common.files import CHECKPOINTS, LOG, RECORD, name_of_run, resolve
-from trainbus._common.text import escape_formula, flattened, printable
+from trainbus._common.text import escape_formula, flattened, printable, short_number
 from trainbus.sinks.reports.summary import Summary, summarise
 from trainbus.sinks.support.console import logger
 
@@ -21,6 +21,9 @@ Cells = dict[str, str | int | float]
 
 MAX_DEPTH = 6
 """How far below a sweep's folder its runs are looked for."""
+FORK_DEPTH = 2
+"""How far below a run's folder its forks are looked for."""
+_OF_A_RUN = (CHECKPOINTS, files.MEDIA, files.PREDICTIONS, files.COMMANDS, files.PROFILES)
 
 
 def find_runs(given: Iterable[str]) -> Iterator[tuple[str, Path, bool]]:
@@ -31,7 +34,9 @@ def find_runs(given: Iterable[str]) -> Iterator[tuple[str, Path, bool]]:
         if below in ([], [top]):
             yield name, top, True
         else:
-            yield from ((os.path.join(name, each.relative_to(top)), each, False) for each in below)
+            for each in below:
+                is_top = each == top
+                yield name if is_top else os.path.join(name, each.relative_to(top)), each, is_top
 
 
 def read_runs(given: Iterable[str]) -> Iterator[tuple[str, Summary]]:
@@ -56,9 +61,12 @@ def runs_below(folder: Path, depth: int = MAX_DEPTH) -> list[Path]:
         inner = [Path(each) for each in unique if depth and each.is_dir()]
     except OSError:
         return []
-    if RECORD in entries:
-        return [folder]
+    if is_run := RECORD in entries:
+        inner = [x for x in inner if x.name not in _OF_A_RUN and not os.path.islink(x)]
+        depth = min(depth, FORK_DEPTH)
     found = [run for each in sorted(inner, key=_natural) for run in runs_below(each, depth - 1)]
+    if is_run:
+        return [folder, *found]
     return found or [folder] * (LOG in entries and CHECKPOINTS in entries)
 
 
@@ -118,7 +126,7 @@ class Comparison:
         wanted = (f"best {sort}", sort, f"last {sort}", f"config {sort}")
         if (column := next((each for each in wanted if each in titles), None)) is None:
             raise ValueError(f"There is no {sort!r} to sort by. The columns are {titles}.")
-        falling = (self._modes.get(column.rpartition(" ")[2]) == "max") != reverse
+        falling = (self._modes.get(re.sub("^(best|last) ", "", column)) == "max") != reverse
         known = [row for row in rows if _order(row.get(column)) is not None]
         known.sort(key=lambda row: _order(row[column]) or (), reverse=falling)
         return known + [row for row in rows if _order(row.get(column)) is None]
@@ -181,7 +189,9 @@ def as_text(rows: Sequence[Cells]) -> list[list[str]]:
     """The titles, and then a list for each run."""
 
     def shown(cell: str | float) -> str:
-        return cell if isinstance(cell, str) else format(cell, "," if type(cell) is int else ".4g")
+        if isinstance(cell, str):
+            return cell
+        return f"{cell:,}" if type(cell) is int else short_number(float(cell))
 
     titles = columns_of(rows)
     return [titles, *([shown(row.get(title, "-")) for title in titles] for row in rows)]

@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import json
 import math
+import os
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,10 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from trainbus.sinks.reports.skimming import skim
 from trainbus.sinks.support.rows import Row, is_better, is_rate, read_rows
 
 SAMPLE_BYTES = 1024
 """If the file still has these last bytes at their place, it has only grown."""
+SAMPLED = 0.25
+"""A skimmed log's evenly spaced rows come to this share of `most_bytes`."""
+FORGOTTEN = 1e-9
+"""Smoothing passes over the rows whose weight has fallen below this."""
 
 
 class Thinned(NamedTuple):
@@ -69,6 +75,18 @@ class Curve:
             means = np.where(finite, stretches, 0).sum(1) / finite.sum(1)
         return Thinned(steps[kept], values[kept], means[kept // width], len(steps))
 
+    def smoothed(self, steps: Sequence[int], weight: float) -> NDArray[np.float64]:
+        """The exponential mean of all rows up to each of these steps. It passes over NaN."""
+        weights = weight ** np.arange(math.ceil(math.log(FORGOTTEN, weight)))[::-1]
+        means = []
+        for step in steps:
+            end = bisect_right(self.steps, step, 0, len(self.values))
+            recent = np.frombuffer(self.values[max(end - len(weights), 0) : end])
+            finite = np.isfinite(recent)
+            shares = weights[-len(recent) :][finite]
+            means.append(recent[finite] @ (shares / shares.sum()) if finite[-1] else recent[-1])
+        return np.array(means)
+
 
 class Curves:
     def __init__(self, monitors: Sequence[Mapping[str, Any]]) -> None:
@@ -81,6 +99,8 @@ class Curves:
         """The step of each `iter_end` row."""
         self.epoch_ends: list[tuple[int, int]] = []
         self.step = self.epoch = 0
+        self.skipped = 0
+        """How many training rows were passed over, in a log that was skimmed."""
 
     def add(self, rows: Iterable[Row]) -> None:
         """Each row loses its `event`, `step` and `epoch`, which spares a copy of a long log."""
@@ -124,8 +144,9 @@ class Curves:
 
 
 class LogTail:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, most_bytes: float = math.inf) -> None:
+        """A log of more than `most_bytes` is skimmed, between its first and its last rows."""
+        self._path, self._most_bytes = path, most_bytes
         self._start_over(())
 
     def _start_over(self, monitors: Sequence[Mapping[str, Any]]) -> None:
@@ -152,13 +173,19 @@ class LogTail:
                 file.seek(0)
             if not is_utf8:  # An editor has saved it so.
                 return self._curves.add(read_rows(self._path))
+            size = os.fstat(file.fileno()).st_size
             while data := file.read(1 << 20) + file.readline():
                 whole = data[: data.rfind(b"\n") + 1]
                 with contextlib.suppress(ValueError):  # An editor may leave the last line unended.
                     json.loads(data[len(whole) :])
                     whole = data
-                lines = filter(bytes.strip, whole.removeprefix(codecs.BOM_UTF8).splitlines())
-                self._curves.add(json.loads(b"[%s]" % b",".join(lines)))
+                if size > self._most_bytes and 0 < self._offset < size - 2 * len(data):
+                    lines, skipped = skim(whole, math.ceil(size / self._most_bytes / SAMPLED))
+                    self._curves.skipped += skipped
+                else:
+                    lines = whole.removeprefix(codecs.BOM_UTF8).splitlines()
+                rows = b",".join(line for line in lines if line.strip())
+                self._curves.add(json.loads(b"[%s]" % rows))
                 self._offset += len(whole)
                 self._last_bytes = (self._last_bytes + whole[-SAMPLE_BYTES:])[-SAMPLE_BYTES:]
                 if len(whole) < len(data):  # The run is in the middle of that line.

@@ -72,11 +72,12 @@ def _first_difference(*paths: Path) -> tuple[str, bool | None]:
     if not shared.any():
         return "The runs have no recorded step in common. Releases before 0.4 recorded none.", None
     rate_from = None
-    for place in np.flatnonzero(shared & (one != other)).tolist():
+    for place in np.flatnonzero(shared & (one != other)):
+        step = int(place) + 1
         a, b = steps.Row(*one[place].item()), steps.Row(*other[place].item())
         if a.has_other_loss(b) or a.has_other_samples(b):
-            return _in_words(place + 1, a, b, rate_from), False
-        rate_from = rate_from or (place + 1 if a.has_other_rate(b) else None)
+            return _in_words(step, a, b, rate_from), False
+        rate_from = rate_from or (step if a.has_other_rate(b) else None)
     return f"The {int(shared.sum()):,} steps that they share are the same.", True
 
 

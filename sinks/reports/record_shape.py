@@ -22,6 +22,7 @@ _TIME = {
     "silence?": [str, _NUMBER],
 }
 _END = {"step": int, "epoch": int, "reason": str, "final": bool, "failed": bool, "waits": _WAITS}
+_CHANGE = {"step": int, "kind": str, "text": str, "details": {"first?": object}}
 _ATTEMPT = {
     "started": str,
     "step": int,
@@ -30,6 +31,7 @@ _ATTEMPT = {
     "config": dict,
     "time": _TIME,
     "total_steps?": (None, int),
+    "steps_per_epoch?": (None, int),
     "end?": {**_END, "traceback?": str, "best?": {str: [_METRIC, int]}},
     "stall?": (None, _STALL),
     "stalls?": [_STALL],
@@ -41,7 +43,7 @@ RECORD_SHAPE = {
     "attempts": [_ATTEMPT],
     "parent?": {"step": int},
     "scores?": {str: _METRIC},
-    "changes?": [{"step": int, "kind": str, "text": str, "details": {"first?": object}}],
+    "changes?": [{**_CHANGE, "time?": _NUMBER}],
 }
 
 

@@ -4,6 +4,7 @@ import contextlib
 import math
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ class Summary:
         self.monitors: dict[str, str] = {each["name"]: each["mode"] for each in self.record["best"]}
         if "best" in self.ending:  # The log may have a better score whose weights were not saved.
             ended = self.ending["best"].items()
-            self.bests = {k: self._best_row(k, *v) for k, v in ended if k in self.monitors}
+            self.bests = {k: self.best_row(k, *v) for k, v in ended if k in self.monitors}
         self.curves = dict(self.log.by_name)
         self.added_later = read_points(self.folder)
         for name, points in self.added_later.items():
@@ -46,7 +47,8 @@ class Summary:
         self.cells = {k: v for k, v in cells.items() if v in pictured and k not in self.monitors}
         """The curves that are cells of a logged matrix, with that matrix's name."""
 
-    def _best_row(self, name: str, value: float, step: int) -> dict[str, float]:
+    def best_row(self, name: str, value: float, step: int) -> dict[str, float]:
+        """An entry of `bests`, with the epoch of that step."""
         if (logged := self.log.bests.get(name)) and logged["step"] == step:
             return logged
         epoch = next((epoch for end, epoch in self.log.epoch_ends if end >= step), self.epoch)
@@ -146,7 +148,7 @@ class Summary:
             ("packages", ", ".join(f"{k} {v}" for k, v in made["packages"].items())),
         ]
 
-    @property
+    @cached_property
     def time(self) -> TimeSpent:
         return time_spent(self.record["attempts"], live=self.is_live)
 
@@ -155,8 +157,9 @@ def summarise(folder: StrPath, tail: LogTail | None = None) -> Summary:
     """With a `tail` that has been used for this folder before, only the new rows are read."""
     folder = resolve(folder)
     record, saves = read_record(folder), folder / CHECKPOINTS
-    live = "end" not in record["attempts"][-1] and is_locked(saves / LOCK)
-    if not live:
+    is_open = "end" not in record["attempts"][-1]
+    live = is_open and is_locked(saves / LOCK)
+    if is_open and not live:
         record = read_record(folder)  # It may have ended this moment, or have started again.
     log = (tail or LogTail(folder / LOG)).read(record["best"])
     kinds = ("step-*.pt", "best-*.pt", "frozen-*.tensors")

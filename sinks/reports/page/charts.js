@@ -2,6 +2,7 @@
 
 const FEW_METRICS = 8; // So few make one group.
 const FIRST_OF_A_GROUP = 24;
+const MOST_IN_A_LEGEND = 20;
 const charts = new Map();
 const onScreen = new Set();
 const watcher = new IntersectionObserver((changes) => {
@@ -11,7 +12,6 @@ const watcher = new IntersectionObserver((changes) => {
     else onScreen.delete(chart);
   }
 }, { rootMargin: "300px" });
-let chartsLaidOut = "";
 
 function chartOf(metric) {
   if (!charts.has(metric)) {
@@ -24,7 +24,7 @@ function chartOf(metric) {
 function groupedMetrics() {
   const runs = page.run ? [page.run] : page.runs;
   const words = view.get("search").toLowerCase().split(/\s+/);
-  const first = [...runs.flatMap((run) => Object.keys(run.monitors)), "train/loss"];
+  const first = [...runs.flatMap((run) => Object.keys({ ...run.monitors, ...run.bests })), "train/loss"];
   const logged = new Set(runs.flatMap((run) => run.metrics));
   const groups = new Map([["Main", []]]);
   for (const metric of new Set([...first.filter((each) => logged.has(each)), ...logged])) {
@@ -39,12 +39,33 @@ function groupedMetrics() {
 
 function groupElement([name, metrics]) {
   const isWhole = view.all("whole").includes(name);
-  const shown = metrics.filter((metric, n) => isWhole || n < FIRST_OF_A_GROUP || metric === view.get("full"));
+  const shown = metrics.filter((metric, n) => isWhole || n < FIRST_OF_A_GROUP);
   const onclick = () => (view.toggle("closed", name), false);
-  return make("details", { open: !view.all("closed").includes(name) },
-    make("summary", { onclick, "data-focus": name }, `${name} (${metrics.length})`),
+  return make("details", { key: name, open: !view.all("closed").includes(name) },
+    make("summary", { onclick }, `${name} (${metrics.length})`),
     make("div", { className: "grid" }, shown.map((metric) => chartOf(metric).element)),
     shown.length < metrics.length && make("p", {}, button(`Show the other ${whole(metrics.length - shown.length)}`, () => view.toggle("whole", name))));
+}
+
+// One legend serves all charts.
+function legend() {
+  const entry = (name, linePen) => button([swatch(linePen), shortened(name)], () => view.toggle("hide", name),
+    { key: name, "aria-pressed": !view.all("hide").includes(name), title: `Hide or show ${name}` });
+  if (page.run) {
+    const pairs = page.run.validated.some((metric) => !metric.startsWith("train/") && page.run.metrics.includes(metric.replace(/^[^/]+\//, "train/")));
+    return pairs && entry(TRAINING, TRAINING_PEN);
+  }
+  const isCrowded = page.shown.length > MOST_IN_A_LEGEND;
+  const runs = isCrowded ? page.shown.filter((run) => view.all("hide").includes(run.name)) : page.shown;
+  return [runs.map((run) => entry(run.name, pen(run.number))), isCrowded && hint("The colours are in the list of runs.")];
+}
+
+function zoomButtons() {
+  const disabled = !view.zoom;
+  return make("span", { className: "zooming" },
+    button("◀", () => view.pan(-0.5), { disabled, "aria-label": "Pan left" }),
+    button("▶", () => view.pan(0.5), { disabled, "aria-label": "Pan right" }),
+    button("Zoom out", () => view.zoomOut(), { disabled: disabled && !view.yZooms.length }));
 }
 
 function keyToCharts() {
@@ -53,6 +74,9 @@ function keyToCharts() {
   if (view.get("x") === "time") found.push("Time is that of all attempts, between readings of the clock.");
   const lacking = page.shown.filter((run) => run.metrics.length && !axisOf(run)).length;
   if (lacking) found.push(`${lacking} of the runs cannot be shown by ${view.get("x")}.`);
+  if (page.run?.skipped) {
+    found.push(`To end the run quickly, this page passed over ${whole(page.run.skipped)} training rows of the log, so it may lack a spike. \`trainbus report\` reads them all.`);
+  }
   const matrices = new Set(page.shown.flatMap((run) => run.matrices));
   if (matrices.size) found.push(`The cells of ${[...matrices].join(", ")} are a picture on each run's page.`);
   return found.join(" · ");
@@ -60,16 +84,10 @@ function keyToCharts() {
 
 function showCharts() {
   const groups = groupedMetrics();
-  const full = view.get("full");
-  const isFolded = groups.some(([, metrics]) => metrics.indexOf(full) >= FIRST_OF_A_GROUP);
-  const layout = JSON.stringify([groups, view.all("whole"), view.all("closed"), isFolded]);
-  if (layout !== chartsLaidOut) {
-    const empty = hint(view.get("search") ? "No metric has that in its name." : "Nothing has been logged yet.");
-    refill(byId("charts"), groups.length ? groups.map(groupElement) : empty);
-    chartsLaidOut = layout;
-  }
-  byId("key").textContent = keyToCharts();
-  for (const chart of charts.values()) {
-    if (onScreen.has(chart) || chart.metric === full || chart.element.classList.contains("full")) chart.update();
-  }
+  const empty = hint(view.get("search") ? "No metric has that in its name." : "Nothing has been logged yet.");
+  patch(byId("charts"), groups.length ? groups.map(groupElement) : empty);
+  patch(byId("zooming"), zoomButtons());
+  patch(byId("legend"), legend());
+  patch(byId("key"), keyToCharts());
+  for (const chart of onScreen) chart.update();
 }

@@ -1,52 +1,75 @@
-// Building elements and writing numbers. Users' text only ever becomes a text node.
+// Describing elements, and bringing the page in line with a description.
+// Users' text only ever becomes a text node.
 
 const byId = (id) => document.getElementById(id);
 
-function make(tag, properties = {}, ...children) {
-  const element = document.createElement(tag);
-  for (const [name, value] of Object.entries(properties)) {
-    if (name.includes("-")) element.setAttribute(name, value);
-    else element[name] = value;
-  }
-  element.append(...children.flat().filter((child) => child != null && child !== false));
-  return element;
-}
-
+// A child is a description, a text, a real element, a list of those, or false for none.
+// The property `key` tells a child from its siblings, and `onpatch` gets the element afterwards.
+const make = (tag, properties = {}, ...children) => ({ tag, properties, children });
 const button = (text, onclick, more = {}) => make("button", { type: "button", onclick, ...more }, text);
 const hint = (...words) => make("p", { className: "hint" }, ...words);
+const cells = (tag, contents) => contents.map((content) => make(tag, {}, content));
+const scrolling = (className, ...rows) => make("div", { className: "scrolls", tabIndex: 0 }, make("table", { className }, rows));
 
 function table(header, rows, className = "facts") {
-  const row = (tag, cells) => make("tr", {}, cells.map((cell) => make(tag, {}, cell)));
-  const whole = make("table", { className }, header && row("th", header), rows.map((cells) => row("td", cells)));
-  return make("div", { className: "scrolls", tabIndex: 0 }, whole);
+  return scrolling(className, header && make("tr", {}, cells("th", header)), rows.map((row) => make("tr", {}, cells("td", row))));
 }
 
-// Replaces an element's children, and leaves the keyboard on the one with the same data-focus.
-function refill(parent, ...children) {
-  const focused = parent.contains(document.activeElement) && document.activeElement.dataset.focus;
-  parent.replaceChildren(...children.flat().filter(Boolean));
-  if (!focused) return;
-  const again = [...parent.querySelectorAll("[data-focus]")].find((each) => each.dataset.focus === focused);
-  again?.focus({ preventScroll: true });
+const patched = new WeakMap(); // For each node, the name and the properties that it was last given.
+
+// A child is named by its key, or else by its place, where a child that is left out counts too.
+function* named(children, above = "") {
+  for (const [n, child] of children.entries()) {
+    if (Array.isArray(child)) yield* named(child, `${above}${n}.`);
+    else if (child || child === 0) yield [`${child.tag} ${above}${child.properties?.key ?? n}`, child];
+  }
 }
 
-// Strict JSON has no NaN or infinity, so those come as text.
-const asNumber = (value) => ({ inf: Infinity, "-inf": -Infinity })[value] ?? Number(value ?? NaN);
-const whole = (count) => count.toLocaleString("en");
-
-function brief(value, digits = 5) {
-  if (value === undefined) return "–";
-  if (Array.isArray(value)) return `[${value.map((each) => brief(each, digits)).join(", ")}]`;
-  if (typeof value !== "number") return typeof value === "string" ? value : JSON.stringify(value);
-  if (Number.isInteger(value) && Math.abs(value) < 1e15) return String(value);
-  const rounded = Number(value.toPrecision(digits));
-  return Math.abs(rounded) < 1e-4 || Math.abs(rounded) >= 1e7 ? rounded.toExponential() : String(rounded);
+// Makes an element's children as described, and touches only what differs.
+// So scroll, focus, selection and open details stay as the reader left them.
+function patch(parent, ...children) {
+  const old = new Map([...parent.childNodes].map((node) => [patched.get(node)?.name, node]));
+  const described = [...named(children)];
+  const nodes = described.map(([name, child]) => {
+    if (child instanceof Node) return child;
+    const node = old.get(name) ?? (child.tag ? document.createElement(child.tag) : new Text());
+    old.delete(name);
+    if (child.tag) {
+      patch(node, child.children);
+      setProperties(node, child.properties, patched.get(node)?.properties ?? {});
+    } else if (node.data !== String(child)) node.data = child;
+    patched.set(node, { name, properties: child.properties });
+    return node;
+  });
+  arrange(parent, nodes);
+  described.forEach(([, child], n) => child.properties?.onpatch?.(nodes[n]));
 }
 
-function duration(seconds) {
-  if (seconds < 120) return `${brief(seconds, 3)} s`;
-  return seconds < 7200 ? `${brief(seconds / 60, 3)} min` : `${brief(seconds / 3600, 3)} h`;
+function setProperties(element, properties, before) {
+  for (const name of Object.keys({ ...before, ...properties })) {
+    const value = properties[name];
+    const now = name === "value" || name === "checked" ? element[name] : before[name];
+    if (name === "key" || value === now) continue;
+    if (!name.includes("-")) element[name] = value ?? "";
+    else if (value == null) element.removeAttribute(name);
+    else element.setAttribute(name, value);
+  }
 }
+
+// A node that is moved loses its focus and selection. So the others move around the one in use.
+function arrange(parent, nodes) {
+  const wanted = new Set(nodes);
+  for (const node of [...parent.childNodes]) if (!wanted.has(node)) node.remove();
+  if (!parent.firstChild) return nodes.forEach((node) => parent.append(node));
+  if (nodes.every((node, n) => node === parent.childNodes[n])) return;
+  const inUse = [document.activeElement, getSelection().anchorNode, parent.firstChild];
+  const fixed = inUse.map((used) => nodes.findIndex((node) => node.contains(used))).find((n) => n >= 0);
+  for (let n = fixed - 1; n >= 0; n--) if (nodes[n + 1].previousSibling !== nodes[n]) nodes[n + 1].before(nodes[n]);
+  for (let n = fixed + 1; n < nodes.length; n++) if (nodes[n - 1].nextSibling !== nodes[n]) nodes[n - 1].after(nodes[n]);
+}
+
+// A long name loses its middle, since the names of a sweep tend to differ at their end.
+const shortened = (name) => (name.length > 40 ? `${name.slice(0, 15)}…${name.slice(-24)}` : name);
 
 const COLOURS = [
   "#2f7ed8", "#e8590c", "#2b9e4b", "#d6336c", "#8e5fd6", "#0fa3a8",

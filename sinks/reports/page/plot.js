@@ -6,48 +6,15 @@ const MARKS = {
 };
 const markOf = (kind) => (Object.hasOwn(MARKS, kind) ? MARKS[kind] : MARKS.other);
 
-function ticks(low, high, count, unit = 1) {
-  const rough = (high - low) / unit / count;
-  const power = 10 ** Math.floor(Math.log10(rough));
-  const gap = unit * power * [1, 2, 5, 10].find((each) => each * power >= rough);
-  const first = Math.ceil(low / gap);
-  const length = Math.min(Math.floor(high / gap) - first + 1, 30);
-  return Array.from({ length }, (_, n) => Number(((first + n) * gap).toPrecision(12)));
-}
-
-function logTicks(low, high, count) {
-  if (high - low < 1.5) return ticks(10 ** low, 10 ** high, count).filter((each) => each > 0);
-  return [...new Set(ticks(low, high, count).filter(Number.isInteger))].map((power) => 10 ** power);
-}
-
-function extent(values, [low, high]) {
-  for (const value of values) {
-    if (Number.isFinite(value)) [low, high] = [Math.min(low, value), Math.max(high, value)];
-  }
-  return [low, high];
-}
-
-function widened([low, high], share) {
-  const room = high > low ? (high - low) * share : Math.abs(low) * 0.1 || 1;
-  return [low - room, high + room];
-}
-
-// An exponential mean, which starts unbiased and passes over NaN.
+// An exponential mean, which starts unbiased and passes over NaN. The server has the same rule.
 function smoothed(values, weight) {
   let [sum, share] = [0, 0];
   return values.map((value) => {
+    [sum, share] = [sum * weight, share * weight];
     if (!Number.isFinite(value)) return value;
-    [sum, share] = [sum * weight + value * (1 - weight), share * weight + (1 - weight)];
+    [sum, share] = [sum + value, share + 1];
     return sum / share;
   });
-}
-
-// The points inside the range, and the one on either side of it.
-function visible(line, [low, high]) {
-  const first = line.xs.findIndex((x) => x >= low);
-  const last = line.xs.findLastIndex((x) => x <= high);
-  if (first < 0 || last < 0) return [];
-  return first <= last ? line.ys.slice(first, last + 1) : line.ys.slice(last, first + 1);
 }
 
 function stroke(context, xs, ys, frame) {
@@ -63,28 +30,68 @@ function stroke(context, xs, ys, frame) {
   context.stroke();
 }
 
+// Marks that would overprint stand side by side, as long as they stay near their step.
+function drawMarks(context, lines, frame) {
+  const marks = lines.flatMap((line) => line.marks.map((mark) => ({ ...mark, pen: line.pen, x: frame.x(mark.x) })));
+  let free = frame.left + 4;
+  for (const { x, kind, pen } of marks.filter((mark) => mark.x >= frame.left - 20).sort((a, b) => a.x - b.x)) {
+    [context.fillStyle, context.globalAlpha] = [pen.colour, 0.25];
+    if (lines.length < 4) context.fillRect(x - 0.5, frame.top, 1, frame.bottom - frame.top);
+    context.globalAlpha = 1;
+    if (free > x + 36) continue;
+    context.fillText(markOf(kind)[0], Math.max(x, free), 10);
+    free = Math.max(x, free) + 12;
+  }
+}
+
+function drawLine(context, line, frame, { isLit, strength, isCrowded }) {
+  context.strokeStyle = context.fillStyle = line.pen.colour;
+  context.lineJoin = "round";
+  context.lineWidth = isLit ? 2.5 : isCrowded || line.xs.length > 600 ? 1 : 1.5;
+  context.setLineDash(isCrowded ? [] : line.pen.dash);
+  context.globalAlpha = strength * (line.smooth ? 0.18 : 1);
+  stroke(context, line.xs, line.ys, frame);
+  context.globalAlpha = strength;
+  if (line.smooth) stroke(context, line.xs, line.smooth, frame);
+  let free = -Infinity;
+  line.ys.forEach((value, n) => {
+    const [x, y] = [frame.x(line.xs[n]), frame.y(value)];
+    if (line.isAdded) context.fillText("●", x, y + 4);
+    const sign = !Number.isFinite(value) ? "×" : y < frame.top ? "▲" : y > frame.bottom ? "▼" : "";
+    if (!sign || x < free) return;
+    context.fillText(sign, x, sign === "▲" ? frame.top + 9 : frame.bottom - 2);
+    free = x + 14;
+  });
+  if (line.best) context.fillText("★", frame.x(line.best[0]), frame.y(line.best[1]) + 4);
+}
+
 // Returns the frame, which turns values into pixels and back, or null if there is nothing to draw.
-function plot(canvas, lines, { zoom, log, lit }) {
+function plot(canvas, lines, { zoom, yZoom, log, lit, keepsOutliers }) {
   const [width, height, scale] = [canvas.clientWidth, canvas.clientHeight, devicePixelRatio];
   [canvas.width, canvas.height] = [width * scale, height * scale];
   const context = canvas.getContext("2d");
   context.scale(scale, scale);
-  context.font = "11px system-ui, sans-serif";
-  const bent = (y) => (log ? Math.log10(y) : y);
-  const nothing = [Infinity, -Infinity];
-  const across = zoom ?? widened(lines.reduce((range, line) => extent(line.xs, range), nothing), 0.01);
-  const values = lines.reduce((range, line) => extent(visible(line, across).map(bent), range), nothing);
-  if (!(values[0] <= values[1])) return null;
+  context.font = "12px system-ui, sans-serif";
+  const [bent, unbent] = log ? [Math.log10, (y) => 10 ** y] : [(y) => y, (y) => y];
+  const across = zoom ?? widened(lines.reduce((range, line) => extent(line.xs, range), NOTHING), 0.015);
+  const inView = lines.map((line) => visible(line, across).map(bent).filter(Number.isFinite));
+  const all = inView.flat();
+  if (!all.length) return null;
 
-  const up = widened(values, 0.06);
-  const yTicks = (log ? logTicks : ticks)(...up, height / 35);
+  const isZoomed = yZoom?.map(bent).every(Number.isFinite);
+  const scaled = isZoomed || keepsOutliers || log ? all : withoutOutliers(inView);
+  const up = isZoomed ? yZoom.map(bent) : widened(extent(scaled), 0.06);
+  const yTicks = (log ? logTicks : ticks)(...up, height / 42);
   const left = 8 + Math.max(0, ...yTicks.map((each) => context.measureText(brief(each, 8)).width));
-  const [right, top, bottom] = [width - 6, 14, height - 18];
+  const [right, top, bottom] = [width - 6, 14, height - 20];
   const frame = {
-    across, top, bottom,
+    across, left, top, bottom,
+    outliers: all.filter((y) => !isZoomed && (y < up[0] || y > up[1])).length,
     x: (x) => left + ((x - across[0]) / (across[1] - across[0])) * (right - left),
-    y: (y) => bottom - ((bent(y) - up[0]) / (up[1] - up[0])) * (bottom - top),
+    // A canvas drops a line to a point that is very far off.
+    y: (y) => (Number.isFinite(bent(y)) ? clamp(bottom - ((bent(y) - up[0]) / (up[1] - up[0])) * (bottom - top), -1e5, 1e5) : NaN),
     place: (pixel) => across[0] + ((pixel - left) / (right - left)) * (across[1] - across[0]),
+    value: (pixel) => unbent(up[0] + ((bottom - pixel) / (bottom - top)) * (up[1] - up[0])),
   };
   context.fillStyle = getComputedStyle(byId("key")).color;
   context.strokeStyle = getComputedStyle(canvas.parentNode).borderTopColor;
@@ -95,36 +102,22 @@ function plot(canvas, lines, { zoom, log, lit }) {
   }
   context.textAlign = "center";
   const unit = view.get("x") === "time" ? [3600, 60, 1].find((each) => across[1] - across[0] > 2 * each) ?? 1 : 1;
-  for (const tick of ticks(...across, width / 75, unit).filter((each) => view.get("x") || Number.isInteger(each))) {
+  const room = Math.max(context.measureText(axisText(Math.round(across[1]))).width * 1.3 + 20, 65);
+  for (const tick of ticks(...across, (right - left) / room, unit).filter((each) => view.get("x") || Number.isInteger(each))) {
     const half = context.measureText(axisText(tick)).width / 2;
     context.fillText(axisText(tick), Math.min(frame.x(tick), width - half), height - 4);
   }
+  drawMarks(context, lines, frame);
 
   context.beginPath();
-  context.rect(left, 0, right - left + 4, bottom + 1);
+  context.rect(left, top, right - left + 6, bottom - top + 1);
   context.clip();
   const isLit = (line) => line.run.name === lit;
   const dims = lines.some(isLit);
   // Beyond this the pens repeat in any case, and thick or dashed lines would take seconds to draw.
   const isCrowded = lines.length > COLOURS.length * DASHES.length;
   for (const line of [...lines.filter((each) => !isLit(each)), ...lines.filter(isLit)]) {
-    const strength = dims && !isLit(line) ? 0.15 : 1;
-    context.strokeStyle = context.fillStyle = line.pen.colour;
-    context.lineJoin = "round";
-    context.lineWidth = isLit(line) ? 2.5 : isCrowded || line.xs.length > 600 ? 1 : 1.5;
-    context.setLineDash(isCrowded ? [] : line.pen.dash);
-    context.globalAlpha = strength * (line.smooth ? 0.18 : 1);
-    stroke(context, line.xs, line.ys, frame);
-    context.globalAlpha = strength;
-    if (line.smooth) stroke(context, line.xs, line.smooth, frame);
-    line.ys.forEach((y, n) => Number.isFinite(y) || context.fillText("×", frame.x(line.xs[n]), bottom - 2));
-    if (line.best) context.fillText("★", frame.x(line.best[0]), frame.y(line.best[1]) + 4);
-    for (const mark of line.marks) {
-      context.fillText(markOf(mark.kind)[0], frame.x(mark.x), 10);
-      context.globalAlpha = strength * 0.25;
-      if (lines.length < 4) context.fillRect(frame.x(mark.x) - 0.5, top, 1, bottom - top);
-      context.globalAlpha = strength;
-    }
+    drawLine(context, line, frame, { isLit: isLit(line), strength: dims && !isLit(line) ? 0.15 : 1, isCrowded });
   }
   return frame;
 }

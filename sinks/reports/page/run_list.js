@@ -1,31 +1,45 @@
-// The list of runs: ticking, filtering and sorting them.
+// The list of runs: its columns, and ticking and sorting its rows.
 
-const natural = new Intl.Collator("en", { numeric: true }).compare;
 const keysOf = (runs, field) => [...new Set(runs.flatMap((run) => Object.keys(run[field])))];
+const CHANGES = { lr: "rate changed", settings: "settings changed", config: "config changed", rollback: "rolled back", reopen: "reopened" };
 
-function differingSettings(runs) {
-  const readable = runs.filter((run) => run.status !== "damaged");
-  return keysOf(readable, "config").filter((key) => new Set(readable.map((run) => JSON.stringify(run.config[key]))).size > 1);
+// Where a run came from, and what was done to it.
+function tagsOf(run) {
+  const tag = ({ kind, step, text }) => (kind === "fork"
+    ? `fork of ${text.match(/([^/]+?)(\/_?trainbus)?(\/checkpoints)?$/)?.[1].replace("forked from ", "")} at step ${whole(step)}`
+    : Object.hasOwn(CHANGES, kind) && CHANGES[kind]);
+  return [...new Set(run.marks.map(tag).filter(Boolean))];
+}
+
+// As many digits as it takes to tell a column's values apart, and at least the usual six.
+function digitsFor(values) {
+  const distinct = [...new Set(values.filter((value) => typeof value === "number"))];
+  return [6, 7, 8].find((digits) => new Set(distinct.map((value) => brief(value, digits))).size === distinct.length) ?? 6;
 }
 
 // A column has an id for the address, a title, each run's value, and perhaps a better direction.
+// The filter knows them all. The table has those that are `isShown`.
 function columnsOf(runs) {
-  const modes = Object.assign({}, ...runs.map((run) => run.monitors));
-  const scores = (field, word) => keysOf(runs, field).map((metric) => ({
-    id: `${word} ${metric}`, isScore: true, falls: modes[metric] === "max",
+  const modes = Object.assign({}, ...runs.map((run) => run.modes));
+  const [isWide, hasBests] = [Boolean(view.get("wide")), keysOf(runs, "bests").length > 0];
+  const readable = runs.filter((run) => run.status !== "damaged");
+  const compared = readable.filter(isTicked).length > 1 ? readable.filter(isTicked) : readable;
+  const setting = (id, title, value) => ({ id, title, value, isShown: new Set(compared.map((run) => JSON.stringify(value(run)))).size > 1 });
+  const scores = (field, word, isShown) => keysOf(runs, field).map((metric) => ({
+    id: `${word} ${metric}`, isShown: isShown(metric), falls: modes[metric] !== "min",
     value: (run) => (metric in run[field] ? asNumber(run[field][metric].value ?? run[field][metric]) : undefined),
     best: field === "bests" ? (run) => run.bests[metric] : null,
   }));
-  const last = scores("last", "last");
-  const first = scores("bests", "best");
   return [
-    { id: "run", value: (run) => run.name },
-    ...(first.length ? first : last.filter(({ id }) => id === "last train/loss")),
-    ...differingSettings(runs).map((key) => ({ id: `config ${key}`, title: key, value: (run) => run.config[key] })),
-    ...scores("scores", "score"),
-    { id: "step", value: (run) => run.step },
-    ...(view.get("wide") ? [{ id: "status", value: (run) => run.status }, ...last.filter(({ id }) => first.length || id !== "last train/loss")] : []),
-  ];
+    { id: "run", isShown: true, value: (run) => run.name },
+    ...scores("bests", "best", () => true),
+    ...keysOf(runs, "config").map((key) => setting(`config ${key}`, key, (run) => run.config[key])),
+    ...scores("scores", "score", () => true),
+    setting("commit", "commit", (run) => run.commit || undefined),
+    { id: "step", isShown: true, value: (run) => run.step },
+    { id: "status", isShown: isWide, value: (run) => run.status },
+    ...scores("last", "last", (metric) => isWide || (!hasBests && metric === "train/loss")),
+  ].map((column) => ({ title: column.id, digits: digitsFor(runs.map(column.value)), ...column }));
 }
 
 // The best comes first, by the exact values. A run without a value comes last either way.
@@ -37,37 +51,19 @@ function sortedBy(column, runs, reversed) {
   return [...known, ...runs.filter((run) => !isKnown(run))];
 }
 
-// A word like lr=0.01 names a setting, and any other is looked for in the name, status and reason.
-function passesFilter(run) {
-  return view.get("filter").toLowerCase().split(/\s+/).every((word) => {
-    const [key, wanted] = word.split("=");
-    const setting = wanted && Object.entries(run.config).find(([name]) => name.toLowerCase() === key)?.[1];
-    if (setting === undefined || !wanted) return `${run.name} ${run.words}`.toLowerCase().includes(word);
-    return typeof setting === "number" ? setting === Number(wanted) : brief(setting).toLowerCase() === wanted;
-  });
-}
-
-// As few digits as still tell the column's values apart.
-function digitsFor(values) {
-  const distinct = [...new Set(values.filter((value) => typeof value === "number"))];
-  return [4, 5, 6, 7].find((digits) => new Set(distinct.map((value) => brief(value, digits))).size === distinct.length) ?? 8;
-}
-
 function nameCell(run) {
-  const tick = make("input", {
-    type: "checkbox", checked: isTicked(run), onchange: () => toggleRun(run), "aria-label": `Show ${run.name}`, "data-focus": `tick ${run.name}`,
-  });
-  const link = make("a", { href: `#${view.with({ run: run.name, full: "" })}`, "data-focus": `open ${run.name}` }, run.name);
-  const report = run.report && make("a", { href: run.report }, "report");
+  const tick = make("input", { type: "checkbox", checked: isTicked(run), onchange: () => toggleRun(run), "aria-label": `Show ${run.name}` });
+  const link = make("a", { href: `#${view.with({ run: run.name, full: "" })}`, title: run.name }, shortened(run.name));
+  const status = [make("span", { className: run.status, title: run.words }, run.words), tagsOf(run).map((tag) => ` · ${tag}`)];
   return make("td", {},
     make("div", { className: "name" }, tick, swatch(pen(run.number)), link),
-    make("div", { className: `status ${run.status}` }, run.words, report && " · ", report));
+    make("div", { className: "status" }, status, run.report && [" · ", make("a", { href: run.report }, "report")]));
 }
 
 function valueCell(column, run) {
   const [text, isTop] = [brief(column.value(run), column.digits), column.top === run];
   const inherited = column.best?.(run)?.inherited && make("div", { className: "status" }, "inherited from its parent");
-  return make("td", {}, make("span", { className: isTop ? "top" : "", title: isTop ? "The best" : "" }, text, isTop && " ★"), inherited);
+  return make("td", { key: column.id }, make("span", { className: isTop ? "top" : "", title: isTop ? "The best" : "" }, text, isTop && " ★"), inherited);
 }
 
 function light(name) {
@@ -75,27 +71,35 @@ function light(name) {
   for (const chart of onScreen) chart.draw();
 }
 
-function showRunList() {
-  const [columns, matching] = [columnsOf(page.runs), page.runs.filter(passesFilter)];
-  const sorted = columns.find(({ id }) => id === view.get("sort")) ?? columns[0];
-  const reversed = Boolean(view.get("reverse"));
-  for (const column of columns) {
-    column.digits = digitsFor(page.runs.map(column.value));
-    const [top] = column.best ? sortedBy(column, matching.filter((run) => column.best(run) && !column.best(run).inherited), false) : [];
-    column.top = top;
+// A column that the list's edge would cut is not drawn until it is scrolled into view.
+function hideCutColumns() {
+  const list = byId("run-table");
+  const edge = list.parentNode.getBoundingClientRect().left + list.parentNode.clientWidth + 1;
+  const boxes = [...list.querySelectorAll("th")].map((cell) => cell.getBoundingClientRect());
+  const cut = boxes.slice(1).filter((box) => box.right > edge && box.left > boxes[0].right + 1);
+  list.style.clipPath = cut.length ? `inset(0 ${boxes.at(-1).right - cut[0].left}px 0 0)` : "";
+  patch(byId("more-columns"), cut.length > 0 && `Scroll sideways for ${cut.length} more →`);
+}
+
+function showRunList(all, { passing, problem }) {
+  const sorted = all.find(({ id }) => id === view.get("sort")) ?? all[0];
+  const [columns, reversed] = [all.filter((column) => column.isShown || column === sorted), Boolean(view.get("reverse"))];
+  for (const column of columns.filter(({ best }) => best)) {
+    [column.top] = sortedBy(column, passing.filter((run) => column.best(run) && !column.best(run).inherited), false);
   }
   const header = columns.map((column) => {
     const falls = Boolean(column.falls) !== reversed;
     const sort = () => view.set({ sort: column.id, reverse: column === sorted && !reversed ? 1 : "" });
-    const title = `${column.title ?? column.id}${column !== sorted ? "" : falls ? "\u00a0↓" : "\u00a0↑"}`;
+    const title = `${column.title}${column !== sorted ? "" : falls ? "\u00a0↓" : "\u00a0↑"}`;
     const order = column !== sorted ? "none" : falls ? "descending" : "ascending";
-    return make("th", { scope: "col", "aria-sort": order }, button(title, sort, { "data-focus": column.id }));
+    return make("th", { key: column.id, scope: "col", "aria-sort": order }, button(title, sort));
   });
-  const rows = sortedBy(sorted, matching, reversed).map((run) => make("tr",
-    { "data-run": run.name, onpointerenter: (event) => event.pointerType === "touch" || light(run.name), onpointerleave: () => light(null) },
+  const rows = sortedBy(sorted, passing, reversed).map((run) => make("tr",
+    { key: run.name, "data-run": run.name, onpointerenter: (event) => event.pointerType === "touch" || light(run.name), onpointerleave: () => light(null) },
     nameCell(run), columns.slice(1).map((column) => valueCell(column, run))));
-  refill(byId("run-table"), make("thead", {}, make("tr", {}, header)), make("tbody", {}, rows));
-  const filtered = matching.length < page.runs.length ? ` The filter leaves out ${page.runs.length - matching.length}.` : "";
-  const none = source.isReading ? "Reading the runs…" : "No run has started under this folder yet.";
-  byId("run-count").textContent = page.runs.length ? `${page.shown.length} of ${page.runs.length} runs are drawn.${filtered}` : none;
+  patch(byId("run-table"), make("thead", {}, make("tr", {}, header)), make("tbody", {}, rows));
+  const left = passing.length < page.runs.length ? ` The filter leaves out ${page.runs.length - passing.length}. ${problem}` : "";
+  const none = page.isReading ? "Reading the runs…" : "No run has started under this folder yet.";
+  patch(byId("run-count"), page.runs.length ? `${page.shown.length} of ${page.runs.length} runs are drawn.${left}` : none);
+  hideCutColumns();
 }

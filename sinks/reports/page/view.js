@@ -21,10 +21,10 @@ const view = {
     return fields;
   },
 
-  set(changes) {
+  set(changes, how = "replaceState") {
     this.fields = this.with(changes);
     try {
-      history.replaceState(null, "", `#${this.fields}`);
+      history[how](null, "", `#${this.fields}`);
     } catch {
       // A notebook's frame may forbid it. The page then works without.
     }
@@ -36,10 +36,50 @@ const view = {
     this.set({ [name]: items.includes(item) ? items.filter((each) => each !== item) : [...items, item] });
   },
 
-  // The range of the x-axis, which all charts share, or null for all of it.
-  get zoom() {
-    const [low, high] = this.all("zoom").map(Number);
+  // Opening adds to the history, so that Back closes it.
+  toggleFull(name) {
+    if (this.get("full") === name) this.set({ full: "" });
+    else this.set({ full: name }, "pushState");
+  },
+
+  range(name) {
+    const [low, high] = this.all(name).map(Number);
     return low < high ? [low, high] : null;
+  },
+
+  get smoothing() {
+    return clamp(Number(this.get("smooth")) || 0, 0, 0.99);
+  },
+
+  // The range of the x-axis, which all charts share, or null for all of it.
+  // `follow` names a run and where its newest step lay. The range moves on as far as that has.
+  get zoom() {
+    const [name, then] = this.all("follow");
+    const moved = newestOf(page.runs.find((run) => run.name === name)) - then;
+    return this.range("zoom")?.map((x) => x + (moved || 0)) ?? null;
+  },
+
+  // A range that holds the newest step of one of `runs` follows that run, a live one if there is one.
+  zoomTo(range, runs = page.shown, more = {}) {
+    const [low, high] = range?.toSorted((a, b) => a - b) ?? [];
+    const inside = runs.filter((run) => newestOf(run) >= low && newestOf(run) <= high + (high - low) / 20);
+    const run = inside.find(({ status }) => status === "live") ?? inside.find((each) => runs.every((other) => !(newestOf(other) > newestOf(each))));
+    const zoom = range ? [low, Math.max(high, run ? newestOf(run) : high)].map((x) => Number(x.toPrecision(12))) : [];
+    this.set({ zoom, follow: run ? [run.name, newestOf(run)] : [], ...more });
+  },
+
+  pan(share) {
+    const { zoom } = this;
+    if (zoom) this.zoomTo(zoom.map((x) => x + share * (zoom[1] - zoom[0])));
+  },
+
+  // The names under which charts keep the ranges of their y-axes.
+  get yZooms() {
+    return [...this.fields.keys()].filter((name) => name.startsWith("y "));
+  },
+
+  zoomOut() {
+    this.zoomTo(null, [], Object.fromEntries(this.yZooms.map((name) => [name, []])));
   },
 };
 
@@ -70,4 +110,5 @@ function axisOf(run) {
   return pairs.length > 1 ? { place: (step) => along(pairs, step), step: (place) => along(pairs, place, 1) } : null;
 }
 
-const axisText = (x) => (view.get("x") === "time" ? duration(x) : x >= 1e4 ? whole(x) : brief(x, 6));
+const newestOf = (run) => run && axisOf(run)?.place(run.step);
+const axisText = (x) => (view.get("x") === "time" ? duration(x) : x >= 1e4 ? whole(x) : brief(x));
