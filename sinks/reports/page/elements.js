@@ -69,7 +69,7 @@ function arrange(parent, nodes) {
 }
 
 // A long name loses its middle, since the names of a sweep tend to differ at their end.
-const shortened = (name) => (name.length > 40 ? `${name.slice(0, 15)}…${name.slice(-24)}` : name);
+const shortened = (name, most = 32) => (name.length > most ? `${name.slice(0, most - 19)}…${name.slice(-18)}` : name);
 
 const COLOURS = [
   "#2f7ed8", "#e8590c", "#2b9e4b", "#d6336c", "#8e5fd6", "#0fa3a8",

@@ -79,7 +79,9 @@ function plot(canvas, lines, { zoom, yZoom, log, lit, keepsOutliers }) {
   if (!all.length) return null;
 
   const isZoomed = yZoom?.map(bent).every(Number.isFinite);
-  const scaled = isZoomed || keepsOutliers || log ? all : withoutOutliers(inView);
+  // A run's validation may well lie far above its training, so there each line is judged by itself.
+  const groups = page.run ? inView.map((values) => [values]) : [inView];
+  const scaled = isZoomed || keepsOutliers || log ? all : groups.flatMap(withoutOutliers);
   const up = isZoomed ? yZoom.map(bent) : widened(extent(scaled), 0.06);
   const yTicks = (log ? logTicks : ticks)(...up, height / 42);
   const left = 8 + Math.max(0, ...yTicks.map((each) => context.measureText(brief(each, 8)).width));

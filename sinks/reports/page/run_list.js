@@ -54,7 +54,7 @@ function sortedBy(column, runs, reversed) {
 function nameCell(run) {
   const tick = make("input", { type: "checkbox", checked: isTicked(run), onchange: () => toggleRun(run), "aria-label": `Show ${run.name}` });
   const link = make("a", { href: `#${view.with({ run: run.name, full: "" })}`, title: run.name }, shortened(run.name));
-  const status = [make("span", { className: run.status, title: run.words }, run.words), tagsOf(run).map((tag) => ` · ${tag}`)];
+  const status = [make("span", { className: run.status, title: run.words }, shortened(run.words, 70)), tagsOf(run).map((tag) => ` · ${tag}`)];
   return make("td", {},
     make("div", { className: "name" }, tick, swatch(pen(run.number)), link),
     make("div", { className: "status" }, status, run.report && [" · ", make("a", { href: run.report }, "report")]));
