@@ -1,6 +1,6 @@
 """Starts a run, rolls it back, and ends it in good order whatever goes wrong.
 
-It is all for the training thread, and all ranks must make the same calls.
+Only the training thread uses this module, and all ranks must make the same calls.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ from trainbus.engine.run.witness import witness_step
 from trainbus.engine.runtime.device import Device, using
 
 ROLLED_BACK = "rolled back"
-"""The key in `waits` for the steps that were undone, and for going back."""
+"""The key in `waits` for the time spent on undone steps, and on the roll-back itself."""
 
 
 @dataclass
@@ -66,7 +66,7 @@ class Attempt:
 
     @contextlib.contextmanager
     def running(self, saved: Contents | None, source: Path | None) -> Iterator[None]:
-        """From `RunStart` to `Closed`. The loop runs inside, and sets `stop`."""
+        """Send `RunStart` on entry, and `RunEnd` and `Closed` on exit. The loop sets `stop`."""
         resumed, where = saved is not None, self.device.where
         self.config.position, self.config.feed = self.position, weakref.ref(self.loop.feed)
         with using(where), self.ranks.failing_together():
@@ -96,13 +96,13 @@ class Attempt:
                 self.stop = stop_for(main)
             failed = main is not None
             self._result = self._send_end(self.stop, started, failed, self._ruined)
-        # A signal that a handler passes on after a good end is no failure of this rank.
+        # A signal that is raised again after a clean end does not count as a failure.
         failure = self.failures.first_besides(() if failed else (SystemExit, KeyboardInterrupt))
-        self.ranks.close(failure)  # Rank 0's files are whole before any rank goes on.
+        self.ranks.close(failure)  # Rank 0 finishes its files before any rank goes on.
         self.failures.raise_any()
 
     def _resume(self, saved: Contents, source: Path | None) -> Path | None:
-        """Returns the path of the checkpoint that was loaded."""
+        """Load a checkpoint, and return the path of the file that was really used."""
         if not self.journal.is_open:
             self.journal.open(saved, source, stored=source is not None or not self.is_trial)
         first = self.journal.first_bad_step()
@@ -116,7 +116,7 @@ class Attempt:
         return source
 
     def _take_changes(self, restore: Restore) -> None:
-        """Journal what the script asks for. The loop carries it out, as it does a repeat."""
+        """Add the script's edits to the journal. The loop applies them like any other entry."""
         position, journal = self.position, self.journal
         reopened_after = position.final_reason if self.fit.reopen else None
         if reopened_after is not None:
@@ -139,7 +139,7 @@ class Attempt:
             journal.add(position.step, position.epoch, "reopen", text, {})
 
     def _refuse_edits(self, edits: list[str]) -> None:
-        """A run that has ended must not pass off its result as that of an edited script."""
+        """Raise if the script has changed since the run ended, as the result would mislead."""
         if edits and not (self.is_trial or self.loop.on_save):
             raise ValueError(
                 f"This run had ended at step {self.position.step}, and the script has changed "
@@ -153,7 +153,7 @@ class Attempt:
         return "Pass fit(..., reopen=True)" if is_stopped else "Raise epochs or steps"
 
     def _save_changes(self) -> None:
-        """What a script has changed is saved at once, so that no roll-back need undo it."""
+        """Ask for a save after a script's changes, so that no roll-back has to undo them."""
         changes = self.journal.pending_of("settings", "reopen", "fork")
         if any(entry.step <= self.position.step for entry in changes):
             self.commands.ask(Save())
@@ -166,7 +166,7 @@ class Attempt:
             self.journal.write_and_announce()
             self.loop.rates.steer(self.journal.factor)
             stop = self.loop.run()
-            self.loop.catch_up()  # The guards hear of the last steps only now.
+            self.loop.catch_up()  # The guards get the last steps' metrics only now.
             if not (wanted := self._rollbacks_wanted()):
                 self._name_the_samples(stop)
                 if self.commands.forbids_saving:
@@ -198,14 +198,14 @@ class Attempt:
             )
 
     def _rollbacks_wanted(self) -> list[Rollback]:
-        """Those of all ranks, the latest steps first. A run that is failing makes none."""
+        """All ranks' roll-backs, latest steps first. The list is empty if the run is failing."""
         everyone = self.ranks.gather((self.commands.rollbacks, self.failures.main is not None))
         if any(failing for _, failing in everyone):
             return []
         return _joined(each for rollbacks, _ in everyone for each in rollbacks)
 
     def _roll_back(self, wanted: list[Rollback], began_at: int) -> Path | None:
-        """Put them on record and load the checkpoint, whose path is returned.
+        """Add the roll-backs to the journal, load the checkpoint, and return its path.
 
         `began_at` is the step from which the time in "step" has been counted.
         """
@@ -225,7 +225,7 @@ class Attempt:
         self.loop.trail.clear()
         self.journal.write()
         if not self.journal.wait_until_written():  # Only then may later checkpoints be deleted.
-            raise self.failures.main or RuntimeError("The roll-back could not be put on record.")
+            raise self.failures.main or RuntimeError("Cannot write the roll-back to the journal.")
         self.dispatcher.forget_undone_steps()
         snapshots.forget_unsent()
         self.run_state.restore(saved)
@@ -273,7 +273,7 @@ class Attempt:
                 with self.metrics.running():
                     run_state.save()
             elif worth_saving and run_state.saved_step != position.step:
-                why_not = why_not or "the ranks could not all go back to it"
+                why_not = why_not or "not all ranks could undo the unfinished step"
                 error.add_note(f"Step {position.step} is not saved, since {why_not}.")
         except BaseException as second:
             self.failures.add(second)
@@ -282,7 +282,7 @@ class Attempt:
         self._note_failure(error)
 
     def _send_start(self, resumed: bool, source: Path | None, rolled_back: bool = False) -> None:
-        """No rank goes on, and no writer touches a file, until every rank has accepted the run."""
+        """Send `RunStart`. Writers get the event only after every rank has accepted the run."""
         start = replace(
             self.start,
             step=self.position.step,
@@ -308,19 +308,19 @@ class Attempt:
             self.commands.ask(merge_stops(*self.ranks.gather(self.commands.stop)))
 
     def _total_steps(self) -> int | None:
-        """The epochs so far may have had other lengths than those to come."""
+        """The run's length in steps. Past epochs may differ in length from those to come."""
         start, position = self.start, self.position
         first, now, paced = position.first_epoch_steps, start.steps_per_epoch, position.paced_step()
         if not (first and now and start.total_epochs) or (paced is None and first == now):
             return start.total_steps
-        if now == first:  # Then a handler has changed it, and not the script.
+        if now == first:  # A handler, and not the script, has changed the length.
             now = position.epoch_steps or now
         left = start.total_epochs - (position.step if paced is None else paced) / first
         by_epochs = position.step + max(0, round(left * now))
         return min(by_epochs, start.step_limit or by_epochs)
 
     def _note_failure(self, error: BaseException) -> None:
-        # This rank's own failure says more than word of another's.
+        # This rank's own error is more useful than a report of another rank's.
         self.failures.add(error, main=not isinstance(error, RankError))
         if isinstance(error, Abort):
             self.dispatcher.abandon()
@@ -342,7 +342,7 @@ class Attempt:
         )
         self.loop.rates.steer(1.0)
         saved = self.run_state.saved_step == step and stop.save
-        if self.commands.rollbacks:  # The run has failed before it could go back.
+        if self.commands.rollbacks:  # The run failed before it could roll back.
             self.dispatcher.forget_undone_steps()
             saved = False
         try:
@@ -355,14 +355,14 @@ class Attempt:
             ending = stop.reason, stop.final, failed, *numbers, saved, ruined
             self.bus.run_end.send(RunEnd(step, epoch, *ending, witness=self._witness))
         self.bus.closed.send(Closed(step, epoch))
-        self.dispatcher.drain()  # Those two signals may be muted, or their handlers may emit.
+        self.dispatcher.drain()  # Those signals may be muted, or their handlers may send events.
         self.run_state.snapshots.close()
         waits, bests = self.timers.longest_first(), self.run_state.bests()
         return Result(step, epoch, stop.reason, metrics, waits, bests)
 
 
 def _joined(rollbacks: Iterable[Rollback]) -> list[Rollback]:
-    """Ranges that overlap become one. With the latest first, none renumbers the next."""
+    """Merge overlapping ranges. The latest comes first, so none renumbers the next."""
     joined: list[Rollback] = []
     for each in sorted(rollbacks, key=lambda each: (each.first, each.last, each.reason)):
         if joined and each.first <= joined[-1].last:

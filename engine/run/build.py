@@ -1,4 +1,4 @@
-"""Wires the parts of one attempt together. Each is given only what it works with."""
+"""Wires the parts of one attempt together. Each part gets only the objects that it uses."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""The arguments of `Engine` and of `fit`, checked."""
+"""The arguments of `Engine` and of `fit`, and their checks."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -25,11 +25,11 @@ class EngineConfig:
     overlap_saves: bool
     spare_mb: float
     position: Position = field(default_factory=Position)
-    """That of the latest attempt, for `Engine.step` and `Engine.epoch`."""
+    """The latest attempt's position, for `Engine.step` and `Engine.epoch`."""
     feed: Callable[[], Batches | None] = lambda: None
     """A weak reference, so that an engine keeps no loader's workers alive."""
     as_built: Contents | None = None
-    """What the first `explain` found, if no `fit` has run. A later one starts from it again."""
+    """The state before the first replay, if no `fit` has run. Later replays start from it."""
 
 
 @dataclass

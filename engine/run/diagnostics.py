@@ -37,7 +37,7 @@ def warn_of_plan(
     for average in state.averages.values() if (start.total_steps or 0) >= 50 else ():
         if (share := average.decay ** (steps := start.total_steps or 0)) > 0.25 and not ranks.rank:
             logging.getLogger("trainbus").warning(
-                "With ema=%g, the average that validation scores will still be %.0f%% the starting "
+                "With ema=%g, validation scores an average that will still be %.0f%% the starting "
                 "weights after all %d steps. For a run of this length, try ema=%.3g.",
                 *(average.decay, 100 * share, steps, 1 - 10 / steps),
             )
@@ -59,7 +59,7 @@ def warn_of_plan(
 
 
 def check_guards(subscribers: Collection[Subscriber], data: object) -> None:
-    """Refuse now a roll-back that could not be made later."""
+    """Raise now if a subscriber may ask for a roll-back that cannot be made."""
     guard = next((each.label for each in subscribers if each.offers.rollback_reach), None)
     if guard and not any(each.offers.traits.store for each in subscribers):
         raise ValueError(f"{guard} goes back to a checkpoint. Attach a RunFolder or Checkpoints.")
@@ -68,7 +68,7 @@ def check_guards(subscribers: Collection[Subscriber], data: object) -> None:
 
 
 def warn_of_rnn_dropout(state: State) -> None:
-    """On a resume. cuDNN draws an RNN's dropout from a state of its own, which cannot be saved."""
+    """Warn on a resume if an RNN has dropout on a GPU, since cuDNN's state cannot be saved."""
     for name, module in state.modules.items() if torch.backends.cudnn.enabled else ():
         for path, part in module.named_modules(prefix=name):
             drops = isinstance(part, nn.RNNBase) and part.dropout and part.num_layers > 1
@@ -105,10 +105,10 @@ def first_nan(state: State, ranks: Collectives) -> str | None:
 
 
 def tell_of_unscored_weights(position: Position) -> None:
-    """After a handler has stopped the run for good between two validations."""
+    """Warn if a handler has ended the run between two validations."""
     if 0 <= position.validated_step < position.step:
         logging.getLogger("trainbus").warning(
             "The final weights, of step %d, were never scored, so they cannot be the best. The "
-            "last validation was at step %d. End the run on one, or call trainer.evaluate.",
+            "last validation was at step %d. To score them, call trainer.evaluate.",
             *(position.step, position.validated_step),
         )

@@ -1,7 +1,7 @@
 """Stops a run whose weights are no longer finite, or whose updates are all being skipped.
 
-A healthy step pays nothing for this. The weights are looked at only where the device is waited for
-anyway, or once a loss or a snapshot has given cause.
+A healthy step costs nothing extra. The weights are checked only where the loop waits for the device
+anyway, or after a loss or a snapshot was not finite.
 """
 
 import math
@@ -22,15 +22,15 @@ from trainbus.engine.state.finite import all_finite, is_finite
 from trainbus.engine.state.registry import State
 
 SKIPPED_UPDATES = 100
-"""So many skipped updates in a row stop the run. fp16 needs about 15 to find its loss scale."""
+"""This many skipped updates in a row stop the run. fp16 needs about 15 to find its loss scale."""
 SKIPPED_WHOLE_RUN = 25
-"""A run with at least so many steps, all of them skipped, has diverged too."""
+"""A run of at least this many steps has diverged too, if all of its updates were skipped."""
 FIRST_LOSS_SCALE = 2.0**16
 LOWEST_LOSS_SCALE = FIRST_LOSS_SCALE / 2.0**SKIPPED_UPDATES
 
 
 class Divergence:
-    """For the training thread, except for `judge`. A guard gets its chance to roll back first."""
+    """Watches the weights, but lets a guard roll back first. Only `judge` runs on the copier."""
 
     def __init__(
         self,
@@ -45,13 +45,13 @@ class Divergence:
         self._device, self._ranks, self.rollback_reach = device, ranks, rollback_reach
         steppers = filter(can_skip, state.steppers)
         self._skipped = {f"train/{p}skipped": 0 for x in steppers for p in ("", state.prefixes[x])}
-        """For each metric that counts skipped updates, how many there have been in a row."""
+        """For each metric that counts skipped updates, the number of skips in a row."""
         if self._skipped:
             metrics.on_step = self._count_skips
         self._with_masks: set[str] = set()
         self._suspected_at: int | None = None
         self._sums: tuple[int, Callable[[], list[float]]] | None = None
-        """The step after which the weights' sums were sent for, and what receives them."""
+        """The step after which the weights were summed, and a function that returns the sums."""
         self._is_stuck = self.is_active = False
         """While `is_active`, the loop calls `look` at each boundary."""
 
@@ -60,12 +60,12 @@ class Divergence:
         self._skipped = dict.fromkeys(self._skipped, 0)
         self._suspected_at = self._sums = None
         self._is_stuck = self.is_active = False
-        # A learned table, such as a CRF's, forbids an entry by -inf. NaN or +inf never does that.
+        # A learned table, such as a CRF's, may mask entries with -inf, but never with NaN or +inf.
         weights = self._weights().items()
         self._with_masks = {name for name, x in weights if not is_finite(x) and _is_masked(x)}
 
     def _weights(self) -> dict[str, Tensor]:
-        """The tensors that are trained. Where none takes a gradient, that is every parameter."""
+        """The tensors that require grad. If there are none, all parameters."""
         named = self._state.named_tensors()
         known = set(map(id, named.values()))
         loose = (each for each in self._state.trained_parameters() if id(each) not in known)
@@ -83,7 +83,7 @@ class Divergence:
         return min((name for name, x in weights.items() if self._is_ruined(name, x)), default=None)
 
     def ruined_weight(self) -> str | None:
-        """The name of a weight that is not finite. All ranks must call it, and it is a sync."""
+        """Name a weight that is not finite. All ranks must call this, and it syncs the device."""
         return min(filter(None, self._ranks.gather(self.own_ruined_weight())), default=None)
 
     def stop_for(self, weight: str) -> Stop:
@@ -91,10 +91,11 @@ class Divergence:
         return Stop(f"diverged: {weight} is not finite at step {step}", save=False)
 
     def judge(self, step: int, not_finite: Mapping[str, Tensor]) -> tuple[str | None, str | None]:
-        """Sort a snapshot's tensors that are not finite, on the copier's thread.
+        """Classify a snapshot's tensors that are not finite. This runs on the copier's thread.
 
-        Returns the name of a ruined weight, and that of a flaw which leaves the weights usable: a
-        NaN in a buffer, or a moment that has overflowed. Infinity in a buffer is a mask or a range.
+        Returns the name of a ruined weight, and the name of a flaw that leaves the weights usable:
+        a NaN in a buffer, or overflowed optimizer state. Infinity in a buffer is allowed, as in
+        masks.
         """
         weights, moments = self._weights(), tuple(f"{name}." for name in self._state.optimizers)
         ruined = [k for k, v in not_finite.items() if k in weights and self._is_ruined(k, v)]
@@ -104,7 +105,7 @@ class Divergence:
         return min(ruined, default=None), min(flaws, default=None)
 
     def note_loss_scale(self, scale: float) -> None:
-        """A custom step reports no skipped updates, but its scaler halves the scale at each."""
+        """Detect a custom step's skipped updates by its scaler, which halves the scale at each."""
         if scale < LOWEST_LOSS_SCALE:
             self._is_stuck = self.is_active = True
 
@@ -127,7 +128,7 @@ class Divergence:
                 self._is_stuck = self.is_active = True
 
     def look(self) -> Stop | None:
-        """At a boundary, while `is_active`. It syncs the device only to name a ruined weight."""
+        """Return a `Stop` if the run has diverged. The device is synced only to name a weight."""
         if self._is_stuck:
             for scaler in self._state.parts.values():
                 if isinstance(scaler, torch.amp.GradScaler):  # So that a reopened run can learn.
@@ -140,7 +141,7 @@ class Divergence:
             return None
         if self._device.where.type != "cpu":
             self._sums = self._sums or (step, self._start_summing())
-            if arrived <= self._sums[0]:  # The sums are ahead of the next step's metrics.
+            if arrived <= self._sums[0]:  # The sums arrive before the next step's metrics do.
                 return None
         sums, self._sums = self._sums, None
         self._suspected_at, self.is_active = None, False
@@ -155,7 +156,7 @@ class Divergence:
         return self._device.download(sums) if sums else list
 
     def at_the_end(self, stop: Stop) -> tuple[Stop, str | None]:
-        """The stop that the run really ends with, and any ruined weight. All ranks must call it."""
+        """Return the run's real stop, and any ruined weight. All ranks must call this."""
         ruined, step = self.ruined_weight(), self._position.step
         if stop.reason.startswith("diverged"):
             return stop, ruined
@@ -183,5 +184,5 @@ def _holds_nan(tensor: Tensor) -> bool:
 
 
 def _is_masked(weight: Tensor) -> bool:
-    """Whether all of its elements that are not finite are -inf."""
+    """Whether -inf is the only value in this weight that is not finite."""
     return bool((local_part(weight.data) < math.inf).all())

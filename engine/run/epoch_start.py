@@ -1,4 +1,4 @@
-"""Calls `EpochStart` handlers again on a resume in mid-epoch, to bring back what they set."""
+"""Calls `EpochStart` handlers again on a resume in mid-epoch, to restore what they set."""
 
 import contextlib
 import copy
@@ -23,9 +23,9 @@ from trainbus.engine.state.subscriber_states import SubscriberStates, deciders_o
 
 @dataclass
 class EpochSettings(Part):
-    """The handlers meet the random streams and the small states as they did the first time.
+    """Saves the random streams and small states from before `EpochStart`, for the second call.
 
-    Their commands and events go nowhere, and all that a checkpoint holds is loaded afterwards.
+    That call's commands and events are dropped, and the checkpoint is loaded again afterwards.
     """
 
     bus: Bus
@@ -72,11 +72,11 @@ class EpochSettings(Part):
         if not (before and self.bus.epoch_start.users_handlers and self.position.in_epoch):
             return
         after = schema.decode_arrays(Copy().take(self._deciders_states(), "a subscriber's state"))
-        # `RunStart` may have set the rates anew, so these are not the checkpoint's.
+        # `RunStart` may have changed the rates, so keep the live groups, not the checkpoint's.
         groups = [copy.deepcopy({**each, "params": None}) for each in self._groups()]
         try:
             self._call_handlers(restore, before)
-        except Exception as error:  # They have worked once, so this must not lock the run out.
+        except Exception as error:  # The handlers worked once, so this must not block a resume.
             restore.warn(f"an EpochStart handler raised {error!r} when it was called again.")
         self.structure.go_to(restore)
         self.structure.load(restore)
@@ -108,10 +108,10 @@ class EpochSettings(Part):
 
 
 def _small(states: dict[str, Any]) -> dict[str, Any]:
-    """Copies of those that are cheap to keep in every checkpoint of the epoch."""
+    """Copy the states that are small enough to keep in every checkpoint of the epoch."""
     found = {}
     for name, each in states.items():
-        with contextlib.suppress(Unsavable):  # The first save names it.
+        with contextlib.suppress(Unsavable):  # The first save reports this error.
             if size_in_bytes(each) < SMALL_STATE_BYTES:
                 found[name] = Copy().take(each, name)
     return found

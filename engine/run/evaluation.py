@@ -43,8 +43,8 @@ MAX_MATRIX_METRICS = 256
 class Scores(dict[str, float]):
     """The metrics of some splits, by name.
 
-    `records` has the records of each split that returned any. `media` has the scores that are no
-    numbers, by name: a matrix, text or an `Image`.
+    `records` has the records of each split that returned any. `media` has, by name, the scores that
+    are not numbers: matrices, text and `Image`s.
     """
 
     def __init__(self) -> None:
@@ -64,17 +64,17 @@ class Eval:
         data: The batches, as a `DataLoader`, a list or another iterable.
         step: `step(batch)` returns a mapping of per-sample tensors, scalars and `Mean`s, or a list
             of records with one dict for each sample. A mapping may hold that list under "records".
-            It may also hold text or an `Image`, of which the first batch's is logged.
+            It may also hold text or an `Image`, which is logged for the first batch only.
         score: `score(records)` returns metrics of the whole split, such as BLEU.
         metrics: Objects with `update`, `compute` and `reset`, as torchmetrics' have. What the step
             returns under the same key is the tuple of arguments for `update`.
-        isolate: With True, the random streams are afterwards as they were before. With False,
-            validation draws from them as it does in a hand-written loop.
+        isolate: With True, the random streams are restored after validation. With False, validation
+            draws from them as it does in a hand-written loop.
         every: How often to validate this split. By default, `fit`'s `eval_every`.
-        seed: With one, every pass draws the same random numbers, such as a diffusion model's noise.
-        write_records: With False, the records reach `score`, and no subscriber or file.
-        background: During `fit`, run `score` in another process while training goes on. It must
-            be a function of its records. Weights, logs, bests and stops are the same as without.
+        seed: With a seed, every pass draws the same random numbers, such as diffusion noise.
+        write_records: With False, only `score` gets the records. No subscriber or file does.
+        background: During `fit`, run `score` in another process while training goes on. `score`
+            must depend only on its records. Weights, logs, bests and stops stay the same.
 
     Example:
         >>> def accuracy(batch):
@@ -103,7 +103,7 @@ class Eval:
         require_iterable("Eval's data", self.data)
         if is_endless(self.data):
             raise ValueError(
-                "This validation would never end. Pass Draws(fn, count=...), or no Repeat."
+                "This validation would never end. Give Draws a count, or leave out Repeat."
             )
         if not isinstance(self.isolate, bool):
             raise TypeError(f"isolate must be True or False; got {self.isolate!r}")
@@ -135,21 +135,21 @@ def check_evals(evals: object) -> dict[str, Eval]:
 
 
 class Listener:
-    """Hears of a pass as it goes. This one, for `evaluate`, does nothing."""
+    """Is told of each stage of an evaluation. This base class, for `evaluate`, does nothing."""
 
     def split_start(self, split: str) -> None:
         pass
 
     def before_batch(self, split: str, batch: int, batches: int | None) -> bool:
-        """Whether to go on."""
+        """Return False to abandon the evaluation."""
         return True
 
     def score(self, split: str, spec: Eval, records: list[Record]) -> object:
-        """What the split's `score` returns, or a future of that."""
+        """Call the split's `score`. A subclass may return a future of the result."""
         return spec.score and spec.score(records)
 
     def split_end(self, split: str, metrics: Mapping[str, float]) -> Mapping[str, Any]:
-        """More scores for the split."""
+        """Return any further scores for the split."""
         return {}
 
 
@@ -179,11 +179,11 @@ class Evaluator:
         to_measure: Collection[str] = (),
         leaves_no_trace: bool = False,
     ) -> Scores | None:
-        """The scores of `splits` or of all, or None if the listener said not to go on.
+        """Evaluate `splits`, or all. Returns None if the listener abandons the evaluation.
 
-        A validation that is abandoned or raises will be done again, so it leaves the streams and
-        the loaders as it found them. So does one with `leaves_no_trace`. `training` is the state of
-        the training loader, and the splits `to_measure` get a `Measure`.
+        A validation that is abandoned or raises will be repeated, so the random streams and the
+        loaders are restored. `leaves_no_trace` restores them in any case. `training` is the state
+        of the training loader. Each split in `to_measure` gets a `Measure`.
         """
         scores, listener = Scores(), listener or Listener()
         where = self._device.where
@@ -278,7 +278,7 @@ class Evaluator:
                 "earlier pass used up: pass a DataLoader or a list."
             )
         scores = [read(dict(_flat(objects.compute(), found.media, name)), 1, name)]
-        bring_to_host(readings + scores + totals, self._device)  # The one sync, after the records.
+        bring_to_host(readings + scores + totals, self._device)  # The only sync.
         self._name_a_bad_loss(name, readings, indices)
         if measures:
             own_total = [
@@ -308,7 +308,7 @@ class Evaluator:
 
     @contextlib.contextmanager
     def _naming_the_batch(self, split: str, indices: list[object]) -> Iterator[None]:
-        """An error inside says where it arose. `indices` grows by one item for each batch."""
+        """Add the failing batch to any error raised inside. `indices` has an item per batch."""
         try:
             yield
         except Exception as error:
@@ -323,7 +323,7 @@ class Evaluator:
             raise
 
     def _name_a_bad_loss(self, split: str, readings: list[Reading], indices: list[object]) -> None:
-        """Only a loss counts, since other scores are often NaN where they are not defined."""
+        """Warn of a loss that is not finite. Other scores are often NaN where undefined."""
         for number, (values, counts) in enumerate(readings, 1):
             for name, value in values.items():
                 is_bad = "loss" in name and counts[name] and not math.isfinite(value)
@@ -348,7 +348,7 @@ class Evaluator:
 def numbers_in(
     scored: object, split: str, media: dict[str, Any], device: Device
 ) -> dict[str, float]:
-    """The metrics in what a `score` has returned. What is no number is put into `media`."""
+    """Return the numbers in a `score`'s result, and put the other values into `media`."""
     if not isinstance(scored, Mapping):
         raise TypeError(f"evals[{split!r}]: score must return a mapping, like {{'bleu': x}}")
     readings = [read(dict(_flat(scored, media, split)), 1, split)]
@@ -394,9 +394,9 @@ def _reduced(output: Any, spec: Eval, left_out: Collection[str]) -> dict[str, An
 def _flat(
     scores: Mapping[str, Any], media: dict[str, Any], split: str, prefix: str = ""
 ) -> Iterable[tuple[str, Any]]:
-    """Nested mappings and vectors, such as a score for each class, as `name/part` scalars.
+    """Flatten nested mappings and vectors, such as per-class scores, into `name/part` scalars.
 
-    What is no number, nor a small tensor of them, is put into `media`.
+    Matrices, lists, text and images go into `media`. A small matrix is flattened too.
     """
     for key, value in scores.items():
         is_matrix = isinstance(value, Tensor | np.ndarray) and value.ndim == 2
@@ -413,21 +413,21 @@ def _flat(
 
 
 MAX_PINNED_BYTES = 2**28
-"""With more than this on its way, the older batches are waited for and leave pinned memory."""
+"""With more bytes than this in transfer, wait for older batches and free their pinned memory."""
 
 
 class Records:
-    """Copies each batch's records, apart from any batch or buffer that the step may reuse."""
+    """Copies each batch's records to the host, since the step may reuse its tensors."""
 
     def __init__(self, split: str, device: Device) -> None:
         self._split, self._device = split, device
         self._batches: list[list[Record]] = []
         self._arriving: deque[tuple[Wait | None, Tensor, list[Tensor]]] = deque()
-        """For each transfer: its wait, its buffer, and the records' tensors that it is to fill."""
+        """For each transfer: a function that waits for it, its buffer, and the tensors to fill."""
         self._pinned_bytes = 0
 
     def add(self, records: Iterable[object]) -> None:
-        """The device's tensors of one dtype are joined, and so come down in one transfer."""
+        """Copy one batch's records. Device tensors of one dtype are joined into one transfer."""
         by_dtype: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = defaultdict(list)
 
         def copy(tensor: Tensor) -> Tensor:
@@ -453,7 +453,7 @@ class Records:
             self._pinned_bytes += buffer.nbytes
 
     def on_host(self) -> list[list[Record]]:
-        """Each batch's records. A value that is a lone number has become one of Python's."""
+        """Wait for the transfers, and return each batch's records. Scalars become numbers."""
         if self._arriving and (newest := self._arriving[-1][0]):
             newest()
         while self._arriving:

@@ -1,6 +1,6 @@
 """Sends the events of another engine's loop to subscribers, and takes their commands.
 
-That engine's checkpoints hold the job. A snapshot here has only what the subscribers keep.
+The other engine's checkpoints hold the job. A snapshot here has only the subscribers' state.
 """
 
 import contextlib
@@ -20,10 +20,10 @@ from trainbus.engine.runtime import rng
 
 
 class Host:
-    """All ranks make the same calls, inside `running`. Nothing here draws a random number."""
+    """Stands in for the loop. All ranks make the same calls, which draw no random numbers."""
 
     def __init__(self, config: EngineConfig, fit: FitConfig, save: Callable[[], None]) -> None:
-        """`save` has the other engine write a checkpoint, which must lead to `note_save`."""
+        """`save` makes the other engine write a checkpoint, which must call `note_save`."""
         self._attempt: Attempt = build_attempt(config, fit)
         self._loop = loop = self._attempt.loop
         self.position, self.beat, self._save = loop.position, loop.timers.beat, save
@@ -33,7 +33,7 @@ class Host:
 
     @contextlib.contextmanager
     def running(self, earlier: Mapping[str, Any] | None, source: Path | None) -> Iterator[None]:
-        """From `RunStart` to `Closed`. `earlier` is the snapshot to go on from, if there is one."""
+        """Send `RunStart` on entry and `Closed` on exit. `earlier` is a snapshot to resume from."""
         attempt, loop = self._attempt, self._loop
         with contextlib.ExitStack() as stack:
             with rng.forked(attempt.device.where):
@@ -48,7 +48,7 @@ class Host:
             loop.metrics.flush()
 
     def _as_ours(self, earlier: Mapping[str, Any]) -> Contents:
-        """Only the progress, the journal and the subscribers' states come from the snapshot."""
+        """Build a checkpoint with only the snapshot's progress, journal and subscribers' states."""
         now = cast(dict[str, Any], self._loop.run_state.capture())
         now["loop"] |= {key: earlier["loop"][key] for key in ("sums", "journal")}
         known = {k: v for k, v in earlier["loop"]["position"].items() if v is not None}
@@ -72,7 +72,7 @@ class Host:
             self._loop.announce_epoch()
 
     def start_batch(self) -> None:
-        """Its data has been loaded."""
+        """Call this when a batch has been loaded, just before its step."""
         timers = self._loop.timers
         timers.charge("data", self._mark)
         timers.phase, self._rates = "stepping", self._loop.rates.current()
@@ -81,7 +81,7 @@ class Host:
         self._loop.timers.charge("step", self._mark)
 
     def end_step(self, step: int, batches: Sequence[Mapping[str, Any]]) -> None:
-        """`batches` has the metrics of each batch of the update."""
+        """Send `IterEnd`. `batches` has the metrics of each batch of the update."""
         loop, position = self._loop, self.position
         loop.timers.phase, position.step, self._is_resumed_here = "handling", step, False
         readings = [read(each, 1, "train") for each in batches]
@@ -98,7 +98,7 @@ class Host:
         loop.timers.charge("evaluation", self._mark)
         loop.timers.phase = "handling"
         if self._is_resumed_here and position.validated_step == position.step:
-            return  # The snapshot is from after this validation, and the job from before.
+            return  # The snapshot already has this validation, which the job is repeating.
         loop.metrics.flush()
         named = {f"{split}/{name}": value for name, value in scores.items()}
         loop.plan.note_done(position, (split,), named)
@@ -110,7 +110,7 @@ class Host:
             self._send(self._loop.close_epoch())
 
     def _send(self, event: ValEnd | EpochEnd) -> None:
-        """A run folder wants a save at each best. It gets only a snapshot."""
+        """Send the event. If only a run folder asks for a save, take a snapshot and no more."""
         commands = self._loop.commands
         was_wanted, answers = commands.wants_a_save, self._loop.bus.signal(type(event)).send(event)
         askers = [by for by, given in answers if Save in map(type, commands_in(given, ""))]
@@ -124,7 +124,7 @@ class Host:
         self._loop.commands.ask(Save())
 
     def note_save(self) -> None:
-        """The other engine is saving the job as it stands."""
+        """Take a snapshot. Call this while the other engine saves the job."""
         self._snapshot()
 
     def _on_save(self, stop: Stop | None) -> None:

@@ -1,8 +1,8 @@
-"""What has been done to a run besides training. For the training thread.
+"""The journal lists changes to a run, such as new rates and roll-backs. For the training thread.
 
-A checkpoint holds the entries that had been carried out when it was saved, and a `RunStore` holds
-all of them as they are made. After a kill or a roll-back, the difference is *pending*, and is
-carried out again at the same steps. Three rules keep that from doing harm:
+A checkpoint holds the entries that had been carried out when it was saved. A `RunStore` holds all
+entries, as soon as they are made. After a kill or a roll-back, those that the checkpoint lacks are
+*pending*, and are carried out again at the same steps. Three rules apply:
 
 - The newest decision wins: a new entry replaces the pending ones of its kind at later steps.
 - A handler's change belongs to its step, so a roll-back over that step replaces it.
@@ -34,19 +34,19 @@ from trainbus.engine.ranks.collectives import Collectives
 from trainbus.engine.run.trail import Trail, repeat_offenders
 
 STORED_INDICES = 10_000
-"""How many of its samples a roll-back's entry keeps. Every later checkpoint holds the entry."""
+"""The most dataset indices in a roll-back's entry, which every later checkpoint has to hold."""
 
 
 class Journal:
-    """All ranks must call each method together."""
+    """The entries of one run. All ranks must call each method together."""
 
     def __init__(self, bus: Bus, dispatcher: Dispatcher, ranks: Collectives) -> None:
         self._dispatcher, self._ranks = dispatcher, ranks
         self.stores = {x: store for x in bus.subscribers if (store := x.offers.traits.store)}
         self.entries: dict[int, Changed] = {}
-        """Those that are in force, by number."""
+        """The entries that are in force, by number."""
         self.pending: deque[Changed] = deque()
-        """In the order in which they are carried out."""
+        """The entries still to be carried out, in that order."""
         self.factor = 1.0
         """What the rates are multiplied by now."""
         self.skips: Counter[int] = Counter()
@@ -59,16 +59,16 @@ class Journal:
         self._writes: dict[Worker, Future[Any]] = {}
 
     def open(self, saved: Contents, source: Path | None, stored: bool) -> None:
-        """Take up the journal of a run that is resumed from `source`.
+        """Load the journal of a run that is resumed from `source`.
 
-        Without `stored`, it is only what the checkpoint holds.
+        With `stored=False`, only the checkpoint's entries are loaded, and not the stores'.
         """
         stores = self.stores.values() if stored and not self._ranks.rank else ()
         read = [entry for each in stores for entry in each.read_journal(saved["step"], source)]
         self.take_up(self._ranks.gather(read)[0], saved)
 
     def stored(self) -> list[Changed]:
-        """All that the stores have on record, with the entries that others replace."""
+        """Every entry in the stores, including those that later entries replace."""
         stores = () if self._ranks.rank else self.stores.values()
         read = {entry.number: entry for each in stores for entry in each.whole_journal()}
         return self._ranks.gather([read[number] for number in sorted(read)])[0]
@@ -78,7 +78,7 @@ class Journal:
         return max(filter(None, found), key=lambda each: getattr(each, "step", 0), default=None)
 
     def take_up(self, read: Sequence[Changed | Change], saved: Contents | None) -> None:
-        """Follow these entries from a checkpoint on, or else from the run's start."""
+        """Use these entries, starting at a checkpoint or, with None, at the run's start."""
         step, epoch = (saved["step"], saved["epoch"]) if saved else (0, 0)
         self.is_open = True
         done = {entry.number: entry for entry in _entries_of(saved)}
@@ -121,13 +121,13 @@ class Journal:
         return [name for entry in self.pending_of("settings") for name in entry.details["new"]]
 
     def add_change(self, step: int, epoch: int, change: Change) -> None:
-        """A handler's change of the rates leaves standing what a person has decided."""
+        """Add a change. A handler's change of the rates never replaces a person's."""
         if not change.outside and self._may_come_again[essence := _essence(step, change)]:
             self._may_come_again[essence] -= 1
             return
         rates = self.pending_of("lr") if change.kind == "lr" else []
         if not change.outside and any(x.step == step and not x.by_handler for x in rates):
-            return  # At one boundary a person has the last word, also when the step is redone.
+            return  # At the same step a person's change wins, even when the step is made again.
         beaten = [x for x in rates if x.step > step and (change.outside or x.by_handler)]
         text = change.text + _in_place_of(beaten)
         self.add(step, epoch, change.kind, text, change.details, beaten, not change.outside)
@@ -135,7 +135,7 @@ class Journal:
     def add_edits(
         self, step: int, epoch: int, words: str, edits: list[Edit], new: list[str]
     ) -> None:
-        """They are all that the script has changed since the checkpoint."""
+        """Add an entry for all that the script has changed since the checkpoint."""
         beaten = self.pending_of("settings")
         text = (words or "the saved settings hold") + _in_place_of(beaten)
         self.add(step, epoch, "settings", text, {"edits": edits, "new": new}, beaten)
@@ -188,7 +188,7 @@ class Journal:
         self._unannounced.append(Changed(step, epoch, "refused", why, ReadOnlyDict(details)))
 
     def take_due(self, step: int) -> list[Changed]:
-        """The pending entries up to this step."""
+        """Remove and return the pending entries up to this step."""
         due = []
         while self.pending and _turn_of(self.pending[0])[0] <= step:
             due.append(entry := self.pending.popleft())
@@ -219,8 +219,8 @@ class Journal:
     def write_and_announce(self) -> None:
         """Store the new entries, and send `Changed` for them.
 
-        A writer that takes it waits until the entry is on disk. So no log can hold a step that
-        felt a change which a kill would lose.
+        Writers get each `Changed` only once its entry is on disk. So no log can show a step that
+        depends on a change which a kill would lose.
         """
         self.write()
         writes = list(self._writes.values())
@@ -250,12 +250,12 @@ def passes_over(entry: Changed, step: int) -> bool:
 
 
 def _turn_of(entry: Changed) -> tuple[int, int]:
-    """A roll-back is due at once, since it is done when it is in `skips`."""
+    """The order of pending entries. A roll-back comes first, since `skips` has applied it."""
     return -1 if entry.kind == "rollback" else entry.step, entry.number
 
 
 def _essence(step: int, change: Change | Changed) -> object:
-    """What is the same when a handler gives a change again. Its text may hold a clock reading."""
+    """A key that recognises a repeated change. It omits the text, which may hold a time."""
     return step, change.kind, tuple(sorted((str(k), str(v)) for k, v in change.details.items()))
 
 
@@ -267,7 +267,7 @@ def _in_place_of(entries: list[Changed]) -> str:
 
 
 def _with_skip(skips: Counter[int], first: int, last: int) -> Counter[int]:
-    """Also pass over steps `first` to `last`. The batches of later steps then come earlier."""
+    """Add steps `first` to `last` to the skips. Later skips move to earlier step numbers."""
     count = last - first + 1
     new = Counter({first: count})
     for step, skipped in skips.items():

@@ -1,7 +1,7 @@
 """Keeps the score of a run's last step from changing the course of a run that is continued.
 
-An unbroken run with a higher limit would not have validated at that step. So the handlers hear of
-the score, and the checkpoint holds what they had before they heard.
+An unbroken run with a higher limit would not have validated at that step. So the handlers get the
+score, but the checkpoint holds their state from before they got it.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from trainbus.engine.state.subscriber_states import stateful_subscribers
 
 
 def as_before_the_score(state: State, bus: Bus) -> Callable[[dict[str, Any]], None]:
-    """Copy what a handler could steer the run by. Returns what puts that into a checkpoint.
+    """Copy the state that handlers steer by. Returns a function that puts it into a checkpoint.
 
     Subscribers that write files or only show things are left out, so logs and bests keep the score.
     """

@@ -1,4 +1,4 @@
-"""Says when a run cannot be learning what was meant. It never waits for the device."""
+"""Warns when a run cannot be learning as intended. These checks never sync the device."""
 
 import contextlib
 import logging
@@ -22,12 +22,12 @@ from trainbus.engine.run.updater import Updater
 from trainbus.engine.state.registry import State
 
 TRIES = 10
-"""The first updates may be empty, so this many get a look."""
+"""How many updates are checked, since the first ones may have no gradient."""
 ZERO_RATE_STEPS, SCHEDULED_ZERO_RATE_STEPS = 10, 1000
 
 
 class Gradients:
-    """Whether the first update reached the optimizers' parameters, and no others."""
+    """Checks that the first update's gradients reach the optimizers' parameters, and no others."""
 
     def __init__(self, state: State, updater: Updater, saves: bool) -> None:
         self._state, self._updater, self._saves = state, updater, saves
@@ -62,7 +62,7 @@ class Gradients:
         return now is not None and now != self._before.get(id(parameter), (0, None))[1]
 
     def check(self) -> bool:
-        """After an update and its handlers. Returns whether to look again after the next."""
+        """Check one update, after its handlers. Returns whether to check the next update too."""
         loss = named(self._updater.output).get("loss")
         loss = loss.value if isinstance(loss, Mean) else loss
         leaves = leaves_of(loss) if isinstance(loss, Tensor) and loss.grad_fn else []
@@ -85,7 +85,7 @@ class Gradients:
             _warn(
                 "No weight can move: the loss does not depend on the optimizer's parameters. Is it "
                 "computed by an older copy of the model? Build the optimizer and the loss from the "
-                "same one."
+                "same model."
             )
         elif leaves and not backward and not state.steppers:
             _warn(_NO_BACKWARD)
@@ -114,7 +114,7 @@ class Gradients:
         ]
         if left_out:
             more = f" and {len(left_out) - 3} more" * (len(left_out) > 3)
-            # One outside `state` may be trained by code that the engine does not see.
+            # A parameter outside `state` may be trained by code that the engine does not see.
             is_sure = any(not each.endswith("outside the model") for each in left_out)
             (_warn if is_sure else logging.getLogger("trainbus").warning)(
                 f"Some parameters get gradients and are in no optimizer: {', '.join(left_out[:3])}"
@@ -134,7 +134,7 @@ _NO_BACKWARD = (
 
 
 def _marks(parameter: Tensor) -> tuple[int, tuple[int, int] | None]:
-    """What changes when a parameter is written to, and when it gets a gradient."""
+    """Two values: one changes when the parameter is written to, and one with its gradient."""
     if nn.parameter.is_lazy(parameter) or parameter.is_inference():
         return 0, None
     gradient, count = parameter.grad if parameter.is_leaf else None, torch_private.write_count
@@ -146,7 +146,7 @@ def _warn(message: str) -> None:
 
 
 class LearningChecks:
-    """The loop calls `after_step` only while `is_active`, which is soon false."""
+    """Warns of missing gradients, zero rates and NaN losses. `is_active` soon turns false."""
 
     nan_remedies = (
         " Backprop(skip_nonfinite=True) leaves such updates out, and RollBackOnSpike() goes back "
@@ -169,7 +169,7 @@ class LearningChecks:
         self._position, self._bus, self._saves, self.speaks = position, bus, saves, speaks
         self._trail = trail
         self.blamed: int | None = None
-        """The step whose loss it has named."""
+        """The step whose loss was reported as not finite."""
         self._gradients: Gradients | None = None
         self._zero_since: tuple[int, int] | None = None
         """The step and the epoch after which every rate has been 0."""
@@ -178,7 +178,7 @@ class LearningChecks:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Around the steps from a start, a resume or a roll-back."""
+        """Check the steps made inside. Enter this after a start, a resume or a roll-back."""
         if not self._has_stepped:
             self._gradients = Gradients(self._state, self._updater, self._saves)
         self._zero_since = None
@@ -199,7 +199,7 @@ class LearningChecks:
         self.is_active = True
 
     def after_step(self, rates: Mapping[str, object]) -> None:
-        """`rates` are those that the step used."""
+        """Run the checks while `is_active`. `rates` are the learning rates that the step used."""
         if not self._has_stepped:
             self._has_stepped = True
             self._state.modes.warn_of_modes()
@@ -220,7 +220,7 @@ class LearningChecks:
         return self._rates.is_scaled or self._settings.has_schedulers
 
     def _has_waited_enough(self, step: int, epoch: int) -> bool:
-        """A warm-up by epoch keeps the rate at 0 for a whole epoch, and a schedule for longer."""
+        """Whether the rates have been 0 for longer than a warm-up or a schedule could explain."""
         steps, epochs = self._position.step - step, self._position.epoch - epoch
         if self._is_scheduled():
             return steps >= SCHEDULED_ZERO_RATE_STEPS and epochs > 2
@@ -240,7 +240,7 @@ class LearningChecks:
         _warn(f"Every learning rate has been 0 since step {first}, so no weight moves. {remedy}")
 
     def at_the_limit(self, is_dry: bool) -> None:
-        """The run has made its last step."""
+        """Give the remaining warnings, once the run has made its last step."""
         if self._is_unstepped and not is_dry:
             _warn("No weight has moved: the step calls backward, and never optimizer.step().")
         if not (self._zero_since and self._has_stepped and self._all_zero(self._rates.current())):
@@ -254,7 +254,7 @@ class LearningChecks:
             self._tell_of_rates()
 
     def name_bad_loss(self, step: int, values: Mapping[str, float]) -> None:
-        """For a step of which some number is not finite."""
+        """Warn of the first loss that is not finite, and name its samples."""
         bad = [name for name, x in values.items() if "loss" in name and not math.isfinite(x)]
         if bad and not (self._told_of_nan or values.get("train/skipped")):
             self._told_of_nan = True

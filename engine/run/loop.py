@@ -1,8 +1,8 @@
 """The training loop: what happens, in what order. All of it runs on the training thread.
 
 A *boundary* is the moment after a step's events have been sent. It is the only place where commands
-are carried out, and so the only place where a run is saved or stopped. After an error,
-`undo` goes back to one if it can.
+are carried out, and so the only place where a run is saved or stopped. After an error, `undo` goes
+back to the last boundary if it can.
 """
 
 import contextlib
@@ -75,7 +75,7 @@ class TrainLoop(Listener):
         self.metrics.on_not_finite = self._note_not_finite
         self._modes = self.run_state.state.modes
         self.on_save: Callable[[Stop | None], None] | None = None
-        """Set where another engine runs the loop and saves the job. It gets any due stop."""
+        """Set when another engine runs the loop. It saves the job, and gets the `Stop` if any."""
 
     def _note_not_finite(self, step: int, values: Mapping[str, float]) -> None:
         self.checks.name_bad_loss(step, values)
@@ -101,10 +101,10 @@ class TrainLoop(Listener):
         self._modes.remember()
 
     def go_on(self) -> Stop:
-        """After `begin`. A replay raises `last_step` and calls this again."""
+        """Make steps until a stop. Call `begin` first. A replay calls this again for more steps."""
         with self.checks.watching():
             stop = self._run_to_a_stop()
-        self.updater.context.batch = None  # It is in a cycle, and may fill much of a GPU.
+        self.updater.context.batch = None  # A reference cycle would keep it on the GPU.
         return stop
 
     def _run_to_a_stop(self) -> Stop:
@@ -195,7 +195,7 @@ class TrainLoop(Listener):
             self.plan.make_due(self.position, self.plan.splits)
 
     def _skip_step(self) -> None:
-        """Pass over one step's batches, for a roll-back."""
+        """Skip one step's batches, as a roll-back has asked."""
         self.position.note_skip(*self.updater.skip())
         self.plan.after_step(self.position, False, self._at_an_end())
 
@@ -235,7 +235,7 @@ class TrainLoop(Listener):
     def score_the_last_step(self) -> None:
         """Validate at a limit that falls between two validations, for the log and the bests."""
         splits = self.plan.unscored(self.position)
-        self.catch_up()  # What a guard says of the last steps does count.
+        self.catch_up()  # A guard may still roll back the last steps.
         self.rates.apply(self.commands.take_scales())
         with self.run_state.around_the_last_score():
             if (found := self._evaluate(splits, is_last=True)) is not None:
@@ -248,7 +248,7 @@ class TrainLoop(Listener):
         self.scorer.wait()
 
     def _evaluate(self, splits: tuple[str, ...], is_last: bool) -> Scores | None:
-        """None if the pass was abandoned, or the weights are not finite and so earn no score."""
+        """Score the splits. Returns None if that was abandoned, or the weights are not finite."""
         self.catch_up()
         self.run_state.snapshots.before_handlers()
         mark, self.timers.phase = self.timers.mark(), "validating"
@@ -294,7 +294,7 @@ class TrainLoop(Listener):
         return splits
 
     def _save_a_new_best(self) -> None:
-        """Whichever subscriber reports a best, the weights behind it are kept."""
+        """Ask for a save if any subscriber has a new best, or may have once the score arrives."""
         step, run_state = self.position.step, self.run_state
         may_be_best = self.scorer.pending and any(
             x.offers.best_scores for x in self.bus.subscribers
@@ -326,7 +326,7 @@ class TrainLoop(Listener):
         return dict(sorted(scores))
 
     def before_batch(self, split: str, batch: int, batches: int | None) -> bool:
-        """Send `ValBatch`, and say whether to go on: a stop that is not final abandons the pass."""
+        """Send `ValBatch`. Returns False to abandon the validation, as for a non-final stop."""
         self.timers.beat()
         event = ValBatch(self.position.step, self.position.epoch, split, batch, batches)
         commands = commands_in([answer for _, answer in self.bus.val_batch.send(event)], "")
@@ -426,14 +426,15 @@ class TrainLoop(Listener):
                 self.rates.steer(journal.factor)
 
     def _may_pause(self) -> bool:
-        """False where a stop that is not final, and a save, wait for the epoch's end."""
+        """Whether to save or pause here. With `whole_epochs`, those wait for the epoch's end."""
         return not (self.whole_epochs and self.position.in_epoch)
 
     def _agree(self, own: Decision, error: BaseException | None, pause: bool) -> Decision:
-        """What all ranks do now. `pause` is true on all at once, where they would meet anyway.
+        """Agree with the other ranks on what to do. `pause` must be the same on all ranks.
 
-        Only a rank that has something to settle waits for this step's vote. If all do, they meet at
-        this step. Otherwise the rest have gone on, and all meet at the next boundary.
+        A rank waits for this step's vote only if it has a decision to share. If all ranks wait,
+        they agree at this step. Otherwise the rest have gone on, and all agree at the next
+        boundary.
         """
         ranks, timers = self.ranks, self.timers
         assert isinstance(self.metrics, SharedMetrics)
@@ -476,7 +477,7 @@ class TrainLoop(Listener):
             return self.updater.undo()
         if phase == "validating" or (phase == "voting" and isinstance(error, RankError)):
             return None  # The evaluator has undone its own pass.
-        return "its events and commands were not all carried out"
+        return "the error came before its events and commands were all carried out"
 
     def is_in_a_step(self) -> bool:
         return self.timers.phase in ("loading", "stepping")

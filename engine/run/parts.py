@@ -1,4 +1,4 @@
-"""The parts of a run that a checkpoint holds. `RunState` takes each through the same steps."""
+"""The parts of a run that a checkpoint holds. `RunState` saves and restores them all alike."""
 
 import contextlib
 import copy
@@ -44,31 +44,31 @@ _RATE_KEYS = {"lr", "base_lr", "scaled_lr"}
 
 @dataclass
 class Draft:
-    """A checkpoint in the making, without the large states, which `Snapshots` copies."""
+    """A checkpoint being built. It leaves out the large states, which `Snapshots` copies."""
 
     top: dict[str, Any] = field(default_factory=dict)
     loop: dict[str, Any] = field(default_factory=lambda: {"setup": {}})
     own: dict[str, Any] = field(default_factory=dict)
     """This rank's entry in the loop's `ranks`."""
     progress: Future[dict[str, Any]] = field(default_factory=Future)
-    """The entries that need every step's metrics. To wait for those would leave the device idle."""
+    """The entries that need every step's metrics. They come later, to keep the device busy."""
 
 
 @dataclass
 class Restore:
-    """One checkpoint on its way in, and what the parts find out about it."""
+    """A checkpoint that is being loaded, and what the parts find out about it."""
 
     saved: schema.Contents
-    """With this rank's own entries of `state`."""
+    """The checkpoint, with this rank's own entries of `state`."""
     own: schema.RankState
     is_first: bool
     """True if the objects are as the script built them, and False if they have trained since."""
     apply_changes: bool
     warn: Callable[[str], None]
     changes: list[str] = field(default_factory=list)
-    """How the script differs from the one that saved. It is one warning, before any load."""
+    """How the script differs from the one that saved. All go into one warning, before loading."""
     orders: Mapping[str, list[int] | None] = field(default_factory=dict)
-    """Where the script has each saved group of each optimizer."""
+    """For each optimizer, the index in this script of each saved parameter group."""
     edits: list[schema.Edit] = field(default_factory=list)
     to_apply: bool = False
     """Whether the edits and the new entries of `state` are to go into the journal."""
@@ -77,7 +77,7 @@ class Restore:
     swaps: list[str] = field(default_factory=list)
     """In words, the optimizers and the data that `apply_changes` takes from the script."""
     not_as_saved: dict[str, str] = field(default_factory=dict)
-    """For each state that did not come back, its first difference."""
+    """For each state that loading did not restore, its first difference."""
 
     @property
     def layout(self) -> schema.Layout:
@@ -90,27 +90,27 @@ class Restore:
         if names:
             self.warn(
                 f"the checkpoint of step {self.saved['step']} is from before {' and '.join(names)} "
-                "joined the run, so the roll-back could not put that back."
+                "joined the run, so the roll-back could not put that state back."
             )
 
 
 class Part:
-    """A restore calls `reset` on all parts, then `check` on all, and so on."""
+    """One part of a run. A restore calls `reset` on all parts, then `check` on all, and so on."""
 
     def save(self, draft: Draft) -> None:
         raise NotImplementedError
 
     def reset(self) -> None:
-        """Forget what this attempt has done, so that a roll-back meets what a resume meets."""
+        """Forget what this attempt has done, so that a roll-back loads just as a resume does."""
 
     def check(self, restore: Restore) -> None:
-        """Raise if the checkpoint does not fit, and note what differs. It changes nothing."""
+        """Raise if the checkpoint does not fit, and note what differs. Change no live object."""
 
     def load(self, restore: Restore) -> None:
-        """Before `RunStart`."""
+        """Load what must be in place before `RunStart`."""
 
     def finish(self, restore: Restore) -> None:
-        """After `RunStart`, whose handlers may draw random numbers, and before the first batch."""
+        """Load the rest after `RunStart`, whose handlers may draw random numbers."""
 
 
 class Structure(Part):
@@ -133,7 +133,7 @@ class Structure(Part):
         self._changes.undo()
 
     def go_to(self, restore: Restore, changes: schema.ParamChangesState | None = None) -> None:
-        """Have the frozen parameters and the added groups of `changes`, or of the checkpoint."""
+        """Freeze parameters and add groups as `changes` says, or else as the checkpoint does."""
         self._changes.undo()
         self._changes.load_state_dict(self._saved_changes(restore, changes))
 
@@ -184,9 +184,9 @@ class Entries(Part):
     def __init__(self, state: State, ranks: Collectives) -> None:
         self._state, self._ranks = state, ranks
         self._scripts_modes = self._first_modes = state.modes.in_eval()
-        """As this script built the job, and as the run's first script did."""
+        """The modules in eval mode, as built by this script and by the run's first script."""
         self._as_built: dict[str, Any] = {}
-        """The entries that a checkpoint has lacked. They start afresh after each such load."""
+        """The first values of the entries that a checkpoint lacks. Each load restores them."""
 
     def save(self, draft: Draft) -> None:
         state = self._state
@@ -199,7 +199,7 @@ class Entries(Part):
             draft.own["unlisted"] = unlisted
 
     def _unlike_rank_0s(self) -> dict[str, Any]:
-        """Replicas share their models and optimizers, but each may have a simulator or a carry."""
+        """The entries, such as a simulator, in which this rank differs from rank 0."""
         state = self._state
         rest = state.parts.keys() - {*state.modules, *state.optimizers, *state.averages}
         if not rest:
@@ -243,7 +243,7 @@ class Entries(Part):
         state.modes.set(saved["modes"])
         state.load_state_dict(schema.decode_arrays(built) | saved["state"], restore.layout)
         unlisted = saved.get("unlisted", restore.own.get("unlisted"))
-        if unlisted is not None or not restore.is_first:  # Or else the script's values hold.
+        if unlisted is not None or not restore.is_first:  # Otherwise keep the script's values.
             state.load_unlisted_state(unlisted or {})
         for module, training in self._switched.values():
             module.train(training)
@@ -261,7 +261,7 @@ class Entries(Part):
 
 
 class Subscribers(Part):
-    """The subscribers' states. `Snapshots` collects them, since each has its own thread."""
+    """The subscribers' states. `Snapshots` collects them, since each writer has its own thread."""
 
     def __init__(self, bus: Bus, states: SubscriberStates) -> None:
         self._bus, self._states = bus, states
@@ -300,7 +300,7 @@ class Subscribers(Part):
 
 
 class Rates(Part):
-    """The subscribers' factors, and the settings that a script may have edited."""
+    """The subscribers' factors on the rates, and the optimizer settings that a script may edit."""
 
     def __init__(
         self, rates: LearningRates, settings: Settings, state: State, bus: Bus, journal: Journal
@@ -345,7 +345,7 @@ class Data(Part):
 
     def __post_init__(self) -> None:
         self._accumulate = self.state.batches_per_update()
-        """The script's. A handler may change it."""
+        """`accumulate` as the script set it. A handler may change the live value."""
 
     def _setup(self) -> dict[str, Any]:
         return {
@@ -387,7 +387,7 @@ class Data(Part):
         saved = restore.own["feed"]
         if not (on_the_same_ranks or resharing.finds_the_place(saved, self.feed.sharing)):
             return  # Each rank may have a dataset of its own.
-        # A fork is often made for other data. A split at random keeps its size, and is refused.
+        # A fork may have a dataset of another size. Other indices of a `Subset` are still refused.
         is_fork = bool(self.journal.pending_of("fork"))
         found = self.ranks.gather(self.feed.check.other_samples(saved["checks"], is_fork))
         if not (change := next(filter(None, found), None)) or self.is_trial:
@@ -402,7 +402,7 @@ class Data(Part):
         self._is_same_job = False
 
     def _share_anew(self, restore: Restore, setup: dict[str, Any], changed: list[str]) -> list[str]:
-        """Returns those of the changes that do not follow from the number of ranks."""
+        """Adapt the saved place to these ranks. Returns the changes which that does not explain."""
         loop = restore.saved["loop"]
         saved, before = loop["ranks"][0]["feed"], loop["setup"]
         self._place = resharing.carried_over(saved, before, setup, self.ranks.rank)
@@ -421,7 +421,7 @@ class Data(Part):
             self.state.set_batches_per_update(batches)
 
     def finish(self, restore: Restore) -> None:
-        """Replaying the data runs the user's code, which may advance a simulator that is saved."""
+        """Find the place in the data, and undo any change that reading it made to saved state."""
         state, saved = self.state, restore.saved["state"]
         deciders = deciders_of(self.bus)
         self.load(restore)  # An `EpochStart` handler may have been called since.
@@ -441,15 +441,16 @@ class Data(Part):
         self.subscribers.load({label: schema.decode_arrays(before[label]) for label in others})
         if moved or others:
             restore.warn(
-                f"replaying the epoch's data changed {' and '.join([*moved, *others])}. That is "
-                "put back, but the replay began from a later state than the epoch did. Give the "
-                "data state_dict and load_state_dict methods, or save only at the ends of epochs."
+                f"reading the epoch's batches again changed {' and '.join([*moved, *others])}. "
+                "That state is put back, but the batches were read from a later state than the "
+                "first time. Give the data state_dict and load_state_dict methods, or save only at "
+                "the ends of epochs."
             )
 
 
 @dataclass
 class RandomStreams(Part):
-    """It comes after `Data`, since finding the place there draws from the streams."""
+    """The global random streams. They are loaded after `Data`, which draws from them."""
 
     ranks: Collectives
     device: torch.device
@@ -474,7 +475,7 @@ class RandomStreams(Part):
             self._set_apart()
 
     def _set_apart(self) -> None:
-        """With another rank's streams, this one would draw the same dropout and augmentation."""
+        """Reseed this rank, so that it does not draw the same dropout as another rank."""
         seed = rng.mix(int(torch.randint(2**62, ())), self.ranks.rank)
         torch.manual_seed(seed)
         rng.seed_host(seed)
@@ -519,7 +520,7 @@ def _unlike_saved(live: Mapping[str, object], saved: Mapping[str, object]) -> di
 
 
 def _matters(difference: Difference) -> bool:
-    """Newer libraries add keys as they load, and subscribers set the rates as a run starts."""
+    """Whether to report it. Libraries add keys as they load, and subscribers set the rates."""
     path = difference.path
     is_rate = path[-1] in _RATE_KEYS and "param_groups" in path[-3:]
     return difference.other is not MISSING and not is_rate

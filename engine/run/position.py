@@ -14,7 +14,7 @@ from trainbus.engine.ranks.collectives import Collectives
 
 @dataclass
 class Position:
-    """Only its own methods change it."""
+    """The run's step, epoch and latest scores. Change them only through the methods."""
 
     step: int = 0
     epoch: int = 0
@@ -29,19 +29,19 @@ class Position:
     final_reason: str | None = None
     due_splits: list[str] = field(default_factory=list)
     validated_splits: list[str] = field(default_factory=list)
-    """Those of `validation`."""
+    """The splits whose metrics are in `validation`."""
     earlier_validation: dict[str, float] = field(default_factory=dict)
     """The latest metrics of the other splits."""
     dropped: int = 0
-    """For how many steps the batches have been passed over since the last step, by a roll-back."""
+    """How many steps' batches a roll-back has skipped since the last step."""
     first_epoch_steps: int | None = None
     epoch_steps: int | None = None
-    """The number of steps that an epoch claimed to have at the run's start, and claims now."""
+    """The steps in an epoch, by the data's length: at the run's start, and now."""
     length_changed_at: tuple[int, float] | None = None
-    """The step at which it last changed, and `paced_step` there."""
+    """The step at which `epoch_steps` last changed, and `paced_step` there."""
     split_marks: dict[str, SplitMark] = field(default_factory=dict)
     last_bests: dict[str, tuple[float, int]] = field(default_factory=dict)
-    """The bests that a score at the run's limit has set. They hold until the run is continued."""
+    """The bests set by the score at the run's limit. They count until the run is continued."""
 
     def state_dict(self) -> StoredPosition:
         return cast(
@@ -75,7 +75,7 @@ class Position:
         self.first_epoch_steps = self.first_epoch_steps or steps
 
     def paced_step(self) -> float | None:
-        """As `IterEnd.paced_step`."""
+        """The value of `IterEnd.paced_step` at this step."""
         if not (self.length_changed_at and self.first_epoch_steps and self.epoch_steps):
             return None
         step, paced = self.length_changed_at
@@ -95,7 +95,7 @@ class Position:
         self.validation_due, self.due_splits = bool(splits), splits
 
     def note_validation(self, splits: list[str], metrics: dict[str, float]) -> None:
-        """`splits` are all that have been validated at this step."""
+        """Store a validation's metrics. `splits` are all that were validated at this step."""
         latest = (self.earlier_validation | self.validation).items()
         self.earlier_validation = {k: v for k, v in latest if k.partition("/")[0] not in splits}
         self.validation = self.validation_here() | metrics
@@ -112,7 +112,7 @@ class Position:
         self.in_epoch = self.data_ended = False
 
     def note_means(self, means: dict[str, float]) -> None:
-        """The last epoch's training means, which may reach the host after that epoch's end."""
+        """Store the last epoch's training means, which may arrive after the epoch's end."""
         self.epoch_means = means
 
     def note_stop(self, stop: Stop) -> None:
@@ -122,11 +122,11 @@ class Position:
         self.final_reason = None
 
     def validation_here(self) -> dict[str, float]:
-        """The validation of this very step."""
+        """The validation metrics of the current step, if it has any."""
         return self.validation if self.validated_step == self.step else {}
 
     def scores(self) -> dict[str, float]:
-        """The epoch means and validation that belong to this very step."""
+        """The epoch means and the validation metrics that belong to the current step."""
         return ({} if self.in_epoch else self.epoch_means) | self.validation_here()
 
 
@@ -145,10 +145,10 @@ class ValidationPlan:
         self._by_vote = {
             name for name, every in self._cadences.items() if every.seconds and ranks.is_distributed
         }
-        """Each rank has a clock of its own, so these splits go to the vote."""
+        """The splits with a cadence in seconds. The ranks' clocks differ, so the ranks vote."""
         self.scores_the_last_step = True
         self.overdue: frozenset[str] = frozenset()
-        """Those that this rank's clock has called for, and the others have yet to hear of."""
+        """The splits that are due by this rank's clock, until the other ranks are told."""
 
     def start(self, position: Position) -> None:
         self._clocks = {every: every.start() for every in self._cadences.values()}
@@ -177,7 +177,7 @@ class ValidationPlan:
         self.make_due(position, due)
 
     def make_due(self, position: Position, splits: Collection[str]) -> None:
-        """No split is validated twice at one step."""
+        """Mark these splits as due, except those already validated at this step."""
         done = self._done(position)
         waiting = self.due(position) if position.validation_due else ()
         due = [s for s in self.splits if s in waiting or (s in splits and s not in done)]

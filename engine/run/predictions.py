@@ -10,7 +10,7 @@ from torch import Tensor
 from trainbus._common.trees import leaves
 
 _LONE = "a lone value"
-"""The key of the record that stands for an output which is no dict."""
+"""The key under which a record holds an output that is not a dict."""
 _MAY_RETURN = "a list, a tensor with one row for each, or a dict or a tuple of those"
 
 
@@ -19,7 +19,7 @@ class PerSample:
     output: Any
 
     def records(self, batch: object, size: int, is_sure: bool) -> list[Mapping[str, Any]]:
-        """Unless the loader has counted the samples, `size` is a guess from the batch's shapes."""
+        """Cut the output into records. Unless `is_sure`, `size` is a guess from the shapes."""
         output = self.output
         if isinstance(output, Mapping):
             items = [dict(zip(output, row, strict=True)) for row in _rows(output)]

@@ -1,7 +1,7 @@
 """Carries a place in the data over to another number of ranks.
 
-The place is a count of batches over all ranks, and the saved opening says how the pass was ordered.
-So the new ranks all start from the first old rank's state.
+The place is a count of batches over all ranks, and the saved opening gives the order of the pass.
+So every new rank starts from the state that rank 0 saved.
 """
 
 from collections.abc import Mapping
@@ -17,12 +17,12 @@ def keeps_the_bits(before: Setup, now: Setup) -> bool:
 
 
 def finds_the_place(saved: schema.FeedState, sharing: schema.Sharing) -> bool:
-    """Whether the order is known, so that each sample that remains is trained on once."""
+    """Whether the saved order is known, so that each remaining sample is trained on once."""
     return saved["sharing"] == sharing != schema.BY_THE_USER
 
 
 def carried_over(saved: schema.FeedState, before: Setup, now: Setup, rank: int) -> schema.FeedState:
-    """What this rank would have saved. Checks of what only an old rank saw are left out."""
+    """Build the state that this rank would have saved, without the old ranks' own checks."""
     state, checks = saved.copy(), saved["checks"].copy()
     if rank or checks["edited"] or not keeps_the_bits(before, now):
         checks["first"] = None
@@ -35,7 +35,7 @@ def carried_over(saved: schema.FeedState, before: Setup, now: Setup, rank: int) 
         if is_indexed and then == size and saved["sharing"] == schema.ONE_ORDER:
             place = state["place"] = place.copy()
             place.pop("last", None)
-        else:  # The replay moves the samplers, and an iterable's parts, as far as this rank reads.
+        else:  # Reading the batches again brings the samplers and the dataset to this rank's place.
             state["place"] = {"asked": 0, "tape": place["tape"]}
             held = saved["by_path"].items()
             state["by_path"] = {k: v for k, v in held if is_indexed and "sampler" not in k}

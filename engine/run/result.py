@@ -21,9 +21,9 @@ class Result:
         epoch: The epoch in which it ended.
         reason: "finished" at a limit, or else the reason of the `Stop`. It begins with
             "diverged" if a weight is not finite, or if the updates were all being skipped.
-        metrics: The latest training means and the latest validation.
-        waits: The seconds that the training thread spent on each thing, longest first.
-        best: For each metric that a subscriber monitors, its best `value` and the `step` of that.
+        metrics: The latest training means and the latest validation metrics.
+        waits: The seconds that the training thread spent on each activity, longest first.
+        best: For each metric that a subscriber monitors, its best `value` and that value's `step`.
             A run that saves keeps the checkpoint of that step.
 
     Example:
@@ -46,7 +46,7 @@ class Result:
 
 
 def bests_of(subscribers: Iterable[Subscriber]) -> dict[str, Best]:
-    """Where two watch one metric, the one that keeps the files counts, and then the first label."""
+    """Each metric's best. If two subscribers monitor it, prefer the one that writes files."""
     found: dict[str, Best] = {}
     for each in sorted(
         subscribers, key=lambda x: (not x.offers.outputs, x.offers.traits.expendable, x.label)

@@ -33,10 +33,10 @@ from trainbus.engine.timers import Timers
 
 @dataclass
 class RunState:
-    """All ranks must call each method together.
+    """Saves and restores all parts of a run. All ranks must call each method together.
 
     A resume, a fork, a roll-back and the end of a trial all go through `restore`. It changes the
-    objects in place, so whoever holds one sees the restored run.
+    objects in place, so the user's references to them stay valid.
     """
 
     parts: Sequence[Part]
@@ -54,7 +54,7 @@ class RunState:
     timers: Timers
     job: migration.Job
     saves: bool
-    """Whether anyone takes the snapshots."""
+    """Whether any subscriber writes the snapshots."""
 
     def __post_init__(self) -> None:
         self._saved_step: int | None = None
@@ -69,7 +69,7 @@ class RunState:
         return None if self.snapshots.latest_is_dropped else self._saved_step
 
     def after_first_step(self) -> None:
-        """Find now what would go wrong at the first save, and get ready for it."""
+        """Raise now what the first save would raise, and prepare that save's buffers."""
         if self.saves:
             self.state.compare_unlisted_state()
             mid_epoch = self.position.in_epoch and not self.position.data_ended
@@ -82,7 +82,7 @@ class RunState:
         return bests_of(self.bus.subscribers) | {k: Best(*v) for k, v in last if v[1] == step}
 
     def _steps_to_keep(self) -> schema.Places:
-        """A run that is continued goes back to the bests from before its last score."""
+        """The bests whose checkpoints must stay, including those from before the last score."""
         found: schema.Places = {}
         for bests in (self.bests(), bests_of(self.bus.subscribers), self._earlier_bests):
             for name, (value, step) in bests.items():
@@ -95,7 +95,7 @@ class RunState:
 
     @contextlib.contextmanager
     def around_the_last_score(self) -> Iterator[None]:
-        """Later snapshots hold the state that steers the run as it was before this."""
+        """Keep what handlers do inside out of later snapshots. See `last_score.py`."""
         if self.saves:
             self.snapshots.edit = as_before_the_score(self.state, self.bus)
         self._earlier_bests = self.bests()
@@ -110,7 +110,7 @@ class RunState:
     def save(self, needed: Needed | None = None) -> None:
         """Start a snapshot, which is completed and written in the background.
 
-        Without `needed`, it is written in any case, and so is the snapshot before it.
+        Without `needed`, neither this snapshot nor the one before it may be dropped.
         """
         if not self.saves:
             return
@@ -129,7 +129,7 @@ class RunState:
         self._saved_step = step
 
     def capture(self) -> Contents:
-        """A whole checkpoint, copied at once. Only for a run whose writers are not running."""
+        """Copy a whole checkpoint at once. Call this only while no writer is running."""
         self.metrics.flush()
         contents = cast(Contents, self._head().result())
         contents["state"] = loadable_copy(self.state.state_dict(), "state")
@@ -139,7 +139,7 @@ class RunState:
         return contents
 
     def _head(self) -> Future[dict[str, Any]]:
-        """A checkpoint without its large states. It is whole once the last metrics have arrived."""
+        """Build a checkpoint without its large states. The future waits for the last metrics."""
         draft, head = Draft({"best": self._steps_to_keep()}), Future[dict[str, Any]]()
         for part in self.parts:
             part.save(draft)
@@ -163,7 +163,7 @@ class RunState:
         return head
 
     def _with_scores(self, head: dict[str, Any], validation: Validation) -> dict[str, Any]:
-        """The head of a checkpoint, as if the scores had been there when it was saved."""
+        """Add background scores to a checkpoint's head, as if they had arrived before the save."""
         scores, position = validation.arrived.result(), head["loop"]["position"]
         position["validation"] = validation.joined(position["validation"], scores)
         if head["step"] == validation.step:
@@ -183,15 +183,15 @@ class RunState:
         self._has_started = True
 
     def _require_split_and_distribute(self) -> None:
-        """One without the other is refused. A step of the user's own may average by itself."""
+        """Raise if only the data or only the model is distributed. A custom step is trusted."""
         modules = self.state.modules.values()
         is_parallel = any(map(parallel_modules, modules))
         self.feed.must_differ_by_rank = is_parallel
         has_shards = any(is_shard(each) for module in modules for each in module.parameters())
         if self.feed.is_split and self.state.step and not (is_parallel or has_shards):
             raise ValueError(
-                "The data is split over the ranks, and the model is not distributed, so each rank "
-                "would train a model of its own. Use model = distribute(model), and build the "
+                "The data is shared among the ranks, and the model is not distributed, so each "
+                "rank would train a model of its own. Use model = distribute(model), and build the "
                 "optimizer afterwards."
             )
 
@@ -226,7 +226,7 @@ class RunState:
         return saved, own
 
     def undo_update(self, saved: Contents) -> None:
-        """After an update that sent no event, put back what it changed, but for the data."""
+        """Undo an update that sent no event. The place in the data is not restored."""
         restore = Restore(*self._own_view(saved), False, False, lambda reason: None)
         parts = [each for each in self.parts if isinstance(each, Structure | Entries)]
         for part in parts:
@@ -245,7 +245,7 @@ class RunState:
             part.finish(restore)
 
     def _warn_once(self, reason: str) -> None:
-        """A roll-back may meet the cause that the resume has named already."""
+        """Warn of an inexact resume, unless this reason was given before a roll-back."""
         if reason not in self._said:
             self._said.add(reason)
             warn_inexact(reason)

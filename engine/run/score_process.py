@@ -40,7 +40,7 @@ def require_independent(split: str, score: Score, of_the_run: Collection[object]
 
 
 class ScoreProcess:
-    """It is forked, so the score may be a closure, and the script needs no `__main__` guard."""
+    """Runs a `score` in a forked process, so closures work and no `__main__` guard is needed."""
 
     def __init__(self, score: Score) -> None:
         context = multiprocessing.get_context("fork")
@@ -49,7 +49,7 @@ class ScoreProcess:
         self._latest: Future[bytes] | None = None
 
     def submit(self, records: object) -> Future[bytes]:
-        """Returns the pickled scores. The pool's own pickler would use a file for each tensor."""
+        """Start scoring. Pickle the records here, or torch would use a file for each tensor."""
         self._latest = self._pool.submit(_run, pickle.dumps((records, rng.host_states())))
         return self._latest
 
@@ -64,7 +64,7 @@ class ScoreProcess:
 def _set_up(score: Score, trainer: int) -> None:
     global _score
     _score = score
-    torch.set_num_threads(1)  # The parent's pool of threads is not here.
+    torch.set_num_threads(1)  # A forked process lacks the parent's thread pool.
     torch.set_grad_enabled(False)
 
     def on_signals(handler: Callable[..., None] | signal.Handlers) -> None:

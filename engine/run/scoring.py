@@ -1,7 +1,7 @@
 """Scores that arrive while training goes on. For the training thread.
 
 `ValEnd` is sent at its usual step, with metrics that are still pending. A `def` handler that reads
-them waits, and the writers get the event once it is whole. At most one validation is pending.
+them waits, and the writers get the event once it is complete. At most one validation is pending.
 """
 
 import logging
@@ -26,31 +26,31 @@ from trainbus.engine.runtime.device import Device
 from trainbus.engine.timers import Timers
 
 TIMES_THE_LONGEST = 3
-"""A score is overdue once it has taken so many times as long as any before it."""
+"""A score is overdue once it has taken this many times as long as the slowest before it."""
 
 
 @dataclass
 class Validation:
-    """One whose scores are under way."""
+    """A validation whose scores are still being computed."""
 
     step: int
     found: Scores
     events: list[ValEnd | EpochEnd] = field(default_factory=list)
-    """Those that were sent without the scores."""
+    """The events that were sent without the scores."""
     calls: list[tuple[object, Callable[[], object]]] = field(default_factory=list)
-    """The subscribers that are to hear of the scores, each with its call."""
+    """The subscribers that wait for the scores, each with the function to call."""
     arrived: Future[dict[str, float]] = field(default_factory=Future)
-    """It gets the scores once those subscribers have heard of them."""
+    """Gets the scores once those functions have been called."""
     failure: Exception | None = None
 
     def joined(self, known: Mapping[str, float], scores: Mapping[str, float]) -> dict[str, float]:
-        """Each split's metrics stand together, as they do without the background."""
+        """Merge the scores in, grouped by split, in the same order as without `background`."""
         places, pairs = {x: n for n, x in enumerate(self.found.splits)}, {**known, **scores}.items()
         return dict(sorted(pairs, key=lambda pair: places.get(pair[0].partition("/")[0], -1)))
 
 
 class PendingScores(PendingMetrics):
-    """An event's metrics, until its validation's scores are there."""
+    """An event's metrics while its validation's scores are still being computed."""
 
     def __init__(
         self, known: Mapping[str, float], validation: Validation, fetch: Callable[[], None]
@@ -63,7 +63,7 @@ class PendingScores(PendingMetrics):
         self._validation.calls.append((subscriber, call))
 
     def __contains__(self, name: object) -> bool:
-        """A `def` handler that asks for a failed score gets its error, and is passed over."""
+        """Wait for the scores. If they failed, raise that error in a `def` handler."""
         numbers, failure = self._get(), self._validation.failure
         if failure and name not in numbers and get_ident() == self._thread:
             raise failure
@@ -101,7 +101,7 @@ class Scorer:
             self._processes.popitem()[1].close()
 
     def score(self, split: str, spec: Eval, records: list[Record], at_once: bool) -> object:
-        """The split's scores, or a future of them."""
+        """Compute the split's scores, or start that in the background and return a future."""
         assert spec.score
         if split not in self._processes:
             mark = self._timers.mark()
@@ -159,7 +159,7 @@ class Scorer:
             for _, call in () if validation.failure else validation.calls:
                 for command in commands_in(call(), ""):
                     self._dispatcher.commands.ask(command if isinstance(command, Stop) else None)
-        except Exception as error:  # Such as a monitor's, whose metric the score lacks.
+        except Exception as error:  # For example, a monitor's metric is not in the score.
             self._dispatcher.failures.add(error)
         validation.arrived.set_result(scores)
         self._dispatcher.release()

@@ -1,4 +1,4 @@
-"""Tells whether a fork validates on other data than its parent, whose scores then say nothing."""
+"""Tells whether a fork validates on other data than its parent, whose bests then do not count."""
 
 import math
 import zlib
@@ -15,7 +15,7 @@ from trainbus.engine.runtime.device import widest_float
 
 
 class Measure(NamedTuple):
-    """Of one pass over a split. It does not depend on the order or the size of the batches."""
+    """A summary of a split's data, which does not depend on the order or size of the batches."""
 
     samples: int
     total: float
@@ -45,7 +45,7 @@ def has_other_data(mark: SplitMark | None, now: Measure, forks: int) -> bool:
 def updated(mark: SplitMark | None, now: Measure, forks: int) -> SplitMark:
     if mark is None or has_other_data(mark, now, forks):
         return SplitMark(samples=now.samples, total=now.total, passes=1, forks=forks)
-    total = mark["total"] if _agree(mark, now) else None  # It is augmented at random.
+    total = mark["total"] if _agree(mark, now) else None  # None: the data is augmented at random.
     return SplitMark(samples=now.samples, total=total, passes=mark["passes"] + 1, forks=forks)
 
 

@@ -1,4 +1,4 @@
-"""Going on from a checkpoint with another optimizer, or with other groups."""
+"""Resuming with another optimizer, or with other parameter groups."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class OptimizerSwaps:
     def applied_to(
         self, saved: Contents, added: Mapping[str, list[list[Tensor]]]
     ) -> tuple[Contents, list[str]]:
-        """Also returns what was swapped, in words. `added` has the groups that the run added."""
+        """Return the new checkpoint, and the swaps in words. The run added the `added` groups."""
         names, words = self.state.parameter_names(added), []
         for name in (name for name in names if name in saved["state"]):
             optimizer, loop = self.state.optimizers[name], saved["loop"]
@@ -46,7 +46,7 @@ class OptimizerSwaps:
         return saved, words
 
     def _swapped(self, old: Contents, name: str, names: optimizers.Names | None) -> Contents:
-        """With the saved `names`, each parameter that was trained before keeps its state."""
+        """Swap one optimizer. With the saved `names`, its parameters keep their state."""
         saved: Any = {**old, "state": dict(old["state"]), "subscribers": dict(old["subscribers"])}
         loop = saved["loop"] = _with_own_dicts(old["loop"])
         optimizer, here = self.state.optimizers[name], self.state.parameter_names()[name]

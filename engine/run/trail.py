@@ -1,4 +1,4 @@
-"""Which samples the latest steps had, and the words that say so. For the training thread."""
+"""Remembers the latest steps' dataset indices, for messages. For the training thread."""
 
 from collections import Counter, deque
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ REMEMBERED_BATCHES = 1024
 
 
 class Trail:
-    """A step pays one `append` for each batch. All else is done when something has gone wrong."""
+    """Costs one `append` per batch. The messages are built only when something has gone wrong."""
 
     def __init__(
         self, feed: Feed, position: Position, fit: FitConfig, ranks: Collectives, call: str | None
@@ -24,7 +24,7 @@ class Trail:
         self._feed, self._position, self._fit, self._ranks = feed, position, fit, ranks
         self.is_kept = feed.indexed_loader is not None
         self._batches: deque[tuple[int, object]] = deque(maxlen=REMEMBERED_BATCHES)
-        """Each one's step, and what the sampler gave for it."""
+        """Each batch's step, and the indices that the sampler gave for it."""
 
     def note_batch(self) -> None:
         self._batches.append((self._position.step + 1, self._feed.indices()))
@@ -33,7 +33,7 @@ class Trail:
         self._batches.clear()
 
     def indices(self, first: int, last: int) -> list[int]:
-        """Those of some steps, as far as they are known. All ranks must call it."""
+        """The known dataset indices of these steps. All ranks must call this."""
         own = [as_indices(each) for step, each in self._batches if first <= step <= last]
         return [index for batch in in_turns(self._ranks.gather(own)) for index in batch]
 
@@ -58,14 +58,14 @@ class Trail:
         return f"trainer.explain({', '.join(words + last)})"
 
     def about(self, step: int, together: bool) -> str:
-        """A step's samples and its call. Ranks that are not `together` cannot list the samples."""
+        """Name a step's samples and its `explain` call. `together` means all ranks call this."""
         indices = self.indices(step, step) if together or not self._ranks.is_distributed else []
         names = listed(indices, self._feed.indexed_loader)
         had = f"Step {step} had the dataset indices {names}. " if indices else ""
         return f"{had}To find the sample or the layer, call {self.call(step)}."
 
     def about_an_error(self, in_loader: bool) -> str:
-        """Where the step that is under way has failed."""
+        """Say in which step and batch the current error arose."""
         step, feed = self._position.step + 1, self._feed
         where = f"It failed in step {step}, in epoch {self._position.epoch}, "
         where += f"loading batch {feed.taken + 1}" if in_loader else f"on batch {feed.taken}"
@@ -77,7 +77,7 @@ class Trail:
 
 
 def repeat_offenders(indices: Iterable[int], earlier: Iterable[Iterable[int]]) -> str:
-    """Names those of a roll-back's samples that the most `earlier` ones had as well."""
+    """Name the samples of this roll-back that were in the most `earlier` roll-backs too."""
     now = set(indices)
     counts = Counter(each for skipped in earlier for each in now.intersection(skipped))
     if not counts:

@@ -21,7 +21,7 @@ DRY_EVAL_BATCHES = 2
 
 @dataclass
 class Trial:
-    """The `def` handlers run as usual. No writer does, and a roll-back ends the steps."""
+    """Makes steps with the `def` handlers but no writers. A roll-back ends the steps."""
 
     config: EngineConfig
     fit: FitConfig
@@ -43,7 +43,7 @@ class Trial:
         build_attempt(self.config, self.fit, trial=True).run_state.restore(saved)
 
     def put_back(self, captured: Contents) -> None:
-        """Make everything as it was at a `capture` outside a run."""
+        """Restore the job from what `capture` returned outside a run."""
         run_state = build_attempt(self.config, self.fit, trial=True).run_state
         run_state.restore(captured, quiet=True)
         run_state.finish_restore()
@@ -51,7 +51,7 @@ class Trial:
 
 @contextlib.contextmanager
 def trial_of(config: EngineConfig, fit: FitConfig) -> Iterator[Trial]:
-    """Afterwards all that a checkpoint holds is put back, and so are the gradients."""
+    """Run a trial. On exit, restore all that a checkpoint holds, and the gradients."""
     state = config.state
     with state.modes.between_runs():
         run_state = build_attempt(config, fit, trial=True).run_state
@@ -71,7 +71,7 @@ def trial_of(config: EngineConfig, fit: FitConfig) -> Iterator[Trial]:
 
 
 def run_dry(config: EngineConfig, fit: FitConfig) -> Result:
-    """A whole job in miniature, with a save and a load."""
+    """Run the whole job in miniature, with a save and a load."""
     state, sources = config.state, [fit.data, *(split.data for split in fit.evals.values())]
     if any(is_one_shot(data) for data in sources):
         raise ValueError("A dry run would use up part of a generator. Pass a DataLoader or a list.")

@@ -15,7 +15,7 @@ from trainbus.engine.timers import Timers
 
 
 class Updater:
-    """After an error, `undo` says whether the run can still be saved."""
+    """Makes updates. After an error, `undo` says whether the run can still be saved."""
 
     def __init__(
         self,
@@ -41,13 +41,12 @@ class Updater:
         self.keeps_output = True
         self._cannot_undo: str | None = None
         self.failure: Exception | None = None
-        """The loader's error when it was asked for more after a whole step."""
+        """The loader's error, if it raised when asked for more data after a complete step."""
         self._updates_in_call = bool(state.steppers) and (not self._alone or state.step is None)
-        """Whether a short window's update must come inside its last call: a custom step goes on
-        with the new weights, and DDP reduces during the backward pass."""
+        """Whether an epoch's last, short update must be made inside the step's last call."""
 
     def update(self, epoch: int) -> tuple[list[Reading], bool]:
-        """Each batch's metrics, and whether the epoch's data has ended.
+        """Make one update. Returns each batch's metrics, and whether the epoch's data has ended.
 
         Data without a length is found to have ended only here, so there may be no batch at all.
         """
@@ -102,10 +101,10 @@ class Updater:
         return readings, ended
 
     def _finish_on_any_ranks(self, readings: list[Reading]) -> None:
-        """Every rank has the same report of the update, which is to count once."""
+        """Add the update's own metrics, on rank 0 only, since all ranks have the same values."""
         report = self._reported()
         if readings and self._is_first_rank:
-            for name in report[0].keys() & readings[0][0].keys():  # The step's own metric holds.
+            for name in report[0].keys() & readings[0][0].keys():  # The step's own metric wins.
                 del report[0][name], report[1][name]
             readings.append(report)
         self._feed.seed_alike()
@@ -115,7 +114,7 @@ class Updater:
         return math.ceil(batches / self._state.batches_per_update()) if batches else None
 
     def skip(self) -> tuple[bool, bool]:
-        """Pass over one step's batches. Returns whether there were any, and if the data ended."""
+        """Skip one step's batches. Returns whether there were any, and whether the data ended."""
         self._timers.beat()
         feed, batches, ended = self._feed, 0, False
         feed.note_skip()
@@ -126,7 +125,7 @@ class Updater:
         return bool(batches), ended
 
     def _reported(self) -> Reading:
-        """With several `Backprop`s, each one's metrics begin with its name, like `d_grad_norm`."""
+        """Collect the update's metrics. With several `Backprop`s, names get prefixes like `d_`."""
         reports, prefixes = self.context.reports, self._state.prefixes
         several = len(prefixes) > 1
         metrics = {
@@ -138,7 +137,7 @@ class Updater:
         return read(metrics, 1, "train")
 
     def _exhausted(self, batches: int) -> bool:
-        """Ask the data for more. If that fails after the update, the step must still be told of."""
+        """Whether the data has ended. An error after the update is kept until `IterEnd` is sent."""
         updated = self.context.is_last
         if updated and self._bookmarks:
             self._feed.bookmark(1)
@@ -158,9 +157,9 @@ class Updater:
         if self.failure:
             return self._cannot_undo
         if self._timers.phase != "loading":
-            return "the next one was under way"
+            return "the error came in the middle of the next step"
         if self._batches_run and not self._only_gradients_change():
-            return "part of the next one's batches had run, and may have changed buffers or state"
+            return "some of the next step's batches had run, and may have changed buffers or state"
         return self._feed.go_back()
 
     def _only_gradients_change(self) -> bool:
@@ -172,10 +171,10 @@ class Updater:
         return not list(step.model.buffers()) and len(step.model.state_dict()) == parameters
 
     def _closes_window(self, batches: int) -> bool:
-        """Whether the batch at which the data claims to end is to force the update.
+        """Whether the last batch, by the data's length, must force the update inside the step.
 
-        The claim may be wrong. To test it before the step can change the order of random draws, so
-        where it makes no difference, the window is closed after the step instead.
+        The length may be wrong, and looking ahead can change the order of random draws. So only a
+        custom step and DDP, which need the update inside the call, look ahead.
         """
         if batches == self._accumulate:
             return True

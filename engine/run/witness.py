@@ -1,6 +1,6 @@
-"""One more step after a clean stop, whose loss the resume must match.
+"""Makes one more step after a clean stop, so that the resume has a loss to compare with.
 
-A crash leaves steps that are made again and compared with the record. A clean stop leaves none.
+After a crash, the steps since the last checkpoint serve that purpose. A clean stop leaves none.
 """
 
 from collections.abc import Callable
@@ -14,15 +14,15 @@ from trainbus.engine.run.run_state import contents_of
 from trainbus.engine.runtime.device import Device
 
 MAX_STEP_SECONDS, MAX_STATE_BYTES = 2.0, 2e9
-"""A scheduler kills the process soon after its signal, so a larger job makes no such step."""
+"""A cluster kills the process soon after its signal, so a larger job skips this step."""
 
 
 def witness_step(
     loop: TrainLoop, device: Device, before: Callable[[int], Loadable | None], steps_made: int
 ) -> ReadOnlyDict[float] | None:
-    """The next step's metrics, or None if it cannot be made without sending an event.
+    """Make the next step and undo it. Returns its metrics, or None if it cannot be made.
 
-    The checkpoint is on disk first, and puts the state back. `before` finds it.
+    No event is sent. The state is restored from the checkpoint on disk, which `before` finds.
     """
     position, ranks, snapshots = loop.position, loop.ranks, loop.run_state.snapshots
     seconds = loop.timers.longest_first()
@@ -41,7 +41,7 @@ def witness_step(
     is_there = getattr(checkpoint, "step", None) == position.step and not loop.failures.main
     if not all(ranks.gather(is_there)) or checkpoint is None:
         return None
-    snapshots.close()  # The checkpoint takes the place of the host buffers in memory.
+    snapshots.close()  # Free the host buffers, to make room for the checkpoint.
     saved = contents_of(checkpoint)
     try:
         with loop.bus.muted():
