@@ -36,7 +36,7 @@ def is_accelerator(device: Device) -> bool:
 
 
 def _stage(device: Device, batch: Any) -> Staged | None:
-    """After a failure the training thread uploads the batch, and raises at the batch's turn."""
+    """Start the upload. If that fails, the training thread tries again later, and raises."""
     with contextlib.suppress(Exception):
         return device.stage(batch)
     return None
@@ -45,8 +45,8 @@ def _stage(device: Device, batch: Any) -> Staged | None:
 class Receiver:
     """Stands in for the queue from which a `DataLoader`'s iterator takes its workers' results.
 
-    torch's pinning thread sits in the same place. The iterator stays on the training thread, and
-    with it the sampler, the timeout and the checks on workers.
+    torch's `pin_memory` thread works in the same way. The iterator stays on the training thread,
+    and so do the sampler, the timeout and the checks on workers.
     """
 
     def __init__(self, iterator: Any, device: Device) -> None:
@@ -57,10 +57,10 @@ class Receiver:
         self._early: dict[int, Any] = {}
         self._due = 0
         self.staged: Staged | None = None
-        """Of the result that `get` returned last."""
+        """The upload of the batch that `get` returned last."""
 
     def ask(self) -> None:
-        """Have the next results received, if the workers owe any."""
+        """Start receiving the next results, if the workers have any tasks."""
         while len(self._coming) < min(AHEAD, self.queues.results_owed()):
             self._coming.append(self._thread.submit(self._receive))
 
@@ -74,7 +74,7 @@ class Receiver:
         return result
 
     def _receive(self) -> tuple[Any, Staged | None]:
-        """The results go on in order, so that each `next` on the iterator takes exactly one."""
+        """Receive the next result in order, so that each `next` on the iterator takes just one."""
         while self._due not in self._early:
             if self._thread.closed:
                 raise queue.Empty
@@ -98,7 +98,7 @@ class Receiver:
 
 
 class ListUploader:
-    """Uploads a list's next batches. One that has changed by its turn is uploaded again."""
+    """Uploads a list's next batches early. A batch that then changes is uploaded again."""
 
     def __init__(
         self, batches: Sequence[Any], number: Callable[[int], int], device: Device
@@ -109,7 +109,7 @@ class ListUploader:
         self._coming: dict[int, tuple[list[Any], Future[Staged | None]]] = {}
 
     def take(self, own: int) -> Staged | None:
-        """This rank's batch of that number, if it is ready. Those after it are begun."""
+        """Return the upload of this rank's batch number `own`, or None. Start the next uploads."""
         place, *following = map(self._number, range(own, own + 1 + AHEAD))
         before = self._coming.pop(place, None)
         for later in (each for each in following if each < len(self._batches)):
@@ -126,7 +126,7 @@ class ListUploader:
 
 
 class _Same:
-    """Compares by identity, and keeps its value alive so that no other takes its address."""
+    """Compares by identity. It keeps its value alive, so that no other object reuses the id."""
 
     def __init__(self, value: object) -> None:
         self.value = value
@@ -136,7 +136,7 @@ class _Same:
 
 
 def marks_of(batch: Any) -> list[Any] | None:
-    """What differs once a batch has changed. None if that cannot be told, or nothing is to move."""
+    """Values that change when the batch does. None if that is unknown, or it has no tensors."""
     tensors: list[Tensor] = []
     others: list[object] = []
 
@@ -146,7 +146,7 @@ def marks_of(batch: Any) -> list[Any] | None:
 
     try:
         map_tensors(batch, functools.partial(note, tensors), functools.partial(note, others))
-    except ValueError:  # The upload says so, at the batch's turn.
+    except ValueError:  # The upload raises this again when the batch is used.
         return None
     if not tensors or not all(map(_counts_writes, tensors)):
         return None
@@ -156,7 +156,7 @@ def marks_of(batch: Any) -> list[Any] | None:
 
 
 def _counts_writes(tensor: Tensor) -> bool:
-    """Memory that NumPy or another process shares can change without torch's knowing."""
+    """Whether torch sees every write. It misses those by NumPy or by another process."""
     plain = type(tensor) is Tensor and tensor.is_cpu and not tensor.requires_grad
     if not plain or tensor.layout is not torch.strided or tensor.is_inference():
         return False

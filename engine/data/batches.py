@@ -1,7 +1,7 @@
-"""Passes over some data, batch by batch, on the device and even over the ranks.
+"""Reads passes over some data, moves each batch to the device, and keeps the ranks in step.
 
-Only workers load a batch before the step that needs it, so loading and the step draw from the
-random streams in the same order as in a plain loop. A length only says where to look for the end.
+Only workers load a batch before the step that needs it. So loading and the step draw random numbers
+in the same order as in a plain loop. `len()` is a hint: an epoch ends when its iterator does.
 """
 
 from collections import deque
@@ -27,7 +27,7 @@ from trainbus.engine.runtime.checksums import checksum
 from trainbus.engine.runtime.device import Device
 
 BATCHES_COMPARED = 8
-"""A split whose first batches are the same on all ranks is taken to be whole on each."""
+"""If this many first batches of a split agree on all ranks, each rank has the whole split."""
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Job:
     ranks: Collectives
     loading: Loading
     state: Collection[object]
-    """The entries of the engine's `state`, which are saved apart."""
+    """The entries of the engine's `state`, which are saved separately from the loader."""
     window: int | None
     """How many batches the ranks share at a time, with `global_batches`."""
     limit: int | None = None
@@ -58,16 +58,16 @@ class Batches:
         self._turns = Turns(*place, job.window, job.device.where)
         self.is_split = self._turns.is_split
         self.global_turns = self._turns if job.window else None
-        """With `global_batches`. Then `taken` and the lengths count the batches of all ranks."""
+        """Set with `global_batches`. `taken` and the lengths then count all ranks' batches."""
         self._source = source_for(self.data, self._turns, job.loading)
         is_part = loaders.keeps_its_place(self.data) and not self._keeps_its_place
         self.loader_state = LoaderState(self.data, job.state, trains, is_part)
         self._seed: int | None = None
-        """What the order and the augmentation follow from, once anything has needed it."""
+        """The seed of the order and the augmentation. It is chosen when first needed."""
         self.width = 1
-        """By how much the last `next` has raised `taken`."""
+        """How many batches the last `next` added to `taken`."""
         self.lends = True
-        """With False, a rank that has no batch in a turn of `global_turns` gets None."""
+        """Whether a rank without a batch in a turn of `global_turns` borrows one, or gets None."""
         self.can_fail = type(self.data) not in loaders.LISTS or ranks.is_distributed
         """False where a fetch runs no code that could raise."""
         self._true_length = all(ranks.gather(loaders.has_true_length(self.data)))
@@ -76,9 +76,9 @@ class Batches:
         self.size = 1
         """The number of samples in the last batch."""
         self.knows_size = False
-        """Whether the loader has counted those."""
+        """Whether `size` is the loader's own count, and not a guess from the shapes."""
         self.is_padding = False
-        """Whether the last batch is one that another rank has too, and so counts for nothing."""
+        """Whether the last batch is a copy of another rank's, which must not be counted."""
         self.hash, self._hashes = 0, trains and job.loading.is_saved
         """The sum of the batches' checksums, since the caller last set it to 0."""
 
@@ -97,7 +97,7 @@ class Batches:
         return () if self.is_padding else self._source.last
 
     def indices_due(self) -> object:
-        """The same for the batch that is being loaded, or None."""
+        """What the sampler gave for the batch that is being loaded, or None."""
         return cast(IndexedSource, self._source).indices_due()
 
     @property
@@ -114,17 +114,17 @@ class Batches:
         lengths = self._ranks.gather(own)
         known = [] if None in lengths else [length or 0 for length in lengths]
         self.length = max(known, default=None)
-        """The number of batches that the data claims, on the rank that has most, or None."""
+        """The largest `len()` of the data on any rank, or None if a rank has none."""
         self.ends_at = self.length
-        """The value of `taken` at which the epoch claims to end."""
+        """The value of `taken` at which the epoch should end, by that length."""
         self._even = min(known) if known and self._true_length else 0
         """The number of batches that every rank is sure to have."""
 
     def _begin_pass(self, number: int, done: int = 0) -> None:
-        """Before a pass opens. `done` batches have been trained on, by these ranks or by others."""
+        """Prepare a pass of which `done` batches have been trained on, by any number of ranks."""
         turns = self._turns
         turns.pass_number, turns.start = number, done % (turns.window or turns.world)
-        # A user's own `__len__` may be slow, or may shuffle, so it is called only for a reason.
+        # A user's own `__len__` may be slow, or may shuffle, so call it only after a change.
         now = loaders.batch_size_of(self.data), turns.start
         if self._true_length or self._measured_with != now:
             self._measure()
@@ -159,7 +159,7 @@ class Batches:
         return loaded or Loaded(lent)
 
     def _next_turn(self, turns: Turns) -> Any:
-        """One batch on each of the first `width` ranks. The streams are left seeded for it."""
+        """Fetch a batch on each of the first `width` ranks, and seed the streams for its step."""
         ranks, width = self._ranks, turns.width(self.taken)
         if self._limit:
             width = min(width, self._limit - self.taken)
@@ -205,10 +205,10 @@ class EvalFeed(Batches):
         self._isolate, self._own_seed, self._passes = isolate, seed, 0
         self._peeked: deque[Loaded | None] = deque()
         self.is_whole_on_each_rank = False
-        """Then all ranks run every batch, and only the first rank's count."""
+        """Whether all ranks run every batch. Only rank 0's results then count."""
 
     def prepare(self) -> None:
-        """Have the first batches loaded before the first pass opens."""
+        """Start loading the first batches before the first pass opens."""
         self._choose_seed()
         if isinstance(self._source, IndexedSource) and self.data.num_workers:
             self._source.following = self._plan(self._passes + 1)
@@ -271,7 +271,7 @@ class EvalFeed(Batches):
         return {**self.loader_state.capture(), "seed": self._seed, "passes": self._passes}
 
     def load_state_dict(self, state: schema.EvalFeedState) -> list[str]:
-        """Returns what could not be restored, if that bears on training."""
+        """Load the state. Returns what could not be restored, if that affects training."""
         problems = self.loader_state.mend(state)
         self._seed, self._passes = state["seed"], state["passes"]
         return [] if self._isolate else problems

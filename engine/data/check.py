@@ -1,4 +1,4 @@
-"""Checks that a resumed run has the data that it had."""
+"""Checks that a resumed run has the same data as before."""
 
 import contextlib
 import zlib
@@ -30,7 +30,7 @@ _READ_HERE: Any = WeakIdKeyDictionary()
 
 
 class DataCheck:
-    """Other samples in a newly built loader are certain. Another first batch is only a doubt."""
+    """Detects changed data. Other indices are proof, and another first batch is only a hint."""
 
     def __init__(
         self, data: object, loader: LoaderState, state: Collection[object], is_active: bool
@@ -46,7 +46,7 @@ class DataCheck:
         self._selections, self._run_picks_samples = self._chosen(), False
 
     def _choosers(self) -> Iterator[tuple[str, object]]:
-        """What decides which samples a loader has, by path."""
+        """Yield the lengths and indices that decide which samples a loader has, by path."""
         data = self._data
         if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
             return
@@ -62,16 +62,16 @@ class DataCheck:
                 holders += [(f"{path}.datasets[{n}]", x) for n, x in enumerate(each.datasets[:32])]
 
     def _sample_sets(self) -> dict[str, int]:
-        """Checksums that hold in any order of the indices."""
+        """Checksums of the lengths and indices, which do not depend on the indices' order."""
         found = {}
         for path, each in self._choosers():
-            with contextlib.suppress(TypeError, ValueError, RuntimeError):  # They are no numbers.
+            with contextlib.suppress(TypeError, ValueError, RuntimeError):  # Not numeric.
                 values = np.sort(np.asarray(each, dtype=np.int64), axis=None)
                 found[path] = zlib.crc32(values.data) if isinstance(each, Sized) else int(values[0])
         return found
 
     def _chosen(self) -> dict[str, int]:
-        """Quick checksums of the same, and of a sampler's weights."""
+        """Quick checksums of the lengths and indices, and of a sampler's weights."""
         found = {path: checksum(each, 64 * SAMPLE) for path, each in self._choosers()}
         weights = attributes(getattr(self._data, "sampler", None)).get("weights")
         if isinstance(weights, Tensor | np.ndarray):
@@ -79,7 +79,7 @@ class DataCheck:
         return found
 
     def other_samples(self, saved: schema.DataChecks, may_be_resized: bool) -> str | None:
-        """In words, how the script now builds another training set, if that is certain."""
+        """Say how the script now builds another training set, or None unless that is certain."""
         if saved["run_picks_samples"] or self._read_here():
             return None
         for path, now in self._samples.items():
@@ -95,17 +95,17 @@ class DataCheck:
         return None
 
     def has_just_read(self, epoch: int) -> bool:
-        """Whether an earlier `fit` left this very dataset after that epoch."""
+        """Whether an earlier `fit` in this process has just read that epoch of this dataset."""
         return self.first is not None and self._read_here() == (epoch, self.first["fingerprint"])
 
     def _settings(self) -> dict[str, str]:
-        """The numbers, text and vectors near the top of the loader. Tallies are among them."""
+        """The numbers, text and vectors near the top of the loader, including any counters."""
         found = [] if type(self._data) in LISTS else search(self._data, self._state, NEAR)
         return {each.path: repr(_setting(each.value))[-100:] for each in found}
 
     @contextlib.contextmanager
     def around_handlers(self, at_start: bool) -> Iterator[None]:
-        """Note what `EpochStart` or `EpochEnd` handlers set, which no first batch has shown yet."""
+        """Note which of the loader's settings the `EpochStart` or `EpochEnd` handlers change."""
         before = self._settings() if self.is_active else {}
         yield
         now = self._settings() if self.is_active else {}
@@ -145,7 +145,7 @@ class DataCheck:
         }
 
     def load_state_dict(self, saved: schema.DataChecks) -> None:
-        """Before any batch is read, which may change a tally."""
+        """Load the saved checks. Call this before reading any batch, which may change a counter."""
         self.first = first = saved["first"]
         self._run_picks_samples = saved["run_picks_samples"]
         if self._run_picks_samples:
@@ -163,7 +163,7 @@ class DataCheck:
         reread: list[int],
         seen: list[str],
     ) -> list[str]:
-        """Once the place is found. `seen` has what the replay itself came upon."""
+        """List how the data differs, once its place is found. `seen` has earlier findings."""
         first, settings = self.first, self._settings()
         self._first_settings = None if saved["edited"] else settings
         for path, now in self._chosen().items() if mid_epoch or not self.set_at_start else ():
@@ -180,7 +180,7 @@ class DataCheck:
                 "the same samples gave two different batches, so the dataset keeps state that is "
                 f"not saved, or draws from a generator that is not. {REMEDY}{workers}"
             ]
-        # An edit since the first batch explains the difference, if that edit has come back.
+        # A handler's edit since the first batch explains the difference, if it has been restored.
         is_explained = saved["edited"] == _summed(settings)
         if not reread or reread[0] == first["fingerprint"] or is_explained or seen:
             return seen

@@ -11,14 +11,14 @@ from trainbus.engine.runtime import rng
 
 END: Any = object()
 TAPE_LENGTH = 256
-"""Each entry of a tape takes up to 10 kB of a checkpoint."""
+"""The most entries on a `Tape`. Each takes up to 10 kB of a checkpoint."""
 
 
 class OwnStreams:
     """Random streams that only the data draws from. Without a seed, they start as the global ones.
 
-    `generators` are seeded too, and are as they were whenever the data is not being read. With
-    `torch_only`, the data is known to use neither Python's stream nor NumPy's, which saves time.
+    `generators` are seeded too, and are restored whenever the data is not being read. Pass
+    `torch_only` to save time, if the data is known to use neither `random` nor NumPy.
     """
 
     def __init__(
@@ -34,7 +34,7 @@ class OwnStreams:
                 rng.seed_host(seed)
 
     def _states(self) -> Callable[[], None]:
-        """Returns what brings back the states as they are now."""
+        """Return a function that restores the random states as they are now."""
         if not self._torch_only:
             return rng.Streams(torch.device("cpu"), self._generators[1:]).restore
         states = [rng.state_of(each) for each in self._generators]
@@ -52,9 +52,9 @@ class OwnStreams:
 
 
 class Tape:
-    """Lets a replay draw what the data drew, where it shares the global streams with the step.
+    """Records global random states, so that data which is read again draws the same numbers.
 
-    A stream's state is noted if the data draws from it, and something else has since the data did.
+    A stream's state is recorded when the data draws from it, if other code has drawn in between.
     """
 
     def __init__(self, entries: schema.Tape) -> None:
@@ -78,7 +78,7 @@ class Tape:
 class Cursor:
     """Gives the items of one pass by number, from 0. None is read before it is asked for.
 
-    `start` opens the pass. With `streams`, it and all reading draw from those.
+    `start` opens the pass. With `streams`, opening and reading draw from those streams.
     """
 
     def __init__(
@@ -105,7 +105,7 @@ class Cursor:
         return self.held.get(number, END)
 
     def read(self, count: int) -> None:
-        """Go on until the data has been asked that often."""
+        """Read on until the data has been asked for `count` items."""
         if self.has_ended or count <= self.asked:
             return
         with self._apart():

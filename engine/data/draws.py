@@ -10,7 +10,7 @@ Batch = TypeVar("Batch")
 
 
 class Draws(Generic[Batch]):
-    """Batches made by calling `fn()`. A resume restores the random streams and replays nothing.
+    """Batches made by calling `fn()`. A resume restores the random streams, and draws none again.
 
     Args:
         fn: Returns one batch, which depends on the global random streams alone.

@@ -25,7 +25,7 @@ from trainbus.engine.runtime.checksums import checksum
 T = TypeVar("T")
 
 SHORT_EPOCH = 100
-"""An epoch of an iterable that has ended is read again only if it has fewer batches than this."""
+"""A resume checks a finished epoch of an iterable only if it has fewer batches than this."""
 NO_GOING_BACK = (
     "A roll-back reads the data again, and a generator can be read only once. Pass a DataLoader, "
     "a list, or an object whose __iter__ starts afresh."
@@ -46,7 +46,7 @@ class Feed(Batches):
         self.check = DataCheck(self.data, self.loader_state, job.state, job.loading.is_saved)
         self.can_go_back = not loaders.is_one_shot(self.data)
         self.last_pass = math.inf
-        """No batch of a later pass is loaded early."""
+        """The number of the run's last pass. No batch of a later pass is loaded early."""
         self.must_differ_by_rank = False
         """Whether to refuse data that is the same on all ranks, once its first batch is there."""
         self._has_loaded = self._loads_apart = False
@@ -57,14 +57,14 @@ class Feed(Batches):
         self._number = self.taken = self._taken_over = 0
         """`_taken_over` is how many batches of the pass were done when this attempt resumed it."""
         self.is_open = self.is_padding = self._may_be_spent = False
-        """`is_open` is False in an epoch only if the run was saved because it failed to open."""
+        """Inside an epoch, `is_open` is False only if the data failed to open before the save."""
         self._opening: schema.Opening | None = None
         self._before_opening: tuple[Any, ...] | None = None
         self._bookmark: tuple[Any, ...] | None = None
         self._generators: list[rng.Generator] | None = None
 
     def restart(self) -> None:
-        """Let go of the pass in hand and of any workers, so that a saved place can be loaded."""
+        """Close the current pass and end any workers, so that a saved place can be loaded."""
         if self._number and not self.can_go_back:
             raise ValueError(NO_GOING_BACK)
         for feed in (self, *self._evals.values()):
@@ -72,13 +72,13 @@ class Feed(Batches):
         self._forget()
 
     def _use_seed(self, seed: int | None) -> None:
-        """Ranks that take turns must agree. Those that have a share each must not augment alike."""
+        """Set the seed: the same on ranks that take turns, and different on all other ranks."""
         is_split, rank = self._turns.is_split, self._ranks.rank
         self._seed = self._ranks.gather(seed)[0] if is_split else seed
         self._turns.seed = rng.mix(seed or 0, rank) if rank and not is_split else self._seed or 0
 
     def choose_seed(self) -> None:
-        """Only a loader with workers draws its seed, so any other keeps a plain loop's bits."""
+        """Choose the seed, if the data needs one. A loader without workers draws nothing here."""
         if self._seed is not None or not self._source.is_seeded:
             return
         if self.global_turns:
@@ -89,11 +89,11 @@ class Feed(Batches):
             self._use_seed(loaders.draw_seed(self.data))
 
     def note_skip(self) -> None:
-        """Batches are being passed over, so the later epochs will be shuffled otherwise."""
+        """Note that batches are being skipped, so later epochs may be shuffled differently."""
         self.check.forget_after(self._number)
 
     def open(self, epoch: int, done: int = 0) -> None:
-        """`done` is as for `_begin_pass`."""
+        """Open an epoch's pass, of which `done` batches have been trained on."""
         self.choose_seed()
         self._before_opening = self._number, self._opening, self._turns.start
         self._number, self.is_open, self._generators = epoch, False, None
@@ -105,7 +105,7 @@ class Feed(Batches):
         self.is_open, self._before_opening, self.check.first = True, None, None
 
     def _set_up_pass(self, done: int) -> None:
-        """All ranks must call it."""
+        """Call `set_epoch` and measure the data. All ranks must call this."""
         loaders.set_epoch(self.data, self._number)
         self._begin_pass(self._number, done)
 
@@ -137,7 +137,7 @@ class Feed(Batches):
         self._go_to(moment)
 
     def _from_the_start(self, read: Callable[[], T], place: schema.Place | None = None) -> T:
-        """Data that was given the state from the end of a pass may first finish that pass."""
+        """Call `read`. If restored data only finishes its last pass, open it and read again."""
         found, cursor, opening = read(), self._source.cursor, self._opening
         if cursor.asked:
             self.loader_state.note_reading()
@@ -182,7 +182,7 @@ class Feed(Batches):
             self._refuse_the_same_data(batch)
 
     def _refuse_the_same_data(self, batch: object) -> None:
-        """Batches without tensors or text, such as a `range`'s, may only count the steps."""
+        """Raise if all ranks have the same data. Plain numbers, as from a `range`, are allowed."""
         ranks, kinds = self._ranks, (torch.Tensor, np.ndarray, str)
         if all(ranks.gather(splitting.covers_its_dataset(self.data))):
             is_same = splitting.is_the_same_on_all(self.data.dataset, ranks, is_dataset=True)
@@ -201,7 +201,7 @@ class Feed(Batches):
             return self._ranks.any_rank(self._source.has_next())[0]
 
     def exhausted(self) -> bool:
-        """Whether the epoch is known to be over. Away from its length, only `next` finds out."""
+        """Whether the epoch has ended at its length. Only `next` finds an end elsewhere."""
         if self.taken != self.length or self.has_next():
             return False
         if self.taken != self._limit:
@@ -218,9 +218,9 @@ class Feed(Batches):
         self._bookmark = streams, self.taken, self.is_padding, source.last, source.cursor.asked
 
     def go_back(self) -> str | None:
-        """After a failure, stand at the bookmark, or before the epoch that did not open.
+        """After a failure, return to the bookmark, or to before the epoch that failed to open.
 
-        That is good for a save, but not for more batches. Returns why it cannot be done, or None.
+        The feed can then be saved, but not read further. Returns why it cannot go back, or None.
         """
         source, opening = self._source, self._opening
         if self._keeps_its_place:
@@ -243,7 +243,7 @@ class Feed(Batches):
 
     @property
     def loading(self) -> str:
-        """As `RunStart.loading` gives it."""
+        """The value of `RunStart.loading`."""
         if not loaders.is_indexed(self.data):
             return "other"
         return "workers" if self.data.num_workers else "no workers"
@@ -262,7 +262,7 @@ class Feed(Batches):
 
     @property
     def sharing(self) -> schema.Sharing:
-        """Whether all ranks read one order, in which a count of batches is a place."""
+        """How the ranks share the data, which says whether a count of batches gives the place."""
         if self._turns.is_split:
             return schema.ONE_ORDER
         if splitting.is_dealt_out(self.data):
@@ -330,7 +330,7 @@ class Feed(Batches):
     def _replay(
         self, opening: schema.Opening, state: schema.FeedState, place: schema.Place, checks: bool
     ) -> list[int]:
-        """Open the pass as it was opened, and skip what is done. Returns what the check read."""
+        """Open the pass as before, and skip what is done. Returns the first batch's checksums."""
         source, turns, done, world = self._source, self._turns, state["done"], self._ranks.world
         self._go_to(opening)
         self._set_up_pass(done)
@@ -358,14 +358,14 @@ class Feed(Batches):
         if isinstance(source, StatefulSource) and state["own_place"]:
             return source.read_back(state["own_place"])
         if "last" in place and place["last"] != checksum(source.last):
-            return [f"replaying the data did not lead to the batch last trained on. {OTHER_DATA}"]
+            return [f"reading the data again did not lead to the batch last trained on. {OTHER_DATA}"]
         return []
 
     def _read_last_pass_again(self, state: schema.FeedState) -> list[int]:
-        """Between epochs, the fingerprints of the last one's first batch, if it is safe to read.
+        """Between epochs, read the last epoch's first batch again, and return its fingerprints.
 
-        The pass is gone through to its end, where a sampler or an iterable may rewind itself. Of
-        an indexed dataset, nothing else is loaded.
+        The pass is read to its end, where a sampler or an iterable may rewind itself. An indexed
+        dataset loads only that first batch. Where reading is not safe, the list is empty.
         """
         source, opening, is_indexed = self._source, self._opening, self.indexed_loader is not None
         is_short = source.kind == schema.ITERABLE_SOURCE and state["done"] + 1 < SHORT_EPOCH
@@ -397,7 +397,7 @@ class Feed(Batches):
 
 
 class RepeatFeed(Feed):
-    """For `Repeat`. The run has one endless epoch, which is made of passes."""
+    """The feed for `Repeat`: one endless epoch, which is made of many passes."""
 
     def __init__(self, loader: Any, job: Job, evals: Mapping[str, EvalFeed]) -> None:
         super().__init__(loader, job, evals)
@@ -432,7 +432,7 @@ class RepeatFeed(Feed):
 
 
 def _warn_of_single_rows(data: object, batch: object) -> None:
-    """Unlike torch's datasets, those of Hugging Face can be iterated, and so pass for batches."""
+    """Warn if a Hugging Face dataset was passed without a loader, and so yields single rows."""
     if loaders.is_from_hugging_face(data) and isinstance(batch, Mapping):
         columns = batch.values()
         if any(isinstance(x, int | float | str) or getattr(x, "ndim", 1) == 0 for x in columns):

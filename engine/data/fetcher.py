@@ -19,10 +19,10 @@ _NOT_FOR_WORKERS = ("sampler", "batch_sampler", "generator")
 
 
 class Fetcher:
-    """It is the private loader's sampler, which may have more to give after it has had none.
+    """Acts as the private loader's sampler. It may give more tasks after a `StopIteration`.
 
-    Workers go on into the next pass only while they are as good as new ones: nothing that the
-    dataset refers to has changed, neither in this process nor, unless they are persistent, in them.
+    Workers are kept for the next pass only if nothing that the dataset refers to has changed in
+    this process. Unless they are persistent, nothing may have changed in the workers either.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class Fetcher:
         return self._prefetch and self.keeps_workers and is_sure and self._receiver is not None
 
     def begin_pass(self, seed: int) -> None:
-        """Have a loader ready whose workers hold the dataset as it is now."""
+        """Start new workers, unless the current ones hold the dataset as it is now."""
         outline = self._read_outline()
         self._was_edited = self._outline is not None and outline != self._outline
         are_busy = not all(task.is_early for task in self.issued)

@@ -1,4 +1,4 @@
-"""Which files a worker has read for a batch, so that a batch loaded early is never out of date."""
+"""Notes which files a worker reads, so that a batch loaded early is never out of date."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ Stamps = dict[str | bytes, tuple[int, int, int] | None]
 """For each path, its inode, size and time of change. None where there is no such file."""
 
 CLOCK_TICK_NS = 50_000_000
-"""A file that changed so recently could change again and keep its time."""
+"""A file that changed this recently could change again and keep the same timestamp."""
 _stat = os.stat
 
 
@@ -27,7 +27,7 @@ def _stamp(path: str | bytes) -> tuple[int, int, int] | None:
 
 
 def _bytes_read() -> int | None:
-    """By this thread so far, in any language. Only Linux tells."""
+    """The bytes that this thread has read so far, even from C. None except on Linux."""
     try:
         return int(Path("/proc/thread-self/io").read_bytes().split()[1])
     except OSError:
@@ -35,7 +35,7 @@ def _bytes_read() -> int | None:
 
 
 class FileWatch:
-    """Hears of each file that Python code opens or asks about. It cannot be removed again."""
+    """Notes each file that Python code opens or calls `stat` on. Its hooks cannot be removed."""
 
     def __init__(self) -> None:
         self._stamps: Stamps | None = None
@@ -43,11 +43,11 @@ class FileWatch:
         os.stat = self._stat_and_note  # It has no audit event.
 
     def begin(self) -> None:
-        self._read_before, self._explained, self._is_sure = _bytes_read(), 256, True  # That read.
+        self._read_before, self._explained, self._is_sure = _bytes_read(), 256, True  # For /proc.
         self._stamps = {}
 
     def end(self) -> Stamps | None:
-        """None if more was read than those files hold, as by a library in C, or if in doubt."""
+        """Return the files read since `begin`. None if there may be others, as opened from C."""
         stamps, self._stamps = self._stamps, None
         if stamps is None or not self._is_sure or self._read_before is None:
             return None
@@ -68,7 +68,7 @@ class FileWatch:
         return _stat(path, **options)
 
     def _note(self, path: object) -> int:
-        """Returns the file's size."""
+        """Note a file's stamp, and return its size."""
         if self._stamps is None or not isinstance(path, str | bytes | os.PathLike):
             return 0
         stamp = self._stamps.setdefault(os.fspath(path), _stamp(os.fspath(path)))

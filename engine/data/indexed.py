@@ -1,8 +1,8 @@
 """An ordinary `DataLoader`: its sampler says what to load, and its workers load across passes.
 
-What workers are given of the next pass is a guess. A batch is used only if it is the one that
-the sampler then gives, and neither the dataset nor a file behind it has changed. So no batch
-depends on what was loaded early, and a checkpoint holds none of it.
+The tasks that workers get for the next pass are a guess. Such a batch is used only if the sampler
+then gives the same indices, and neither the dataset nor its files have changed. So early loading
+never changes a batch, and a checkpoint holds nothing that was loaded early.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ CHUNK = 32
 
 
 class IndexedSource(Source):
-    """To find a place, the sampler is replayed, and no finished batch is loaded."""
+    """A loader with a sampler. A resume runs the sampler again, and loads no finished batch."""
 
     kind = schema.SAMPLER_SOURCE
 
@@ -42,11 +42,11 @@ class IndexedSource(Source):
         self._queue: deque[Task] = deque()
         """Tasks that are handed out before any of the sampler's."""
         self._handed: int | None = None
-        """How many of the pass's tasks the loader has had. None while it is to get no more."""
+        """How many of this pass's tasks the loader has had. None while it must get no more."""
         self._order: schema.Order | None = None
         self._files: files_read.Stamps | None = None
         self._pass_seed = self._doubts = 0
-        """`_doubts` counts the latest early batches in a row whose files could not be told."""
+        """`_doubts` counts the latest early batches in a row whose files were unknown."""
         self.following: tuple[int, schema.Order] | None = None
         """The number and the order of the pass that is to be loaded early, if there is one."""
         self.sets_epochs = False
@@ -121,7 +121,7 @@ class IndexedSource(Source):
         return self._queue.popleft() if self._queue else None
 
     def _guess(self) -> list[Task]:
-        """The first tasks of the next pass. Only torch's samplers are sure to bear an extra run."""
+        """Predict the next pass's first tasks. Only torch's samplers are safe to run twice."""
         may = self._fetcher.may_load_early and self._doubts < 2
         if not (self.following and may and loaders.has_true_length(self.data)):
             return []
@@ -186,7 +186,7 @@ class IndexedSource(Source):
         return self._take(task)
 
     def _count(self, indices: object) -> int | None:
-        """Without a batch sampler, an index may be one sample's, or stand for a whole batch."""
+        """The batch's size, if known. Without a batch sampler, an index may mean a whole batch."""
         if isinstance(indices, torch.Tensor | np.ndarray):
             return len(indices) if indices.ndim else None
         is_batch = type(indices) is list or self.data.batch_sampler is not None
@@ -206,7 +206,7 @@ class IndexedSource(Source):
         return found
 
     def _load_first_again(self, check: Check) -> list[int]:
-        """One process loads it twice. If that gives two batches, reading changes the dataset."""
+        """Load the first batch twice in one process, to detect hidden state in the dataset."""
         number, found, fetcher = self.turns.number(0), [], self._fetcher
         if (indices := self.cursor.get(number)) is END:
             return []
@@ -217,14 +217,14 @@ class IndexedSource(Source):
             with check():
                 try:
                     found.append(fingerprint(self._take(task).batch))
-                except Exception:  # The run has trained on it, so its loss costs nothing.
+                except Exception:  # The run has trained on this batch, and does not need it again.
                     fetcher.issued.popleft()
         return found
 
     def leave_out(self, batches: int) -> None:
-        """Of the next batch, drop the samples that other ranks trained on in so many batches.
+        """Drop from the next batch the samples that the old ranks had in `batches` batches.
 
-        A `DistributedSampler` deals out samples, so their batches may end inside this one.
+        A `DistributedSampler` deals out single samples, so their batches may end inside this batch.
         """
         batcher, held = self.data.batch_sampler, self.cursor.held
         sampler = getattr(batcher, "sampler", None)
@@ -234,10 +234,10 @@ class IndexedSource(Source):
                 held[self.taken] = held[self.taken][trained:] or held[self.taken][-1:]
 
     def place(self) -> schema.Place:
-        """A sampler with state may follow the run, so the indices that it gave are saved too."""
+        """Also save the indices read ahead, since a sampler with state may depend on the run."""
         place, held = super().place(), self.cursor.held
         if not loaders.has_true_length(self.data) and self._in_sampler().has_parts():
-            del place["last"]  # A replay does not meet the states that the sampler went through.
+            del place["last"]  # On a resume, the sampler does not go through the same states.
             place["ahead"] = dict(held) if is_savable(held) else {}
         return place
 

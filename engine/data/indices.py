@@ -1,4 +1,4 @@
-"""The dataset indices of a batch, and the words for them."""
+"""The dataset indices of a batch, and how messages list them."""
 
 from collections.abc import Sequence
 from numbers import Integral
@@ -11,7 +11,7 @@ SHOWN_INDICES = 64
 
 
 def as_indices(given: object) -> list[int] | None:
-    """What a sampler gave for one batch. None for keys of any other kind."""
+    """What a sampler gave for one batch, as a list of integers. None for other kinds of key."""
     if isinstance(given, Tensor | np.ndarray):
         given = given.tolist()
     items = given if isinstance(given, list | tuple | range) else [given]
@@ -21,7 +21,7 @@ def as_indices(given: object) -> list[int] | None:
 
 
 def listed(indices: Sequence[int], loader: object = None) -> str:
-    """If the loader's dataset is a `Subset`, it also gives the indices of the dataset under it."""
+    """List the indices as text. For a `Subset`, add the indices in the underlying dataset."""
     more, shown = len(indices) - SHOWN_INDICES, indices[:SHOWN_INDICES]
     words = ", ".join(map(str, shown)) + f" and {more:,} more" * (more > 0)
     dataset, under = getattr(loader, "dataset", None), shown

@@ -35,7 +35,7 @@ from trainbus.engine.runtime.checksums import checksum
 NEAR = 300
 """A loader that holds more objects than this is searched only once, unless a part is replaced."""
 _PUT_ASIDE: Any = WeakIdKeyDictionary()
-"""For a part that uses a loaded state only in its next pass: what it says, and that state."""
+"""For a part that applies a loaded state only later: its `state_dict` now, and the loaded state."""
 _SAVABLE = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size}
 
 
@@ -60,7 +60,7 @@ class LoaderState:
         return self.holds(lambda each: each is value)
 
     def search_again(self) -> None:
-        """Loading may have made a generator that was not there at first."""
+        """Search the loader again, since loading may have created a generator."""
         self._found = search(self._data, self._state, apart=self._apart)
         self._installed = self._having_state(installed_globals(self._found))
         self._with_state = self._having_state(self._found) + self._installed
@@ -104,7 +104,7 @@ class LoaderState:
         return not all(_is_generator(each.value) for each in self._with_state)
 
     def seed_generators(self, seed: int, only_of_transforms: bool = False) -> None:
-        """A stream's own generator is left alone, since its workers may share samples out by it."""
+        """Seed the generators. `only_of_transforms` spares those that may share out a stream."""
         for each in self._with_state:
             if _is_generator(each.value) and (not only_of_transforms or _is_a_transforms(each)):
                 rng.reseed(each.value, seed ^ zlib.crc32(each.path.encode()))
@@ -124,10 +124,10 @@ class LoaderState:
         return state
 
     def _load_batch_size(self, state: schema.LoaderParts) -> None:
-        """A handler may have changed it. If the script has, the script's holds."""
+        """Restore a batch size that a handler had set, unless the script has changed the size."""
         first, size = state.get("batch_sizes", (0, 0))
         if first == self.first_size and size != loaders.batch_size_of(self._data):
-            with contextlib.suppress(AttributeError):  # A property follows something else.
+            with contextlib.suppress(AttributeError):  # It is a read-only property.
                 self._data.batch_sampler.batch_size = size  # type: ignore[attr-defined]
 
     def _is_part(self, value: Any) -> bool:
@@ -153,10 +153,10 @@ class LoaderState:
             yield path, kind, value if fits else None, its
 
     def mend(self, state: schema.LoaderParts, parts: bool = True) -> list[str]:
-        """Load what is not as saved, read it back, and say what still differs.
+        """Load each state that differs from the saved one, and return what still differs.
 
-        A part that a replay has brought to its place is left alone. Loading it could make it skip
-        the start of its next epoch.
+        A part that is already in its saved state, after the batches were read again, is left alone.
+        Loading that part could make it skip the start of its next epoch.
         """
         self._load_batch_size(state)
         problems = []
@@ -176,7 +176,7 @@ class LoaderState:
         return problems
 
     def note_reading(self) -> None:
-        """A pass has begun, so each part has taken up the state that it was given."""
+        """Note that a pass has begun, so each part has applied the state that it was given."""
         for each in self._with_state if _PUT_ASIDE else ():
             with contextlib.suppress(TypeError):
                 _PUT_ASIDE.pop(each.value, None)
@@ -190,7 +190,7 @@ class LoaderState:
         return self.holds(lambda value: id(value) in apart and not isinstance(value, nn.Module))
 
     def checksums(self, with_generators: bool = False) -> dict[str, int]:
-        """One for each part, by path."""
+        """A checksum of each part's state, by path."""
         found = self.capture()["by_path"].items()
         return {path: checksum(each) for path, each in found if with_generators or "part" in each}
 
@@ -203,7 +203,7 @@ def _state_of(part: Stateful) -> Any:
 
 
 def _is_a_transforms(generator: Found) -> bool:
-    """Whether the dataset reaches it through something callable, other than its own methods."""
+    """Whether a generator belongs to a transform: a callable that is not the dataset's method."""
     holder, is_called = generator.parent, False
     while holder and holder.parent:
         if callable(holder.value) and not has(holder.value, "__iter__"):
@@ -216,7 +216,7 @@ def _is_a_transforms(generator: Found) -> bool:
 
 
 def read_back(path: str, part: Stateful, saved: Any) -> list[str]:
-    """Says so if a part's `state_dict` is not what it was just given."""
+    """Return a message if a part's `state_dict` is not the state that it has just loaded."""
     live = part.state_dict()
     difference = _difference(live, saved)
     if difference is None:
@@ -262,10 +262,10 @@ def _defines_its_state(module: nn.Module) -> bool:
 
 
 def _savable_state(part: Stateful) -> Any:
-    """None if a checkpoint could not hold it. The part then counts as any other object."""
+    """The part's state, or None if a checkpoint cannot hold it. The part is then not saved."""
     try:
         state = _state_of(part)
-    except Exception:  # It is some library's object, which the user never asked to have saved.
+    except Exception:  # It is a library's object, which the user never asked to have saved.
         return None
     return state if is_savable(state) else None
 

@@ -38,7 +38,7 @@ def is_indexed(data: Any) -> bool:
 
 
 def is_one_shot(data: object) -> bool:
-    """Whether it can be read only once. An iterator whose `__iter__` does more may rewind there."""
+    """Whether data can be read only once. An iterator with a real `__iter__` may rewind itself."""
     start = getattr(type(data), "__iter__", None)
     rewinds = isinstance(start, types.FunctionType) and bool(start.__code__.co_names)
     return isinstance(data, Iterator) and not rewinds
@@ -82,13 +82,13 @@ def length_of(data: Any) -> int | None:
 
 
 def batch_size_of(data: object) -> int | None:
-    """That of a loader's batch sampler, which a run may change."""
+    """The batch size of a loader's batch sampler, which a run may change."""
     size = getattr(getattr(data, "batch_sampler", None), "batch_size", None)
     return size if type(size) is int else None
 
 
 def sizes_of_batches(data: object) -> Callable[[int], int | None]:
-    """For a `DataLoader` with its own `__iter__`, the samples in the batch of each number."""
+    """For a `DataLoader` with its own `__iter__`, a function from batch number to batch size."""
     if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
         size, sampler = data.batch_size, data.sampler
         is_torchs = type(sampler).__module__.startswith(("torch.", "torchdata."))
@@ -126,9 +126,9 @@ def parts_of(data: object) -> list[Any]:
 
 
 def set_epoch(data: object, epoch: int) -> None:
-    """Tell whatever reshuffles by epoch, as `DistributedSampler` does. It is told `epoch - 1`.
+    """Call `set_epoch(epoch - 1)` on whatever reshuffles by epoch, like `DistributedSampler`.
 
-    A wrapper without `set_epoch`, like `Subset`, is looked through. One with it must pass it on.
+    The search goes inside wrappers like `Subset`. A wrapper with `set_epoch` must pass the call on.
     """
     holders = parts_of(data)
     seen, near = set(map(id, holders)), len(holders)

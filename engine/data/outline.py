@@ -17,9 +17,9 @@ from trainbus.engine.runtime import rng
 from trainbus.engine.runtime.checksums import checksum
 
 QUICK, PATIENT = 2**26, 2**31
-"""Limits, in bytes of arrays. Reading the first takes about as long as starting workers does."""
+"""Limits on reading, in bytes of arrays. `QUICK` takes about as long as starting workers does."""
 _PICKLED_BYTE, _OBJECT = 16, 4000
-"""How many bytes of an array can be read in the time that each of these takes."""
+"""The time to read a pickled byte and an object, each in bytes of an array."""
 _SCALARS = (bool, int, float, str)
 _PLUMBING = ("_thread", "threading", "queue", "multiprocessing")
 
@@ -31,7 +31,7 @@ class Outline(NamedTuple):
 
 
 def outline_of(value: object, limit: int, samples_arrays: bool = False) -> Outline | None:
-    """None if there is more to read than `limit`. Random generators are left out."""
+    """Checksum all that a value refers to, except random generators. None if over `limit`."""
     total = _Total(limit)
     try:
         _Reader(total, samples_arrays).dump(value)
@@ -55,7 +55,7 @@ class _Total:
 
 
 class _Reader(pickle.Pickler):
-    """pickle goes through plain containers at the speed of C, and hands all else to this class."""
+    """Walks an object. pickle reads plain containers in C, and hands all else to this class."""
 
     def __init__(self, total: _Total, samples_arrays: bool) -> None:
         super().__init__(total, protocol=5)
@@ -121,7 +121,7 @@ def _of_function(function: types.FunctionType) -> object:
 
 
 def _of_namespace(holder: type | types.ModuleType) -> object:
-    """A class or a module. Those of Python, torch and NumPy count by name."""
+    """The members of a class or a module. For Python's, torch's and NumPy's, only the name."""
     if isinstance(holder, type):
         name = str(holder.__module__)
         is_read, bases = is_users(name) or is_installed(name), holder.__bases__

@@ -16,7 +16,7 @@ class Repeat(Generic[Batch]):
     """A loader's passes one after another, as `while True: yield from loader` gives them.
 
     The run is one endless epoch, so give its limit and cadences in steps. An update may span two
-    passes. Each pass gets `set_epoch`, and a resume replays no earlier pass.
+    passes. Each pass gets `set_epoch`, and a resume reads no earlier pass again.
 
     Args:
         loader: A `DataLoader`, a list, or any iterable that can be read again.

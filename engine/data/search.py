@@ -25,9 +25,9 @@ from trainbus._common import torch_private
 from trainbus.engine.runtime import rng
 
 FEW = 32
-"""Of a longer container, only datasets, transforms and the like are followed."""
+"""In a container longer than this, only datasets, transforms and the like are followed."""
 SOME = 256
-"""A container longer than this is taken for samples, unless it starts with one of `_SOURCES`."""
+"""A longer container is assumed to hold samples, unless it starts with one of `_SOURCES`."""
 MAX_FOUND = 50_000
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -55,7 +55,7 @@ def search(
     limit: int = MAX_FOUND,
     apart: Iterable[object] = (),
 ) -> list[Found]:
-    """Nearest first. It skips optimizers, what is `apart`, and the inside of `state`'s networks."""
+    """List what `data` refers to, nearest first. Skip optimizers, `apart` and networks' insides."""
     networks = {id(each) for each in state if isinstance(each, torch.nn.Module)}
     seen = set(map(id, (data, *apart, *_GLOBAL_STREAMS)))
     found = [Found(data, "data")]
@@ -75,7 +75,7 @@ def search(
 
 
 def installed_globals(found: Sequence[Found]) -> list[Found]:
-    """What may have state among the globals and class attributes of the packages in use.
+    """Find generators and stateful objects in the globals and classes of the packages in use.
 
     Following all of a library's code would take too long.
     """
@@ -105,7 +105,7 @@ def _may_have_state(kind: type) -> bool:
 
 
 def are_in_place(found: Iterable[Found]) -> bool:
-    """Whether each is still what its path leads to."""
+    """Whether each path still leads to the object that was found there."""
     held: dict[int, Mapping[str, object]] = {}
     for each in found:
         while (parent := each.parent) is not None:
@@ -157,7 +157,7 @@ def entries(container: Any) -> Iterator[tuple[str, Any]]:
 
 
 def attributes(value: object) -> dict[str, Any]:
-    """An object's own attributes, over those of its classes if the user wrote them."""
+    """An object's attributes, including those of its classes if the user wrote them."""
     kind: type = type(value)
     classes = _classes_to_read(kind)
     if classes is None:
@@ -187,7 +187,7 @@ def has(value: object, *methods: str) -> bool:
 
 
 def _instructions(code: types.CodeType) -> tuple[dis.Instruction, ...]:
-    """Those of a function, with its lambdas and comprehensions."""
+    """The instructions of a function, and of its lambdas and comprehensions."""
     inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
     return (*dis.get_instructions(code), *(step for each in inner for step in _instructions(each)))
 
@@ -222,7 +222,7 @@ def _can_act(item: object) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _classes_to_read(kind: type) -> list[type] | None:
-    """None for what cannot hold a loader's state, like a logger, a lock or the engine."""
+    """The user's own classes among a type's bases. None for a logger, a lock or the engine."""
     module = str(kind.__module__)
     package = module.partition(".")[0]
     if package in sys.stdlib_module_names and package not in _NAMESPACES:
@@ -253,7 +253,7 @@ def _is_ignored(kind: type) -> bool:
 
 
 def is_installed(module: str) -> bool:
-    """Whether it belongs to a package that pip has installed, other than those of every job."""
+    """Whether a module is from an installed package other than torch, NumPy and trainbus."""
     package = module.partition(".")[0]
     everyones = package in sys.stdlib_module_names or package in ("torch", "numpy", *_OURS)
     return not (everyones or is_users(module))

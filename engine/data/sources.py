@@ -1,4 +1,4 @@
-"""Data that needs no replay to find its place, and the choice of a source for any data."""
+"""Chooses the source for any data, and has the sources that read no batch again on a resume."""
 
 import copy
 from typing import Any
@@ -65,7 +65,7 @@ class ListSource(Source):
 
 
 class DrawsSource(Source):
-    """`Draws`. Its place is a count, and the global streams."""
+    """`Draws`. Its place is a count of batches, and the global random streams."""
 
     kind = schema.DRAWS_SOURCE
 
@@ -121,7 +121,7 @@ class StatefulSource(Source):
             self.has_next()
 
     def skip(self, count: int, check: Check | None = None) -> list[int]:
-        if not self._has_its_place:  # It was split when the run was saved.
+        if not self._has_its_place:  # The ranks shared this loader when the run was saved.
             return super().skip(count)
         self.taken = self.cursor.asked = count
         return []
@@ -130,7 +130,8 @@ class StatefulSource(Source):
         if mid_epoch and loaders.has_shuffle_buffer(getattr(self.data, "dataset", None)):
             return (
                 "the state of a shuffled Hugging Face stream leaves out its buffer, whose samples "
-                "are lost for this epoch. In a plain DataLoader it is replayed, and loses none"
+                "are lost for this epoch. A plain DataLoader reads the stream again, and loses "
+                "none"
             )
         if not getattr(self.data, "num_workers", 0):
             return None

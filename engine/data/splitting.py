@@ -1,4 +1,4 @@
-"""`split`, and what tells whether the ranks hold the same data or a share each."""
+"""`split`, and the checks that tell whether the ranks hold the same data or a share each."""
 
 import copy
 import warnings
@@ -33,7 +33,7 @@ Data = TypeVar("Data", bound=Iterable[Any])
 class Split:
     """Data whose batches the ranks take in turn. Its other attributes are those of `whole`.
 
-    The engine reads `whole` itself. Iterating is for the user's own loops.
+    The engine reads `whole` directly. `__iter__` is for the user's own loops.
     """
 
     whole: Any
@@ -101,7 +101,7 @@ def whole_of(data: Any) -> Any:
 
 
 def check_can_be_split(data: Any, group: Collectives) -> None:
-    """For `global_batches`, which splits data that has not gone through `split`."""
+    """Raise unless `global_batches` can share out this data, which has not gone through `split`."""
     if not (loaders.is_indexed(data) or isinstance(data, (*loaders.LISTS, Draws))):
         raise ValueError(
             f"With global_batches, every rank must read the same stream, and this "
@@ -112,7 +112,7 @@ def check_can_be_split(data: Any, group: Collectives) -> None:
 
 
 def check_is_whole(data: Any, group: Collectives) -> None:
-    """Of data that is split twice, a part would never be trained on."""
+    """Raise if the data is shared among the ranks already, since sharing twice loses samples."""
     found = search(data, limit=1000)
     for each in (each for each in found if isinstance(each.value, Iterable)):
         own = getattr(each.value, "__dict__", {})
@@ -121,8 +121,9 @@ def check_is_whole(data: Any, group: Collectives) -> None:
         is_known = isinstance(each.value, Split | DistributedSampler)
         if is_known or (in_shares and "sampler" in each.path) or own.get("_distributed"):
             raise ValueError(
-                f"This loader is split already, by the {type(each.value).__name__} at {each.path}. "
-                "Drop that, or split() and global_batches, which share out the whole loader."
+                "This loader is shared among the ranks already, by the "
+                f"{type(each.value).__name__} at {each.path}. Drop that, or else drop split() and "
+                "global_batches."
             )
     dataset = getattr(data, "dataset", data)
     subsets = [each.value.indices for each in found if isinstance(each.value, Subset)][:4]
@@ -132,13 +133,13 @@ def check_is_whole(data: Any, group: Collectives) -> None:
     if len(set(group.gather(outline))) > 1:
         warnings.warn(
             "split() got other data on each rank, so each rank leaves out samples that no other "
-            "has. If the data is split already, drop split(). If not, seed it alike on all ranks.",
+            "has. If each has its share already, drop split(). If not, seed all ranks alike.",
             stacklevel=3,
         )
 
 
 def without_padding(data: Any, group: Collectives) -> Any:
-    """For validation: `split`, in place of a `DistributedSampler` that pads or drops samples."""
+    """For validation, replace a `DistributedSampler`, which pads or drops samples, by `split`."""
     batcher, sampler = _samplers(data)
     if not (group.is_distributed and isinstance(sampler, DistributedSampler)):
         return data

@@ -27,9 +27,9 @@ LONG_REPLAY_BATCHES, LONG_REPLAY_SECONDS = 100, 5.0
 class Loaded(NamedTuple):
     batch: Any
     samples: int | None = None
-    """How many the loader put into the batch, if it can tell."""
+    """How many samples the loader put into the batch, if that is known."""
     staged: Staged | None = None
-    """The batch's upload, if that was begun ahead."""
+    """The batch's upload, if that was started early."""
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Loading:
     is_saved: bool = False
     """Whether the run may have to find its place again."""
     beat: Callable[[], None] = lambda: None
-    """Called for each batch of a replay, to show that the run is alive."""
+    """Called for each batch that a resume skips, to show that the run is alive."""
 
 
 Check = Callable[[], contextlib.AbstractContextManager[None]]
@@ -59,9 +59,9 @@ class Source:
         self.taken = 0
         """This rank's batches of the pass so far."""
         self.last: Any = None
-        """The last batch taken, or its indices. A faithful replay finds it again."""
+        """The last batch taken, or its indices. A resume checks that it arrives there again."""
         self.unsaved: str | None = None
-        """As `Collated.unsaved`."""
+        """The path of state that has changed in a worker, as in `Collated.unsaved`."""
         self.cursor = Cursor(functools.partial(iter, ()))
         self._running: Any = None
         self._iterator: object = None
@@ -81,7 +81,7 @@ class Source:
         }
 
     def open(self, order: schema.Order, place: schema.Place | None = None) -> None:
-        """Start pass `turns.pass_number`. For a replay, `place` is where it is to lead."""
+        """Start pass `turns.pass_number`. On a resume, `place` is the saved place in that pass."""
         self.taken, self.last, self._size_of = 0, None, loaders.sizes_of_batches(self.data)
         seed, turns = order["seed"], self.turns
         if turns.window and seed is not None:
@@ -102,7 +102,7 @@ class Source:
                 own = {"collate_fn": collator, "worker_init_fn": collator.start}
                 self._running = loaders.copy_loader(data, **own)
                 if persists and self.turns.pass_number > 1:
-                    # torch draws a seed as it starts workers, which an unbroken run did long ago.
+                    # Starting workers draws a seed, which an unbroken run would not draw now.
                     own_generator = [data.generator] if data.generator else []
                     stack.enter_context(rng.forked(generators=own_generator))
             batches: Iterator[Any] = start_workers(self._running)
@@ -134,7 +134,7 @@ class Source:
         return self.cursor.get(self.turns.number(self.taken)) is not END
 
     def skip(self, count: int, check: Check | None = None) -> list[int]:
-        """Pass over the first batches. With `check`, return fingerprints of the very first."""
+        """Skip the first `count` batches. With `check`, return the first batch's fingerprints."""
         began, is_announced, found = monotonic(), False, []
         for number in range(count):
             is_long = count >= LONG_REPLAY_BATCHES or monotonic() - began > LONG_REPLAY_SECONDS
@@ -142,8 +142,8 @@ class Source:
                 is_announced = True
                 logging.getLogger("trainbus").warning(
                     "To find its place, the run must read again the first %d batches of this "
-                    "epoch. Data that has state_dict and load_state_dict, such as a stream in "
-                    "torchdata's StatefulDataLoader, needs no such replay.",
+                    "epoch. To avoid that, use data that has state_dict and load_state_dict, such "
+                    "as a stream in torchdata's StatefulDataLoader.",
                     count,
                 )
             if (loaded := self.next()) is None:
@@ -162,7 +162,7 @@ class Source:
         self.cursor.read(place["asked"])
 
     def inexact_reason(self, mid_epoch: bool) -> str | None:
-        """What is known beforehand to make a resume inexact."""
+        """Why a resume cannot be exact with this kind of loader, or None."""
         if not getattr(self.data, "persistent_workers", False):
             return None
         if not loaders.is_indexed(self.data):

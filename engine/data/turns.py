@@ -14,7 +14,7 @@ STEP, UPDATE, HANDLERS, OPENING = 1, 2, 3, 4
 class Turns:
     """The ranks take batches in turn, beginning with rank 0 at batch `start`.
 
-    For data that is not split, there is one rank, which takes them all.
+    For data that is not shared among ranks, there is one rank, which takes all batches.
     """
 
     rank: int = 0
@@ -24,7 +24,7 @@ class Turns:
     device: torch.device | None = None
     seed: int = 0
     start: int = 0
-    """Without a window, no rank takes the batches before it: other ranks have trained on them."""
+    """Without a window, the batches before this one were trained on by an earlier attempt."""
     pass_number: int = 0
 
     @property
@@ -60,5 +60,5 @@ class Turns:
         return rng.mix(self.seed, number)
 
     def seed_streams(self, number: int, *purpose: int) -> None:
-        """With no purpose, as a loader's worker is seeded for that batch."""
+        """Seed the global streams for a batch. With no `purpose`, use the worker's seed for it."""
         rng.seed(rng.mix(self.seed_of_pass(self.pass_number), number, *purpose), self.device)

@@ -1,4 +1,4 @@
-"""Keeps signals to a loader's workers, and their deaths, from tearing a step."""
+"""Keeps a signal to a loader's workers, or a worker's death, from interrupting a step."""
 
 import contextlib
 import functools
@@ -21,10 +21,10 @@ dead_workers: list[RuntimeError] = []
 
 @contextlib.contextmanager
 def deferring_dead_workers() -> Iterator[None]:
-    """Keep a loader worker's death from tearing a step.
+    """Hold back the error for a dead loader worker until the next fetch.
 
-    torch raises for it in a SIGCHLD handler, so wherever the main thread happens to be. Inside a
-    loader that is left as it is, since the fetch might otherwise never return.
+    torch raises that error in a SIGCHLD handler, so it can interrupt any line of a step. Inside a
+    loader it is still raised at once, since the fetch might otherwise never return.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -47,7 +47,7 @@ def deferring_dead_workers() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _bearing_a_closed_output() -> Iterator[None]:
-    """Python flushes the output before it forks a worker, and raises if that is a closed pipe."""
+    """Ignore a closed pipe when Python flushes the output before forking a worker."""
     name = "_flush_std_streams"
     flush = getattr(multiprocessing.util, name)
 

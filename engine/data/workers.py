@@ -1,4 +1,4 @@
-"""What runs inside a loader's worker: seeding each batch, and reporting what only it can know."""
+"""Runs inside a loader's worker: seeds each batch, and reports on the worker's own state."""
 
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -22,7 +22,7 @@ class Task:
 
     indices: Any
     seed: int
-    """That of the pass."""
+    """The seed of the pass."""
     number: int
     is_early: bool = False
     """Whether it is loaded before its pass has opened."""
@@ -45,7 +45,7 @@ class Collated(NamedTuple):
     is_as_new: bool
     """Whether the worker's dataset is still as a new worker would get it."""
     files: Stamps | None
-    """For a batch that was loaded early, the files behind it, if those are known."""
+    """For a batch that was loaded early, the files that it was read from, if those are known."""
 
 
 def held_by_workers(dataset: object, collate: object) -> object:
@@ -56,7 +56,7 @@ def held_by_workers(dataset: object, collate: object) -> object:
 class Collator:
     """A loader's `collate_fn`, with `start` as its `worker_init_fn`. Each worker gets a copy.
 
-    With `is_kept`, the worker serves several passes although the loader does not ask for that.
+    With `is_kept`, the worker serves several passes although `persistent_workers` is False.
     """
 
     in_this_worker: "Collator | None" = None
