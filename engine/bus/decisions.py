@@ -1,4 +1,4 @@
-"""The commands that handlers have given, and what they come to at a boundary."""
+"""Collects the handlers' commands, and turns them into one decision at each boundary."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,7 @@ Logs = dict[Subscriber, dict[str, object]]
 """What each subscriber has logged during one event."""
 
 ROLLING_BACK = Stop("rolling back", final=False, save=False)
-"""Ends this pass of the loop. The caller goes back to a checkpoint, and runs it again."""
+"""Makes the loop return, so that its caller can load a checkpoint and run the loop again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,7 @@ class Decision:
     stop: Stop | None = None
     changes: tuple[Change, ...] = ()
     validate: frozenset[str] = frozenset()
-    """The splits that a rank's own clock has called for."""
+    """The splits that are due by a rank's own clock."""
     failure: str | None = None
     """What went wrong first, on any rank."""
     unsavable: bool = False
@@ -48,7 +48,7 @@ NOTHING = Decision()
 
 
 def merged(decisions: Sequence[Decision]) -> Decision:
-    """All do what any rank asks for."""
+    """Merge the ranks' decisions, so that all ranks do what any rank asks for."""
     changes = [change for each in decisions for change in each.changes]
     return Decision(
         save=any(each.save for each in decisions),
@@ -68,7 +68,7 @@ class Commands:
         self.stop: Stop | None = None
         self.rollbacks: tuple[Rollback, ...] = ()
         self.is_empty = True
-        """True if there is nothing to decide. It leaves the factors on the rates out."""
+        """True if there is nothing to decide. Waiting `ScaleLR` commands do not count."""
         self.validate = False
         """Whether a `Validate` is waiting. The loop takes it at the next boundary."""
         self.is_deaf = False
@@ -95,7 +95,7 @@ class Commands:
             self.is_empty = False
         else:
             commands = commands_in(answer, subscriber.label)
-            # A change that comes with a roll-back is the remedy, and must not go with the step.
+            # A change that comes with a roll-back is the remedy, so the roll-back must not undo it.
             remedy = any(isinstance(each, Rollback) for each in commands)
             for each in commands:
                 if remedy and isinstance(each, Change):
@@ -105,7 +105,7 @@ class Commands:
         return answer
 
     def ask(self, command: Stop | Save | Rollback | None) -> None:
-        """Take a command for which it makes no difference who gave it."""
+        """Take a command whose sender does not matter."""
         if self.is_deaf:
             return
         if isinstance(command, Stop):
@@ -123,7 +123,7 @@ class Commands:
 
     @contextlib.contextmanager
     def keeping_the_course(self) -> Iterator[None]:
-        """Drop the commands given inside, but for a save and a stop that is not final."""
+        """Drop the commands given inside, except a save and a stop that is not final."""
         scales, stop, rollbacks = list(self._scales), self.stop, self.rollbacks
         changes = {by: list(own) for by, own in self._changes.items()}
         yield
@@ -154,7 +154,7 @@ class Commands:
         stop = self.stop if self.stop and (may_pause or self.stop.final) else None
         save = self._save is not None and (self._save.wait or (may_pause and disk_is_free))
         save = save and (may_pause or not self._is_put_off)
-        # The last change of the rates counts, so their order must not be that of attaching.
+        # The last change of the rates wins, so sort them: the order of attaching must not matter.
         given = sorted(self._changes.items(), key=lambda each: (each[0].name, repr(each[1])))
         changes = sorted((x for _, own in given for x in own), key=lambda each: each.outside)
         stop, insists = ROLLING_BACK if self.rollbacks else stop, save and None in self._needs
@@ -168,7 +168,7 @@ class Commands:
         self._is_put_off = True
 
     def note_saved(self, insists: bool = False) -> Needed:
-        """Returns whether any of those who asked for the save still needs it."""
+        """Clear the request to save. Returns a function that says if the save is still needed."""
         needs, self._needs, self._save = self._needs, [], None
         self._note_emptiness()
         if insists or not needs:

@@ -47,8 +47,8 @@ class Dispatcher:
     """What a signal's `send` hands its event to while a run lasts. For the training thread.
 
     An event takes its place in the outbox first, and leaves once its `def` handlers have run, even
-    if one of them raised. A step that a guard has yet to hear of, or that is to be rolled back,
-    stays there.
+    if one of them raised. A step's events stay in the outbox until the guards have seen that step,
+    and never leave if the step is to be rolled back.
 
     Args:
         send: Sends on the signal of an event class.
@@ -77,7 +77,7 @@ class Dispatcher:
         self._still_to_close: Route = ()
         self._latest: object = None
         self.final_bests: Callable[[], Mapping[str, tuple[float, int]]] = ReadOnlyDict
-        """Asked for `RunEnd` once the writers have drained."""
+        """Gives `RunEnd.best`. It is called once the writers have finished."""
         self.logged_in_step: dict[str, object] = {}
         """What the step, or a split's step, has logged since the last `IterEnd` or `ValEnd`."""
 
@@ -101,7 +101,7 @@ class Dispatcher:
         if kind is IterEnd:
             if writers and self.writes:
                 entries.append(Entry(writers, event, event.step))
-        elif kind is Waiting:  # It comes in the middle of other deliveries, so it moves no event.
+        elif kind is Waiting:  # It is sent during other deliveries, so it must release no event.
             return [(handler, commands_in(handler(event), by.label)) for by, handler in deciders]
         elif kind is RunEnd or kind is Closed:
             return self._deliver_last(event, deciders, writers)
@@ -113,13 +113,13 @@ class Dispatcher:
         if self.logged_in_step and kind in (IterEnd, ValEnd):
             logs[_THE_LOOP], self.logged_in_step = self.logged_in_step, {}
         answers = self._call(deciders, event, logs) if deciders else []
-        if logs and kind is not SplitEnd:  # Ahead of the event, so that they can join its row.
+        if logs and kind is not SplitEnd:  # Log before the event, so that the values join its row.
             self._log(logs, event, len(entries) if kind is RunStart else place)
         self.release()
         return answers
 
     def _deliver_at_once(self, event: IterEnd, deciders: Route, writers: Route) -> Answers:
-        """The usual step has nothing ahead of it, and needs a place only if a handler adds more."""
+        """Deliver an `IterEnd` past the empty outbox, unless a handler adds an event to it."""
         outbox = self._outbox
         logs: Logs = {}
         try:
@@ -146,7 +146,7 @@ class Dispatcher:
                     if (answer := handler(event)) is not None:
                         answer = self.commands.add(subscriber, answer, logs)
                 except Exception as error:
-                    if error in self.failures:  # It has read a score that failed.
+                    if error in self.failures:  # The handler read a background score that failed.
                         continue
                     error.add_note(f"Raised by {subscriber.label}, on {type(event).__name__}.")
                     raise
@@ -186,7 +186,7 @@ class Dispatcher:
         return entry
 
     def _copy(self, event: object) -> Deferred:
-        """A user's event as it is now: the step may reuse its tensors and lists."""
+        """Copy a user's event to the host now, since the step may reuse its tensors and lists."""
         copy, arrived = self._device.copy_to_host(event)
 
         async def complete() -> object:
@@ -197,18 +197,18 @@ class Dispatcher:
         return Deferred(complete)
 
     def send_change(self, event: Deferred) -> None:
-        """Send a `Changed`. No roll-back takes it away, since the journal keeps its entry."""
+        """Send a `Changed`. A roll-back does not drop it, since the journal keeps its entry."""
         if self.writes:
             entry = Entry((), event, outlasts_rollback=True)
             self._outbox.entries.append(self._addressed(Changed, entry))
 
     def save_in_turn(self, step: int, turn: SaveTurn) -> None:
-        """Take the turn once the writers have all events so far, and before they get any more."""
+        """Queue a save behind all earlier events, and ahead of all later ones."""
         self._outbox.entries.append(Entry((), turn, step))
         self.release()
 
     def send_snapshot(self, event: Deferred) -> None:
-        """Inside its turn. If it is sharded, the writers of every rank get it."""
+        """Send a `Snapshot` during its `SaveTurn`. If it is sharded, all ranks' writers get it."""
         self._outbox.hand_over(self._addressed(Snapshot, Entry((), event)), wait=False)
 
     def release(self) -> None:
@@ -222,7 +222,7 @@ class Dispatcher:
         return bool(self._unheard)
 
     def _first_in_doubt(self) -> float:
-        """Let the guards hear what has arrived. Returns the first step to keep from writers."""
+        """Give the guards the steps that have arrived. Returns the first step to hold back."""
         commands, unheard = self.commands, self._unheard
         while unheard and unheard[0][1].ready:
             guards, event = unheard.popleft()
@@ -258,7 +258,7 @@ class Dispatcher:
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[None]:
-        """Keep the events sent inside from the writers, who never get them if it raises."""
+        """Hold back the events sent inside. If the block raises, the writers never get them."""
         self._holds += 1
         try:
             yield
@@ -269,7 +269,7 @@ class Dispatcher:
             self._holds -= 1
 
     def forget(self, subscriber: Subscriber, on_closed: Route) -> None:
-        """It was detached in mid-run. It still hears `Closed`, to let go of what it holds."""
+        """Drop a subscriber that was detached in mid-run. It still gets `Closed`, to clean up."""
         self.commands.drop_factors_of(subscriber)
         self._still_to_close += on_closed
 
@@ -321,10 +321,10 @@ class Dispatcher:
 def _logged_event(
     step: int, epoch: int, during: str, given: list[tuple[str, Mapping[str, Any]]]
 ) -> Logged:
-    """For a writer's thread, once each subscriber's values are on the host.
+    """Build a `Logged`, on a writer's thread, once each subscriber's values are on the host.
 
-    Of two values under one name, that of the subscriber which sorts last counts. Their values tell
-    namesakes apart, so that attach order has no say.
+    If two subscribers log one name, the subscriber that sorts last wins. Subscribers of the same
+    name are sorted by their values, so that the order of attaching does not matter.
     """
     namesakes = len(dict(given)) < len(given)
     given = sorted(given, key=lambda each: (each[0], repr(each[1]) if namesakes else ""))
@@ -348,7 +348,7 @@ def _logged_event(
 
 
 def _row(row: Any) -> dict[str, Any]:
-    """A matrix's columns are named by their numbers."""
+    """Turn one row of a table into a dict. A matrix's columns are named by their numbers."""
     row = _cell(row)
     if not isinstance(row, Mapping):
         row = dict(enumerate(row if isinstance(row, list | tuple) else [row]))

@@ -1,4 +1,4 @@
-"""`trainer.on(Event, errors="warn")`: a handler whose exceptions end no run."""
+"""`trainer.on(Event, errors="warn")`: a handler whose exceptions do not end the run."""
 
 import functools
 import logging
@@ -7,7 +7,7 @@ from trainbus.engine.bus.subscribers import Handler, is_async, label_of
 
 
 def warning_of_errors(handler: Handler) -> Handler:
-    """It warns of the 1st failure, the 10th, the 100th and so on, since there may be one a step."""
+    """Wrap a handler so that it only warns: of its 1st failure, its 10th, its 100th and so on."""
     failures, next_warning = 0, 1
 
     def warn(error: Exception, event: object) -> None:

@@ -12,7 +12,7 @@ from trainbus.engine.bus.workers import Worker, WorkerPool
 from trainbus.engine.events import EpochEnd, IterEnd, ValEnd
 
 BACKLOG_BYTES = 256_000_000
-"""How much of records and users' events a writer may have queued, besides the one in hand."""
+"""The most bytes of records and users' events in a writer's queue, besides the current event."""
 LARGE_BYTES = 10_000
 """Events below this size are bounded by their number alone."""
 
@@ -23,7 +23,7 @@ class Entry:
     event: object
     """An event, a `Deferred` one, or a `SaveTurn`."""
     step: int = 0
-    """It is held while this step may yet be rolled back."""
+    """The entry is held back while this step may still be rolled back."""
     nbytes: int = 0
     outlasts_rollback: bool = False
 
@@ -72,7 +72,7 @@ class Outbox:
             self.hand_over(entries.popleft(), True)
 
     def release_all(self) -> None:
-        """At the end. After a failure, some events will never be ready, and are dropped."""
+        """Pass on all events at the run's end. Drop those that a failure has left incomplete."""
         while self.entries:
             if _is_ready((entry := self.entries.popleft()).event):
                 self.hand_over(entry, wait=False)
@@ -87,7 +87,7 @@ class Outbox:
             entry.event.take()
 
     def queue(self, event: object, writers: Route, wait: bool = True, nbytes: int = 0) -> None:
-        """Put an event in its writers' queues. With `wait`, see that they have room for more."""
+        """Put an event in its writers' queues. With `wait`, block until they have room for more."""
         full: tuple[Worker, ...] = ()
         for subscriber, handler in writers:
             worker = self._pool.workers.get(subscriber) or self._pool.worker(subscriber)

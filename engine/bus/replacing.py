@@ -21,8 +21,8 @@ from trainbus.engine.protocols import is_stateful
 def superseded_by(target: object, attached: Iterable[Subscriber]) -> list[Subscriber]:
     """The subscribers that `target` replaces, as when a notebook cell is run again.
 
-    They have its name, and either write its very files, or have run and act on the same objects.
-    Another repeat may be meant, so it only gets a warning.
+    They have the same name, and either write the same files, or have run and act on the same
+    objects. Any other duplicate may be intended, so it only causes a warning.
     """
     files = offers_of(target).outputs
     namesakes = [x for x in attached if x.name == label_of(target) and x.offers.outputs == files]
@@ -38,7 +38,7 @@ def superseded_by(target: object, attached: Iterable[Subscriber]) -> list[Subscr
 
 
 def is_redefinition(function: object, connected: Subscriber) -> bool:
-    """Whether `function` is a connected one that has been defined again."""
+    """Whether `function` is a new definition of the function that is connected."""
     old = connected.target
     if not (inspect.isfunction(function) and inspect.isfunction(old)):
         return False

@@ -45,7 +45,7 @@ class EventSignal(Signal):
         self.async_handlers: Route = ()
         self._deciders: Route = ()
         self._guards: Route = ()
-        """The `def` handlers in two parts: guards hear of a step once its metrics have arrived."""
+        """`sync_handlers` in two parts. Guards get a step only once its metrics have arrived."""
         self.owners: dict[object, Subscriber] = {}
         """The subscriber behind each key of `receivers`."""
         self._wrapped: dict[object, Handler] = {}
@@ -74,7 +74,7 @@ class EventSignal(Signal):
         unless blinker's `_async_wrapper` says how to call them.
         """
         if type(event) is not self.kind and not isinstance(event, self.kind):
-            if type(event) is Entry:  # The event is not complete yet, and needs only its writers.
+            if type(event) is Entry:  # An incomplete event only needs to learn its writers.
                 event.writers = self.writers
                 return []
             raise TypeError(f"This signal sends a {self.kind.__name__}; got {event!r:.60}")
@@ -94,7 +94,7 @@ class EventSignal(Signal):
         return [(h, None if a is None else Commands().add(s, a, {})) for s, h, a in answers]
 
     async def send_async(self, event: object, /) -> Answers:  # type: ignore[override]
-        """The same as `send`: each writer keeps its own thread and its order."""
+        """The same as `send`, since each writer has its own thread."""
         return self.send(event)
 
     def connect(self, receiver: F, sender: object = ANY, weak: bool = False) -> F:
@@ -167,7 +167,7 @@ class Bus:
         self.closed = self.signal(events.Closed)
 
     def signal(self, kind: type) -> EventSignal:
-        """The signal of an event class, the loop's or your own. It is made on first use."""
+        """The signal of an event class, either the loop's or your own. It is made on first use."""
         if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)) or kind is events.Event:
             names = ", ".join(known.__name__ for known in LOOP_EVENTS)
             raise TypeError(f"{kind!r:.60} is no event class. Use a dataclass, or one of {names}.")
@@ -190,7 +190,7 @@ class Bus:
         return Dispatcher(send, self._writers_of, timers, device, queue_size, writes)
 
     def read_offers_again(self) -> None:
-        """A script may set a subscriber's members between `attach` and `fit`."""
+        """Read the subscribers' members again. A script may set them between `attach` and `fit`."""
         for subscriber in self.subscribers:
             subscriber.offers = offers_of(subscriber.target)
         self.iter_end.sort()
@@ -296,11 +296,11 @@ class Bus:
         return subscriber
 
     def writes(self, subscriber: Subscriber) -> bool:
-        """Whether it has an `async def` handler for an event in the course of a run."""
+        """Whether a subscriber has an `async def` handler for an event in mid-run."""
         return any(by is subscriber for x in self._in_mid_run() for by, _ in x.async_handlers)
 
     def decides(self, subscriber: Subscriber) -> bool:
-        """Whether it has a `def` handler for such an event."""
+        """Whether a subscriber has a `def` handler for an event in mid-run."""
         return any(by is subscriber for x in self._in_mid_run() for by, _ in x.sync_handlers)
 
     def _in_mid_run(self) -> set[EventSignal]:

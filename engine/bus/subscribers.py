@@ -34,11 +34,11 @@ LOOP_EVENTS = {
 _ONLY_ASYNC: dict[type, str] = {
     events.Snapshot: "snapshots are completed in the background",
     events.Logged: "logged values reach the host later",
-    events.Changed: "a change is told once it is on disk",
+    events.Changed: "a change is announced once it is on disk",
 }
 _ONLY_SYNC: dict[type, str] = {
-    events.Closed: "the background has ended by then",
-    events.Waiting: "the background is what is being waited for",
+    events.Closed: "the writers' threads have ended by then",
+    events.Waiting: "the event says that the loop is waiting for the writers",
     events.SplitStart: "it is for acting while the model is in eval mode",
     events.SplitEnd: "its answer joins the scores. Writers get those with ValEnd",
 }
@@ -56,7 +56,7 @@ class Offers:
     best_scores: Callable[[], Mapping[str, tuple[float, int]]] | None = None
     run_config: Mapping[str, Any] = field(default_factory=dict)
     rollback_reach: int = 0
-    """Above 0 for a guard."""
+    """Above 0 for a guard, which is a subscriber that may ask for a roll-back."""
     traits: Traits = field(default_factory=Traits)
 
 
@@ -94,7 +94,7 @@ def offers_of(target: object) -> Offers:
 
 
 def held_by(holder: object, kind: type[T]) -> list[T]:
-    """The object itself or its attributes, as far as they are of this kind."""
+    """Those of an object's attributes that are of this kind, and the object itself if it is."""
     found = (*getattr(holder, "__dict__", {}).values(), holder)
     return [each for each in found if isinstance(each, kind)]
 
@@ -132,7 +132,7 @@ class Subscriber:
         return self.offers.best_scores() if self.offers.best_scores else {}
 
     def is_named_by(self, given: object) -> bool:
-        """Whether `detach(given)` means this one: the thing itself, its class or its name."""
+        """Whether `detach(given)` means this subscriber: by its object, its class or its name."""
         if isinstance(given, type):
             return self.parent is None and isinstance(self.target, given)
         if isinstance(given, str):
@@ -141,8 +141,10 @@ class Subscriber:
 
 
 def relabel(subscribers: Iterable[Subscriber], name: str) -> None:
-    """Number those that share a name. State is saved by label, so where their files tell them
-    apart, attach order has no say."""
+    """Number the subscribers that share a name.
+
+    State is saved by label, so they are sorted by their files and not by the order of attaching.
+    """
     namesakes = [subscriber for subscriber in subscribers if subscriber.name == name]
     namesakes.sort(key=lambda subscriber: subscriber.offers.outputs or ())
     for number, subscriber in enumerate(namesakes, 1):

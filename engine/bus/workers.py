@@ -34,9 +34,9 @@ T = TypeVar("T")
 
 POLL_SECONDS = 0.25
 PAUSED_SHARE = 0.04
-"""The share of the interpreter that a handler which calls `pause` takes from training."""
+"""The share of Python's time that a handler which calls `pause` takes from training."""
 BEHIND_SECONDS = 10.0
-"""A handler that has more work waiting stops pausing after so long."""
+"""A handler with more work waiting stops pausing after this long in one call."""
 
 
 COMPLAIN_AFTER_SECONDS = 5.0
@@ -44,7 +44,7 @@ EXPENDABLE_SECONDS = 30.0
 """How long the end of a run waits for one call of a subscriber that only shows things."""
 FORK_WAIT_SECONDS = 3.0
 FORK_GAP_SECONDS = 0.1
-"""Writers start no call for so long after a fork, since a loader forks its workers one by one."""
+"""Writers start no call for this long after a fork, since a loader forks its workers one by one."""
 
 _log = logging.getLogger("trainbus")
 _training = threading.local()
@@ -116,10 +116,10 @@ class Worker(threading.Thread):
         self.expendable = subscriber.offers.traits.expendable
         self.queue: deque[tuple[Handler, object]] = deque()
         self.large: deque[int] = deque()
-        """The bytes of each large event that is queued or in hand."""
+        """The bytes of each large event that is queued or being handled."""
         self.call_began: float | None = None
         self.saving_bytes = 0
-        """The size of the snapshot that it has been sent, until it has written that."""
+        """The size of the snapshot that this worker is writing, or 0."""
         self.paused_at = 0.0
         self.calls_done = 0
         self.takes_events = True
@@ -179,7 +179,7 @@ class Worker(threading.Thread):
         self._call_soon(self._wake.set)
 
     def cancel(self) -> None:
-        """A call that blocks is left behind on its thread."""
+        """Stop the worker. A call that blocks is left behind on its thread."""
         self.cancelled = True
         self._end()
         self._call_soon(self._task.cancel)
@@ -225,14 +225,14 @@ class Worker(threading.Thread):
             if not queue:
                 continue
             self._busy = True
-            # Only what is here now: a loop that is faster than the sink must not put off the flush.
+            # Handle only the events queued so far, or a fast loop would delay the flush for ever.
             for _ in range(len(queue)):
                 handler, event = queue.popleft()
                 if type(event) is Deferred:
                     self.call_began = None
                     if (event := await event.event()) is None:
                         continue
-                # A fork sets its hold and then reads this, so one of the two sees the other.
+                # A fork sets `no_calls_until` and then reads this, so one thread sees the other.
                 self.call_began = now = monotonic()
                 if now < shared.no_calls_until:
                     await self._let_forks_pass()
@@ -273,7 +273,7 @@ def _holds_a_command(answer: object) -> bool:
 async def pause() -> None:
     """Give the interpreter back to training. Await it between slices of pure-Python work.
 
-    It sleeps in proportion to the work done since the last pause, and not at all while the
+    It sleeps in proportion to the work done since the last pause. It does not sleep while the
     training thread is waiting for the writers or has finished, or while this writer is behind.
 
     Example:
@@ -294,8 +294,8 @@ async def pause() -> None:
 async def publish(event: object) -> None:
     """From an `async def` handler, send an event to the `async def` handlers that take its class.
 
-    They get it in the background, after the events that they have been given so far. It is not
-    copied, so send a frozen value. Outside a run nobody hears it.
+    They get the event in the background, after the events already in their queues. The event is not
+    copied, so send a frozen value. Outside a run, no handler gets it.
 
     Args:
         event: An instance of any dataclass.
@@ -359,7 +359,7 @@ class WorkerPool:
 
     @contextlib.contextmanager
     def lending_heartbeat(self) -> Iterator[None]:
-        """Inside, `heartbeat()` works on the training thread too, and so on every rank."""
+        """Make `heartbeat()` work on the training thread too, and so on every rank."""
         outer, _training.beat = heartbeat(), self._shared.heartbeat
         try:
             with current_run.running(self._timers.beat, self._fail_after_closed):
@@ -368,7 +368,7 @@ class WorkerPool:
             _training.beat = outer
 
     def _fail_after_closed(self, error: BaseException) -> None:
-        """The error or exit status of a user's signal handler replaces the signal's own."""
+        """Add the error of a user's signal handler. It replaces the signal's own exit status."""
         failures = self._shared.failures
         by_signal = isinstance(failures.main, SystemExit | KeyboardInterrupt)
         failures.add(error, main=by_signal and isinstance(error, Exception | SystemExit))
@@ -395,9 +395,9 @@ class WorkerPool:
             worker.wake()
 
     def wait(self, done: Callable[[], bool], cause: str, workers: Collection[Worker]) -> None:
-        """Hold the loop until `done()`, which must hold once `workers` have ended.
+        """Block until `done()` is true, which it must be once `workers` have ended.
 
-        A long wait says whom it is waiting for, and may give up on them.
+        A long wait logs which workers it is waiting for, and may give up on them.
         """
         if done():
             return
@@ -455,7 +455,7 @@ class WorkerPool:
         self.workers.clear()
 
     def before_fork(self) -> None:
-        """Let the writers end the calls that they are in, and begin no other.
+        """Before a fork, let the writers finish their current calls and begin no new call.
 
         A child has only the thread that forked. A lock that a writer held at that moment, in a
         storage library say, stays locked there for ever, and a loader worker hangs on it.
@@ -479,7 +479,7 @@ class WorkerPool:
 
 
 def _holding_up(workers: Collection[Worker]) -> list[Worker]:
-    """Those that are in a call of their own. The others only wait for one of these."""
+    """The workers that are inside a handler. The others are only waiting for these."""
     live = [worker for worker in workers if not worker.has_ended()]
     return [w for w in live if w.call_began is not None and w.subscriber.target is not None]
 
@@ -500,7 +500,7 @@ def _on_every_pool(method: Callable[[WorkerPool], None]) -> Callable[[], None]:
 
 
 def _after_fork_in_child() -> None:
-    """Freeing the parent's garbage may call the GPU's driver, which aborts a forked process."""
+    """Freeze the parent's garbage: freeing it may call the GPU's driver, which aborts a child."""
     _POOLS.clear()
     gc.freeze()
 
