@@ -1,7 +1,7 @@
 """Notes which tensors of the state share memory, and makes them share it again after a load.
 
-A checkpoint holds each tensor's own elements, and never the rest of its storage. What is noted
-here is only how the tensors lie over each other.
+A checkpoint holds each tensor's own elements, and never the rest of its storage. This module
+records only how the tensors overlap.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -14,7 +14,7 @@ from trainbus._common.tensors import fill, is_expanded
 
 Named = Mapping[str, Tensor]
 Group = dict[str, tuple[int, tuple[int, ...], tuple[int, ...]]]
-"""Tensors that overlap. Each has its first byte, counted from the group's, its shape and stride."""
+"""Tensors that overlap. Each has its offset in the group in bytes, its shape and its stride."""
 
 
 class Aliases(TypedDict):
@@ -22,13 +22,13 @@ class Aliases(TypedDict):
 
     groups: list[Group]
     same: dict[str, str]
-    """For a tensor that the run has put in a dict or list, an earlier name of that very object."""
+    """For a tensor that the run has put in a dict or list, an earlier name of the same object."""
     autograd: dict[str, tuple[bool, bool, bool]]
-    """For the others there, whether each is a Parameter, requires grad and is a leaf."""
+    """For the other such tensors, whether each is a Parameter, requires grad and is a leaf."""
 
 
 def describe(tensors: Named, replaced: Collection[str]) -> Aliases:
-    """The `replaced` names, which the run has given new objects, come last in `tensors`."""
+    """Describe which tensors share memory. The `replaced` names must come last in `tensors`."""
     first = {id(each): name for name, each in reversed([*tensors.items()])} if replaced else {}
     same = {name: first[id(tensors[name])] for name in replaced}
     same = {name: other for name, other in same.items() if name != other}
@@ -78,7 +78,7 @@ def restore(tensors: Named, replaced: Collection[str], saved: Aliases) -> dict[s
 
 @torch.enable_grad()
 def _in_a_graph(tensor: Tensor, bases: list[Tensor]) -> Tensor:
-    """A tensor that is no leaf. A view of a parameter passes its gradient on to that."""
+    """Make the tensor a non-leaf again. A view of a parameter passes its gradient to that base."""
     if bases:
         return bases[0].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
     result = tensor.detach().requires_grad_().clone()
@@ -103,7 +103,7 @@ def _length(tensor: Tensor, stride: tuple[int, ...]) -> int:
 
 
 def _groups(tensors: Named) -> Iterator[Group]:
-    """An expanded tensor overlaps itself, so it may be a group alone."""
+    """Yield the groups of overlapping tensors. An expanded tensor overlaps itself, so it counts."""
     by_storage: dict[object, dict[str, Tensor]] = {}
     for name, each in tensors.items():
         if _has_memory(each) and each.numel():
@@ -137,7 +137,7 @@ def _in_place(tensors: Named, group: Group, anchor: str) -> list[str]:
 
 
 def _join(tensors: Named, group: Group) -> None:
-    """Memory that spans the group is kept, since code outside the state may refer to it."""
+    """Make a group share memory again. Existing memory is kept, as other code may refer to it."""
     ends = {name: at + _length(tensors[name], stride) for name, (at, _, stride) in group.items()}
     for anchor in group:
         kept = _in_place(tensors, group, anchor)

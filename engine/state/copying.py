@@ -1,4 +1,4 @@
-"""Copies state to the host so that it cannot tear, holding the loop as briefly as is safe.
+"""Copies a consistent state to the host, and blocks the loop as briefly as is safe.
 
 A parameter or moment on the CPU gets a copy-on-write clone, which takes microseconds and keeps its
 values whatever is written to the original. The bytes are then copied out of the clone in the
@@ -42,7 +42,7 @@ class Copy:
     """One copy of some state. Build it on the thread that owns the state; `complete` it on any.
 
     Without `buffers`, everything is cloned at once. Only the storage of the `fixed` tensors may be
-    cloned lazily, since torch crashes when a tensor that shares its storage so is resized.
+    cloned lazily, since torch crashes when a copy-on-write tensor is resized.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class Copy:
 
     @functools.cached_property
     def _fixed(self) -> set[torch.UntypedStorage]:
-        """Only large tensors on the host ask for it."""
+        """The storages of the `fixed` tensors, found only when a large CPU tensor is copied."""
         local = map(local_part, self._unread_fixed)
         return {each.untyped_storage() for each in local if _is_plain(each)}
 
@@ -151,7 +151,7 @@ class Copy:
             self._streamed.append((buffer, tensor))
             return buffer
         # Storage that is not resizable came from torch.load or is shared with NumPy. A lazy clone
-        # of the first segfaults on the next write, and one of the second misses writes.
+        # of loaded storage segfaults on the next write, and a lazy clone of NumPy's misses writes.
         fixed = storage in self._fixed
         lazily = self._lazy and fixed and tensor.is_cpu and storage.resizable()
         if lazily and (clone := torch_private.lazy_clone(tensor)) is not None:
@@ -210,7 +210,7 @@ def loadable_copy(value: object, path: str) -> Any:
 
 
 def savable(value: object, path: str) -> Any:
-    """The form in which `value` would be saved, around its own tensors. Raises `Unsavable`."""
+    """Return `value` as it would be saved, without copying its tensors. Raises `Unsavable`."""
     return _NoCopy().take(value, path)
 
 
@@ -275,7 +275,7 @@ class Buffers:
 
 
 Slab = tuple[int, list[tuple[int, int]]]
-"""Its bytes, and the index and offset of each piece in it."""
+"""A slab's size in bytes, and the index and offset of each piece in it."""
 
 
 def plan_slabs(sizes: Sequence[int]) -> list[Slab]:

@@ -1,4 +1,4 @@
-"""Whether a snapshot's tensors are finite, since a ruined state must not replace a good one."""
+"""Checks that a snapshot's tensors are finite, since a ruined state must not replace a good one."""
 
 from collections.abc import Iterable
 from typing import Any

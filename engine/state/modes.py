@@ -19,7 +19,7 @@ from trainbus.engine.optim.ema import WeightAverage
 from trainbus.engine.ranks import parallel
 
 KEPT_BUFFER_BYTES = 2**22
-"""A buffer up to this size is copied before each split, in case the split trains it."""
+"""A buffer up to this size is copied before each split, in case the split's step changes it."""
 
 InEval = Mapping[str, Collection[str]]
 """For each module of `state`, the names of its submodules that are in eval mode."""
@@ -35,9 +35,9 @@ class Modes:
         self._modules, self._optimizers, self._averages = modules, optimizers, averages
         self._two_mode = [each for each in optimizers.values() if _has_modes(each)]
         self.last_scored: dict[str, dict[str, Tensor]] = {}
-        """What `scored_weights` was in the latest validation."""
+        """The value of `scored_weights` in the latest validation."""
         self._left_as: dict[object, list[tuple[int, int]]] = {}
-        """For each average and two-mode optimizer, `_versions` when the engine last let go."""
+        """For each average and two-mode optimizer, its `_versions` at the end of the last run."""
         self._stale: list[object] = []
         self._teachers: dict[str, nn.Module] = {}
         self._is_evaluating = False
@@ -58,7 +58,7 @@ class Modes:
 
     @contextlib.contextmanager
     def staying_in_train_mode(self) -> Iterator[None]:
-        """Around handlers. They may leave a part of a model in eval mode, but not the whole."""
+        """Undo a `model.eval()` by the handlers inside. Submodules may stay in eval mode."""
         self.remember()
         in_training = [each for each in self.trained if each.training]
         yield
@@ -69,10 +69,10 @@ class Modes:
 
     @contextlib.contextmanager
     def undoing_train_mode(self) -> Iterator[Callable[[], None]]:
-        """Around a split's batches. Yields a function to call after each.
+        """Undo a `model.train()` by a split's step. Yields a function to call after each batch.
 
-        A step may call `model.train()`, as a detector needs for its losses. The modes are then put
-        back afterwards, and so are the buffers, such as a norm layer's statistics.
+        A detector, for example, needs train mode for its losses. The modes are restored afterwards,
+        and so are the buffers, such as a norm layer's statistics.
         """
         models = list(self._modules.values())
         in_eval = [unwrapped(each) for each in models if not unwrapped(each).training]
@@ -98,7 +98,7 @@ class Modes:
                         buffer.copy_(before)
 
     def forget_validation(self) -> None:
-        """Other weights are about to be loaded."""
+        """Drop the last validation's weights, since other weights are about to be loaded."""
         self.last_scored = {}
 
     def in_eval(self) -> dict[str, list[str]]:
@@ -114,8 +114,11 @@ class Modes:
             set_modes((each, plain_key(module, key) not in keys) for key, each in named)
 
     def edited(self, first: InEval, saved: InEval) -> dict[str, tuple[nn.Module, bool]]:
-        """The submodules that the script now builds in a mode that they had neither at the start
-        of the run nor when it was saved. A model wholly in eval mode says nothing of its parts."""
+        """Find the submodules that the script now builds in a new mode.
+
+        That is a mode which they had neither at the start of the run nor when it was saved. A model
+        that is wholly in eval mode is ignored.
+        """
         found = {}
         for name, module in self._modules.items():
             if name not in saved or not module.training or "" in first.get(name, [""]):
@@ -144,7 +147,7 @@ class Modes:
         return any(id(each) in trained or not trained for each in wanted)
 
     def note_teachers(self) -> None:
-        """Before a fresh run, find the networks in eval mode that no optimizer has a part of."""
+        """Before a fresh run, find the networks in eval mode that no optimizer trains."""
         held = set(map(id, _parameters_of(self._optimizers.values())))
         self._teachers = {
             path: network
@@ -155,7 +158,7 @@ class Modes:
         }
 
     def warn_of_modes(self) -> None:
-        """After the first step, name a teacher in train mode, and a learner in eval mode."""
+        """After the first step, warn of frozen networks in train mode, and of the reverse."""
         teachers, self._teachers = self._teachers, {}
         for path, network in teachers.items():
             if any(part.training and _reads_its_mode(part) for part in network.modules()):
@@ -182,8 +185,8 @@ class Modes:
                     path = f"{name}.{plain_key(unwrapped(module), key)}".rstrip(".")
                     warnings.warn(
                         f"{path} is being trained in eval mode, so its dropout is off and its "
-                        "batch statistics are fixed. from_pretrained leaves a model so. Unless "
-                        "you mean that, call model.train() before fit.",
+                        "batch statistics are fixed. from_pretrained returns a model in eval mode. "
+                        "Unless you mean that, call model.train() before fit.",
                         stacklevel=1,
                     )
                     break
@@ -198,10 +201,10 @@ class Modes:
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[Callable[[], None]]:
-        """Switch all to eval mode, and back however that ends.
+        """Switch the modules and optimizers to eval mode, and back again even after an error.
 
-        Yields a function to call if the pass is abandoned. It will be made again, so the rounding
-        errors of this switch must not stay.
+        Yields a function to call if the validation is abandoned. The validation will be repeated,
+        so that function undoes any rounding errors of the switch.
         """
         modules = self._modules.values()
         if self._is_evaluating:
@@ -231,7 +234,7 @@ class Modes:
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
-        """Around `fit`, after which each average belongs to the weights in the model."""
+        """Wrap `fit`, and note at its end which weights each average belongs to."""
         try:
             yield
         finally:
@@ -239,7 +242,7 @@ class Modes:
 
     @contextlib.contextmanager
     def between_runs(self) -> Iterator[None]:
-        """Weights that were changed since `fit`, as by `load_into`, are scored as they are."""
+        """Outside `fit`, ignore the averages of weights that have changed, as by `load_into`."""
         now = self._versions()
         self._stale = [each for each in now if self._left_as.get(each, now[each]) != now[each]]
         try:
@@ -251,7 +254,7 @@ class Modes:
             self._stale = []
 
     def _versions(self) -> dict[object, list[tuple[int, int]]]:
-        """torch counts the changes that are made to a tensor in place."""
+        """The id and version counter of each averaged weight. In-place writes raise the counter."""
         covered: dict[object, list[Tensor]] = {
             **{each: [weight for weight, _ in each.pairs()] for each in self._averages},
             **{each: _parameters_of([each]) for each in self._two_mode},
@@ -311,7 +314,7 @@ def _is_small_and_plain(buffer: object) -> TypeGuard[Tensor]:
 
 
 def _backup(optimizers: Collection[Any], others: Iterable[Tensor] = ()) -> Callable[[], None]:
-    """Returns what puts back these optimizers' parameters and groups, and the other tensors."""
+    """Return a function that restores these optimizers' parameters and groups, and `others`."""
     tensors = [*_parameters_of(optimizers), *others]
     groups = [(group, dict(group)) for each in optimizers for group in each.param_groups]
     pairs = [(each, each.detach().clone()) for each in tensors if not nn.parameter.is_lazy(each)]
@@ -319,7 +322,7 @@ def _backup(optimizers: Collection[Any], others: Iterable[Tensor] = ()) -> Calla
     def undo() -> None:
         for tensor, kept in pairs:
             tensor.detach().copy_(kept)
-        for group, settings in groups:  # One added since the last switch has a mode of its own.
+        for group, settings in groups:  # A group added since the last switch has its own mode.
             group.update(settings)
 
     return undo
@@ -334,7 +337,7 @@ def _has_modes(optimizer: object) -> bool:
 
 
 def _is_training(optimizer: Any) -> bool:
-    """There is no standard flag. An optimizer that shows none is taken to be in train mode."""
+    """Whether an optimizer is in train mode. There is no standard flag, so the default is True."""
     for place in (vars(optimizer), optimizer.param_groups[0]):
         for name in ("train_mode", "training"):
             if name in place:
@@ -365,7 +368,7 @@ def _networks(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _mode_matters(network: nn.Module) -> bool:
-    """False only if it is made of torch's own layers, and none of them reads its mode."""
+    """Whether eval mode may change a network. False only for torch layers that ignore the mode."""
     return any(
         not type(part).__module__.startswith("torch.nn.") or _reads_its_mode(part)
         for part in network.modules()

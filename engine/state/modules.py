@@ -35,7 +35,7 @@ class SavedModule:
         return {k: None if is_lazy(x) else (x.shape, x.dtype) for k, x in (named | buffers).items()}
 
     def reshaped_keys(self, buffers: dict[str, Tensor] | None = None) -> set[str]:
-        """The keys whose shape is the run's doing. Any other misfit means another model."""
+        """The keys that the run itself has reshaped. Any other misfit means a different model."""
         buffers = self.buffers() if buffers is None else buffers
         built, now = self._built, self._shapes(buffers)
         changed = {key for key in built.keys() & now.keys() if built[key] not in (None, now[key])}
@@ -46,7 +46,7 @@ class SavedModule:
         return {plain_key(self._module, key): each for key, each in named}
 
     def state_dict(self) -> Any:
-        """It aliases the live tensors. Those that a lazy module has not made yet are left out."""
+        """The state dict, which aliases the live tensors. It omits uninitialized lazy tensors."""
         state = self._module.state_dict()
         for key in [key for key, value in state.items() if is_lazy(value)]:
             del state[key]
@@ -115,7 +115,7 @@ def _renamed(state: Any, names: Mapping[str, str]) -> Any:
 
 
 def undo_of_lazy(modules: Iterable[nn.Module]) -> Callable[[], None]:
-    """Returns what makes the modules that are lazy now as if they had never met a batch."""
+    """Return a function that makes the modules that are lazy now uninitialized again."""
     lazy = [m for module in modules for m in module.modules() if isinstance(m, LazyModuleMixin)]
     # Their hooks' handles refer to the very dicts that hold the hooks, so those are refilled.
     dicts = [d for m in lazy for d in (vars(m), *vars(m).values()) if isinstance(d, dict)]

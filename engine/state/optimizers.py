@@ -30,7 +30,7 @@ _OF_CYCLES = {"max_lr", "min_lr", "max_momentum", "base_momentum"}
 
 
 def owned(saved: Any, leave_on_disk: bool = False) -> Any:
-    """A copy of loaded state that is safe to keep. A tensor that it holds twice stays one.
+    """Clone loaded state, so that it is safe to keep. A tensor that occurs twice is cloned once.
 
     Optimizers alias what they load. Loaded storage may be a mapped file, and torch cannot make it
     copy-on-write, so every later snapshot would have to copy it at once.
@@ -83,13 +83,13 @@ def misfits(name: str, optimizer: Any, saved: Any, here: Names, there: Names | N
 
 
 def missing_settings(optimizer: Any, saved: Any) -> set[str]:
-    """Those that the optimizer has and the saved one had not, if they are of different kinds."""
+    """The optimizer's settings that the saved groups lack, as when it is of another class."""
     groups = saved_groups(saved)
     return _defaults(optimizer).difference(*groups) if groups else set()
 
 
 def order_of_groups(here: Names, there: Names) -> list[int] | None:
-    """Where the script has each saved group, or None if it groups the parameters otherwise."""
+    """The script's index of each saved group, or None if it groups the parameters differently."""
     if here == there:
         return list(range(len(here)))
     places = {frozenset(names): index for index, names in enumerate(here)}
@@ -114,7 +114,7 @@ def arrange(optimizer: Any, here: Names, there: Names) -> None:
 
 
 def load(optimizer: Any, saved: Any, keep_dtypes: bool) -> None:
-    """Without `keep_dtypes`, the state follows its parameters into a dtype that is new."""
+    """Load an optimizer's state. Without `keep_dtypes`, it takes the parameters' dtypes."""
     parts = [each for each in (optimizer, *_inside(optimizer)) if torch_private.runs_hooks(each)]
     with contextlib.ExitStack() as stack:
         for part in parts:
@@ -147,7 +147,7 @@ def _inside(wrapper: object) -> list[Optimizer]:
 
 @contextlib.contextmanager
 def _loading_in_place(optimizer: Optimizer) -> Iterator[None]:
-    """Hooks, since a wrapper decides when its optimizers load, and may then look at them."""
+    """Keep the same groups and state objects. Hooks do it, as a wrapper decides when to load."""
     groups, state = optimizer.param_groups, optimizer.state
     parameters: list[Any] = [each for group in groups for each in group["params"]]
     withheld: list[tuple[Tensor, str, object]] = []
@@ -162,7 +162,7 @@ def _loading_in_place(optimizer: Optimizer) -> Iterator[None]:
                     if isinstance(value, np.ndarray | str | bytes):  # torch would garble these.
                         withheld.append((parameter, key, value))
                         entry[key] = None
-                    elif is_wrapper(value):  # torch would cast it, which few wrappers can bear.
+                    elif is_wrapper(value):  # torch would cast it, which few subclasses support.
                         move = functools.partial(Tensor.to, device=parameter.device)
                         withheld.append((parameter, key, map_inner(value, move)))
                         entry[key] = None
@@ -196,7 +196,7 @@ def _shape(value: object) -> torch.Size | None:
 
 
 def _keep_rate_tensors(live: Sequence[dict[str, Any]], loaded: Sequence[dict[str, Any]]) -> None:
-    """A compiled step or a CUDA graph holds the very tensor. Groups share one as they did."""
+    """Load each `lr` tensor in place, since a compiled step or a CUDA graph may hold it."""
     chosen: dict[object, Tensor] = {}
     for old, new in zip(live, loaded, strict=True):
         tensor, rate = old.get("lr"), new.get("lr")
@@ -263,7 +263,7 @@ class ParamChanges:
             del optimizer.param_groups[self._groups[name] :]
 
     def renumbered(self, state: ParamChangesState, then: list[Tensor]) -> ParamChangesState:
-        """Saved changes, for a job that has more parameters now than the list `then`."""
+        """Renumber saved changes for a job that has more parameters now than the list `then`."""
         now: dict[Any, int] = {old: self._places[id(each)] for old, each in enumerate(then)}
         return {
             "flags": {now[old]: flag for old, flag in state["flags"].items() if old in now},

@@ -24,7 +24,7 @@ from trainbus.engine.state.values import KINDS, Value
 
 
 class State:
-    """For the training thread."""
+    """The entries of the engine's `state`, sorted by kind. For the training thread."""
 
     def __init__(
         self, step: object, given: Mapping[str, Any] | None, device: torch.device | None
@@ -37,9 +37,9 @@ class State:
             steps = {"": step, **{key: each for key, each in steps.items() if each is not step}}
         self.steppers = list(steps.values())
         self.step = step if is_stepper(step) else None
-        """The engine's step, unless that is a custom one, which may do anything."""
+        """The engine's step, or None for a custom step, which may do anything."""
         self.prefixes = {stepper: prefix for prefix, stepper in steps.items()}
-        """What comes before the names of each one's parts."""
+        """For each `Backprop`, the prefix of the names of its parts."""
         self.parts = {
             name: _as_part(name, each) for name, each in given.items() if not is_stepper(each)
         }
@@ -89,7 +89,7 @@ class State:
 
     @contextlib.contextmanager
     def in_a_run(self) -> Iterator[None]:
-        """Around `fit`. A setting that changes between two fits is an edit by the script."""
+        """Wrap `fit`. A setting that changed since the last `fit` counts as the script's edit."""
         for name, optimizer in self.optimizers.items():
             live = optimizers.settings_of(optimizer)
             for given, left, now in zip(
@@ -103,9 +103,9 @@ class State:
             self._left_as = {k: optimizers.settings_of(v) for k, v in self.optimizers.items()}
 
     def take_names_from(self, saved: Collection[str]) -> None:
-        """Call a lone `Backprop`'s parts what a checkpoint calls them.
+        """Rename a lone `Backprop`'s parts to the names that they have in a checkpoint.
 
-        Wrapping it in a step of one's own, or unwrapping it, changes their names and nothing else.
+        Wrapping a `Backprop` in a custom step, or unwrapping it, changes only those names.
         """
         if len(self.steppers) != 1:
             return
@@ -147,7 +147,7 @@ class State:
         return found
 
     def _find_loose_parameters(self) -> None:
-        """A group may be added at any time, and bring a parameter that nothing else holds."""
+        """Find the parameters that only an optimizer holds. A new group may add more."""
         self._named = self.named_tensors()
         held = set(map(id, self._named.values()))
         self._loose = [each for each in self.trained_parameters() if id(each) not in held]
@@ -187,7 +187,7 @@ class State:
         return {k: self._saved_modules.get(k, part).state_dict() for k, part in parts.items()}
 
     def state_dict_without_sync(self) -> dict[str, Any]:
-        """The same, but a loss scaler's two numbers are left as tensors, for `settle_scalers`."""
+        """As `state_dict`, but a `GradScaler`'s numbers stay tensors until `settle_scalers`."""
         found = self.state_dict({*self.parts, schema.EXTRA_PARAMETERS} - self._scalers.keys())
         found |= {k: torch_private.scaler_state_without_sync(v) for k, v in self._scalers.items()}
         return {name: found[name] for name in self.parts}
@@ -198,7 +198,7 @@ class State:
         return {name: state for name, state in found.items() if state}
 
     def compare_unlisted_state(self) -> None:
-        """It is a sync, if a module has non-persistent buffers on the device."""
+        """Find changed non-persistent buffers. This syncs the device, if any are on it."""
         for module in self._saved_modules.values():
             module.unlisted.compare_values()
 
@@ -287,7 +287,7 @@ class State:
     def group_orders(
         self, layout: Layout, added: Mapping[str, list[list[Tensor]]] = {}
     ) -> dict[str, list[int] | None]:
-        """Where the script has each saved group, or None if it groups an optimizer otherwise."""
+        """The script's index of each saved group, or None for an optimizer grouped differently."""
         here, there = self.parameter_names(added), layout["parameters"]
         return {k: optimizers.order_of_groups(here[k], there[k]) for k in here if k in there}
 
@@ -324,7 +324,7 @@ class State:
                 value.load_state_dict(saved[name], replaced[name], ready=ready)
 
     def _load_parts(self, saved: Mapping[str, Any], layout: Layout) -> None:
-        """Modules come first, since they may reshape a parameter."""
+        """Load each part. Modules come first, since loading may reshape a parameter."""
         same_dtypes = True
         for name in self.modules.keys() & saved.keys():
             module, old = self._saved_modules[name], tensors_by_path(saved[name])

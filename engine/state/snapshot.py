@@ -1,9 +1,9 @@
-"""Takes snapshots, and sees each through to the subscribers that write it.
+"""Takes snapshots, and delivers each to the subscribers that write it.
 
 The training thread freezes the state. The copier, a worker of its own, fills the host buffers
-during the next forward and backward pass. When the last steps' metrics have arrived, it collects
-the states that belong to other workers, and completes the event. Buffers are reused only after the
-copy and all writes have finished, or once their snapshot has given way to the next.
+during the next forward and backward pass. When the last steps' metrics have arrived, the copier
+collects the writers' states, and completes the event. Buffers are reused only after the copy and
+all writes have finished, or once their snapshot has been dropped for a newer one.
 """
 
 import asyncio
@@ -42,9 +42,9 @@ from trainbus.engine.state.subscriber_states import Collected, SubscriberStates
 from trainbus.engine.timers import Timers
 
 QUICK_WRITE_SECONDS = 0.1
-"""No snapshot is dropped for the sake of a disk that has written each within this time."""
+"""If every write has finished within this time, the loop waits and drops no snapshot."""
 SLOW_WRITE_SECONDS = 600.0
-"""The loop does not wait for a slow disk, so it says when one write has lasted this long."""
+"""Warn when one write has lasted this long, since the loop does not wait for a slow disk."""
 
 
 class Judge(Protocol):
@@ -59,14 +59,14 @@ class Judge(Protocol):
 
 @dataclass
 class Delivery:
-    """A snapshot in its writers' queues. Those that have not begun on it can be told to skip it."""
+    """A snapshot in its writers' queues. Writers that have not begun can be told to skip it."""
 
     event: Future[Snapshot] | None
     needed: Needed | None
     begun: set[threading.Thread] = field(default_factory=set)
 
     async def receive(self) -> Snapshot | None:
-        # The loop clears `event` and then reads `begun`, so one of the two sees the other.
+        # The loop clears `event` and then reads `begun`, so one thread sees the other's write.
         self.begun.add(threading.current_thread())
         if (event := self.event) is None:
             return None
@@ -86,7 +86,7 @@ class Delivery:
 class BufferSet:
     buffers: Buffers
     busy: list[tuple[Callable[[], bool], str, Worker]] = field(default_factory=list)
-    """What must end before the buffers are free, its name in `waits`, and who is at it."""
+    """For each user of the buffers: a test for its end, its name in `waits`, and its worker."""
     delivery: Delivery | None = None
 
     def waits_for(self) -> list[str]:
@@ -95,7 +95,7 @@ class BufferSet:
 
 @dataclass
 class Taken:
-    """One snapshot on its way."""
+    """A snapshot that has been taken, and not yet completed."""
 
     contents: dict[str, Any]
     copy: Copy
@@ -109,7 +109,7 @@ class Taken:
 
 
 class Snapshots:
-    """For the training thread, except for `_copy` and `_finish`."""
+    """Takes the snapshots of one run. Only `_copy` and `_finish` run off the training thread."""
 
     def __init__(
         self,
@@ -128,7 +128,7 @@ class Snapshots:
         self._device, self._ranks, self._timers = device, ranks, timers
         self._overlap, self._judge = overlap, judge
         self._sets = [BufferSet(Buffers(device))]
-        """The one in use comes last. There is a second once the disk has fallen behind."""
+        """The set in use comes last. A second set is added once the disk has fallen behind."""
         self._spare_bytes, self._bytes = spare_bytes, 0
         self._unsent = False
         """Whether a snapshot is waiting for its turn among the events."""
@@ -173,7 +173,7 @@ class Snapshots:
         return self._bytes
 
     def is_free(self) -> bool:
-        """Whether no snapshot is on its way. Rank 0 is the last to be done with one."""
+        """Whether no snapshot is being copied or written. Only rank 0 can tell."""
         return not (self._ranks.rank or self._unsent or any(s.waits_for() for s in self._sets))
 
     def needs_all_metrics(self) -> bool:
@@ -181,10 +181,10 @@ class Snapshots:
         return self._unsent or self.subscribers.need_all_events()
 
     def _free_buffers(self, needed: Needed | None) -> Buffers | None:
-        """Buffers for a new snapshot, or None if that is to give way to a later one.
+        """Return buffers for a new snapshot, or None if that snapshot is to be dropped.
 
         If only the disk is behind, a second set of buffers spares the loop the wait. If both sets
-        are in use, the snapshot that is waiting may give way to the new one.
+        are in use, the snapshot that is waiting may be dropped for the new one.
         """
         sets, latest = self._sets, self._sets[-1]
         for is_over, cause, worker in latest.busy:
@@ -194,7 +194,7 @@ class Snapshots:
             if len(sets) == 1 and self._bytes < self._spare_bytes:
                 sets.insert(0, BufferSet(Buffers(self._device)))
             is_held = needed is not None and self._is_held_by_a_slow_disk(sets[0])
-            # A ruined state is not written, so nothing may give way to it.
+            # A ruined state is not written, so no snapshot may be dropped for it.
             if not (needed and is_held) or self._judge.own_ruined_weight():
                 sets.reverse()
             elif not (sets[0] is not latest and latest.delivery and latest.delivery.give_way()):
@@ -205,7 +205,7 @@ class Snapshots:
         return sets[-1].buffers
 
     def _is_held_by_a_slow_disk(self, used: BufferSet) -> bool:
-        """It first waits for a write that may be a quick one."""
+        """Whether a slow write holds these buffers. Wait briefly, in case the write is quick."""
         writing = [(cause, worker) for is_over, cause, worker in used.busy if not is_over()]
 
         def is_known() -> bool:
@@ -223,7 +223,7 @@ class Snapshots:
         return bool(used.waits_for())
 
     def settle(self) -> None:
-        """Wait until all that were sent are written, and the state may be overwritten."""
+        """Wait until all snapshots sent so far are written, and the state may be overwritten."""
         for used in self._sets:
             self._wait_for(used)
         self.before_update()
@@ -250,7 +250,7 @@ class Snapshots:
         signal = self._bus.snapshot
         if (self._ranks.rank and not self._sharded) or signal.is_muted or not signal.receivers:
             return
-        if self._unsent:  # The last one is held, since its step is to be rolled back.
+        if self._unsent:  # The last snapshot is held back, since its step is to be rolled back.
             return
         buffers = self._free_buffers(needed)
         self.latest_is_dropped = buffers is None
@@ -303,7 +303,7 @@ class Snapshots:
 
     def _send(self, taken: Taken, head: Mapping[str, Any]) -> None:
         signal, busy, self._unsent = self._bus.snapshot, self._sets[-1].busy, False
-        if taken.needed and not taken.needed(False):  # Its score has come, and is no best.
+        if taken.needed and not taken.needed(False):  # Its score has arrived, and is not a best.
             self.latest_is_dropped = True
             return
         taken.contents = {**head, **taken.contents}
@@ -349,12 +349,12 @@ class Snapshots:
         return {id(local_part(tensor).untyped_storage()) for tensor in moments if tensor.ndim}
 
     def before_handlers(self) -> None:
-        """Between two steps, the script's own code may write to the optimizers' state."""
+        """Wait for the device's copies, since handlers may write to the optimizers' state."""
         if self._pending is not None:
             self._pending[1]()
 
     def before_update(self) -> None:
-        """Let the copy finish. On the CPU that only saves time: a write would copy its tensor."""
+        """Wait for the copy. On the CPU this only saves time, as a write would copy the tensor."""
         if self._pending is None:
             return
         (copied, device_wait, shared), self._pending = self._pending, None
@@ -438,14 +438,14 @@ def _with_shards(contents: dict[str, Any], shards: dict[int, Any], group: Any) -
 
 
 def _takes_hooks(optimizer: Any) -> bool:
-    """A wrapper may have none, or pass them on to the optimizer inside."""
+    """Whether `register_step_pre_hook` works. A wrapper may lack it, or may pass it on."""
     with contextlib.suppress(AttributeError), optimizer.register_step_pre_hook(lambda *_: None):
         return True
     return False
 
 
 def _first(hook: RemovableHandle) -> RemovableHandle:
-    """The script's own hooks may write to the state."""
+    """Move a hook to the front, since the script's own hooks may write to the state."""
     if (hooks := hook.hooks_dict_ref()) is not None:
         hooks.move_to_end(hook.id, last=False)
     return hook

@@ -1,9 +1,9 @@
 """Collects the subscribers' states for a snapshot, each as of the events that it has been sent.
 
-State that only `async def` handlers change is read on their worker, in its turn. The snapshot
-waits for that, and for every writer of files to catch up, which keeps a checkpoint from being
-committed ahead of the logs. It goes ahead without a writer that has failed, or that hangs and has
-no files.
+State that only `async def` handlers change is read on their worker, after the earlier events. The
+snapshot waits for that, and for every writer of files to catch up, so that no checkpoint is
+committed ahead of the logs. It does not wait for a writer that has failed, or for a writer without
+files that hangs.
 """
 
 import functools
@@ -22,7 +22,7 @@ from trainbus.engine.state.copying import Copy, savable
 from trainbus.engine.state.optimizers import owned
 
 HUNG_SECONDS = 10.0
-"""A writer that has been in one call for so long is taken to hang."""
+"""A writer that has been in one call for this long is assumed to hang."""
 
 
 def stateful_subscribers(bus: Bus) -> dict[str, Subscriber]:
@@ -60,7 +60,7 @@ class Collected:
     states: dict[str, Any] = field(default_factory=dict)
     turns: list[Turn] = field(default_factory=list)
     behind: list[str] = field(default_factory=list)
-    """The subscribers whose state is not as of this step."""
+    """The subscribers whose saved state is from an earlier step."""
 
 
 class SubscriberStates:
@@ -81,7 +81,7 @@ class SubscriberStates:
         return Turn(worker, worker.call_after_pending(read), subscriber)
 
     def check(self) -> None:
-        """Refuse what cannot be saved. A writer's state is tried on its thread, and fails there."""
+        """Raise if a state cannot be saved. A writer's state is checked on the writer's thread."""
         for label, subscriber in stateful_subscribers(self._bus).items():
             if not self._writes(subscriber):
                 savable(subscriber.target.state_dict(), label)
@@ -89,7 +89,7 @@ class SubscriberStates:
                 self._turn(subscriber, reads=True).worker.wake()
 
     def _is_shared(self, subscriber: Subscriber) -> bool:
-        """Whether both its threads change its state."""
+        """Whether both the training thread and the subscriber's worker change its state."""
         return subscriber.has_state and self._writes(subscriber) and self._bus.decides(subscriber)
 
     def need_all_events(self) -> bool:
@@ -97,7 +97,7 @@ class SubscriberStates:
         return any(map(self._is_shared, self._bus.subscribers))
 
     def load(self, states: Mapping[str, object]) -> dict[str, Any]:
-        """Give each its state, a busy writer in its turn. Returns those that have it by now."""
+        """Load each state, on its worker if that is running. Returns those loaded so far."""
         loaded = {}
         for label, subscriber in stateful_subscribers(self._bus).items():
             if label not in states:
@@ -132,19 +132,19 @@ class SubscriberStates:
         return found
 
     def take_turns(self, found: Collected) -> None:
-        """On the training thread, when the writers have been given just the snapshot's events."""
+        """Queue the reading of each writer's state, just behind the snapshot's last event."""
         for subscriber in self._bus.subscribers:
             stateful = subscriber.has_state
             waited_for = stateful or subscriber.writes_files
             if subscriber.label in found.states:
                 continue
-            if stateful and subscriber.offers.rollback_reach:  # It has heard the last steps now.
+            if stateful and subscriber.offers.rollback_reach:  # It has now seen the last steps.
                 found.states[subscriber.label] = _state_of(subscriber)
             elif waited_for and self._writes(subscriber):
                 found.turns.append(self._turn(subscriber, reads=stateful))
 
     def finish(self, found: Collected) -> None:
-        """On the copier's thread."""
+        """Wait for the writers' states, and add them. This runs on the copier's thread."""
         for turn in found.turns:
             turn.worker.wake()
         for turn in found.turns:
@@ -168,7 +168,7 @@ class SubscriberStates:
         found.states = dict(sorted(found.states.items()))
 
     def _read_out_of_turn(self, subscriber: Subscriber) -> None:
-        """On a thread of its own, since this may hang or fail for the same reason as the writer."""
+        """Read a stuck writer's state on a new thread, since the reading may hang or fail too."""
         reading = in_background(functools.partial(_state_of, subscriber), "trainbus state")
         if wait([reading], 1.0).done and reading.exception() is None:
             self._last_known[subscriber.label] = reading.result()

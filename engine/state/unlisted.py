@@ -16,7 +16,7 @@ COPIED_BYTES = 2**22
 
 
 class UnlistedState:
-    """Only what has changed since the engine was built is saved, so a constant costs nothing."""
+    """Saves such state only if it has changed since the engine was built, so constants are free."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
@@ -36,7 +36,7 @@ class UnlistedState:
         }
 
     def _metrics(self) -> dict[str, Any]:
-        """A `MetricCollection` has no `update_count`, and its members are found."""
+        """The torchmetrics modules, by path. For a `MetricCollection`, its members."""
         return {
             path: each
             for path, each in submodules(self._module).items()
@@ -53,7 +53,7 @@ class UnlistedState:
                 self._uncounted.add(key)
 
     def state_dict(self, shared_by_ranks: bool) -> Unlisted:
-        """DDP writes to every buffer at every step, so with several ranks the values decide."""
+        """What has changed. DDP writes to every buffer at every step, so ranks compare values."""
         self.compare_values(may_sync=False)
         changed = {k: v for k, v in self._buffers().items() if self._marks.get(k) != _mark(v)}
         if shared_by_ranks:
@@ -88,7 +88,7 @@ class UnlistedState:
                 fill(live, value)
                 if key in resets and key not in saved and key not in self._uncounted:
                     self._marks[key] = _mark(live)
-            # A cache that has grown stays so, since its owner may have noted its size elsewhere.
+            # Do not shrink a cache that has grown, since its owner may have noted its size.
             elif path in owners and (key not in changed or buffers[key].numel() < value.numel()):
                 where = next(self._module.parameters(), value) if live is None else live
                 vars(owners[path]).pop(name, None)

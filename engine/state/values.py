@@ -16,8 +16,8 @@ KINDS = (Tensor, np.ndarray, dict, list)
 class Value:
     """Saves a value, and restores it in place.
 
-    Inside a dict or list, a run may write to a tensor or put another in its place. A resume does
-    whichever the run did, since other code may refer to the one that the script built.
+    Inside a dict or list, a run may write to a tensor or replace it. A resume does whichever the
+    run did, since other code may refer to the tensor that the script built.
     """
 
     def __init__(self, value: object) -> None:
@@ -36,7 +36,7 @@ class Value:
         return {path: node for path, node in nodes if isinstance(node, Tensor)}
 
     def replaced(self) -> dict[str, str]:
-        """The places that hold another object than at first. A tensor's has its device's type."""
+        """The paths whose object the run has replaced. A tensor's path maps to its device type."""
         return {
             path: node.device.type if isinstance(node, Tensor) else ""
             for path, node in _nodes(self.value, "")
@@ -60,7 +60,7 @@ class Value:
         device: torch.device | None = None,
         ready: Mapping[str, Tensor] = {},
     ) -> None:
-        """The `ready` tensors are put at their paths as they are."""
+        """Restore the value in place. The `ready` tensors are put at their paths unchanged."""
 
         def restored(saved: Any, path: str) -> Any:
             if path in ready:
@@ -112,7 +112,7 @@ def _nodes(value: object, path: str) -> Iterator[tuple[str, object]]:
 
 
 def _plain(value: object) -> object:
-    """With a `defaultdict` and the like as plain dicts, which a checkpoint can hold."""
+    """Turn each `defaultdict` and the like into a plain dict, which a checkpoint can hold."""
     if isinstance(value, dict):
         return {key: _plain(each) for key, each in value.items()}
     return [_plain(each) for each in value] if isinstance(value, list) else value
