@@ -1,7 +1,7 @@
 """Finds the samples that make a step fail or jump, by putting them into a good batch.
 
-A trial batch keeps its size, and each sample its place, so batch norm, dropout masks and code that
-counts on the shape all go on working.
+A trial batch keeps its size, and each sample keeps its row. So batch norm, dropout masks and code
+that depends on the shape all work as before.
 """
 
 import contextlib
@@ -24,12 +24,12 @@ from trainbus.engine.ranks.collectives import Collectives
 
 Rows = Sequence[int]
 Rebuild = Callable[[Rows], Any]
-"""Makes a batch of these rows. Those past the step's own batch are a good batch's."""
+"""Makes a batch of these rows. Row numbers past the step's own batch refer to a good batch."""
 
 DEVIATIONS, TIMES_A_HARD_BATCH = 12, 2.5
-"""A spike is so many median deviations above the other batches, or so many times a hard one."""
+"""A spike is this many median deviations above other batches, or this many times a hard batch."""
 LEAST_LOSS_RISE, LEAST_NORM_RISE = 0.5, 9.0
-"""And it rises by at least this share of their median."""
+"""A spike must also exceed the other batches' median by at least this multiple of the median."""
 DOUBTFUL, HIGH, FAR_ABOVE = 5, 10, 16
 """Multiples of a hard batch's mean loss, by which a sample's own loss is judged."""
 
@@ -83,7 +83,7 @@ def _good_rows(size: int, spare: int, is_bad: Callable[[Rows], bool]) -> Rows | 
 
 
 def _failing(size: int, rows: Rows, good: Rows, is_bad: Callable[[Rows], bool]) -> list[int]:
-    """Those of the rows that each spoil a good batch."""
+    """Find by bisection the rows that each spoil a good batch."""
     if not is_bad(_filled(size, rows, good)):
         return []
     if len(rows) == 1:
@@ -92,10 +92,10 @@ def _failing(size: int, rows: Rows, good: Rows, is_bad: Callable[[Rows], bool]) 
 
 
 def standing_out(own_losses: Sequence[float], hard: float) -> tuple[list[int], list[int]]:
-    """The rows whose own loss is surely out of line, and those for which that is in doubt.
+    """The rows whose own loss is surely too high, and the rows for which that is in doubt.
 
-    A row is sure if it is high and near the worst one, or if it is far above both a hard batch and
-    the next row. Good samples have high losses too, so a smaller margin would often blame one.
+    A row is sure if its loss is high and near the worst, or far above both a hard batch's and the
+    next row's. Good samples have high losses too, so a smaller margin would often blame them.
     """
     ranked, hard = sorted(range(len(own_losses)), key=lambda row: -own_losses[row]), abs(hard)
     values, count = [own_losses[row] for row in ranked] + [0.0], 0
@@ -109,7 +109,7 @@ def standing_out(own_losses: Sequence[float], hard: float) -> tuple[list[int], l
 
 
 def _by_row(taken: Taken, donor: Taken | None) -> tuple[Rebuild, int] | None:
-    """Also returns how many rows the donor adds, which is none if its shapes do not fit."""
+    """Rebuild batches by indexing. Also returns how many rows the donor adds, if its shapes fit."""
 
     def has_rows(value: object, size: int) -> bool:
         return isinstance(value, Tensor) and value.shape[:1] == (size,)
@@ -132,7 +132,7 @@ def _by_row(taken: Taken, donor: Taken | None) -> tuple[Rebuild, int] | None:
 
 
 def _by_loading(taken: Taken, donor: Taken | None, loader: Any) -> tuple[Rebuild, int] | None:
-    """A `collate_fn` may sort, pad or pack, so its batch is made again from the samples."""
+    """Rebuild batches from the dataset's samples, since a `collate_fn` may sort, pad or pack."""
     if not taken.indices or loader.batch_sampler is None:
         return None
     spare = (donor and donor.indices) or []
@@ -166,7 +166,7 @@ class Search:
             trial = functools.partial(self._try, taken, way and way[0])
             if rows := self._search(size, spare, trial, outcome):
                 return rows
-        # A batch that cannot be taken apart is a sample, if good batches have just one too.
+        # A batch that cannot be taken apart is one sample, if good batches have size 1 too.
         return [0] if size == 1 and self.donor and self.donor.size == 1 and outcome.fails else []
 
     def _ways(self, taken: Taken, size: int) -> list[tuple[Rebuild, int] | None]:
@@ -204,7 +204,7 @@ class Search:
 
 
 def unloadable(indices: Rows, loader: Any) -> list[int]:
-    """Those of a batch that the loader raised on, which raise by themselves."""
+    """The indices, in a batch that the loader raised on, that each raise by themselves."""
 
     def raises(rows: Rows) -> bool:
         try:

@@ -14,16 +14,16 @@ from trainbus.engine.debug.watching import WatchedStep
 from trainbus.engine.ranks.collectives import in_turns
 
 OTHER_BATCHES = 16
-"""So many other batches are tried at the step's weights. That tells the data from the model."""
+"""How many other batches are tried at the step's weights, to tell bad data from bad weights."""
 LOOK_BACK, STRETCH = 1000, 10
-"""The healthy loss is the highest of ten steps in a row, at its lowest in the last thousand."""
+"""The healthy loss is the lowest maximum of `STRETCH` steps in a row, in the last `LOOK_BACK`."""
 SICK, DIVERGED = 3.0, 10.0
 """Multiples of the healthy loss."""
 LOWER_RATES = 0.1, 0.01
 
 
 class Diagnosis:
-    """All ranks work it out together, and come to the same one."""
+    """Diagnoses one step. All ranks work together, and reach the same diagnosis."""
 
     def __init__(self, watched: WatchedStep) -> None:
         self._watched, self._probe, self._attempt = watched, watched.probe, watched.replay.attempt
@@ -137,7 +137,7 @@ class Diagnosis:
             say("No sample is to blame: the step is like other batches at these weights.")
 
     def _best_donor(self, others: list[Outcome]) -> Taken | None:
-        """A good batch to put samples into. Some losses fail if a sample comes twice in a batch."""
+        """Choose a good batch to put samples into. Avoid duplicates, on which some losses fail."""
         own = {index for taken in self.taken for index in taken.indices or ()}
 
         def drawbacks(pair: tuple[Taken, Outcome]) -> tuple[float, ...]:
@@ -172,7 +172,7 @@ class Diagnosis:
         return True
 
     def _earlier_losses(self) -> list[float]:
-        """Those of the steps just before this one, as far back as all are known."""
+        """The losses of the steps just before this one, as far back as all are known."""
         replay, first = self._watched.replay, max(self.step - 1 - LOOK_BACK, 0)
         rows = replay.recorded(first, self.step - 1)
         rows |= {k: steps.row_of(v.metrics, 0, {}) for k, v in replay.events.items()}
@@ -184,7 +184,7 @@ class Diagnosis:
         return losses[::-1]
 
     def _blame_the_rate(self) -> bool:
-        """Only if other batches diverge from here as well, and do not at a lower rate."""
+        """Blame the rate if other batches also diverge from here, but not at a lower rate."""
         name = next(iter(self._levels), None)
         if not (name and self._levels[name].hard > 0 and self._attempt.loop.rates.can_be_steered):
             return False

@@ -19,7 +19,7 @@ def explain(config: EngineConfig, fit: FitConfig, step: int, skipped: int) -> Ex
     history = Replay(config, fit).history
     asked = history.before_skipping(step, skipped) if skipped else history
     checked: tuple[int, str | None] = 0, None
-    if skipped:  # The record has only the steps that took the skipped ones' place.
+    if skipped:  # The record has only the steps that replaced the skipped ones.
         with contextlib.suppress(ValueError):  # There may be none.
             checked = _check(Replay(config, fit, history), int(asked.holds_until) + 1)
     look_into = functools.partial(_look_into, config, fit, asked)

@@ -12,17 +12,17 @@ class Explanation:
     Args:
         step: The step's number.
         epoch: Its epoch.
-        batches: What the step was called with, on the host. All ranks', in the data's order.
+        batches: The batches that the step was called with, on the host, from all ranks in order.
         indices: The dataset indices of each batch, or None for data that has none.
         metrics: As in `IterEnd`. Empty if the step raises.
-        grad_norms: The gradient's norm by parameter name. A `Backprop`'s are from before its clip.
+        grad_norms: The gradient's norm by parameter name. With `Backprop`, from before clipping.
         first_nonfinite: The name of the innermost module in which a NaN or an infinity first
             arose, forward or backward. None if the step is finite, or if it arose in no module.
         culprits: The dataset indices of the samples that each cause the NaN, the error or the
-            spike. For data without indices, their rows, counted through the batches of `began_at`.
+            spike. For data without indices, their row numbers in the batches of step `began_at`.
         began_at: The step at which things began to go wrong, which may be before `step`.
         error: What the step or its loader raises.
-        verified: Whether the replay matches the run's record. None if that has none of the steps.
+        verified: Whether the replay matches the run's record. None if the record lacks these steps.
         findings: The lines of the diagnosis.
 
     Example:

@@ -1,4 +1,4 @@
-"""Calls the step on a batch from one fixed state, as often as needed, and sees what comes of it."""
+"""Calls the step on any batch, always from the same state, and reports the outcome."""
 
 import contextlib
 import functools
@@ -54,7 +54,7 @@ class Outcome:
 
     @property
     def sizes(self) -> dict[str, float]:
-        """What a spike shows in."""
+        """The losses and the gradient's norm, which are the numbers that show a spike."""
         norm = {GRAD_NORM: math.hypot(*self.grad_norms.values())} if self.grad_norms else {}
         return self.losses | norm
 
@@ -68,7 +68,7 @@ def _prefix(state: State, name: str) -> str:
 
 
 def modules_of(state: State) -> dict[str, nn.Module]:
-    """By the names that their model gives them. A model itself has its name in `state`."""
+    """All submodules, by their names in their model. A model itself has its name in `state`."""
     found: dict[nn.Module, str] = {}
     for name, model in state.modules.items():
         for path, module in submodules(model).items():
@@ -85,7 +85,7 @@ def _parameters_of(state: State) -> dict[str, Tensor]:
 
 
 class Probe:
-    """Build it just before a step. All ranks must make the same calls, and try the same batches."""
+    """Tries batches at one state. Build it just before a step. All ranks make the same calls."""
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt, self._state, self._ranks = attempt, attempt.config.state, attempt.ranks
@@ -132,7 +132,7 @@ class Probe:
         args: tuple[object, ...],
         kwargs: dict[str, object],
     ) -> None:
-        """A closure makes the gradients inside the optimizer's step."""
+        """Note the norms before the optimizer's step, or after it if the step has a closure."""
         if is_over == any(map(callable, (*args, *kwargs.values()))):
             self._note_norms([optimizer])
 
@@ -144,7 +144,7 @@ class Probe:
 
     @contextlib.contextmanager
     def measuring(self) -> Iterator[None]:
-        """Inside, each update notes `grad_norms`: a `Backprop`'s before it clips."""
+        """Inside, each update sets `grad_norms`. A `Backprop` does so before it clips."""
         steps = [each for each in self._state.steppers if isinstance(each, Backprop)]
         covered = {id(each) for step in steps for each in step.optimizers}
         with contextlib.ExitStack() as stack:
@@ -162,12 +162,12 @@ class Probe:
             yield
 
     def require_agreement(self, error: Exception) -> None:
-        """An error of one rank alone ends `explain`, as it ends `fit`."""
+        """Raise an error that only this rank has had. It ends `explain`, as it would end `fit`."""
         if self._ranks.is_distributed and error is not self.agreed_on:
             raise error
 
     def __call__(self, taken: Taken) -> Outcome:
-        """What an update on this batch alone gives. Every rank gets the first one's answer."""
+        """Make an update on this batch alone. Every rank gets rank 0's outcome."""
         self.bookmark.put_back()
         return self._try(taken, updates=True)
 
@@ -180,7 +180,7 @@ class Probe:
             yield
 
     def train_on(self, batches: Sequence[Taken], factor: float) -> list[Outcome]:
-        """What these batches give one after the other, with every rate times `factor`."""
+        """Train on these batches in order, with every rate times `factor`. Returns the outcomes."""
         attempt, per_update = self._attempt, self._state.batches_per_update()
         self.bookmark.put_back()
         attempt.loop.rates.steer(attempt.journal.factor * factor)
@@ -196,7 +196,7 @@ class Probe:
         attempt, state, outcome = self._attempt, self._state, Outcome()
         rng.restore(taken.streams, attempt.device.where)
         batch, self.grad_norms = attempt.device.upload(self.on_host(taken.batch)), {}
-        context = self._context or StepContext(state.steppers)  # A new one begins a new update.
+        context = self._context or StepContext(state.steppers)  # A new context begins a new update.
         context.batch, context.size, context.is_last = batch, taken.size, updates
         self._context, outer = None if updates else context, STEP_CONTEXT.set(context)
         try:

@@ -11,7 +11,7 @@ from trainbus.engine.run.trial import trial_of
 
 SMOOTHING = 0.8
 GIVE_UP = 3.0
-"""The test ends when the smoothed loss is so many times its first size above its lowest."""
+"""The test ends when the smoothed loss exceeds its lowest by this many times its first value."""
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,9 @@ class RangeTest:
     """The loss at each of a series of rising learning rates.
 
     Args:
-        rates: The rate of each step. With several groups, that of the one with the highest.
+        rates: The rate of each step. With several parameter groups, the highest group's rate.
         losses: Each step's loss.
-        suggestion: A tenth of the rate with the lowest smoothed loss. None if it never fell.
+        suggestion: A tenth of the rate with the lowest smoothed loss. None if the loss never fell.
 
     Example:
         >>> test = trainer.find_lr(train_loader, steps=30)

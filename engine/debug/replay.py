@@ -29,7 +29,7 @@ TRIES = 10
 
 
 class ReplayFailed(ValueError):
-    """A step raised before the replay had come to the one that was asked for."""
+    """A step raised before the replay had reached the step that was asked for."""
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Bookmark:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt, self._state = attempt, attempt.config.state
         self._contents, self._position = attempt.run_state.capture(), copy.copy(attempt.position)
-        # A step of one's own may add up gradients over several calls.
+        # A custom step may accumulate gradients over several calls.
         held = () if self._state.step else self._state.named_tensors().values()
         self._gradients = {each: each.grad.clone() for each in held if each.grad is not None}
 
@@ -79,7 +79,7 @@ class Bookmark:
 
 
 class Replay:
-    """All ranks must make the same calls."""
+    """Makes a run's steps again, from a checkpoint. All ranks must make the same calls."""
 
     def __init__(
         self, config: EngineConfig, fit: FitConfig, history: History | None = None
@@ -87,7 +87,7 @@ class Replay:
         self.attempt = attempt = build_attempt(config, fit, trial=True)
         self.history = history or History(attempt.journal.stored())
         self.events: dict[int, IterEnd] = {}
-        """Those of the steps that were made again."""
+        """The events of the steps that were made again, by step."""
         self.began_at, self.tolerance = 0, steps.tolerance_on(attempt.device.where.type)
         self._limit = attempt.loop.last_step
 
@@ -118,7 +118,7 @@ class Replay:
             yield
 
     def _load(self, step: int) -> tuple[Contents | None, Path | None]:
-        """A live run may delete the checkpoint between the moments that it is found and read."""
+        """Load the newest checkpoint up to a step. Try again if a live run deletes it meanwhile."""
         for tries in reversed(range(TRIES)):
             if (checkpoint := self.attempt.journal.checkpoint_before(step + 1)) is None:
                 break
@@ -138,7 +138,7 @@ class Replay:
         return self.attempt.ranks.gather(nearest > self.attempt.position.step)[0]
 
     def make_steps(self, last: int) -> None:
-        """Go on to the end of that step. It raises what a step raises."""
+        """Make steps up to the end of step `last`. A step's error is raised as it is."""
         attempt, loop = self.attempt, self.attempt.loop
         loop.last_step = min(last, self._limit)
         loop.go_on()
@@ -150,7 +150,7 @@ class Replay:
             )
 
     def go_to(self, step: int) -> None:
-        """As `make_steps`, for steps that the run itself has come through."""
+        """As `make_steps`, but a step's error becomes `ReplayFailed`, since the run had none."""
         try:
             self.make_steps(step)
         except Exception as error:

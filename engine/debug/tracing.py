@@ -24,7 +24,7 @@ class Origin:
     module: str | None
     """None for code outside the modules, such as the loss."""
     came_in: bool = False
-    """True if the outermost module was given the value, and this is the first to pass it on."""
+    """True if the NaN or infinity was in the model's input, and `module` first passed it on."""
 
 
 def _floats_in(value: object) -> list[Tensor]:
@@ -33,7 +33,7 @@ def _floats_in(value: object) -> list[Tensor]:
 
 
 def is_finite(value: object) -> bool:
-    """Of all tensors in a nested value. It is a sync."""
+    """Whether all tensors in a nested value are finite. This syncs the device."""
     for tensor in _floats_in(value):
         with contextlib.suppress(RuntimeError):  # As under vmap, where values cannot be read.
             own = local_part(tensor.detach())
@@ -43,10 +43,10 @@ def is_finite(value: object) -> bool:
 
 
 class Trace:
-    """Its hooks only read, so the step keeps its bits. They do not see into compiled code.
+    """Watches modules through hooks that change no value. They do not see into compiled code.
 
     The backward pass is followed node by node, since torch's backward hooks on modules refuse
-    operations in place. A node belongs to the innermost module that was running when it was made.
+    in-place operations. A node belongs to the innermost module that was running when it was made.
     """
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
@@ -66,7 +66,7 @@ class Trace:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Around one batch."""
+        """Watch the forward and backward pass of one batch."""
         self._running, self._is_settled, self._has_gone_back = [], self.forward is not None, False
         with contextlib.ExitStack() as hooks:
             hooks.callback(self._nodes.clear)
@@ -94,7 +94,7 @@ class Trace:
         if not is_finite(output):
             self.forward = self.forward or Origin(name, came_in=not finite_inputs)
         elif _floats_in(output) and not (self._is_settled or (finite_inputs and was_known)):
-            self.forward = None  # It did no harm, as the -inf of an attention mask does none.
+            self.forward = None  # The value was harmless, like the -inf of an attention mask.
 
     def _claim(self, value: object) -> None:
         hook = functools.partial(self._after_node, self.innermost)
@@ -139,7 +139,7 @@ class LossLines(TorchFunctionMode):
             line = users_line(traceback.walk_stack(sys._getframe()))
             self._has_gone_back = "backward" in getattr(function, "__name__", "")
             for each in _floats_in(output):
-                if each.grad_fn is not None:  # So a batch that is only moved or cut is passed over.
+                if each.grad_fn is not None:  # This ignores a batch that is only moved or sliced.
                     self.forward = self.forward or (None if is_finite(each) else line)
                     each.grad_fn.register_hook(functools.partial(self._after_node, line))
         return output

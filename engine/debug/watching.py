@@ -1,4 +1,4 @@
-"""Makes one step of a replay under watch, and keeps what it was given."""
+"""Makes one step of a replay with tracing on, and keeps the step's batches."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from trainbus.engine.run.diagnostics import first_nan
 
 
 class WatchedStep:
-    """Building it makes the step, inside a running replay. All ranks must make the same calls."""
+    """Makes the step in `__init__`, inside a running replay. All ranks make the same calls."""
 
     def __init__(self, replay: Replay, step: int) -> None:
         self.replay, self.step, self._attempt = replay, step, replay.attempt
@@ -25,7 +25,7 @@ class WatchedStep:
         self.unloaded: list[int] | None = None
         """If this rank's loader raised in the step, the indices of that batch."""
         self.ruined: tuple[str, int] | None = None
-        """A weight that was NaN before the step, and the first step after which it was seen so."""
+        """A weight that was NaN before the step, and the first step after which it was NaN."""
         self._probe: Probe | None = None
         self._in_step = contextlib.ExitStack()
         with self._in_step, self._attempt.bus.iter_end.connected_to(self._after_step):
@@ -39,7 +39,7 @@ class WatchedStep:
 
     @property
     def probe(self) -> Probe:
-        """It is made just before the step's first batch."""
+        """The step's `Probe`, which is built just before the step's first batch."""
         if self._probe is None:
             self._probe, self.epoch = Probe(self._attempt), self._attempt.position.epoch
             self._in_step.enter_context(self._probe.measuring())
@@ -69,7 +69,7 @@ class WatchedStep:
     def _note_error(self, error: Exception) -> None:
         attempt = self._attempt
         if self.step in self.replay.events and not attempt.ranks.is_distributed:
-            attempt.metrics.flush()  # It came after the step, as in a validation.
+            attempt.metrics.flush()  # The error came after the step, as in a validation.
             self.outcome.metrics = dict(self.replay.events[self.step].metrics)
             return
         if not attempt.loop.is_in_a_step():
@@ -85,7 +85,7 @@ class WatchedStep:
         self.outcome.error = error
 
     def later_batches(self, count: int) -> Iterator[Taken]:
-        """Some of those that follow, for comparison. Every rank gets the first one's."""
+        """Yield up to `count` of the next batches, for comparison. All ranks get rank 0's."""
         attempt = self._attempt
         feed, ranks, epoch = attempt.loop.feed, attempt.ranks, attempt.position.epoch
         for _ in range(2 * count):
