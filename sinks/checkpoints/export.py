@@ -15,9 +15,11 @@ from trainbus.sinks.support import packages
 
 
 def export_weights(checkpoint: Checkpoint, module: str | None, path: Path) -> None:
-    """Write the weights that `load_into` loads. Tied weights are written under each of their names,
-    since the format cannot share storage and a strict load needs every key. A wrapper tensor is
-    written as the tensors inside it, under names such as `weight.scale`."""
+    """Write the weights that `load_into` loads.
+
+    Tied weights are written under each name, since safetensors cannot share storage. A wrapper
+    tensor is written as the tensors inside it, under names such as `weight.scale`.
+    """
     safetensors = packages.optional("safetensors.torch", "export")
     contents = checkpoint.load()
     names, found = contents["modules"], named_weights(contents)

@@ -22,7 +22,7 @@ _FIELDS = {"number": int, "step": int, "epoch": int, "details": dict}
 
 
 class JournalFile:
-    """The run's store, beside a `Checkpoints`. It also prints each new entry.
+    """Stores the journal for a `Checkpoints`, and prints each new entry.
 
     It is a subscriber of its own, so that no entry has to wait for a checkpoint to be written.
     """
@@ -33,7 +33,7 @@ class JournalFile:
         self._store, self._run_folder = Store(checkpoints), run_folder
         self._file = AppendFile((run_folder or checkpoints) / JOURNAL)
         self._lines: list[bytes] = []
-        """All that this `fit` has put on record, in case the file is replaced under it."""
+        """Every line that this `fit` has written, kept in case the file is replaced meanwhile."""
         self._continues = False
 
     def checkpoint_before(self, step: int) -> Checkpoint | None:
@@ -65,7 +65,7 @@ class JournalFile:
             if appends:
                 self._file.append(b"".join(lines))
                 self._file.sync()
-            else:  # Also after an error, which leaves it unknown how much was added.
+            else:  # Also after an error, when it is unknown how much was appended.
                 atomic_write(self._file.path, b"".join(self._lines + lines))
                 self._file.adopt()
 
@@ -91,7 +91,7 @@ class JournalFile:
 
 
 def _run_folder_of(checkpoint: Path) -> Path:
-    """The checkpoint's own folder, if it belongs to no run folder."""
+    """The run folder that a checkpoint belongs to, or else the checkpoint's own folder."""
     note = checkpoint.with_name(OWNER)
     folder = Path(os.fsdecode(note.read_bytes())) if note.exists() else checkpoint.parent.parent
     return folder if (folder / RECORD).is_file() else checkpoint.parent
@@ -112,7 +112,7 @@ def _read(path: Path) -> list[Changed]:
         try:
             entries += [_entry(json.loads(line))] if line.strip() else []
         except (ValueError, LookupError, TypeError) as error:
-            # The first line is never appended. A later one counts only once it is whole and synced.
+            # The first line is written atomically. Only a later line can be cut short by a kill.
             if number > 1 and not line.endswith(b"\n"):
                 logger.warning("The last line of %s was cut short, and is left out.", path)
                 break

@@ -7,7 +7,7 @@ from trainbus.sinks.control.monitor import Monitor
 
 
 def offer(places: Places, monitor: Monitor, step: int, value: float, size: int) -> bool:
-    """Enter a score if it earns one of `size` places. Says whether it did."""
+    """Add a score to the ranking if it is among the best `size`. Returns whether it was added."""
     others = [entry for entry in places.get(monitor.name, ()) if entry[0] != step]
     for index, (_, rival) in enumerate([*others, (0, monitor.worst)][:size]):
         if monitor.better(value, rival):
@@ -17,7 +17,7 @@ def offer(places: Places, monitor: Monitor, step: int, value: float, size: int) 
 
 
 def among(places: Places, steps: Collection[int]) -> Places:
-    """The places without the entries of any other steps."""
+    """The ranking, with only the entries of these steps."""
     return {name: [e for e in entries if e[0] in steps] for name, entries in places.items()}
 
 

@@ -15,7 +15,7 @@ class Retention:
     interim: list[int] = field(default_factory=list)
     """The steps that were saved only because ten minutes had passed."""
     sound: int | None = None
-    """The newest step at which the buffers and moments were finite too."""
+    """The newest step at which the buffers and the optimizers' state were finite too."""
 
     def after(self, step: int, occasions: Collection[Occasion], is_sound: bool) -> "Retention":
         milestones = {*self.milestones, *([step] if "milestone" in occasions else [])}
@@ -24,7 +24,7 @@ class Retention:
         return Retention(sorted(milestones), interim, step if is_sound else self.sound)
 
     def to_keep(self, steps: Collection[int], keep: int | None) -> set[int]:
-        """An interim checkpoint takes the place of no other, and goes once two newer ones exist."""
+        """The steps to keep. An interim one does not count for `keep`, and goes after two more."""
         newest_first = sorted(steps, reverse=True)
         regular = [step for step in newest_first if step not in self.interim]
         sound = [] if self.sound is None else [self.sound]
@@ -34,7 +34,7 @@ class Retention:
 def for_rollbacks(steps: Collection[int], reach: int) -> list[int]:
     """The checkpoints to keep, if the next step may roll back over `reach` steps.
 
-    They are the newest that is early enough for that, and the next, which will take its place.
+    They are the newest checkpoint that is early enough, and the next, which will replace it.
     """
     steps = sorted(steps)
     early_enough = sum(step <= steps[-1] + 1 - reach for step in steps)

@@ -73,11 +73,11 @@ class Checkpoints(Watcher):
     Args:
         folder: Where the files go. One run at a time may write to it.
         every: How often to save. With a cadence in steps or epochs, it also saves after ten
-            minutes without a save. With None, only the other occasions remain.
+            minutes without a save. With None, it does not save at a cadence.
         keep: How many of the newest checkpoints to keep. None keeps all. With 1 or 2, a checkpoint
-            that is still waiting for a slow disk gives way to the next.
+            that is still waiting for a slow disk is dropped for the next.
         keep_every: Also save at these points, and never delete those checkpoints.
-        best: A `Monitor`, or several. The best checkpoints by each are kept too.
+        best: A `Monitor`, or several. The best checkpoints by each monitor are kept too.
         keep_best: How many to keep for each monitor.
         best_weights_only: Keep a best as a second, smaller file without the optimizers.
         frozen: With "once", tensors whose bytes do not change are written once, into a file that
@@ -151,7 +151,7 @@ class Checkpoints(Watcher):
         return aio.retry(self._store.best, name.name if isinstance(name, Monitor) else name)
 
     def checkpoints(self) -> list[Checkpoint]:
-        """All that a run can resume from, oldest first. It reads every file, to verify it."""
+        """All checkpoints that a run can resume from, oldest first. Each file is verified."""
         return aio.retry(self._store.all_whole)
 
     def checkpoint_before(self, step: int) -> Checkpoint | None:
@@ -159,7 +159,7 @@ class Checkpoints(Watcher):
         return aio.retry(self._store.latest, step)
 
     def best_scores(self) -> dict[str, tuple[float, int]]:
-        """Each monitor's best value, and its step. After the last save, that of a file."""
+        """Each monitor's best value and its step. After the last save, only written steps count."""
         is_written = self._store.lock.held and self._saved_step >= self._latest_step
         ranked = self._written if is_written else self._decided
         return {name: places[0][::-1] for name, places in ranked.items() if places}
@@ -181,11 +181,11 @@ class Checkpoints(Watcher):
         }
         self._clocks = [(why, every, every.start()) for why, every in cadences.items() if every]
         self._asked: deque[tuple[int, Occasion]] = deque()
-        """The saves that are on their way. The next snapshot from that step on serves each."""
+        """The saves asked for and not yet written. Any snapshot from its step on serves each."""
         self._to_forget: dict[str, int] = {}
-        """For each monitor whose split has other data, the step from which that is so."""
+        """For each monitor whose split now has other data, the step at which the data changed."""
         self._latest_step, self._saved_step = 0, -1
-        """The step of the latest score, and that of the latest snapshot which is dealt with."""
+        """The step of the latest score, and the step of the latest snapshot that was handled."""
         self._restart_timer()
 
     def _restart_timer(self) -> None:
@@ -219,9 +219,9 @@ class Checkpoints(Watcher):
         return Retention(**contents.get("retention", {"sound": contents.get("step")}))
 
     def _find_bests(self, event: RunStart, held: bool) -> None:
-        """Forget the bests whose files are gone. A fork takes its parent's after its first save."""
+        """Forget the bests whose files are gone. A fork copies its parent's at its first save."""
         wanted = ranking.ranked_steps(self._decided)
-        if self._parent and held and event.writes:  # A kill may have come in between.
+        if self._parent and held and event.writes:  # A kill may have interrupted the copying.
             aio.retry(self._store.copy_from, self._parent, wanted)
         stores = filter(None, (self._store, self._parent))
         found = (aio.retry(each.files, kind) for each in stores for kind in (WHOLE, WEIGHTS))
@@ -249,7 +249,7 @@ class Checkpoints(Watcher):
         try:
             aio.retry(store.lock.acquire)
         except TimeoutError as error:
-            if error.errno:  # The disk's own.
+            if error.errno:  # The disk timed out, and not the lock.
                 raise
             raise RuntimeError(
                 f"Another run is writing to {store.folder}. Wait for it, or choose another folder."
@@ -268,9 +268,9 @@ class Checkpoints(Watcher):
             aio.retry(atomic_write, store.folder / OWNER, os.fsencode(str(self._run_folder)))
 
     def _is_beside(self, event: RunStart) -> bool:
-        """Whether the run resumes from another of its own folders, and has written this one too.
+        """Whether this folder belongs to a run that resumes from another of its folders.
 
-        Both were given every snapshot, so they agree at any step that both still hold.
+        Both folders got every snapshot, so they must agree at any step that both still hold.
         """
         source, own = event.resumed_from, aio.retry(self._store.files, WHOLE)
         is_fork = any(entry.kind == "fork" for entry in event.pending)
@@ -280,7 +280,7 @@ class Checkpoints(Watcher):
         if shared := own.keys() & theirs.keys():
             one, other = (_peek(files[max(shared)]).get("loop") for files in (own, theirs))
             return first_difference(one, other) is None
-        aio.retry(self._store.clear_after, -1)  # Nothing shows whose they are, so none is deleted.
+        aio.retry(self._store.clear_after, -1)  # They may be another run's, so only set them aside.
         return True
 
     def on_iter_end(self, event: IterEnd) -> list[Save] | None:
@@ -297,12 +297,12 @@ class Checkpoints(Watcher):
     def _ask(self, step: int, occasion: Occasion, wait: bool = True) -> Save:
         if self._store.lock.held:
             self._asked.append((step, occasion))
-        # A longer history is one that the user or a guard wants whole.
+        # Drop none if the user keeps more than two, or if a guard may need them.
         may_go = occasion == "cadence" and self._keep in (1, 2) and self._reach <= 1
         return Save(wait, needed=operator.not_ if may_go else None)
 
     def meanwhile(self, step: int) -> Save:
-        """A snapshot that is needed only while its step has a place among the best."""
+        """Ask for a snapshot that is needed only while its step ranks among the best."""
         return Save(needed=lambda _: step in ranking.ranked_steps(self._decided))
 
     def update(self, monitor: Monitor, value: float, event: ValEnd | EpochEnd) -> Save | None:
@@ -363,7 +363,7 @@ class Checkpoints(Watcher):
             await publish(Saved(event.step, event.epoch, store.path_of(WHOLE, event.step)))
 
     def _tidy_up(self, best: set[int]) -> None:
-        if self._parent:  # A fork takes its bests along.
+        if self._parent:  # A fork copies its parent's best checkpoints.
             aio.retry(self._store.copy_from, self._parent, best)
             self._parent = None
         try:

@@ -1,8 +1,8 @@
-"""Which of a run's tensors go into shared files, and keeping those files whole.
+"""Puts a run's unchanging tensors into files that checkpoints share, and repairs those files.
 
-A tensor is taken from a shared file only if its bytes are the same. One that is in none moves into
-a new file once two saves in a row have found it unchanged. The first save has nothing to compare
-with, so it shares all that no optimizer is known to train. A wrong guess costs only room.
+A tensor is taken from a shared file only if its bytes are the same. Any other tensor moves into a
+new file once two saves in a row have found it unchanged. The first save has nothing to compare
+with, so it shares all that no optimizer is known to train. A wrong guess costs only disk space.
 """
 
 import hashlib
@@ -27,16 +27,16 @@ SMALLEST_BYTES = 256
 NEW_FILE_SHARE = 0.002
 """Unchanged tensors get a file when they come to this share of the state."""
 IN_USE_SHARE = 0.1
-"""A file is given up when less than this share of it is still of use."""
+"""A file is given up when less than this share of its bytes is still in use."""
 RECHECK_SECONDS = 600.0
-"""A file that looks untouched is read through again after so long."""
+"""A file that looks unchanged is read and verified again after this long."""
 
 Tensors = dict[str, Tensor]
-"""By key."""
+"""Tensors by key, which is a hash of the contents."""
 
 
 class Sharing:
-    """For the writer of one attempt. With a sharded model, each rank has one for its shards."""
+    """Shares tensors for the writer of one attempt. With a sharded model, each rank has its own."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -47,10 +47,10 @@ class Sharing:
         """The keys at the last two steps that were saved."""
 
     def share(self, contents: Mapping[str, Any], group: ProcessGroup | None) -> Mapping[str, Any]:
-        """The contents with references, once the files that they name are durable.
+        """Write the shared files, and return the contents with references in place of tensors.
 
-        With a `group` it is a collective. If a file cannot be written, its tensors stay in the
-        contents, and writing those shows whether the disk is gone.
+        With a `group`, all ranks must call this. If a file cannot be written, its tensors stay in
+        the contents, and writing the checkpoint then shows whether the disk has failed.
         """
         parts = {name: contents[name] for name in PARTS if name in contents}
         found = {id(each): each for _, each in leaves(parts) if isinstance(each, Tensor)}
@@ -116,7 +116,7 @@ class Sharing:
         return homes
 
     def _in_old_files(self, tensors: Tensors) -> dict[str, str]:
-        """The file that has each key. One that is damaged is written again."""
+        """The existing file that has each key. A damaged file is written again."""
         if self._files is None:
             self._files = self._files_of_newest_checkpoint()
         homes: dict[str, str] = {}
@@ -180,7 +180,7 @@ def _hash(text: str) -> str:
 
 
 def _key_of(tensor: Tensor) -> str:
-    """hashlib lets go of the interpreter while it reads the bytes."""
+    """Hash a tensor's layout and bytes. hashlib releases the GIL while it reads the bytes."""
     digest = hashlib.sha256(repr((tensor.dtype, tensor.shape, tensor.stride())).encode())
     digest.update(bytes_of(tensor).numpy().data)
     return digest.hexdigest()[:32]

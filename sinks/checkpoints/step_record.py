@@ -27,7 +27,7 @@ from trainbus.sinks.support.verdict import Cause, Difference, Verdict, describe_
 PROGRESS_SECONDS = 5.0
 """How often an unfinished comparison reports how far it has come."""
 _announced: dict[str, RunStart] = {}
-"""The latest start whose difference has been told. All of a run's records get the same event."""
+"""The latest `RunStart` whose difference was reported, so that two records warn only once."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class ResumeCompared(Event):
 
 
 class StepRecord:
-    """The file is only a check, so it is not synced, and an error with it ends nothing."""
+    """Records each step. The file is only a check, so it is not synced, and errors are ignored."""
 
     def __init__(self, checkpoints: Path) -> None:
         self._path = checkpoints / STEPS
@@ -56,7 +56,7 @@ class StepRecord:
         with contextlib.suppress(OSError):
             found = steps.read_header(self._path) if event.resumed else None
             self._before = before = found or self._header
-            # After any of these steps the run goes another way than the record's rows did.
+            # After any of these steps, the run is expected to differ from the record.
             ends = [changes.first_bad_step(event) - 1 if found else 0]
             ends += [x.step for x in event.pending if x.kind in ("settings", "fork")]
             ends += [x.step for x in rate_changes if x.number > before.last_rate_change]
@@ -125,7 +125,7 @@ class StepRecord:
             )
 
     async def _end_comparison(self, last_step: int) -> None:
-        """The rows after that step are no longer the run's."""
+        """Stop comparing, and delete the record's rows after that step."""
         self._earlier = {}
         with contextlib.suppress(OSError):
             self._cut(last_step)

@@ -41,7 +41,7 @@ def checkpoint_of(path: Path) -> Path | None:
 
 
 class Store:
-    """Reading is for any process. The methods that change the folder need its `lock`."""
+    """A folder of checkpoints. Any process may read it, but changing it needs `lock`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -64,7 +64,7 @@ class Store:
         return [(self.folder / match[0], match) for match in map(pattern.fullmatch, names) if match]
 
     def holds(self, step: int, source: Path | None) -> bool:
-        """Whether a resume from `source`, at this step, is from one of this folder's."""
+        """Whether a resume from `source`, at this step, is from a checkpoint in this folder."""
         return step in self.files(WHOLE) and (source is None or source.parent == self.folder)
 
     def latest(self, before: float = math.inf) -> Checkpoint | None:
@@ -73,7 +73,7 @@ class Store:
             try:
                 files = self.files(WHOLE)
                 return self._first_whole(files[step] for step in files if step < before)
-            except FileNotFoundError as error:  # A live run pruned it. A newer one is there.
+            except FileNotFoundError as error:  # A live run deleted it, so a newer one exists.
                 if error.filename and Path(error.filename).is_symlink():  # A dead link stays.
                     raise
 
@@ -130,9 +130,9 @@ class Store:
     def commit(
         self, kind: str, contents: Mapping[str, Any], shard_group: ProcessGroup | None
     ) -> None:
-        """With a `shard_group` every rank calls this, and the holder of the lock commits.
+        """Write a checkpoint. With a `shard_group`, every rank calls this, and one rank commits.
 
-        Without one it is safe to repeat. With one it is a collective, and retries its last part.
+        Without a group, the call is safe to repeat. With a group, it retries its last part itself.
         """
         path = self.path_of(kind, contents["step"])
         if shard_group is None:
@@ -149,7 +149,7 @@ class Store:
         aio.retry(self._write, path, shards.write(path, contents, shard_group))
 
     def _rescue(self, path: Path, contents: Mapping[str, Any]) -> None:
-        """If the folder is lost, save into its new place or beside its old one, and raise."""
+        """If the folder was moved or deleted, save in its new place or nearby, and raise."""
         if lost := claims.lost_folder(path):
             moved = claims.moved_to(self.folder)
             rescued = moved / path.name if moved else Path(f"{lost}-{os.getpid()}-{path.name}")
@@ -168,7 +168,7 @@ class Store:
             self._drop_shards(path, but=shards.folder_of(path, contents))
 
     def copy_from(self, other: "Store", steps: Collection[int]) -> None:
-        """Take another folder's checkpoints of these steps. Each comes after what it needs."""
+        """Copy another folder's checkpoints of these steps, each after the files that it needs."""
         theirs = other.files(WHOLE) | other.files(WEIGHTS)
         for step in (theirs.keys() & steps) - self.files(WHOLE).keys():
             path = theirs[step]
@@ -188,7 +188,7 @@ class Store:
             self._drop_shards(path)
 
     def prune_shared(self) -> None:
-        """Delete the shared files that nothing here needs: no checkpoint, `.old` file or copy."""
+        """Delete the shared files that no checkpoint, `.old` file or copy in this folder needs."""
         unused = {path.name for path in self.shared_files()}
         for path in sorted(self.folder.glob("*.pt*"), reverse=True) if unused else ():
             if unused and path.is_file():
