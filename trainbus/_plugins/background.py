@@ -1,4 +1,4 @@
-"""Writes another engine's checkpoints in the background, where no code of the job can tell."""
+"""Writes another engine's checkpoints in the background, without the job's code noticing."""
 
 import contextlib
 import copy
@@ -20,7 +20,7 @@ from trainbus._common.trees import leaves
 T = TypeVar("T")
 
 MOST_BYTES = 2**30
-"""With more than this on its way, a further save waits for the earlier ones."""
+"""With more bytes than this still to be written, a further save waits for the earlier ones."""
 _ANY_FILE = ("subprocess.Popen", "os.system", "os.posix_spawn")
 _BY_PATH = ("open", "os.listdir", "os.scandir", "os.rename", "os.remove", "shutil.rmtree")
 _writers: list["Writer"] = []
@@ -43,7 +43,7 @@ class Writer:
     def submit(
         self, path: str | os.PathLike[str], job: Callable[[], object], size: int = 0
     ) -> None:
-        """A job that fails is tried again. If that fails too, a later call raises its error."""
+        """Queue a job. If it fails, it is retried. If that fails too, a later call raises."""
         assert self._thread
         self.check()
         while self._jobs and size + sum(each.size for each in self._jobs) > MOST_BYTES and size:
@@ -66,7 +66,7 @@ class Writer:
             self._jobs.popleft().done.result()
 
     def wait_for(self, path: object, lists_it: bool = False) -> None:
-        """With None, for all jobs. Errors are left to `check`."""
+        """Wait for the jobs that write to `path`, or with None for all. `check` raises errors."""
         is_foreign = threading.current_thread() is self._thread or os.getpid() != self._process
         if not self._jobs or is_foreign or not isinstance(path, str | os.PathLike | None):
             return
@@ -78,7 +78,7 @@ class Writer:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """All files are whole when it ends."""
+        """Run the writer's thread. On exit, wait until all files are written."""
         _listen()
         stat, self._thread = os.stat, JobThread("trainbus-files")
 
@@ -114,7 +114,7 @@ def _listen() -> None:
 
 
 def copy_on_host(state: T) -> tuple[T, int]:
-    """A copy that later steps cannot change, and its tensors' bytes. Tied tensors stay tied."""
+    """Copy state to the host. Also returns its tensors' bytes. Tied tensors stay tied."""
     copies: dict[object, torch.Tensor] = {}
     by_id: dict[int, object] = {}
     for _, each in leaves(state):

@@ -29,7 +29,7 @@ class Question:
     answer: Explanation | None = None
 
     def checkpoint(self, steps_trained: int) -> Path | None:
-        """The job's newest checkpoint before the step. With None, the model as built will do."""
+        """The job's newest checkpoint before the step, or None to start from the model as built."""
         if self.folder is None or not (self.folder / RECORD).exists():
             raise ValueError(f"explain needs the run's folder, as run=...; got {self.folder}")
         earlier = [path for path, step in files_of(self.folder).items() if step < self.step]
@@ -56,7 +56,7 @@ class Question:
         epochs_done: int,
         indices: list[list[int]] | None = None,
     ) -> None:
-        """Raises `Explained`. The first `own` batches are the step's, and the rest follow it."""
+        """Explain the step, and raise `Explained`. The first `own` batches are the step's own."""
         engine = Engine(Backprop(model, optimizer, loss, accumulate=own))
         found = engine.explain(self.step, list(batches), start_at=(self.step - 1, epochs_done))
         lines = [each for each in found.findings if each != NOT_VERIFIED]

@@ -1,4 +1,4 @@
-"""Another engine's place in its data: how the pass was opened, and how to get back into it."""
+"""Saves another engine's place in its data, and finds that place again on a resume."""
 
 import contextlib
 import copy
@@ -74,7 +74,7 @@ class Passes:
 
     @contextlib.contextmanager
     def replaying(self, saved: Mapping[str, Any]) -> Iterator[None]:
-        """Inside, open the pass and read some of it. Its first batch is compared afterwards."""
+        """Open the pass and read batches again inside this. On exit, the first batch is checked."""
         self._replayed = saved
         if saved["opening"]["has_workers"]:
             start_workers(self._loaders)
@@ -92,7 +92,7 @@ class Passes:
             )
 
     def go_to_the_save(self, saved: Mapping[str, Any]) -> None:
-        """Put the random streams and the loaders' state as they were."""
+        """Restore the random streams and the loaders' state as they were at the save."""
         if self._count == 0 or self._opening is None:
             self._opening, self._first = saved["opening"], saved["first"]
         self._go_to(copy.deepcopy(saved["now"]))
@@ -104,7 +104,7 @@ def _torch_loaders(loaders: Iterable[object]) -> Iterator[DataLoader[Any]]:
 
 
 def start_workers(loaders: Iterable[object]) -> None:
-    """On a resume. torch draws a seed when it starts persistent workers, and never again."""
+    """Start persistent workers on a resume, and undo the seed that torch draws for them."""
     for loader in _torch_loaders(loaders):
         if not torch_private.kept_iterators(loader):
             with rng.forked(generators=[loader.generator] if loader.generator else []):

@@ -1,4 +1,4 @@
-"""Standing in for parts of another engine while a run lasts."""
+"""Replaces methods and attributes of another engine while a run lasts."""
 
 import contextlib
 import functools

@@ -34,12 +34,12 @@ SNAPSHOTS_KEPT, FILES_REMEMBERED = 50, 200
 
 
 class Paused(BaseException):
-    """Unwinds the other engine's loop, after a save for a resume or, with True, for good."""
+    """Unwinds the other engine's loop after a stop. Its argument is True if the stop is final."""
 
 
 @dataclass(frozen=True)
 class JobMonitor(Monitor):
-    """The other engine may monitor a value that only some validations have."""
+    """A monitor that allows a missing metric, since only some validations may report it."""
 
     def check(self, event: RunStart) -> None:
         pass
@@ -62,7 +62,7 @@ def runs_in(*parents: Path) -> list[Path]:
 
 
 def new_folder_in(parent: Path, prefix: str = "") -> Path:
-    """Both engines let a script run again into one directory, so later runs are numbered."""
+    """A new folder's path. Both engines let a script run again in one directory, so number it."""
     name, number = NAME, 1
     while os.path.lexists(parent / name) or (parent / f"{prefix}{name}").exists():
         number += 1
@@ -75,7 +75,7 @@ def own_folder(subscribers: Iterable[object]) -> RunFolder | None:
 
 
 def check_subscribers(subscribers: Iterable[object], engine: str) -> None:
-    """Refuse those that need trainbus's own loop or its own checkpoints."""
+    """Raise if a subscriber needs trainbus's own loop or its own checkpoints."""
     for each in subscribers:
         check_subscribers(getattr(each, "subscribers", ()), engine)
         if isinstance(each, Mirror):
@@ -100,7 +100,7 @@ class SavedFiles:
         self.traits = Traits(explain_call=explain_call)
         self.run_id, self.job = uuid.uuid4().hex, ""
         self.steps: dict[str, int] = {}
-        """By path from the run folder, the oldest first."""
+        """Each checkpoint's step, by its path from the run folder, oldest first."""
 
     def on_run_start(self, event: RunStart) -> None:
         self.steps = {path: step for path, step in self.steps.items() if step <= event.step}
@@ -113,7 +113,7 @@ class SavedFiles:
 
 
 def notes_of(snapshot: Checkpoint | None) -> Mapping[str, Any]:
-    """What `SavedFiles` knew then. It is empty for a run folder of release 0.3."""
+    """The state of `SavedFiles` in a snapshot. It is empty for a run folder of release 0.3."""
     return snapshot.load()["subscribers"].get(SavedFiles.__name__, {}) if snapshot else {}
 
 
@@ -135,9 +135,9 @@ class Start:
 
 
 def find_snapshot(file: Path, mark: Mapping[str, Any], own: Path | None) -> Checkpoint | None:
-    """The snapshot taken with a checkpoint, if the run is to go on in the folder that has it.
+    """The snapshot taken with a checkpoint, if the run is to continue in that snapshot's folder.
 
-    A copy of the file elsewhere, or a file that the run has passed, begins another run.
+    A copy of the file elsewhere, or a file that is not the run's latest, starts a new run.
     """
     folder = own or Path(os.path.normpath(file.parent / mark["folder"]))
     if not (folder / RECORD).exists():
@@ -220,7 +220,7 @@ class Run:
         return stop
 
     def note_save(self, file: Path | None) -> dict[str, Any]:
-        """Returns the mark by which a checkpoint at that path finds this run again."""
+        """Note a save. Returns the mark by which the checkpoint finds this run again."""
         folder, files, step = self.start.folder, self.files, self.host.position.step
         if file:
             name = os.path.relpath(file, folder)
@@ -234,6 +234,6 @@ class Run:
 
 
 def make_room(folder: Path) -> None:
-    """A folder that the user has named begins anew if the job's checkpoints have gone."""
+    """Set a named folder's snapshots aside, since the job's own checkpoints have gone."""
     if any((folder / CHECKPOINTS).glob("step-*")):
         set_aside(folder / CHECKPOINTS)

@@ -1,4 +1,4 @@
-"""The two calls, and the checkpoint and the run folder that they go on from."""
+"""`train` and `explain`, and how they choose a checkpoint and a run folder."""
 
 import contextlib
 import importlib
@@ -58,7 +58,7 @@ def train(
 def explain(
     trainer: "Trainer", step: int, *, run: str | os.PathLike[str] | None = None
 ) -> Explanation:
-    """As `Engine.explain`. Call it in place of `train`. Its culprits are rows of its `batches`.
+    """Explain a step, as `Engine.explain` does, in place of `train`. Culprits are row numbers.
 
     Args:
         trainer: Built as it was for `train`.
@@ -131,7 +131,7 @@ def _steps_in(home: Path) -> list[int]:
 
 
 def _newest_whole(home: Path, latest: int) -> Path | None:
-    """The Trainer writes its state last, so a folder without that was torn by a kill."""
+    """The newest whole checkpoint. The Trainer writes its state last, so a kill shows by that."""
     for step in sorted((each for each in _steps_in(home) if each <= latest), reverse=True):
         if ((folder := home / f"checkpoint-{step}") / STATE_FILE).exists():
             return folder

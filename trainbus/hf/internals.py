@@ -42,11 +42,11 @@ class Loop:
         self._last_act: tuple[tuple[Any, ...], dict[str, Any]] | None = None
         self._loss_to_add: torch.Tensor | None = None
         self.interim: Path | None = None
-        """The checkpoint that the job did not ask for. The next save takes its place."""
+        """The checkpoint that trainbus saved by itself. The next save replaces it."""
         self._is_unasked = False
 
     def around_acts(self, wrapper: Callable[[Callable[[], None]], None]) -> Any:
-        """A context. An act is the logging, evaluating and saving after a step or an epoch."""
+        """Wrap each act: the Trainer's logging, evaluating and saving after a step or epoch."""
 
         def act(original: Callable[..., None], *given: Any, **named: Any) -> None:
             self._last_act = given, named
@@ -66,7 +66,7 @@ class Loop:
             self._loss_to_add = loss  # Whatever has not been logged.
 
     def end_the_last_epoch(self, epoch: int) -> None:
-        """Before transformers 5, a resume after an epoch's last step leaves out its end."""
+        """End an epoch. Before transformers 5, a resume after its last step leaves that out."""
         trainer = self._trainer
         trainer.callback_handler.on_epoch_end(trainer.args, trainer.state, trainer.control)
         self.act_again(epoch)
@@ -97,7 +97,7 @@ class Loop:
 
     @contextlib.contextmanager
     def starting_at(self, epoch: int, batches: int, is_over: bool) -> Iterator[None]:
-        """The Trainer begins there, and leaves the data and the random streams to the caller."""
+        """Make the Trainer start there. The caller restores the data and the random streams."""
         trainer = self._trainer
 
         def start(original: Callable[..., Any], *given: Any, **named: Any) -> tuple[int, int]:
@@ -162,7 +162,7 @@ class Loop:
         return wrapped(library(), rotate_checkpoints=wrapper)
 
     def _replacing_the_interim(self) -> Any:
-        """A context for one save. An interim checkpoint does not count for `save_total_limit`."""
+        """Make one save replace the interim checkpoint, which `save_total_limit` does not count."""
         state, earlier = self._trainer.state, self.interim
         folder = Path(self._trainer.args.output_dir, f"checkpoint-{state.global_step}").resolve()
         is_interim = self._is_unasked and (folder == earlier or not (folder / STATE_FILE).exists())
@@ -180,7 +180,7 @@ class Loop:
         return self._around_rotation(rotate)
 
     def _may_write_later(self) -> bool:
-        """Other code may read the files in C, or on another rank. With peft, a copy is slower."""
+        """Whether to write in the background. Not if C code or another rank may read the files."""
         trainer, names = self._trainer, library()
         model, args, callbacks = trainer.model, trainer.args, trainer.callback_handler.callbacks
         has_own_way = isinstance(model, names.PreTrainedModel) and overrides(
@@ -197,7 +197,7 @@ class Loop:
         )
 
     def _write_later(self, writer: Writer, save: Callable[[], None]) -> None:
-        """The weights and the optimizer follow, then the Trainer's state, then the rotation."""
+        """Queue the writes: the weights, the optimizer, the Trainer's state, then the rotation."""
         trainer, names, jobs = self._trainer, library(), list[Callable[[], object]]()
         folders = []
 

@@ -13,7 +13,7 @@ from trainbus.hf.internals import MARK, STATE_FILE, library, streams_file
 
 
 def add_checkpoint(folder: Path, home: Path, steps: Collection[int], trainer: Any) -> None:
-    """Does nothing unless the run folder is of that release, and has the job's newest step."""
+    """Convert the run folder, if it is of release 0.3 and holds the job's newest step."""
     old = RunFolder(folder).latest()
     if (
         old is None

@@ -1,4 +1,4 @@
-"""One `train` of a Trainer's job: its events, its saves, and its way back into mid-epoch."""
+"""One `train` of a Trainer's job: its events, its saves, and its resume in mid-epoch."""
 
 import contextlib
 import functools
@@ -38,7 +38,7 @@ class Job:
         self.saved = read_added(folder, args.process_index, args.world_size) if folder else {}
         self._to_resume = "data" in self.saved
         self.epoch, self.batches, self.in_epoch = self.saved.get("place", (-1, 0, False))
-        """`epoch` counts from 0, and `batches` are those of it that have been fetched."""
+        """`epoch` counts from 0, and `batches` counts the batches fetched in that epoch."""
         self._is_opened = False
 
     def train(self) -> Any:
@@ -120,7 +120,7 @@ class Job:
             getattr(loader, "set_epoch", int)(self.epoch + 1)
 
     def _go_on(self) -> None:
-        """Put the streams back, and do what was left to do when a signal came."""
+        """Restore the random streams, and finish any evaluation that a signal interrupted."""
         self._to_resume, control = False, self.trainer.control
         self.passes.go_to_the_save(self.saved["data"])
         if self.saved["control"]:
@@ -247,7 +247,7 @@ class Training(Job):
 
     def on_step_end(self, **_: object) -> None:
         losses, self._losses = self._losses, []
-        metrics = {"loss": sum(losses)} if losses else {}  # Each is a share of the update's.
+        metrics = {"loss": sum(losses)} if losses else {}  # Each loss is already scaled.
         self._run.host.end_step(self.trainer.state.global_step, [metrics])
 
     def act(self, act: Callable[[], None]) -> None:

@@ -11,7 +11,7 @@ __all__ = ["TrainbusCallback", "Trainer"]
 
 
 def __getattr__(name: str) -> object:
-    """Both are subclasses of Lightning's, so that is imported only when one is asked for."""
+    """Import a class on first use, since both classes need Lightning."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = "trainer" if name == "Trainer" else "callback"

@@ -40,7 +40,7 @@ class TrainbusCallback(_Callback):  # type: ignore[misc]
         )
         check_subscribers(self._subscribers, "Lightning")
         self.run_folder: Path | None = None
-        """That of the latest `fit`."""
+        """The run folder of the latest `fit`."""
         self.prefetch = self.wants_last = False
         self.question: Question | None = None
         self.job: Job | None = None
@@ -80,7 +80,7 @@ class TrainbusCallback(_Callback):  # type: ignore[misc]
             original(*given)
 
         if isinstance(self.job, Fit) and self.job.has_left_between_steps and self._stack:
-            # The strategy is told after all callbacks, some of which save now.
+            # Lightning tells the strategy after all callbacks, some of which save now.
             self._stack.enter_context(wrapped(trainer.strategy, on_exception=unplug_first))
         else:
             self._unplug(trainer)

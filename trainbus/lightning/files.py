@@ -24,14 +24,14 @@ def local(path: object) -> Path | None:
 
 
 def home_of(trainer: Any) -> Path:
-    """All ranks must ask. A run folder is always local."""
+    """The local directory that holds the run folder. All ranks must call this."""
     return next(
         filter(None, map(local, (trainer.log_dir, trainer.default_root_dir, ".")))
     ).resolve()
 
 
 def is_whole(path: Path) -> bool:
-    if path.is_dir():  # Shards, of which this file is written last.
+    if path.is_dir():  # A sharded checkpoint, whose last file is one of these.
         return any((path / name).exists() for name in ("meta.pt", "zero_to_fp32.py"))
     return zipfile.is_zipfile(path)
 

@@ -1,4 +1,4 @@
-"""One `fit` of a Lightning job: its events, its saves, and its way back into mid-epoch."""
+"""One `fit` of a Lightning job: its events, its saves, and its resume in mid-epoch."""
 
 import contextlib
 import functools
@@ -42,7 +42,7 @@ class Job:
         self.device, self.module = trainer.strategy.root_device, trainer.lightning_module
         self.passes = Passes(self.device, [trainer, self.module, trainer.datamodule])
         self.point: Point | None = None
-        """Where the loop stands. None inside a step, from where no resume can be exact."""
+        """Where the loop stands. None inside a step, since no resume from there can be exact."""
         self.loaded: Mapping[str, Any] = {}
         self._at_validation: dict[str, Any] = {}
         self._last_step: tuple[Any, ...] = ()
@@ -75,7 +75,7 @@ class Job:
         self.passes.open()
 
     def _follow_the_loaders(self) -> None:
-        """Lightning itself saves a loader that has a `state_dict`."""
+        """Track the loaders' state, except where Lightning saves a loader's own `state_dict`."""
         loaders = [getattr(x, "loader", x) for x in self.loop.loaders + self.loop.val_loaders]
         self.passes.follow([each for each in loaders if not keeps_its_place(each)])
 
@@ -126,7 +126,7 @@ class Job:
             self.loop.end_the_epoch_without_hooks()
 
     def _stoppers(self) -> list[str]:
-        """An early stop holds while the job has the callbacks that may have asked for it."""
+        """The callbacks that may stop early. A saved stop holds while these stay the same."""
         return sorted(x.state_key for x in self.trainer.callbacks if hasattr(x, "monitor"))
 
     def _start_epoch(self, start: Callable[[], None]) -> None:
@@ -181,7 +181,7 @@ class Job:
         return self.passes.can_be_read_again and not (has_hook or is_rebuilt)
 
     def _put_back_the_module(self, own: Mapping[str, Any], in_mid_epoch: bool) -> None:
-        """What the run's hooks have switched, and the gradients of an unfinished update."""
+        """Restore the modes and flags that hooks had set, and an unfinished update's gradients."""
         switched = own.get("switched", {})
         self._as_built |= {name: not value for name, value in switched.items()}
         if in_mid_epoch and "accumulate" in own:
@@ -235,7 +235,7 @@ class Job:
         }
 
     def state_dict(self, path: object, abandoned: bool) -> dict[str, Any]:
-        """All ranks must ask."""
+        """What the plug-in adds to a checkpoint. All ranks must call this."""
         reads_by_itself = (
             "dataloader_iter" in inspect.signature(self.module.training_step).parameters
         )
@@ -318,7 +318,7 @@ class Fit(Job):
         self._abandons = self._is_paused = self._is_last = False
         self.run: Run | None = None
         self.has_left_between_steps = False
-        """If so, a later save is exact too, such as a callback's in `on_exception`."""
+        """Whether the loop was left between steps, so that a save in `on_exception` is exact."""
 
     def plug_in(self, stack: contextlib.ExitStack) -> None:
         super().plug_in(stack)
@@ -350,7 +350,7 @@ class Fit(Job):
         return found
 
     def _start(self) -> Start:
-        """The first rank decides."""
+        """Choose the run folder and the snapshot to resume from. Only rank 0 calls this."""
         own, mark, snapshot = self._own_folder, self.loaded, None
         if self._file and "run_id" in mark:
             snapshot = runs.find_snapshot(self._file, {**mark, "is_last": self._is_last}, own)
@@ -522,7 +522,7 @@ class Fit(Job):
             self._remove_the_interim_file(file.with_name(files.INTERIM))
 
     def _write(self, checkpoint: dict[str, Any], file: Path) -> None:
-        """Lightning's own move may be a copy from another disk, which a kill would tear."""
+        """Write beside the file and rename, since Lightning's own move may be a slow copy."""
         part = file.with_name(f".{file.name}.part")
         self.trainer.strategy.checkpoint_io.save_checkpoint(checkpoint, str(part))
         os.replace(part, file)

@@ -1,7 +1,7 @@
 """All use of Lightning's private names: watching its loop, and putting it back in mid-epoch.
 
 Lightning's own restart logic guesses where a checkpoint was saved. Here the checkpoint says so. The
-loop is told that it is not restarting, and the parts of it that had already run are passed over.
+loop is told that it is not restarting, and the parts that had already run are skipped.
 """
 
 import contextlib
@@ -40,7 +40,7 @@ class Loop:
         self.validation, self._logging = self.epoch.val_loop, trainer._logger_connector
 
     def choosing_the_checkpoint(self, choose: Callable[[Any], Any]) -> Any:
-        """A context in which `choose` gets the path that `fit` has found, and returns another."""
+        """Inside, `choose` gets the checkpoint path that `fit` has found, and may replace it."""
         connector = self._trainer._checkpoint_connector
         load = connector.resume_start
 
@@ -54,7 +54,7 @@ class Loop:
     def watching_the_data(
         self, on_open: Callable[[list[Any]], None], read: Callable[[Callable[[], Any]], Any]
     ) -> Iterator[None]:
-        """Each pass over the training loaders begins with `on_open`, and is fetched by `read`."""
+        """Inside, call `on_open` as each training pass begins, and fetch batches by `read`."""
         load_states = self.fit._load_combined_loader_states
         with contextlib.ExitStack() as stack:
 
@@ -100,7 +100,7 @@ class Loop:
 
     @property
     def step(self) -> int:
-        """With manual optimization, a step is a batch, however many optimizers it uses."""
+        """The number of steps made. With manual optimization, each batch is one step."""
         automatic = self._trainer.lightning_module.automatic_optimization
         return int(
             self._trainer.global_step if automatic else self.epoch.batch_progress.total.ready
@@ -122,7 +122,7 @@ class Loop:
         self.fit._combined_loader._load_state_dicts(states)
 
     def own_states(self) -> list[Any]:
-        """Those that the checkpoint holds for loaders with `state_dict`."""
+        """The states that the checkpoint holds for loaders with a `state_dict`."""
         return list(self.fit._combined_loader_states_to_load)
 
     def step_metrics(self) -> dict[str, Tensor]:
@@ -137,7 +137,7 @@ class Loop:
         return {k: v for k, v in found if k.partition("/dataloader_idx_")[0] in names}
 
     def give_back_sigterm(self) -> None:
-        """Lightning's handler exits without a save, and on several ranks it broadcasts."""
+        """Restore the earlier SIGTERM handler, since Lightning's exits without a save."""
         environment = self._trainer.strategy.__dict__.get("cluster_environment")
         earlier = self._trainer._signal_connector._original_handlers.get(signal.SIGTERM)
         if earlier is not None and getattr(environment, "requeue_signal", None) != signal.SIGTERM:
@@ -174,7 +174,7 @@ class Loop:
         return {k: v for k, v in modules if hasattr(v, "_defaults") and hasattr(v, "_update_count")}
 
     def set_up_as_saved(self, state: Mapping[str, Any]) -> None:
-        """End the restart, and build each loader in the epoch in which it was built then."""
+        """Clear Lightning's restart flags, and build each loader as in the epoch it was built."""
         for loop in (self.fit, self.epoch, self.validation):
             vars(loop).update(dict.fromkeys(_NOT_RESTARTING, False))
         trainer, counts = self._trainer, self.fit.epoch_progress.current
@@ -233,7 +233,7 @@ class Loop:
         self.epoch._results[f"{meta.fx}.{meta.name}"] = result
 
     def end_the_epoch_without_hooks(self) -> None:
-        """What follows a save in `on_train_epoch_end`: plateau schedules, and the epoch's row."""
+        """Finish an epoch saved in `on_train_epoch_end`: step plateau schedules, and log."""
         for counts in (self.fit.epoch_progress.total, self.fit.epoch_progress.current):
             counts.processed -= 1
         module = self._trainer.lightning_module
@@ -243,7 +243,7 @@ class Loop:
     def enter_in_mid_epoch(
         self, point: Point, last_step: tuple[Any, ...], stack: contextlib.ExitStack
     ) -> None:
-        """Have the epoch's loop begin with what was left to do at that point.
+        """Make the epoch's loop begin with what was left to do at that point.
 
         A callback saves before the module's own hook of the same name is called. `last_step` has
         the arguments for `on_train_batch_end`, if they are known.
@@ -280,14 +280,14 @@ class Loop:
         once(self.epoch, "on_run_start", finish_the_batch)
 
     def set_up_averaging(self, in_mid_epoch: bool) -> None:
-        """Put `StochasticWeightAveraging` back to work. It sets itself up as an epoch starts."""
+        """Set `StochasticWeightAveraging` up again, which it only does as an epoch starts."""
         trainer, module = self._trainer, self._trainer.lightning_module
         kind = part_of(trainer, "callbacks").StochasticWeightAveraging
         for each in (x for x in trainer.callbacks if isinstance(x, kind)):
             if in_mid_epoch or each.swa_start < trainer.current_epoch <= each.swa_end:
                 rates = [(group, group["lr"]) for group in trainer.optimizers[0].param_groups]
                 buffers = {name: value.clone() for name, value in module.named_buffers()}
-                each.on_train_epoch_start(trainer, module)  # It resets both of these.
+                each.on_train_epoch_start(trainer, module)  # It resets the rates and buffers.
                 for group, rate in rates:
                     group["lr"] = rate
                 for name, value in module.named_buffers():
@@ -299,7 +299,7 @@ class Loop:
 
 
 def _listed(value: Any) -> Any:
-    """A metric's state as it is now. Updates change its tensors in place, or add to its lists."""
+    """Copy a metric's state, since updates change its tensors in place or add to its lists."""
     return list(value) if isinstance(value, list) else value.clone()
 
 

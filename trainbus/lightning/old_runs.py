@@ -21,7 +21,7 @@ def is_old(snapshot: Checkpoint) -> bool:
 def as_file(
     old: Checkpoint, found: Path | None, places: Collection[Path], is_ours: bool, name: str
 ) -> dict[Path, int]:
-    """Returns the file's path and step, or nothing if it is another job's, or `found` is newer."""
+    """Write the file, and return its path and step. Skip another job's run, or an older one."""
     contents, folder = old.load(), old.path.parents[1]
     state, position, ranks = (
         contents["state"],

@@ -16,7 +16,7 @@ def package_of(value: object) -> str | None:
 
 
 def installed() -> list[str]:
-    """Those that the script has imported come first."""
+    """The installed packages. Those that the script has imported come first."""
     found = [name for name in PACKAGES if importlib.util.find_spec(name.partition(".")[0])]
     if not found:
         raise ImportError(

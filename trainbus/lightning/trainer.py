@@ -19,7 +19,7 @@ from trainbus.lightning.packages import installed, package_of, part_of, require_
 
 
 def _base_in(package: str) -> Any:
-    """Not by the package's own name, which a script may have set to our class."""
+    """Lightning's `Trainer`, from its module, since a script may replace `package.Trainer`."""
     return importlib.import_module(f"{package}.trainer.trainer").Trainer
 
 
@@ -50,19 +50,19 @@ class _WithCallback(_Mixin):  # type: ignore[misc, valid-type]
         require_supported(str(package_of(self)))
         self.subscribers, self.prefetch, self._arguments = tuple(subscribers), prefetch, arguments
         self.run_folder: Path | None = None
-        """That of the latest `fit`."""
+        """The run folder of the latest `fit`."""
         self._callback = TrainbusCallback(subscribers=self.subscribers)
         # Lightning adds its own callbacks to the very list that it is given.
         lists = {name: list(each) for name, each in arguments.items() if type(each) is list}
         super().__init__(**arguments | lists)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For `ddp_spawn`. The other package's class is made at run time, and has no name."""
+        """Pickle for `ddp_spawn`. The other package's class is made at run time, with no name."""
         kind = package_of(self) if type(self).__module__ == __name__ else type(self)
         return _unpickled, (kind,), vars(self)
 
     def _serve(self, model: Any) -> None:
-        """With both packages installed, only the module shows which one is meant."""
+        """Switch to the `Trainer` of the model's own package, if both packages are installed."""
         is_ours = type(self).__module__ == __name__
         if is_ours and (package := package_of(model)) not in (None, package_of(self)):
             self.__class__ = _class_for(package)
@@ -110,7 +110,7 @@ class _WithCallback(_Mixin):  # type: ignore[misc, valid-type]
         run: str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> Explanation:
-        """As `Engine.explain`. Call it in place of `fit`, with the step before `fit`'s arguments.
+        """Explain a step, as `Engine.explain` does. Call it in place of `fit`, with its arguments.
 
         Args:
             step: The step's number, as the run folder and the messages give it.
@@ -144,7 +144,7 @@ class Trainer(_WithCallback, _Base):  # type: ignore[misc]
 
     Args:
         subscribers: They get the loop's events. A `RunFolder` among them replaces the usual one.
-        prefetch: Have workers load across the ends of epochs, with shuffles of trainbus's own.
+        prefetch: Let workers load across the ends of epochs. trainbus then chooses the shuffles.
         **arguments: Those of Lightning's `Trainer`.
     """
 
