@@ -11,9 +11,9 @@ class Every:
     """How often something happens, in exactly one unit.
 
     Args:
-        steps: Every so many updates, counted from the start of the run.
-        epochs: At the end of every so many epochs.
-        seconds: At the first step after so much time.
+        steps: The number of updates between two times, counted from the start of the run.
+        epochs: The number of epochs between two times. Each time is at an epoch's end.
+        seconds: The time between two times. Each is at the first step after that long.
 
     Example:
         >>> trainer.fit(train_loader, steps=6, evals=evals, eval_every=Every(steps=3))
@@ -33,7 +33,7 @@ class Every:
     def start(self, now: float | None = None) -> "Clock":
         """A clock for this cadence. Start one for each run.
 
-        A writer hears of events late, so it passes `event.time` as `now`, here and to `at_step`.
+        A writer gets events late, so it passes `event.time` as `now`, here and to `at_step`.
         """
         return Clock(self, time.time() if now is None else now)
 

@@ -22,8 +22,8 @@ class Stop:
         reason: Shown at the end, and kept in `Result.reason`.
         final: Whether the stop still holds after a resume.
         save: With False there is no last snapshot, as when the weights have gone bad.
-        witness: Once the last checkpoint is on disk, make one more update and put the state back.
-            No handler hears of that step, but the resume is compared with its metrics.
+        witness: Once the last checkpoint is on disk, make one more update and undo it. No handler
+            sees that step, but the resume is compared with its metrics.
         blames: The step that went wrong. Its dataset indices are then printed, with the call that
             explains it.
 
@@ -50,13 +50,13 @@ Needed = Callable[[bool], bool]
 
 @dataclass(frozen=True)
 class Save:
-    """Take a snapshot, once every subscriber has heard this step's events.
+    """Take a snapshot, once every subscriber has handled this step's events.
 
     Args:
-        wait: What to do while the last snapshot is still being written. With True the loop waits
-            for it. With False it trains on, and the snapshot is of a later step.
-        needed: Lets a snapshot that has not been written yet be dropped. `needed(superseded)` says
-            whether it is still wanted, where `superseded` means that the next one is due already.
+        wait: What to do if the last snapshot is still being written. With True the loop waits. With
+            False it trains on, and takes the snapshot at a later step.
+        needed: A function that allows an unwritten snapshot to be dropped. `needed(superseded)`
+            says if the snapshot is still wanted. `superseded` is True if the next is already due.
 
     Example:
         >>> trainer.on(RunStart)(lambda event: Save())  # The untrained weights, as step 0.
@@ -68,9 +68,9 @@ class Save:
 
 @dataclass(frozen=True)
 class Validate:
-    """Validate every split now, whatever its cadence. None is validated twice at one step.
+    """Validate every split now, whatever its cadence. No split is validated twice at one step.
 
-    On several ranks, all must give it at the same step.
+    On several ranks, all ranks must return this at the same step.
 
     Example:
         >>> trainer.on(IterEnd)(lambda event: Validate() if event.step in (1, 2, 4) else None)
@@ -102,11 +102,12 @@ class ScaleLR:
 
 @dataclass(frozen=True)
 class Log:
-    """Add to this step's record. Tensors may be on the device: logging them makes no sync.
+    """Log values with this step. Tensors may be on the device: logging them causes no sync.
 
     Args:
-        values: By name. A number joins this event's log rows. Text, an `Image` and a table go to
-            the trackers and the report. A table is a list of dicts or of rows, or a matrix.
+        values: The values by name. A number joins this event's log rows. Text, an `Image` and a
+            table go to the trackers and the report. A table is a list of dicts or rows, or a
+            matrix.
 
     Example:
         >>> trainer.on(EpochEnd)(lambda event: Log({"bias/largest": model[0].bias.max()}))
@@ -133,7 +134,7 @@ class Rollback:
     """Go back to the newest checkpoint before step `first`, and skip some steps' batches.
 
     The run then goes on as if it had never had those batches, so step `first` gets the batch after
-    them. Subscribers get their saved state back, and hear `RunStart` again.
+    them. Subscribers get their saved state back, and get `RunStart` again.
 
     Args:
         first: The first step whose batches are skipped.
@@ -160,15 +161,15 @@ class Rollback:
 
 @dataclass(frozen=True)
 class Change:
-    """Add an entry to the run's journal. One rank may give it alone, and it holds for all.
+    """Add an entry to the run's journal. If any rank returns it, it applies to all ranks.
 
     Args:
-        kind: With "lr", every rate is from now on `details["factor"]` times what the script makes
-            it, and a resume does that again at the same step. A kind of your own is only a note.
+        kind: With "lr", every rate is from now on `details["factor"]` times the script's rate, and
+            a resume repeats that at the same step. Any kind of your own is only a note.
         text: Printed, and shown by `trainbus show` and the report.
         details: Numbers and text to keep with it.
-        outside: Whether it comes from outside the run, as from a person. It then outlasts a
-            roll-back of its step, and so does one that is returned together with a `Rollback`.
+        outside: Whether the change comes from outside the run, as from a person. A roll-back then
+            does not undo it. A change that is returned together with a `Rollback` also stays.
 
     Example:
         >>> halve = Change("lr", "the rate is halved", {"factor": 0.5})

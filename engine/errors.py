@@ -36,7 +36,7 @@ class Failures:
         """What `fit` is to raise. The others become notes on it."""
 
     def add(self, error: BaseException, *, main: bool = False) -> None:
-        """The first error is the main one, unless a later one claims that."""
+        """Add an error. The first error is the main one, unless a later one has `main=True`."""
         with self._lock:
             if error not in self:
                 self._errors.insert(0 if main else len(self._errors), error)

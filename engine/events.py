@@ -42,7 +42,7 @@ class Event:
 class Changed(Event):
     """An entry of the run's journal. It is sent once it is on disk, to `async def` handlers only.
 
-    A change at step N is first felt by step N + 1.
+    A change at step N first affects step N + 1.
     """
 
     kind: str = ""
@@ -62,11 +62,11 @@ class Changed(Event):
 class RunStart(Event):
     """Sent before the first step, after any saved state has been loaded, and after a roll-back.
 
-    The `def` handlers all run first. If one raises, no `async def` handler hears of the run.
+    The `def` handlers all run first. If any of them raises, no `async def` handler gets the event.
     """
 
     total_steps: int | None = None
-    """The step on which the run's limits end it, if that can be known."""
+    """The step at which the run's limits will end it, if that can be known."""
     total_epochs: int | None = None
     steps_per_epoch: int | None = None
     splits: tuple[str, ...] = ()
@@ -77,7 +77,7 @@ class RunStart(Event):
     outputs: tuple[Path, ...] = ()
     """The files and folders that the subscribers list in their `outputs`."""
     writes: bool = True
-    """False in a dry run, and on every rank but the first. A handler then touches no file."""
+    """False in a dry run, and on every rank but the first. A handler must then write no file."""
     device: str = "cpu"
     """The type of the device that trains, such as "cuda"."""
     config: Mapping[str, Any] = field(default_factory=ReadOnlyDict, repr=False)
@@ -87,7 +87,7 @@ class RunStart(Event):
     rollback_reach: int = 0
     """The largest `rollback_reach` among the subscribers."""
     journal: tuple[Changed, ...] = field(default=(), repr=False)
-    """All that has been done to the run, in order, but for the entries that others replace."""
+    """The journal's entries in order, except those that later entries replace."""
     pending: tuple[Changed, ...] = field(default=(), repr=False)
     """The entries that the restored state does not hold yet. Each is carried out at its step."""
     step_limit: int | None = field(default=None, repr=False, kw_only=True)
@@ -105,9 +105,9 @@ class RunStart(Event):
 class EpochStart(Event):
     """Sent before an epoch's first batch is asked for.
 
-    Commands given in answer take effect before the epoch's first step. A resume in mid-epoch calls
-    your `def` handlers again, so that what they set is back. It ignores their commands, and then
-    loads the saved state.
+    Commands that handlers return take effect before the epoch's first step. A resume in mid-epoch
+    calls your `def` handlers again, to restore what they set. The resume ignores their commands,
+    and then loads the saved state.
     """
 
 
@@ -122,8 +122,9 @@ class IterEnd(Event):
     rates: Mapping[str, float]
     """The learning rates that this update used."""
     paced_step: float | None = field(default=None, repr=False, kw_only=True)
-    """None until an epoch's length changes. Then it is the step at which the run would have come
-    as far through its data, had every epoch kept the first one's length."""
+    """The step scaled to the first epoch's length, as if every epoch had that many steps. It is
+    None until an epoch's length changes.
+    """
     samples: int = field(default=0, repr=False, compare=False, kw_only=True)
     """A hash of the step's batches on all ranks, in a run that saves. Otherwise it is 0."""
 
@@ -171,8 +172,8 @@ class SplitStart(Event):
 class SplitEnd(Event):
     """Sent after a split's last batch, with the model still in eval mode.
 
-    Only `def` handlers can take it. The values of a `Log` in answer join the split's scores, as
-    `SPLIT/NAME`, so a `Monitor` can follow them.
+    Only `def` handlers can take it. If a handler returns a `Log`, the values join the split's
+    scores as `SPLIT/NAME`, so a `Monitor` can follow them.
     """
 
     split: str = "val"
@@ -183,7 +184,7 @@ class SplitEnd(Event):
 class ValBatch(Event):
     """Sent before each validation batch.
 
-    A `Stop(final=False)` in answer abandons the pass. A resumed run starts that pass again.
+    Return `Stop(final=False)` to abandon the validation. A resumed run then starts it again.
     """
 
     split: str = "val"
@@ -208,7 +209,7 @@ class ValEnd(Event):
     ends_epoch: bool = False
     """Whether `EpochEnd` comes next."""
     splits: tuple[str, ...] = ()
-    """The splits that were due. Empty stands for all."""
+    """The splits that were due. An empty tuple means all splits."""
     new_data: tuple[str, ...] = field(default=(), repr=False, kw_only=True)
     """The splits that a fork scores on other data than its parent did. Their bests start afresh."""
 
@@ -217,7 +218,7 @@ class ValEnd(Event):
 class EpochEnd(Event):
     """Sent when the data runs out, with the epoch's training means and this step's validation.
 
-    A `def` handler that reads them may wait for the device, or for a score in the background.
+    A `def` handler that reads `metrics` may wait for the device, or for a background score.
     """
 
     metrics: Mapping[str, float] = field(default_factory=ReadOnlyDict)
@@ -231,7 +232,7 @@ class Logged(Event):
     """
 
     during: str = "iter_end"
-    """That event: "val_end", "epoch_end", or "iter_end" for any other."""
+    """The event during which it was logged: "val_end", "epoch_end", or else "iter_end"."""
     numbers: Mapping[str, float] = field(default_factory=ReadOnlyDict)
     text: Mapping[str, str] = field(default_factory=ReadOnlyDict)
     images: Mapping[str, Image] = field(default_factory=ReadOnlyDict)
@@ -273,13 +274,13 @@ class Snapshot(Event):
 class Waiting(Event):
     """Sent several times a second once the loop has waited five seconds for writers.
 
-    Only `def` handlers can take it. A `Stop` in answer gives up on those writers.
+    Only `def` handlers can take it. Return a `Stop` to give up on those writers.
     """
 
     writers: tuple[str, ...] = ()
     seconds: float = 0.0
     saving_bytes: int = 0
-    """The size of the snapshot, if one of them is writing it."""
+    """The size of the snapshot, if one of those writers is writing it."""
 
 
 @dataclass(frozen=True)

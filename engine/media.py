@@ -11,7 +11,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Image:
-    """A picture for `Log`. Its pixels may stay on the device: logging them makes no sync.
+    """A picture for `Log`. Its pixels may stay on the device: logging them causes no sync.
 
     Args:
         pixels: A tensor or array of shape (H, W), (C, H, W) or (H, W, C), with 1, 3 or 4 channels.

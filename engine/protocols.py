@@ -21,9 +21,9 @@ class Stateful(Protocol):
 class Loadable(Protocol):
     """A checkpoint that `fit(resume=...)` can read.
 
-    If it also has `load_lazily`, that is preferred, so that each rank can read its own share. A
-    tensor whose class has the attribute `on_disk` then holds no values. `narrow` gives another such
-    tensor, and any other operation reads what it needs and gives an ordinary one.
+    If the object also has `load_lazily`, that is called instead, so that each rank reads only its
+    own share. A tensor whose class has the attribute `on_disk` then holds no values. Its `narrow`
+    gives another such tensor, and any other operation reads the values and gives a plain tensor.
     """
 
     def load(self) -> Mapping[str, Any]: ...
@@ -42,28 +42,28 @@ class RunStore(Protocol):
         """Every entry on record, for `explain`."""
 
     def add_to_journal(self, entries: Sequence[Changed]) -> None:
-        """Called on the subscriber's own thread, and returns when the entries are durable.
+        """Store entries, and return once they are durable. This runs on the subscriber's thread.
 
-        The first call of each `fit` brings the whole journal, and the later ones what is new.
+        The first call of each `fit` passes the whole journal, and later calls pass the new entries.
         """
 
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
-    """How the engine is to treat a subscriber, which keeps this in its attribute `traits`.
+    """How the engine treats a subscriber. The subscriber keeps this in its attribute `traits`.
 
     Args:
-        expendable: It only shows things. So its failure is a warning, and when it is far behind it
-            loses events rather than hold the loop. The run's end waits 30 seconds for a call of it.
+        expendable: The subscriber only shows things. Its failure is then a warning, and if it falls
+            far behind it loses events. The run's end waits at most 30 seconds for one of its calls.
         fork_safe: Its `async def` handlers hold no lock that a loader worker could need. So the
             loop does not wait for them before it forks workers.
         store: A `RunStore`: an object with `checkpoint_before`, `read_journal`, `whole_journal`
             and `add_to_journal`. Roll-backs and the journal then go through it.
         steps: The file with the record of the run's steps, which `Checkpoints` writes. `revisit`
             and `explain` check their replay against it.
-        stand_in: A second subscriber, which works out the same state from the same events on a
-            thread of its own. A checkpoint takes the stand-in's `state_dict`, and so does not
-            wait for a subscriber that is held up by a slow service.
+        stand_in: A second subscriber, which computes the same state from the same events on its own
+            thread. A checkpoint saves the stand-in's `state_dict`, and so does not wait for a
+            subscriber that a slow service holds up.
         explain_call: For code that wraps the engine: the call that messages give in place of
             `trainer.explain(...)`, such as `"job.explain(STEP)"`.
 
@@ -103,7 +103,7 @@ class Stepper(Protocol):
         """Make the update for the batches so far, if there are any. It may return metrics."""
 
     def user_function(self) -> Callable[[Any], Any]:
-        """What it calls with each batch."""
+        """The user's function that the step calls with each batch."""
 
 
 def is_stepper(step: object) -> TypeGuard[Stepper]:

@@ -23,16 +23,16 @@ Phase = Literal[
 class Timers:
     """Seconds by cause. For the training thread.
 
-    `mark` reads a clock from which all charged time is taken out. So a span inside another, such
-    as a wait for a writer inside a step, is counted once. And `charge` puts that clock back to the
-    mark, so the same mark serves for the span that follows.
+    `mark` reads a clock that leaves out all charged time. So a span inside another, such as a wait
+    for a writer inside a step, is counted once. `charge` puts that clock back to the mark, so the
+    same mark serves for the next span.
     """
 
     def __init__(self) -> None:
         self._seconds: dict[str, float] = defaultdict(float, data=0.0, step=0.0, evaluation=0.0)
         self._charged = 0.0
         self.phase: Phase = "starting"
-        """It also says what an error has interrupted, and so whether the run can still be saved."""
+        """What the loop is doing. After an error, this decides whether the run can be saved."""
         self.advanced_at = perf_counter()
         """When a span last ended."""
 
@@ -62,7 +62,7 @@ class Timers:
 
 
 class FollowedTimers(Timers):
-    """What `Timers` turn into while they are followed, so that no other step pays for a hook."""
+    """The class of `Timers` while a follower is set, so that other steps pay for no hook."""
 
     follower: Callable[[Phase], None]
 

@@ -54,9 +54,9 @@ class Engine:
     Args:
         step: Returns a scalar, a `Mean`, a mapping of those, or None. Usually a `Backprop`.
             An engine without one can still `evaluate` and `predict`.
-        state: Names everything that a checkpoint holds. A `Backprop` brings its own.
-        device: Where batches move. By default, where the model is. If one is given, the modules in
-            `state` move there too. "auto" takes a GPU if there is one.
+        state: Everything that a checkpoint must hold, by name. A `Backprop` adds its own parts.
+        device: Where batches are moved. By default, the model's device. If a device is given, the
+            modules in `state` move there too. "auto" takes a GPU if there is one.
         queue_size: How many events a writer may fall behind before the loop waits for it.
         overlap_saves: With False, a snapshot is copied before the next step starts.
         spare_mb: A state below this size gets a second set of host buffers when the disk falls
@@ -116,20 +116,20 @@ class Engine:
         return feed.index if (feed := self._config.feed()) else 0
 
     def attach(self, *subscribers: object) -> Self:
-        """Connect the `on_...` methods of each object. A mistake in any of them fails here.
+        """Connect the `on_...` methods of each object, and raise if any of them is mistaken.
 
-        A subscriber replaces one of its class and name that writes the same files, or that has run
-        in an earlier `fit`. So a notebook cell can be run again. Other repeats get a warning.
+        A subscriber replaces another of its class and name that writes the same files, or that ran
+        in an earlier `fit`. So a notebook cell can be run again. Other duplicates cause a warning.
         """
         self.bus.attach(*subscribers)
         return self
 
     def detach(self, *subscribers: object) -> Self:
-        """Take away subscribers' handlers, saved state and rate factors, also during a run.
+        """Remove subscribers, with their saved state and rate factors. It also works in a run.
 
         Args:
             subscribers: Attached objects or connected functions. A class or a name, such as
-                `WarmupCosine` or "notify", stands for all that have it.
+                `WarmupCosine` or "notify", removes every subscriber of that class or name.
 
         Example:
             >>> from trainbus import WarmupCosine
@@ -196,7 +196,7 @@ class Engine:
     ) -> Result:
         """Train until `epochs` or `steps`, counted from the start of the run, or until a `Stop`.
 
-        When this returns or raises, all writers have drained.
+        When this returns or raises, all writers have finished.
 
         Args:
             data: The batches of one epoch: a `DataLoader`, a list or another iterable.
@@ -209,15 +209,16 @@ class Engine:
             prefetch: With False, a loader's workers load no batch before its pass has begun. It
                 changes no result.
             eval_first: Also validate every split before the first step.
-            whole_epochs: Put off until the epoch's end any stop that is not final, such as a
-                signal's, and any save. It is for data that cannot be replayed.
-            reopen: Go on although the resumed run had come to a final stop, such as an early one.
-            apply_changes: On a resume, accept another optimizer, other groups, new entries of
-                `state` or another training set. An edited rate or setting applies without it.
+            whole_epochs: Delay saves, and stops that are not final, until the epoch's end. Use it
+                for data whose batches cannot be read again.
+            reopen: Continue a resumed run that had come to a final stop, such as an early stop.
+            apply_changes: On a resume, accept another optimizer, other parameter groups, new
+                entries of `state` or another training set. An edited rate or setting always
+                applies.
             seed_batches: With False, a loader with workers is read like any other iterable, in
                 validation too. It draws as in a plain loop, and a resume loads the epoch's
                 earlier batches again.
-            start_at: The steps and the whole epochs that were made before this run, as by another
+            start_at: The numbers of steps and whole epochs made before this run, as by another
                 engine. A fresh run counts on from there.
         """
         if isinstance(resume, str | os.PathLike):
@@ -255,14 +256,14 @@ class Engine:
     ) -> dict[int, T | None]:
         """Bring back the state after each of some past steps, and return `{step: probe()}`.
 
-        It makes the steps again from the nearest attached checkpoint, or else from the model as
-        built, and obeys the journal. It changes no file, so the run may be live. The state is left
-        as after the last of the steps. If the replay differs from the run's record, it warns.
+        This replays the steps from the nearest attached checkpoint, or else from the model as
+        built, and obeys the journal. No file is changed, so the run may be live. The state is left
+        as it was after the last step. If the replay differs from the run's record, it warns.
 
         Args:
             steps: The steps' numbers. They are visited in rising order.
             data: The training data that `fit` had.
-            probe: Called at each step. What it draws, or changes in the state, is undone.
+            probe: Called after each step. Its random draws and its changes to the state are undone.
             **as_for_fit: The other arguments that `fit` had, such as `epochs` and `evals`.
 
         Example:
@@ -283,14 +284,14 @@ class Engine:
     ) -> Explanation:
         """Make a past step again, and find the samples or the module that made it go wrong.
 
-        It comes to the step as `revisit` does. If the weights were bad already, it goes back to the
-        step at which that began. The model and the optimizer are left as just before the step.
+        It reaches the step as `revisit` does. If the weights were already bad, it goes back to the
+        step that spoiled them. The model and the optimizer are left as just before the step.
 
         Args:
             step: The step's number, as the log and the messages give it.
             data: The training data that `fit` had.
-            skipped: With True, take the batches that a roll-back passed over at this step. With 2,
-                those of the second roll-back there, and so on.
+            skipped: With True, use the batches that a roll-back skipped at this step. With 2, use
+                those that the second roll-back there skipped, and so on.
             **as_for_fit: The other arguments that `fit` had, such as `epochs` and `evals`.
 
         Example:
@@ -303,7 +304,7 @@ class Engine:
             return explain(self._config, fit, step, int(skipped))
 
     def _as_for_fit(self, data: Iterable[Any], last: int, arguments: dict[str, Any]) -> FitConfig:
-        """For a replay. Without a limit among the arguments, it ends at step `last`."""
+        """Build a replay's `FitConfig`. If the arguments have no limit, it ends at step `last`."""
         given = inspect.signature(Engine.fit).bind(self, data, **arguments)
         given.apply_defaults()
         options = given.arguments
@@ -315,9 +316,9 @@ class Engine:
     def find_lr(
         self, data: Iterable[Any], *, lowest: float = 1e-7, highest: float = 10.0, steps: int = 100
     ) -> RangeTest:
-        """Train at a rate that rises evenly on a log scale, until the loss takes off.
+        """Train at a rate that rises evenly on a log scale, until the loss diverges.
 
-        No subscriber hears of it, and everything is put back afterwards.
+        No subscriber gets these steps, and all state is restored afterwards.
 
         Args:
             data: The training data. It is repeated if it is too short.
@@ -375,8 +376,8 @@ class Engine:
         Args:
             data: The batches. On several ranks every rank gets all records, and `split(data)`
                 shares the work.
-            step: `step(batch)` returns a list with one item for each sample, a tensor with one row
-                for each, or a dict of such. A tuple of such gives a tuple for each sample.
+            step: `step(batch)` returns a list with an item for each sample, a tensor with a row for
+                each sample, or a dict or tuple of those. Each record is then a dict or a tuple.
 
         Example:
             >>> guesses = trainer.predict(val_loader, lambda batch: model(batch[0]).argmax(1))
@@ -388,8 +389,8 @@ class Engine:
     def evaluating(self) -> Iterator[None]:
         """Inside, the models are as in a validation: in eval mode, averaged, and with no gradients.
 
-        Training's weights, modes and random streams come back afterwards. During `fit`, it is for
-        `def` handlers.
+        The training weights, modes and random streams are restored afterwards. During `fit`, use it
+        only in `def` handlers.
 
         Example:
             >>> with trainer.evaluating():
@@ -413,7 +414,7 @@ class Engine:
 
     @contextlib.contextmanager
     def _training(self, needs_state: str | None = None) -> Iterator[None]:
-        """Around a call that makes steps. `needs_state` names one that must undo them."""
+        """Wrap a call that makes steps. `needs_state` is the call's name, if it undoes them."""
         if self._config.step is _no_step:
             _no_step(None)
         if needs_state and not self._config.state.optimizers:

@@ -42,8 +42,8 @@ def verify_resume(build: Callable[[], tuple[Any, ...]], *, steps: int = 6) -> No
     """Raise AssertionError, naming the first difference, unless the job resumes exactly.
 
     The job is run unbroken, and again with a stop in mid-epoch. Its epochs are cut to a third of
-    `steps`, so that one ends before the stop and one after it. Besides what a checkpoint holds, the
-    tensors and modules that the step and the subscribers refer to are compared, which finds things
+    `steps`, so that an epoch ends both before and after the stop. The checkpoints are compared, and
+    so are the tensors and modules that the step and the subscribers refer to. That finds things
     left out of `state`. No writer runs, and no file is touched.
 
     Args:
@@ -94,7 +94,7 @@ def _run(
     stop_at: int = 0,
     saved: Contents | None = None,
 ) -> tuple[Contents, dict[str, Any]]:
-    """A checkpoint of the job's end, and all that is to be compared."""
+    """Run the job. Returns a checkpoint of its end, and all that is to be compared."""
     torch.manual_seed(0)
     rng.seed_host(0)
     built = build()

@@ -75,7 +75,7 @@ Own = tuple[list[Reading], int]
 
 
 class MetricBuffer:
-    """For the training thread. It calls `on_arrival` when held events have their numbers."""
+    """Buffers metrics for the training thread. Calls `on_arrival` when events get their numbers."""
 
     def __init__(self, device: Device, timers: Timers, on_arrival: Callable[[], None]) -> None:
         self._device, self._timers = device, timers
@@ -86,7 +86,7 @@ class MetricBuffer:
         """Called with each step's numbers, once they are on the host."""
         self._always_late = device.where.type != "cpu"
         self.held: list[Held] = []
-        """The steps whose numbers have not been sent for."""
+        """The steps whose transfer has not been started."""
         self._sent: list[Held] = []
         self._places: list[tuple[dict[str, Any], str]] = []
         self._arrive: Callable[[], list[float]] = list
@@ -95,7 +95,7 @@ class MetricBuffer:
         """What is to be done as soon as the steps in `_sent` have arrived."""
 
     def running(self) -> contextlib.AbstractContextManager[None]:
-        """Entered while the loop runs."""
+        """A context that the loop runs in."""
         return contextlib.nullcontext()
 
     def record(
@@ -149,7 +149,7 @@ class MetricBuffer:
     def close_epoch(
         self, keep: Callable[[dict[str, float]], dict[str, float]]
     ) -> Mapping[str, float]:
-        """Start a new epoch's sums. Returns what `keep` makes of the old one's means."""
+        """Start a new epoch's sums. Returns `keep(means)` for the epoch that has ended."""
         scores = PendingMetrics(self._fetch)
 
         def close() -> None:
@@ -183,14 +183,14 @@ class MetricBuffer:
 
     def _fetch(self) -> None:
         require_thread(self._thread)
-        self._flush(charge=False)  # The handler that asked pays for this one.
+        self._flush(charge=False)  # The time counts for the handler that asked.
 
     def _receive(self, charge: bool) -> None:
         sent, self._sent = self._sent, []
         if not sent:
             return
         mark, numbers = self._timers.mark(), self._arrive()
-        if charge and self._always_late:  # The device is at work all the while, so this is no loss.
+        if charge and self._always_late:  # The device is busy meanwhile, so no time is lost.
             self._timers.charge("device", mark)
         for (part, name), number in zip(self._places, numbers, strict=True):
             part[name] = number
@@ -214,7 +214,7 @@ def require_thread(training: int) -> None:
 
 
 class SharedMetrics(MetricBuffer):
-    """Each step's numbers leave the device at once, without a sync.
+    """The buffer for several ranks. Each step's numbers leave the device at once, with no sync.
 
     The channel's thread can then hand them to another rank at any time. If it had to ask the device
     for them, it could queue behind an all-reduce that waits for the very rank which is asking.
@@ -232,7 +232,7 @@ class SharedMetrics(MetricBuffer):
         self._in_batch_order = in_batch_order
         self._ranks, self._always_late, self._running = ranks, True, False
         self._on_host: dict[int, Callable[[], Own]] = {}
-        """For each held step, what waits for its readings."""
+        """For each held step, a function that waits for its readings."""
         self._shared: deque[list[dict[int, Own] | None]] = deque()
         """Each rank's readings by step, as the channel's thread leaves them."""
 
@@ -293,7 +293,7 @@ class SharedMetrics(MetricBuffer):
         self.receive()
 
     def when_arrived(self, callback: Callable[[], None]) -> None:
-        """The ranks meet here in any case, so this waits for the numbers."""
+        """Wait for the numbers and call back at once, since the ranks meet here anyway."""
         self.flush()
         callback()
 

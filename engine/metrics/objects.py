@@ -1,4 +1,4 @@
-"""Computing a metric object, such as torchmetrics', when the ranks have had unlike shares."""
+"""Computing a metric object, such as torchmetrics', when the ranks have had unequal shares."""
 
 import contextlib
 from collections.abc import Mapping
@@ -12,11 +12,11 @@ from trainbus.engine.ranks.collectives import Collectives, in_turns
 
 
 class MetricObjects:
-    """For one validation pass. Every rank makes the same calls.
+    """Computes the metric objects of one validation. Every rank makes the same calls.
 
-    torchmetrics gathers its state tensor by tensor, and hangs or aborts unless all ranks hold alike
-    ones. A rank with fewer batches may not, so the states are then joined here instead. They are
-    also where they must be added `in_batch_order`, to be the same on any number of ranks.
+    torchmetrics gathers its state tensor by tensor, and hangs or aborts unless all ranks hold the
+    same number of tensors. When they do not, the states are joined here instead. With
+    `in_batch_order` they always are, so that the result is the same on any number of ranks.
     """
 
     def __init__(
@@ -24,11 +24,11 @@ class MetricObjects:
     ) -> None:
         self._metrics, self._ranks, self._in_batch_order = metrics, ranks, in_batch_order
         self.synced = [name for name, each in metrics.items() if _parts_of(each)]
-        """Those that join all ranks' updates. Any other knows only of its own rank's."""
+        """The metrics that join all ranks' updates. Any other knows only its own rank's."""
         parts = [part for each in metrics.values() if in_batch_order for part in _parts_of(each)]
         self._in_order = [part for part in parts if not _only_counts(part)]
         self._batches: dict[int, list[dict[str, Any]]] = {id(part): [] for part in self._in_order}
-        """The state after each batch alone. It is by id, as a metric's hash follows its state."""
+        """Each batch's own state, by the metric's id, since a metric's hash follows its state."""
 
     def after_batch(self) -> None:
         for part in self._in_order:

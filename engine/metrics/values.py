@@ -20,7 +20,7 @@ Reading = tuple[dict[str, Any], dict[str, Any]]
 
 
 class DeviceValues(dict[str, Any]):
-    """The values of a reading that holds a tensor. The type saves looking through them again."""
+    """The values of a reading that holds a device tensor. The type marks that, to save a search."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Mean:
 
 
 def scalar(name: str, value: Any) -> float | Tensor:
-    """A number if the value is on the host already. Otherwise a copy that stays where it is."""
+    """A metric as a number if it is on the host, or else as a 0-d copy on its device."""
     if type(value) is float:
         return value
     if isinstance(value, Tensor):
@@ -86,7 +86,7 @@ def named(output: Any) -> Mapping[str, Any]:
 
 
 def read(output: Any, size: int, split: str, discard: bool = False) -> Reading:
-    """The metrics in a step's output. Those that are not a `Mean` weigh `size`.
+    """Read the metrics in a step's output. A metric that is not a `Mean` has the weight `size`.
 
     A padding batch's are read and then discarded, since reading a DTensor is a collective.
     """
@@ -125,7 +125,7 @@ def mean_of(samples: Tensor | NDArray[Any]) -> Mean:
 
 
 def joined(own: Reading, more: Reading) -> Reading:
-    """Both readings' metrics. Where they share a name, it is `own`'s."""
+    """Merge two readings. Where they share a name, `own` wins."""
     values, counts = {**own[0], **more[0], **own[0]}, {**more[1], **own[1]}
     on_device = type(own[0]) is DeviceValues or type(more[0]) is DeviceValues
     return (DeviceValues(values) if on_device else values), counts
@@ -139,7 +139,7 @@ class Sums:
         """For each name, the weighted total and the weight."""
 
     def add(self, values: Mapping[str, float], counts: Mapping[str, float]) -> bool:
-        """Returns whether all that were added are finite."""
+        """Add one reading. Returns whether all of its values are finite."""
         finite = True
         for name, value in values.items():
             pair = self.sums.get(name)
@@ -166,7 +166,7 @@ def merge(readings: Iterable[Reading]) -> Reading:
 
 
 def of_all_ranks(by_rank: Sequence[Sequence[Reading]], in_batch_order: bool) -> list[Reading]:
-    """A sum depends on its order. Only that of the batches is the same on any number of ranks."""
+    """Join the ranks' readings. Only batch order gives the same sum on any number of ranks."""
     return in_turns(by_rank) if in_batch_order else [each for own in by_rank for each in own]
 
 
@@ -182,7 +182,7 @@ def places_of_tensors(readings: Iterable[Reading]) -> list[tuple[dict[str, Any],
 
 
 def bring_to_host(readings: Iterable[Reading], device: Device) -> None:
-    """Put numbers in the place of the tensors. If there are any, it is a sync."""
+    """Replace the tensors with numbers. If there are any tensors, this syncs the device."""
     if places := places_of_tensors(readings):
         numbers = device.download([part[name] for part, name in places])()
         for (part, name), number in zip(places, numbers, strict=True):

@@ -1,4 +1,4 @@
-"""What `Backprop(global_batches=N)` does differently, so that the ranks' number changes no bit."""
+"""What `Backprop(global_batches=N)` does so that the number of ranks changes no result."""
 
 import contextlib
 from collections import defaultdict
@@ -15,10 +15,10 @@ from trainbus.engine.ranks.ordered_sum import SPARSE, OrderedSum
 
 
 class AnyRanks:
-    """All ranks must make the same calls.
+    """Makes an update independent of the ranks. All ranks must make the same calls.
 
-    Each batch meets the buffers as the update found them, and those that its first batch leaves
-    are kept. Non-persistent buffers are left alone, since they are usually caches.
+    Every batch starts from the buffers as they were before the update. The update keeps the buffers
+    that its first batch leaves. Non-persistent buffers are usually caches, and are left alone.
     """
 
     def __init__(self, model: nn.Module, parts: Sequence[nn.Module], batches: int) -> None:

@@ -30,8 +30,7 @@ _AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass
 class StepContext:
-    """What the loop knows about the batch in hand. A `Backprop` reads it even from inside a
-    custom step, which is why it travels in a context variable."""
+    """What the loop knows about the current batch. A `Backprop` reads it from `STEP_CONTEXT`."""
 
     steppers: Sequence[Stepper] = ()
     saved: Collection[object] | None = None
@@ -47,26 +46,26 @@ class StepContext:
     """With `global_batches`, how many ranks have a batch in this turn."""
     before_update: Callable[[], None] = lambda: None
     reports: list[tuple[Stepper, dict[str, Mean]]] = field(default_factory=list)
-    """What the updates have to report. It joins the step's metrics, whatever the step returns."""
+    """The updates' own metrics, which are added to whatever the step returns."""
 
 
 STEP_CONTEXT: ContextVar[StepContext | None] = ContextVar("step_context", default=None)
-"""Set only while the user's step runs, so a `Backprop` in a handler stands alone."""
+"""Set only while the user's step runs, so a `Backprop` called in a handler has no context."""
 
 
 class Backprop:
     """The usual training step: it computes a batch's loss, calls backward, and updates the weights.
 
     Micro-batches and ranks are weighted by their counts, so the gradient is that of the joined
-    batch. If they all count for nothing, there is no update. It runs on the training thread, and
-    never leaves the device idle, except with fp16 or `skip_nonfinite` if an optimizer is not fused.
+    batch. If all counts are 0, there is no update. The step never syncs the device, except with
+    fp16 or `skip_nonfinite` and an optimizer that is not fused.
 
     Args:
         model: The module that is trained, saved, and put in eval mode for validation.
         optimizer: Built from the model's parameters, after any call to `distribute`. Several, in a
             list, share one backward pass and one clip.
-        loss: `loss(batch)` returns a scalar tensor, a `Mean`, or a mapping with one under "loss".
-        accumulate: The number of batches in one update. A handler may set the attribute anew.
+        loss: `loss(batch)` returns a scalar tensor, a `Mean`, or a mapping with either as "loss".
+        accumulate: The number of batches in one update. A handler may change this attribute.
         clip_norm: The largest norm of all gradients together. The norm before clipping is
             reported as `train/grad_norm`.
         clip_value: The largest size of any one element. It is applied before `clip_norm`.
@@ -74,11 +73,11 @@ class Backprop:
         skip_nonfinite: Leave out an update whose gradient is not finite, and count it in
             `train/skipped`.
         ema: The decay of a moving average of the weights, such as 0.999. Validation scores it.
-        weigh_batches: With False, each loss is divided by `accumulate`, whatever its batch's size
-            and also in an epoch's short last update, as in Lightning and most hand-written loops.
-        global_batches: In place of `accumulate`: the number of the loader's batches in one update,
-            however many ranks share them. The run then has the same bits on any number up to this.
-        before_update: Called with no argument when an update's gradients are whole and unscaled,
+        weigh_batches: With False, each loss is simply divided by `accumulate`, even in an epoch's
+            short last update. Lightning and most hand-written loops do that.
+        global_batches: In place of `accumulate`: the number of batches in one update, over all
+            ranks. The run then gives the same bits on any number of ranks up to this number.
+        before_update: Called with no argument when an update's gradients are complete and unscaled,
             before they are clipped. It may read or change them.
 
     Example:
@@ -187,7 +186,7 @@ class Backprop:
         return self._loss
 
     def __call__(self, batch: Any) -> Any:
-        """Returns what `loss` returned."""
+        """Train on one batch, and return what `loss` returned."""
         context = STEP_CONTEXT.get()
         if context is not self._context:
             self._check_registered(context)
@@ -294,7 +293,7 @@ class Backprop:
             loss = loss * weight
         if self._scaler:
             loss = self._scaler.scale(loss)
-        # In a GAN, this backward pass must not add to what the other half is accumulating.
+        # In a GAN, this backward pass must not add to the other network's gradients.
         others = any(
             isinstance(other, Backprop) and other._window.taken and other is not self
             for other in context.steppers
@@ -346,7 +345,7 @@ def can_skip(step: object) -> bool:
 
 
 def can_sit_out(step: object) -> bool:
-    """Whether a rank without a batch need not run a borrowed one."""
+    """Whether a rank without a batch can skip the step, and need not borrow a batch."""
     return (
         isinstance(step, Backprop)
         and type(step).__call__ is Backprop.__call__

@@ -13,8 +13,8 @@ from trainbus._common.tensors import is_shard, local_part, share_of
 class WeightAverage:
     """Weights are known by their place in `model.parameters()`, which no wrapper changes.
 
-    A weight's average starts when it is first trained. That of a 16-bit weight is kept in float32,
-    since each move would otherwise be rounded away.
+    A weight's average starts when the weight is first trained. A 16-bit weight's average is kept in
+    float32, since each small change would otherwise be rounded away.
     """
 
     def __init__(self, model: nn.Module, decay: float) -> None:
@@ -34,7 +34,7 @@ class WeightAverage:
 
     @torch.no_grad()
     def move(self, skipped: Tensor | None) -> None:
-        """`skipped` is on the device, and says whether the update was left out."""
+        """Move the averages towards the weights, unless the device's flag `skipped` is set."""
         if not (pairs := [tuple(map(local_part, pair)) for pair in self.pairs()]):
             return
         weights, averages = [w.to(a.dtype) for w, a in pairs], [a for _, a in pairs]

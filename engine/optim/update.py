@@ -51,7 +51,7 @@ class Update:
         return [each for group in groups for each in group["params"] if each.requires_grad]
 
     def note_statistics(self) -> None:
-        """Before a window. A batch that is to be skipped must not leave NaN in a norm layer."""
+        """Copy the norm layers' statistics, so that a skipped update leaves no NaN in them."""
         layers: list[Any] = [
             m for m in self.model.modules() if isinstance(m, torch_private.NormLayer) and m.training
         ]
@@ -60,11 +60,11 @@ class Update:
         self._statistics = [(each, each.clone()) for each in made]
 
     def __call__(self, scaler: torch.amp.GradScaler | None) -> dict[str, Mean]:
-        """Returns what there is to report: `grad_norm` and `skipped`."""
+        """Make the update. Returns its metrics: `grad_norm` and `skipped`."""
         clips, parameters = self.clip_norm or self.clip_value, self._in_order()
         if all(each.grad is None for each in parameters):
             scaler = None
-        # A scaler skips each optimizer apart, so with several the decision is made here.
+        # A scaler decides for each optimizer separately, so with several the decision is made here.
         checks = len(self.optimizers) > 1 if scaler else self.skip_nonfinite
         for optimizer in (
             self.optimizers if scaler and (clips or checks or self.before_clip) else ()
@@ -114,7 +114,7 @@ class Update:
         return (scaler.scale(one) < before) | (before == 0)  # A scale of 0 cannot fall further.
 
     def _step_unless(self, skip: Tensor) -> None:
-        """A fused optimizer can skip on the device. For any other, the host has to look."""
+        """Step unless `skip` is set. Only a fused optimizer can do that without a sync."""
         optimizer: Any
         if skip.is_cpu or not all(map(_skips_on_the_device, self.optimizers)):
             for optimizer in () if skip else self.optimizers:
@@ -128,7 +128,7 @@ class Update:
                 del optimizer.grad_scale, optimizer.found_inf
 
     def _in_order(self) -> list[Tensor]:
-        """A sum of floats depends on its order, and a plain loop clips `model.parameters()`."""
+        """The parameters, in the model's order, so that the norm has a plain loop's bits."""
         parameters, places = self.parameters(), self.places
         if self.clip_norm:
             if not places.keys() >= set(map(id, parameters)):
@@ -156,7 +156,7 @@ def clear(optimizer: Optimizer) -> None:
 
 
 def outlive_graphs(parameters: Iterable[Tensor]) -> None:
-    """Copy the gradients out of any CUDA graph's memory, which its next replay overwrites."""
+    """Copy the gradients out of any CUDA graph's memory, which the graph's next run overwrites."""
     for parameter in parameters:
         if parameter.grad is not None:
             parameter.grad = parameter.grad.clone()
@@ -170,7 +170,7 @@ def rescale(parameters: Iterable[Tensor], factor: Tensor | float) -> None:
 
 
 def _by_kind(tensors: list[Tensor], sharded: bool) -> list[list[Tensor]]:
-    """DTensors come apart, as torch cannot mix them with others."""
+    """Put DTensors in a list of their own, since torch cannot mix them with plain tensors."""
     shards = list(filter(is_shard, tensors)) if sharded else []
     plain = [each for each in tensors if not is_shard(each)] if shards else tensors
     return [kind for kind in (shards, plain) if kind]

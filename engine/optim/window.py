@@ -18,7 +18,7 @@ def is_zero(count: Count) -> bool | None:
 
 
 class Window:
-    """For the training thread. With `averaged`, all ranks of `group` must make the same calls."""
+    """Weighs one update's batches. With `averaged`, all ranks of `group` make the same calls."""
 
     def __init__(self, length: int, averaged: bool, group: dist.ProcessGroup | None) -> None:
         self._length, self._averaged, self._group = length, averaged, group
@@ -32,10 +32,10 @@ class Window:
         self._device: Device | None = None
 
     def add(self, count: Count, where: torch.device, width: int) -> Count:
-        """Returns this micro-batch's weight, supposing that all are the size of the first.
+        """Add a micro-batch. Returns its weight, assuming that all have the size of the first.
 
-        Later counts are not known yet, so `correction` mends the guess. With equal batches it is
-        right, and the gradient is bit for bit that of `loss / accumulate`.
+        Later counts are not known yet, so `correction` mends that guess. With equal batches the
+        guess is right, and the gradient is bit for bit that of `loss / accumulate`.
         """
         if isinstance(count, Tensor):
             # A copy, since a CUDA graph reuses the memory of its outputs.
@@ -59,7 +59,7 @@ class Window:
         return count / self._unit
 
     def close(self, where: torch.device) -> None:
-        """No more batches come. Call it before the last backward pass, if there is one."""
+        """End the window. Call this before the last backward pass, if there is one."""
         if self._averaged:
             if self._length > 1:
                 self._counted = parallel.average(self._counted, where, self._group)

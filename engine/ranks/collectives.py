@@ -1,9 +1,9 @@
 """How the ranks' loops agree with each other. With one process, all of it does nothing.
 
-Every exchange begins with the sum of one `Header` from each rank. Since all headers have one shape,
-a rank that fails, or that needs the metrics early, can send its own in place of whichever the
-others expect. One thread sends them all, in the order in which the training thread asked, so the
-training thread need not wait for an answer, and can be interrupted when it does.
+Every exchange begins with the sum of one `Header` from each rank. All headers have one shape. So a
+rank that fails, or needs the metrics early, can send its own header in place of the one that the
+others expect. One thread sends all headers, in the order in which the training thread asked. The
+training thread therefore need not wait for an answer, and can be interrupted when it does.
 """
 
 import contextlib
@@ -40,7 +40,7 @@ class RankError(RuntimeError):
 
 
 class Header(NamedTuple):
-    """One rank's flags, or for each the number of ranks that raised it."""
+    """One rank's flags. In a sum of headers, each field counts the ranks that set the flag."""
 
     waiting: int = 1
     """The training thread does not go on before it has the answer."""
@@ -55,7 +55,7 @@ class Header(NamedTuple):
 
 
 class Channel:
-    """One for each process group. Methods that exchange run on its thread, through `submit`."""
+    """The link to the other ranks. Methods that exchange run on its thread, through `submit`."""
 
     def __init__(self, generation: int) -> None:
         self.generation, self._world = generation, dist.get_world_size()
@@ -85,7 +85,7 @@ class Channel:
         raise self._failure
 
     def announce_failure(self) -> None:
-        """Returns once every rank has heard of it."""
+        """Tell the other ranks of a failure, and return once all have been told."""
         if self._failure is None:
             self._sum(Header(failed=1), self._loop)
         self._failure = None
@@ -115,7 +115,7 @@ class Channel:
         raise self.failure(f"Another rank has died, or did not answer in time: {reason}")
 
     def record(self, text: str) -> str:
-        """Returns the run's first failure, which may be `text`.
+        """Record a failure. Returns the run's first failure, which may be `text`.
 
         It is kept in the store, where the others find it even when this process has gone.
         """
@@ -131,7 +131,7 @@ class Channel:
 
 
 def wait(answer: Future[T], what: str = "the other ranks") -> T:
-    """The answer. A long wait for it says so."""
+    """Wait for an answer, and log a warning if that takes long."""
     since, patience = monotonic(), COMPLAIN_AFTER_SECONDS
     while not (answer.done() or futures.wait([answer], patience).done):
         _log.warning(
@@ -147,12 +147,12 @@ def in_turns(by_rank: Iterable[Iterable[T | None]]) -> list[T]:
 
 
 GRACE_SECONDS = 5.0
-"""How long a rank that has failed waits for the others to hear of it."""
+"""How long a rank that has failed waits for the others to learn of the failure."""
 _CHANNELS: dict[object, Channel] = {}
 
 
 class Collectives:
-    """Host traffic only, from the training thread. Every rank makes the same calls."""
+    """Exchanges host values, from the training thread. Every rank makes the same calls."""
 
     def __init__(self) -> None:
         self.is_distributed = groups.joined()
@@ -184,7 +184,7 @@ class Collectives:
         return channel.submit(lambda: channel.exchange(header, share))
 
     def any_rank(self, *flags: bool) -> Sequence[bool]:
-        """For each of up to two flags, whether any rank raised it."""
+        """For each of up to two flags, whether any rank has set it."""
         if not self.is_distributed:
             return flags
         own = dict(zip(("first", "second")[: len(flags)], flags, strict=True))
@@ -192,7 +192,7 @@ class Collectives:
         return [bool(getattr(total, name)) for name in own]
 
     def count(self, flag: bool) -> int:
-        """How many ranks raised it."""
+        """How many ranks have set the flag."""
         return wait(self._post(Header(first=flag))).first if self.is_distributed else int(flag)
 
     def barrier(self) -> None:
@@ -218,7 +218,7 @@ class Collectives:
         return last is not None and 0 < wait(last).waiting < self.world
 
     def vote(self, meet: bool, share: bool) -> bool:
-        """Whether all ranks meet at this boundary. Only one that wants to `meet` waits to learn.
+        """Return whether all ranks meet at this boundary. Only a rank that wants to `meet` waits.
 
         `share` asks for the held metrics to be exchanged, which happens in the background.
         """
@@ -230,7 +230,7 @@ class Collectives:
 
     @contextlib.contextmanager
     def offering(self, offer: Callable[[], Share]) -> Iterator[None]:
-        """Any rank can have this one's metrics meanwhile, even while it waits for gradients."""
+        """Inside, other ranks can get this rank's metrics, even while it waits for gradients."""
         channel = self._channel
         outer, channel.offer = channel.offer, offer
         try:
@@ -241,21 +241,21 @@ class Collectives:
     def share_metrics(self, early: bool) -> None:
         """Exchange the held metrics now. If that is `early`, one rank may ask alone.
 
-        Its request then pairs with whatever the others send next. If all are waiting, they send
-        that again. If not, it was their vote, and the request counts as this rank's.
+        An early request pairs with whatever the other ranks send next. If all are waiting, they
+        send that again. If not, it was their vote, and the request counts as this rank's vote.
         """
         answer = self._post(Header(sharing=1, reading=early))
         if wait(answer).waiting < self.world:
             self._last_vote, self._vote_is_spent = answer, True
 
     def record(self, error: BaseException) -> str:
-        """Leave word of this rank's error for the others. Returns the run's first failure."""
+        """Record this rank's error for the other ranks. Returns the run's first failure."""
         text = f"rank {self.rank} failed: {type(error).__name__}: {error}".rstrip(": ")
         text = str(error) if isinstance(error, RankError) else text
         return self._channel.record(text[:2000].encode(errors="backslashreplace").decode())
 
     def fail(self, error: BaseException, place: object = None, in_step: bool = False) -> bool:
-        """Make every rank raise, and so call this. Says whether all stand at the same `place`.
+        """Make every rank raise and call this. Returns whether all stand at the same `place`.
 
         `place` is None where this rank could not be saved. `in_step` says that the others may be
         waiting for its gradients.
@@ -283,7 +283,7 @@ class Collectives:
         return False
 
     def explain(self, error: BaseException) -> BaseException:
-        """The error to raise: one from a collective that another rank left is put down to it."""
+        """The error to raise. A collective's error becomes that of the rank which failed first."""
         if (
             self.is_distributed
             and isinstance(error, RuntimeError)

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from trainbus._common import torch_private
 
 _GROUPS: dict[tuple[str, object], dist.ProcessGroup] = {}
-"""Our gloo groups, by purpose and world. Nothing else holds the loop's: see `_end_own_groups`."""
+"""Our gloo groups, by purpose and world. Keep no other reference: see `_end_own_groups`."""
 
 
 def join(timeout: timedelta | None = None) -> bool:
@@ -67,7 +67,7 @@ def _leave() -> None:
 
 
 def gloo_group(purpose: str, timeout: timedelta | None = None) -> dist.ProcessGroup:
-    """All ranks ask for a group together the first time. By default it has the user's timeout."""
+    """The gloo group for a purpose. The first time, all ranks must ask for it together."""
     key = purpose, dist.group.WORLD
     if key not in _GROUPS:
         _GROUPS[key] = dist.new_group(backend="gloo", timeout=timeout or _users_timeout())
@@ -75,14 +75,14 @@ def gloo_group(purpose: str, timeout: timedelta | None = None) -> dist.ProcessGr
 
 
 def _users_timeout() -> timedelta | None:
-    """None if it is torch's default for NCCL, or is not known."""
+    """The default group's timeout. None if it is torch's default for NCCL, or is not known."""
     timeout = torch_private.timeout_of_default_group()
     is_default = dist.get_backend() != "gloo" and timeout == dist.constants.default_pg_nccl_timeout
     return None if is_default else timeout
 
 
 def hang_up() -> None:
-    """Release the ranks that wait in a collective of the user's group which this one never joins.
+    """Release the ranks that wait in a collective of the user's group for this failed rank.
 
     gloo closes a group's connections when a receive times out. NCCL has nothing of the kind.
     """
@@ -97,7 +97,7 @@ def hang_up() -> None:
 def _end_own_groups() -> None:
     """Join the groups' threads, which torch does only when the last reference goes.
 
-    One that frees the last collective's tensor while Python is finalizing aborts the process.
+    A thread that frees a collective's tensor while Python is finalizing aborts the process.
     """
     while _GROUPS:
         (_, world), group = _GROUPS.popitem()

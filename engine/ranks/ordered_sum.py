@@ -1,4 +1,4 @@
-"""Adds up the batches' gradients in batch order, so that the sum has one process's bits.
+"""Adds up gradients in batch order, so that the sum is bit for bit that of one process.
 
 Each rank owns one slice of every bucket of gradients. After each turn of batches it gets that slice
 of every rank's gradient, by `all_to_all`, and adds them one after another. When the update is due,
@@ -21,7 +21,7 @@ IN_FLIGHT = 2
 ALIGNMENT = 64
 """In elements. A GPU kernel may add in another order if its tensor is not aligned."""
 NOTHING = -0.0
-"""Adding it changes no bit of any number, whereas adding 0.0 changes -0.0."""
+"""-0.0 changes no bit of any number that it is added to, whereas 0.0 changes -0.0."""
 
 SPARSE = "global_batches cannot add up sparse gradients. Build the embedding with sparse=False."
 
@@ -66,7 +66,7 @@ def _buckets(parameters: Sequence[Tensor], world: int) -> list[Bucket]:
 
 
 class OrderedSum:
-    """All ranks must make the same calls. None of them waits for a GPU."""
+    """Sums an update's gradients, with no device sync. All ranks must make the same calls."""
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self._group, self._world = group, dist.get_world_size(group)
@@ -77,7 +77,7 @@ class OrderedSum:
         self._in_flight: deque[tuple[dist.Work, Tensor, Bucket]] = deque()
 
     def begin(self, parameters: Sequence[Tensor]) -> None:
-        """Before an update's first turn."""
+        """Prepare the buckets, before an update's first turn."""
         layout: list[object] = [
             (id(each), each.shape, each.dtype, each.device) for each in parameters
         ]
@@ -91,7 +91,7 @@ class OrderedSum:
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
-        """Around a backward pass, if this rank has one. A bucket leaves as soon as it is full."""
+        """Wrap one turn's backward pass, if there is one. Each bucket is sent once it is full."""
         self._receive(leaving=0)
         self._unsent = deque(self._buckets)
         for bucket in self._buckets:

@@ -108,7 +108,7 @@ def broadcast(tensor: Tensor, kind: str, group: dist.ProcessGroup | None) -> Non
 
 
 def in_memory(state: Any) -> Any:
-    """The state, having read those of its tensors that are still on disk."""
+    """Return the state with every tensor that is still on disk read into memory."""
     return map_tensors(state, lambda each: each.clone() if is_on_disk(each) else each)
 
 
@@ -166,7 +166,7 @@ def evaluating(parts: Sequence[nn.Module]) -> Iterator[None]:
 
 
 def reshard(parts: Iterable[nn.Module]) -> None:
-    """After a forward pass with no backward, FSDP2's root is still gathered."""
+    """Reshard FSDP2's root, which stays gathered after a forward pass with no backward."""
     for part in parts:
         if not isinstance(part, DistributedDataParallel):
             getattr(part, "reshard")()  # noqa: B009
@@ -190,6 +190,6 @@ def on_host(local: Tensor, shard: Any, group: Any) -> Tensor:
 
 
 def _make_its_device_current(model: nn.Module, kind: str) -> None:
-    """`model.to("cuda")` means the current GPU, which is the first unless the script sets one."""
+    """Make the model's GPU the current device, since `model.to("cuda")` means that device."""
     for device in {each.device for each in model.parameters() if each.device.type == kind}:
         torch.get_device_module(kind).set_device(device)

@@ -1,4 +1,4 @@
-"""Sees that each gradient of an update is averaged over the ranks, whoever holds its parameter."""
+"""Makes sure that every gradient of an update is averaged over the ranks, even outside DDP."""
 
 from collections.abc import Iterable, Sequence
 
@@ -26,11 +26,11 @@ class Reduction:
         """What the optimizer trains beside the wrapped modules, such as a loss's temperature."""
 
     def forget(self) -> None:
-        """A new run begins, and may have loaded other values on each rank."""
+        """Forget the outside parameters, since a new run may have loaded them differently."""
         self._outside = []
 
     def before_forward(self, first: bool) -> None:
-        """Before each micro-batch, of which `first` begins a window."""
+        """Call this before each micro-batch. `first` is True for the first of an update."""
         if first:
             self._find_outside()
         for wrapper in self._wrappers:
@@ -42,7 +42,7 @@ class Reduction:
         return [each for group in groups for each in group["params"]]
 
     def _find_outside(self) -> None:
-        """Parameters that are new to the ranks start from the first one's."""
+        """Find the parameters outside the wrappers, and give new ones rank 0's values."""
         known, held = set(map(id, self._outside)), self._held
         self._outside = [
             each
@@ -77,12 +77,12 @@ def _trainable(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 
 def _held_by(wrapper: DistributedDataParallel) -> list[Tensor]:
-    """The parameters that it averages, and those that it was told to leave to the user."""
+    """The parameters that DDP averages, and those that it was told to leave to the user."""
     named = wrapper.module.named_parameters()
     ignored: list[Tensor] = [p for name, p in named if name in wrapper.parameters_to_ignore]
     known = torch_private.parameters_of_ddp(wrapper)
     if isinstance(wrapper, Replicated):
         return [*ignored, *known]
-    # torch's own keeps no list. If the number is not what it was, any of them may be new to it.
+    # torch's DDP keeps only a count. If that count has changed, any parameter may be new to it.
     count = torch_private.count_reduced_by(wrapper)
     return ignored + (_trainable(known) if count == len(_trainable(known)) else [])

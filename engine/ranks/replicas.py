@@ -18,11 +18,11 @@ WRAPPERS: "WeakSet[Replicated]" = WeakSet()
 
 
 class Replicated(torch_private.InterceptedDDP):
-    """DDP that also bears parameters unfrozen later, and reentrant activation checkpointing.
+    """DDP that also supports parameters unfrozen later, and reentrant activation checkpointing.
 
-    DDP knows only the parameters that were trainable when it was built. And its search for unused
-    ones cannot see into a reentrant checkpoint, so it takes those inside for unused. In both cases
-    the gradients are averaged here, when the backward pass ends.
+    DDP knows only the parameters that were trainable when it was built. Its search for unused
+    parameters also cannot see into a reentrant checkpoint, and reports those inside as unused. In
+    both cases the gradients are averaged here, when the backward pass ends.
     """
 
     def __init__(self, module: nn.Module, **options: Any) -> None:
@@ -33,11 +33,11 @@ class Replicated(torch_private.InterceptedDDP):
         self.synced = False
         """Set by each forward pass whose backward pass will average the gradients."""
         self.may_fail_alone = False
-        """Set by `explain`. Then no collective follows a forward pass, which one rank may leave."""
+        """Set by `explain`. No collective then follows a forward pass, since one rank may raise."""
         self._known = torch_private.parameters_of_ddp(self)
         self._frozen = [each for each in self._known if not each.requires_grad]
         self._reentrant: dict[bool, bool] = {}
-        """For train and eval mode, what the first forward pass in it showed on any rank."""
+        """For train and eval mode, whether any rank's first forward pass was reentrant."""
         WRAPPERS.add(self)
 
     def after_forward(self, output: Any, finish: Callable[[Any], Any]) -> Any:
@@ -99,9 +99,10 @@ def graph_of(tensors: Iterable[Tensor]) -> list[Any]:
 
 @torch.no_grad()
 def average_gradients(parameters: Sequence[Tensor], group: dist.ProcessGroup | None) -> None:
-    """All ranks pass the same parameters. One that no rank has used keeps a gradient of None.
+    """Average gradients over the ranks, which must all pass the same parameters.
 
-    Collectives pair by their order alone, so the ranks first agree on which gradients there are.
+    Collectives pair by their order alone, so the ranks first agree on which gradients exist. A
+    parameter that no rank has used keeps a gradient of None.
     """
     if not parameters:
         return

@@ -30,7 +30,7 @@ _LEFT_BY_A_SCHEDULER = (
 class LearningRates:
     """The engine's only writer of rates. For the training thread.
 
-    A torch scheduler or the user's code may set them too, but not beside a `ScaleLR`.
+    A torch scheduler or the user's code may set rates too, but not together with a `ScaleLR`.
     """
 
     def __init__(self, optimizers: Mapping[str, Optimizer]) -> None:
@@ -89,11 +89,11 @@ class LearningRates:
 
     @staticmethod
     def set_rate(group: dict[str, Any], rate: float, key: str = "lr") -> None:
-        """A tensor is filled in place, so that a compiled step stays compiled."""
+        """Set a group's rate. A tensor is filled in place, so that a step is not recompiled."""
         group[key] = group[key].fill_(rate) if isinstance(group[key], Tensor) else rate
 
     def set_base_rate(self, group: dict[str, Any], rate: float, before: float) -> None:
-        """Carry out a script's edit. Whatever scales the group goes on from the new rate."""
+        """Apply a script's edit of the rate. Any schedule then scales the new rate."""
         if "base_lr" in group:
             group["base_lr"] = rate
         elif "initial_lr" not in group:
@@ -109,7 +109,7 @@ class LearningRates:
         return {name: float(rate or 0) for name, rate in rates.items()}
 
     def _unscale(self) -> None:
-        """Give their base rates back to groups that were scaled, and that nobody scales now."""
+        """Restore the base rates of groups that were scaled, and that no subscriber scales now."""
         self._factors = {name: factors for name, factors in self._factors.items() if factors}
         for name in self._optimizers.keys() - self._factors.keys():
             for group in self._optimizers[name].param_groups:
@@ -132,7 +132,7 @@ class LearningRates:
                     factors.pop(subscriber, None)
         if unscale:
             self._unscale()
-        if not self._started:  # All before any is written, since groups may share a tensor.
+        if not self._started:  # Adopt all first, since groups may share a rate tensor.
             for name in self._factors:
                 for group in self._optimizers[name].param_groups:
                     self._adopt(name, group)
@@ -158,7 +158,7 @@ class LearningRates:
         self._lone = everyones[0] if self._only and everyones and len(everyones[0]) == 1 else None
 
     def _rescale_lone_group(self, subscriber: Subscriber, command: ScaleLR | None) -> bool:
-        """The usual step: the only schedule has a new factor for the only group. Else False."""
+        """The fast path, for one schedule and one group. Returns False if it does not apply."""
         lone: Any = self._lone
         groups = self._only.param_groups  # type: ignore[union-attr]
         if command is None or command.optimizer or len(groups) > 1 or subscriber not in lone:
@@ -193,11 +193,11 @@ class LearningRates:
             group["base_lr"] = float(rate)
 
     def _share_within(self, name: str, rate: Tensor) -> float | None:
-        """Returns the base rate behind a tensor that is scaled already.
+        """Return the base rate of a rate tensor that is scaled already, or None.
 
-        torch gives one tensor to all groups that name no rate. Within an optimizer they have one
-        base and one factor, so they can go on sharing. Another optimizer may have another factor,
-        so then this one gets a copy.
+        torch gives one tensor to all groups that name no rate. Groups of one optimizer have the
+        same base and factor, so they can go on sharing. Another optimizer may have another factor,
+        so this optimizer then gets its own copy of the tensor.
         """
         sharing = {
             other: [group for group in optimizer.param_groups if group.get("lr") is rate]

@@ -23,7 +23,7 @@ from trainbus.engine.state.registry import State
 OfGroups = dict[str, list[dict[str, str]]]
 """For each optimizer, the settings of each group as text."""
 _Values = tuple[tuple[str, Any, str], str, str, str]
-"""A setting's place, and its value: then, in the script, and where the run took it."""
+"""A setting's place, and its values: in the first script, in this script, and at the save."""
 
 
 class Settings:
@@ -56,7 +56,7 @@ class Settings:
         return found
 
     def load(self, saved: Contents) -> None:
-        """Take the saved run's settings for the run's own."""
+        """Make the saved run's settings the current ones."""
         self.of_groups = _of_saved_run(saved, self._state.settings)
         for name, settings in saved["loop"]["schedulers"].items():
             self._of_schedulers[name] = dict(settings)
@@ -81,7 +81,7 @@ class Settings:
     def _in_schedulers(self, saved: Contents) -> Iterator[_Values]:
         for name, script in self._script.items():
             old, at = saved["loop"]["schedulers"].get(name, {}), self._stepped_to[name]
-            # One that an earlier fit has stepped elsewhere differs in its progress too.
+            # Skip a scheduler that an earlier fit has stepped further: its progress differs too.
             if at <= 0 or str(at) == old.get("last_epoch"):
                 for key in sorted(script.keys() & old.keys()):
                     yield (name, None, key), old[key], repr(script[key]), old[key]
@@ -112,7 +112,7 @@ class Settings:
         self._rates.apply([])
 
     def _apply(self, edit: Edit) -> object:
-        """Returns the optimizer that it bears on."""
+        """Apply one edit, and return the optimizer that it affects."""
         owner, index, key, text = edit["owner"], edit["group"], edit["key"], edit["now"]
         if index is None:
             scheduler, value = self._schedulers[owner], self._script[owner][key]
@@ -157,14 +157,14 @@ def _value_of(text: str) -> object:
 
 
 PROGRESS = {"last_epoch", "_step_count", "_last_lr", "base_lrs"}
-"""These may stand still for a while. The base rates are compared as the optimizer's."""
+"""A scheduler's keys that are not settings. The base rates are compared in the optimizer."""
 
 _BY_CLOSED_FORM = ("CosineAnnealingLR", "LinearLR", "ConstantLR", "PolynomialLR")
 _BY_GET_LR = ("LambdaLR", "OneCycleLR", "CyclicLR", "CosineAnnealingWarmRestarts")
 
 
 def settings_of(scheduler: LRScheduler) -> dict[str, Any]:
-    """By dotted path, since schedulers nest. A `Counter`, as of milestones, is one setting."""
+    """A scheduler's settings by dotted path, since schedulers nest. A `Counter` is one setting."""
     return dict(_leaves(scheduler.state_dict(), ""))
 
 
@@ -196,9 +196,9 @@ def set_base_rate(scheduler: Any, group: int, rate: float) -> None:
 
 
 def rates_by_formula(scheduler: Any) -> list[float] | None:
-    """Its rates at this step under its present settings.
+    """A scheduler's rates at this step, computed from its present settings.
 
-    None for one that only multiplies the last rate, like `StepLR`: its edits act from now on.
+    Returns None if it only multiplies the last rate, as `StepLR` does. Edits then act from now on.
     """
     if isinstance(scheduler, lr_scheduler.SequentialLR):
         starts = [0, *torch_private.milestones(scheduler)]

@@ -14,8 +14,8 @@ from trainbus._common.trees import check_depth, children, leaves
 def size_of(batch: Any, sampled: int | None = None) -> int:
     """How many samples a batch holds, or 1 where that cannot be told.
 
-    `sampled` is how many the loader put into it. That decides, unless all of the batch agrees on
-    another number: a `collate_fn` may drop samples, or make several rows of each.
+    `sampled` is how many samples the loader put into the batch. That count wins, unless the whole
+    batch agrees on another: a `collate_fn` may drop samples, or make several rows of each.
     """
     kind, rows = type(batch), None
     fields = batch if kind is tuple or kind is list else _fields(batch)
@@ -113,7 +113,7 @@ def _fits(value: Any, size: int, axes: int, depth: int = 0) -> bool:
 
 
 def _list_lengths(batch: Any) -> Iterator[int]:
-    """Those of the lists that may hold one item for each sample. An outer tuple holds fields."""
+    """The lengths of the lists that may hold an item per sample. An outer tuple holds fields."""
     lists = [each for each in _fields(batch) or () if _may_list_samples(each)]
     if type(batch) is list and _may_list_samples(batch):
         # Two lists are more likely the images and their masks than two samples.

@@ -23,7 +23,7 @@ _USUAL = {torch.float32, torch.int64}
 
 
 def checksum(value: object, budget: int = WHOLE, objects: bool = False) -> int:
-    """Covers host tensors, arrays, numbers and text, however nested. Anything else counts as 0.
+    """A checksum of nested host tensors, arrays, numbers and text. Anything else counts as 0.
 
     With `objects`, it also covers the attributes of other objects, such as a graph's.
     """
@@ -73,7 +73,7 @@ def _is_usual(tensor: Tensor, budget: int) -> bool:
 
 
 def fingerprint(batch: object) -> int:
-    """Tells a batch of any kind from another."""
+    """A checksum that tells a batch of any kind from another batch."""
     return checksum(batch, WHOLE // 4, objects=True)
 
 
@@ -97,7 +97,7 @@ def _thinned(array: Any, budget: int) -> Any:
 
 
 def digest(state: object) -> int:
-    """Of every name and bit in a state that can be saved, wherever its tensors are."""
+    """A checksum of every name and bit in a savable state, wherever its tensors are."""
     if isinstance(state, Tensor):
         return zlib.crc32(bytes_of(state).numpy().data)
     if isinstance(state, dict):

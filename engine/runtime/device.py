@@ -73,10 +73,10 @@ def _has_streams(where: torch.device) -> bool:
 
 @functools.cache
 def _side_streams(where: torch.device) -> tuple[Any, Any]:
-    """Two, so that a batch never queues behind a snapshot.
+    """The upload and download streams. They are separate, so no batch queues behind a snapshot.
 
     torch hands out a few streams in turn, and inductor captures its graphs on one of them. So these
-    are taken once, from the other pool.
+    two are taken only once, and from the high-priority pool.
     """
     make = _module(where).Stream
     return make(where, priority=-1), make(where, priority=-1)
@@ -89,7 +89,7 @@ def detached_scalar(value: Tensor) -> Tensor:
 
 @functools.cache
 def widest_float(where: torch.device) -> torch.dtype:
-    """float32 on MPS and on some XPUs, which have no float64."""
+    """float64, or float32 on a device that lacks it, such as MPS and some XPUs."""
     try:
         torch.ones((), dtype=torch.float64, device=where).mul(2)
     except (TypeError, RuntimeError) as error:
@@ -100,7 +100,7 @@ def widest_float(where: torch.device) -> torch.dtype:
 
 
 class Device:
-    """For the training thread, except for `stage`, `host_buffer` and the waits that it returns."""
+    """Copies to and from a device. Only `stage`, `host_buffer` and the waits suit any thread."""
 
     def __init__(self, where: torch.device) -> None:
         self.where = where
@@ -146,8 +146,8 @@ class Device:
     def copy_to_host(self, value: T) -> tuple[T, Wait | None]:
         """A copy of a nested value that shares no tensor, array or container with it.
 
-        Tied tensors stay tied. If a wait comes with the copy, that is complete once the wait has
-        returned, on any thread.
+        Tied tensors stay tied. If a wait function is returned too, the copy is complete once that
+        function has returned. Any thread may call it.
         """
         pairs: list[tuple[Tensor, Tensor]] = []
         tied: dict[object, Tensor] = {}

@@ -58,7 +58,7 @@ def seed_host(seed: int) -> None:
 
 
 def seed(number: int, device: torch.device | None = None) -> None:
-    """`torch.manual_seed` would go through every kind of device, which takes far longer."""
+    """Seed the host and one device. `torch.manual_seed` seeds every device, which is slow."""
     seed_host(number)
     if device and device.type not in ("cpu", "meta"):
         torch.get_device_module(device).manual_seed(number)
@@ -102,7 +102,7 @@ def set_states(generators: Sequence[Generator], states: Sequence[Any]) -> None:
 
 @contextlib.contextmanager
 def forked(device: torch.device = _CPU, generators: Sequence[Generator] = ()) -> Iterator[None]:
-    """Whatever is drawn inside, the streams are afterwards as they were before."""
+    """Restore the random streams on exit, whatever was drawn inside."""
     streams, states = capture(device), [state_of(generator) for generator in generators]
     try:
         yield
@@ -156,7 +156,7 @@ _MT19937_BYTES = 625 * 4
 
 
 class Streams:
-    """One is made for each update, so unlike `capture` it converts nothing."""
+    """A quick copy of the random streams, for each update. Unlike `capture`, it is not packed."""
 
     def __init__(self, device: torch.device, generators: Sequence[Generator]) -> None:
         self._python, self._numpy = random.getstate(), _numpy_state()
@@ -176,7 +176,7 @@ class Streams:
 
 
 def _numpy_state() -> Any:
-    """`get_state` takes ten times as long as seeing that the stream has not moved."""
+    """NumPy's global state, cached, since `get_state` takes ten times as long as the check."""
     bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(bits) is np.random.MT19937:
         state = _numpy_state_at(ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES))
