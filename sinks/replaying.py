@@ -1,4 +1,4 @@
-"""Feeds a recorded log to deciding subscribers, with no model."""
+"""Sends a log's rows again, to subscribers that decide. No model is needed."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ Command = Stop | Save | Validate | ScaleLR | Log | Rollback | Change
 
 @dataclass(frozen=True)
 class Replayed:
-    """Where a replay ended, the reason if a subscriber stopped it, and each (step, command)."""
+    """Where the rows ended, the reason if a subscriber stopped them, and each (step, command)."""
 
     step: int
     epoch: int
@@ -39,7 +39,7 @@ class Replayed:
 
 
 def replay(log: StrPath | Iterable[Row], *subscribers: object) -> Replayed:
-    """Send a log's rows to the `def` handlers, on this thread, until one returns a `Stop`.
+    """Send a log's rows again to the `def` handlers, on this thread, until one returns a `Stop`.
 
     There is one `IterEnd` for each row, not for each step. No `async def` handler runs. The result
     has the `step`, `epoch` and `reason` of the stop, and the `commands` that were returned.

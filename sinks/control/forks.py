@@ -23,7 +23,7 @@ def undo_in_children(ours: object, earlier: Mapping[signal.Signals, Any]) -> Non
 
 
 def _block() -> None:
-    """Python drops a signal that reaches a child before its handlers are back, so it must wait."""
+    """Block signals during a fork, or Python would drop one that reaches the child too early."""
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_earlier))
 
 
@@ -32,7 +32,7 @@ def _unblock() -> None:
 
 
 def _restore() -> None:
-    """A loader's worker keeps the run's handlers, to outlive a signal to the process group."""
+    """Restore the script's handlers in a child, unless the child is a loader's worker."""
     modules = (x.f_globals.get("__name__", "") for x, _ in traceback.walk_stack(sys._getframe()))
     caller = next((x for x in modules if not x.startswith((__name__, "multiprocessing"))), "")
     for number, handler in _earlier.items() if caller != "torch.utils.data.dataloader" else ():

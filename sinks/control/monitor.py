@@ -13,7 +13,7 @@ from trainbus.sinks.support.console import logger
 from trainbus.sinks.support.rows import is_better
 
 NOT_FINITE_VALUES = 3
-"""A monitor may start as NaN, as a precision does. After so many such values, the run says so."""
+"""A metric may start as NaN, as a precision does. After this many such values, the run warns."""
 _told_at: dict[str, float] = {}
 
 
@@ -21,14 +21,14 @@ _told_at: dict[str, float] = {}
 class Monitor:
     """A metric to watch, and the rule for whether a value of it is better.
 
-    A `train/...` metric is read once an epoch, and any other once a validation. NaN is never
+    A `train/...` metric is read once per epoch, and any other once per validation. NaN is never
     better.
 
     Args:
         name: The metric, as `split/name`.
         mode: `"min"` if lower is better, or `"max"` if higher is.
         min_delta: A value must beat the best by more than this.
-        ties: With `"last"`, a value that only reaches that mark also wins.
+        ties: With `"last"`, a value that beats the best by exactly `min_delta` also wins.
 
     Example:
         >>> from trainbus import Monitor
@@ -114,7 +114,7 @@ class Watcher:
         self.monitors = watched
         self._unheard: ValEnd | EpochEnd | None = None
         self._not_finite: dict[str, int] = {}
-        """For each monitor that has had no finite value yet, how many others it has had."""
+        """For each monitor with no finite value yet, how many values it has had."""
 
     def reset(self) -> None:
         """Forget an earlier run."""
@@ -145,7 +145,7 @@ class Watcher:
         return False
 
     def meanwhile(self, step: int) -> object:
-        """The answer to an event whose score will be heard of later."""
+        """The command to return for an event whose score will only arrive later."""
         return None
 
     def on_val_end(self, event: ValEnd | EpochEnd) -> object:
@@ -185,7 +185,7 @@ class Watcher:
             self._tell_of_monitors(event, after=1)
 
     def _tell_of_monitors(self, event: Event, after: int) -> None:
-        """Name the monitors that have never been finite, once for all who watch them."""
+        """Warn of monitors that have never been finite, once for all subscribers that watch."""
         for name in [name for name, count in self._not_finite.items() if count >= after]:
             del self._not_finite[name]
             if _told_at.get(name) != event.time:

@@ -14,18 +14,18 @@ from trainbus.sinks.control.monitor import Monitor, Watcher, one_monitor
 from trainbus.sinks.support.console import logger
 
 DRIFT = 0.05
-"""A loader's length may vary a little from epoch to epoch, as one of buckets does."""
+"""The share by which an epoch's length may vary without a warning, as with bucketing."""
 
 
 class WarmupCosine:
-    """Raises the learning rate in a line, and then lowers it along half a cosine.
+    """Raises the learning rate linearly, and then lowers it along half a cosine.
 
     Each parameter group is scaled from its own base rate. A schedule that ends at an epoch follows
     the share of the data that is done, so it keeps its shape when an epoch's length changes.
 
     Args:
-        warmup_epochs: The length of the rise in epochs.
-        warmup_steps: Its length in steps. The longer of the two counts.
+        warmup_epochs: The length of the warm-up in epochs.
+        warmup_steps: The length of the warm-up in steps. The longer of the two counts.
         start_factor: The factor on the base rate at the first step. It rises to 1.
         min_lr_ratio: The factor at the end of the cosine, which holds from then on.
         total_epochs: The epoch at which the cosine ends. By default, the end of the run.
@@ -92,7 +92,7 @@ class WarmupCosine:
         return self.on_iter_end(event)
 
     def on_epoch_end(self, event: EpochEnd) -> None:
-        """Data may claim one length and have another, and then no share of it is known."""
+        """Warn if the epochs are not as long as `len()` said, since the schedule is then off."""
         claimed, made = event.epoch * self._per_epoch, self._paced or event.step
         if self._may_tell and abs(made - claimed) > 2 * DRIFT * claimed + 1:
             self._may_tell = False
@@ -150,7 +150,7 @@ class Schedule:
 
 
 def _tell_of_drift(name: str, step: int, paced: float) -> bool:
-    """Only its author knows whether a schedule by steps was meant to end with the run."""
+    """Warn that a schedule by steps may no longer end with the run. Returns whether it did."""
     if drifted := abs(paced - step) > DRIFT * step:
         logger.warning(
             "An epoch's length has changed, and the schedule of %s counts steps, so it may not end "

@@ -26,19 +26,18 @@ from trainbus.sinks.control.stuck_signals import StuckSignals
 
 GRACE_SECONDS = 10.0
 SLOWEST_DISK = 5e6
-"""In bytes a second. After a signal, a checkpoint gets as long again as such a disk would need."""
+"""In bytes per second. After a signal, a checkpoint also gets the time that such a disk needs."""
 
 
 class StopOnSignal:
     """Turns SIGTERM, SIGHUP, SIGUSR1 and Ctrl-C into a stop that can be resumed.
 
-    The step in hand finishes, a validation is abandoned, and the run saves and drains. `fit` then
-    raises `KeyboardInterrupt`, or `SystemExit(128 + signal)`. A second Ctrl-C aborts at once.
-    A writer that is stuck is given up on after ten seconds, or more for a large checkpoint.
-    If the step is stuck, a line says so, and the same signal again ends the process unsaved.
-
-    A handler that the script had set for the signal is called after the save. A forked process gets
-    the script's handlers back.
+    The current step finishes, a validation is abandoned, and the run saves and lets its writers
+    finish. `fit` then raises `KeyboardInterrupt`, or `SystemExit(128 + signal)`. A second Ctrl-C
+    aborts at once. The run gives up on a stuck writer after ten seconds, or longer for a large
+    checkpoint. If the step is stuck, a warning says so, and the same signal again ends the process
+    without saving. A handler that the script had set for the signal is called after the save. A
+    forked process gets the script's handlers back.
 
     Python delivers signals to the main thread only, so on another thread this does nothing.
 
@@ -92,7 +91,7 @@ class StopOnSignal:
     on_val_batch = on_val_end = on_epoch_end = on_iter_end
 
     def on_waiting(self, event: Waiting) -> Stop | None:
-        """The loop has said whom it waits for, and that Ctrl-C gives up on them."""
+        """Give up on the writers after a Ctrl-C during the wait, or once a signal's time is up."""
         self._told_of_wait_at, at_once, self._gives_up_now = monotonic(), self._gives_up_now, False
         waited = min(event.seconds, monotonic() - self._received_at)
         if self._received and (

@@ -10,15 +10,15 @@ from trainbus.engine import IterEnd, Rollback, RunStart, Stop
 from trainbus.sinks.support import changes
 
 WINDOW = 100
-"""A value is compared with so many before it."""
+"""How many earlier values a value is compared with."""
 LEVEL_STEPS = 10
-"""The level of the curve is the median of so many."""
+"""The level of the curve is the median of this many values."""
 SPARE = 64
-"""With late metrics, a checkpoint may hold values of later steps, which a resume drops."""
+"""Extra values to keep. With late metrics, a checkpoint may hold some that a resume drops."""
 LEAST_RISE, LEAST_OF_PEAK = 0.5, 0.1
 """A spike rises above the level by at least these shares of the level and of the run's peak."""
 SURE_RISE = 10.0
-"""So many times the run's peak is a spike, however noisy the curve."""
+"""A value this many times the run's peak is a spike, however noisy the curve."""
 
 
 class Point(NamedTuple):
@@ -26,22 +26,22 @@ class Point(NamedTuple):
     value: float
     weight: float
     peak: float
-    """The largest size of any value up to this one."""
+    """The largest absolute value up to this step."""
 
 
 class RollBackOnSpike:
-    """Rolls back over the steps that end at a spike or a non-finite value, and trains on.
+    """Rolls back over the steps that lead to a spike or a non-finite value, and trains on.
 
     A spike is higher than each of the last 100 values. It rises above their latest level by half
     that level, by a tenth of the run's highest value, and by `threshold` times their noise. Ten
-    times the run's highest value is always one. It never waits for the device. It needs a
-    `RunFolder` or `Checkpoints`, which then also save step 0.
+    times the run's highest value is always a spike. This subscriber never syncs the device. It
+    needs a `RunFolder` or `Checkpoints`, which then also save step 0.
 
     Args:
         name: A metric of every training step, such as "train/grad_norm".
-        skip: How many steps' batches to skip, up to and with the spike's.
-        tries: After so many roll-backs without getting past the spike, the next one stops the run.
-            The bad weights are not saved.
+        skip: How many steps' batches to skip, up to and including the spike's.
+        tries: How many roll-backs to try for one spike. After that the run stops, and the bad
+            weights are not saved.
         threshold: In standard deviations of the noise. With `math.inf`, only values that are not
             finite count.
 
@@ -64,7 +64,7 @@ class RollBackOnSpike:
         self.rollback_reach = tries * (skip - 1) + 1
         self._points: list[Point] = []
         self._since: int | None = None
-        """The step from which it has watched, and so from which checkpoints were kept for it."""
+        """The first step that this guard watched. Checkpoints are kept for it from there on."""
 
     def on_run_start(self, event: RunStart) -> None:
         self._points = [each for each in self._points if each.step <= event.step]

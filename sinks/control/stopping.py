@@ -21,7 +21,7 @@ class EarlyStopping(Watcher):
     """Stops the run when a metric has stopped improving.
 
     The attribute `best` is the best value so far. The stop is final, so only `fit(reopen=True)`
-    goes on after it. The patience then starts anew, unless the script has raised it.
+    continues after it. The patience then starts anew, unless the script has raised it.
 
     Args:
         monitor: The metric to watch.
@@ -112,7 +112,7 @@ class StopOnNonFinite:
     """Stops when a training metric is NaN or infinite.
 
     It never waits for the device. On the CPU it stops on that very step. On a GPU or several
-    ranks it stops once the value has come over, at most 32 steps later.
+    ranks it stops once the value has reached the host, at most 32 steps later.
 
     Example:
         >>> from trainbus import StopOnNonFinite
@@ -144,7 +144,7 @@ class TimeLimit:
     It stops after the first step or validation that ends past the limit.
 
     Args:
-        seconds: The time from the start of this `fit`. A resume gets as long again.
+        seconds: The time from the start of this `fit`. Each resume gets the full time again.
 
     Example:
         >>> from trainbus import TimeLimit

@@ -1,8 +1,8 @@
 """Answers a signal that the loop cannot act on, since its step does not end.
 
 Python runs a signal's handler only between two bytecodes of the main thread, so never while that
-waits inside torch for a device or a rank. But it writes the signal's number to the wakeup socket at
-once, and a thread here reads that.
+thread waits inside torch for a device or a rank. But Python writes the signal's number to the
+wakeup socket at once, and a thread here reads that socket.
 """
 
 import contextlib
@@ -17,15 +17,15 @@ from trainbus.sinks.support.console import logger
 from trainbus.sinks.support.silence import Silence
 
 SAY_SECONDS, END_SECONDS = 2.0, 5.0
-"""How long the run must have stood still for the line, and for a repeated signal to end it."""
+"""How long the run must have stood still before the warning, and before a second signal ends it."""
 ECHO_SECONDS = 0.5
-"""Launchers forward signals, so one can arrive twice within so long."""
+"""Launchers forward signals, so one signal can arrive twice within this time."""
 
 _sockets: set[int] = set()
 
 
 class StuckSignals:
-    """Make it in a `def` handler on the main thread, and close it there."""
+    """Listens for signals. Create it in a `def` handler on the main thread, and close it there."""
 
     def __init__(self, numbers: Collection[int]) -> None:
         self._numbers, self._silence = numbers, Silence()
@@ -84,7 +84,7 @@ class StuckSignals:
 
 
 def _forget_in_child() -> None:
-    """Or a signal to a forked process would look like one to the run."""
+    """Unset the wakeup socket, or a signal to a forked process would seem to be the run's."""
     if _sockets and (current := signal.set_wakeup_fd(-1)) not in _sockets:
         signal.set_wakeup_fd(current)
     _sockets.clear()

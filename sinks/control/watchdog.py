@@ -22,8 +22,8 @@ class Watchdog:
     that a scheduler or `torchrun --max-restarts` restarts the job from its last checkpoint. Nothing
     more is saved. Each rank watches itself.
 
-    If the stuck call holds the interpreter, `faulthandler` ends the process five seconds later,
-    without the workers' stacks. That takes over the timer of `faulthandler.dump_traceback_later`.
+    If the stuck call holds the GIL, `faulthandler` ends the process five seconds later, without the
+    workers' stacks. The watchdog takes over the timer of `faulthandler.dump_traceback_later`.
 
     Args:
         seconds: More than the longest fetch, step, compilation, validation batch, handler or wait
@@ -50,7 +50,7 @@ class Watchdog:
             self._watching = thread, over
 
     def _set_timer(self) -> None:
-        """It runs on a thread of C, which needs no interpreter."""
+        """Restart faulthandler's timer, which runs on a C thread and needs no GIL."""
         faulthandler.dump_traceback_later(self._seconds + SPARE_SECONDS, exit=True, file=STDERR)
 
     def _watch(self, silence: Silence, over: threading.Event) -> None:

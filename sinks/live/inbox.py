@@ -49,12 +49,12 @@ class Ticket:
     action: str
     needs_save: bool
     step: int | None = None
-    """Where it was carried out, once that is on record."""
+    """The step at which the command was carried out, once the journal has it."""
     problem: str | None = None
 
 
 class Inbox:
-    """Its own thread reads and answers. The training thread only takes commands from a deque."""
+    """Reads and answers commands on its own thread. The training thread takes them from a deque."""
 
     traits = Traits(expendable=True, fork_safe=True)
 
@@ -110,7 +110,7 @@ class Inbox:
             change = _change_for(fields["action"], fields.get("factor"), path.stem)
         except Exception as error:  # Such as a number too large for a float.
             problem = f"{path} is damaged, or is no command ({error!r})"
-            logger.warning("%s. It is passed over.", printable(problem))
+            logger.warning("%s. It is ignored.", printable(problem))
             self._tickets[path.stem] = Ticket("", False, 0, problem)
             return
         # Without a checkpoint, a run that is killed would start afresh and not repeat the change.

@@ -31,7 +31,7 @@ class Profile:
         self._first, self._steps, self._phase = 0, 0, "handling"
 
     def after_step(self, step: int) -> bool:
-        """Says whether it needs another step."""
+        """Call this after each step. Returns whether the profile needs another step."""
         if self._profiler is None:
             self._start(step + 1)
         else:

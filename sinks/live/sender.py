@@ -69,7 +69,7 @@ def send(
 
 
 def _names_in(folder: Path) -> list[str]:
-    """NFS remembers for up to a minute that a name was missing, unless the folder is listed."""
+    """List a folder. Unless it is listed, NFS caches a missing name for up to a minute."""
     with contextlib.suppress(FileNotFoundError):
         return os.listdir(folder)
     return []

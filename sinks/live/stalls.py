@@ -22,15 +22,15 @@ from trainbus.sinks.support.silence import Silence
 POLL_SECONDS = 0.5
 MAX_STALLS = 20
 TIMES_THE_LONGEST = 5
-"""A stall lasts so many times the longest pause that the same phase has had."""
+"""A stall is a pause this many times as long as the longest that the same phase has had."""
 REGULAR_SECONDS, IRREGULAR_SECONDS = 30.0, 600.0
-"""And at least so long: in a phase that every step has, and in the first step or another phase."""
+"""The shortest stall: in a phase that every step has, and in the first step or any other phase."""
 REGULAR = ("loading", "stepping", "voting", "waiting")
 COMPILERS = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx")
 
 
 class Stalls:
-    """It looks at the heartbeat from its own thread, and so costs the step nothing."""
+    """Watches the heartbeat from its own thread, and so costs the step nothing."""
 
     traits = Traits(expendable=True, fork_safe=True)
 
@@ -97,6 +97,6 @@ class Stalls:
 
 
 def _is_compiling() -> bool:
-    """`torch.compile` may compile again at any step, as for a batch of a new shape."""
+    """Whether `torch.compile` is at work. It may recompile at any step, as for a new shape."""
     frames = (each for top in sys._current_frames().values() for each in traceback.walk_stack(top))
     return any(frame.f_globals.get("__name__") in COMPILERS for frame, _ in frames)

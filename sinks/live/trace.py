@@ -1,6 +1,6 @@
 """The shell's end of `trainbus profile`: it reads the trace, so that the run need not.
 
-The run marks each fetch and each call of the step. Here each call is split into forward, backward
+The run marks each fetch and each call of the step. Here each call is divided into forward, backward
 and update, by where torch itself has recorded autograd and the optimizers.
 """
 
@@ -69,7 +69,7 @@ def add_ranges_and_describe(path: Path) -> list[str]:
 
 
 def _parts_of(step: Span, marks: list[tuple[Span, str]]) -> Iterator[Span]:
-    """The update begins where the backward pass ends, so that it includes clipping."""
+    """Divide a step into parts. The update starts where backward ends, so it includes clipping."""
     inside = [mark for mark in marks if step.start <= mark[0].start < step.end]
     starts: list[tuple[float, str]] = [(step.start, "forward")]
     last_end = step.start

@@ -17,17 +17,17 @@ _GROUPED = re.compile(r"\d{1,3}(\D\d{3})+")  # A whole number like 12,000.
 
 
 class CsvFile(RowFile):
-    """A file that a spreadsheet saved is extended in the way that it was saved."""
+    """A CSV log's file. If a spreadsheet has saved it, new rows follow that file's format."""
 
     PLAIN = re.compile(rb'([a-z_]+),(\d+),\d+(?:,[^"\r\n]*)?\n')
     _titles: Sequence[str] = ()
     _sheet: Sheet | None = None
-    """The way in which a person saved the file, without its rows."""
+    """The format in which a person saved the file, without its rows."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self._names: dict[str, str] = {}
-        """Each name that this run has written, with the title for it."""
+        """Each name that this run has written, with its column's title."""
         self._columns: dict[str, int] = {}
 
     def _match(self, names: Iterable[str]) -> None:

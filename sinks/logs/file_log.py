@@ -25,8 +25,8 @@ class FileLog(MetricLog):
     """A log whose saved state counts the rows in its file, and says how far they reach.
 
     `state_dict` syncs the file. The engine calls it on this log's own thread, after the rows that
-    precede the checkpoint, and the checkpoint waits for the answer. So no checkpoint is ever ahead
-    of its logs.
+    precede the checkpoint, and the checkpoint waits for it. So no checkpoint is ever ahead of its
+    logs.
 
     The state has a row count only during a run that writes the file. A state taken at any other
     time, as by a dry run, says nothing of the file, and so cannot make a resume cut it.

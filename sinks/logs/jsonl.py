@@ -13,7 +13,7 @@ from trainbus.sinks.support.rows import decoded
 
 
 class JsonlFile(RowFile):
-    """A file that an editor saved becomes strict JSON Lines again: UTF-8, LF, no blank lines."""
+    """A JSON Lines log's file. After an edit it is made strict again: UTF-8, LF, no blank lines."""
 
     PLAIN = re.compile(rb'\{"event": "(\w+)", "step": (\d+),.*\}\n')
 

@@ -86,14 +86,14 @@ class MetricLog:
         """Take the next rows, in order. Called about four times a second.
 
         Args:
-            rows: One or more dicts of `event`, `step`, `epoch`, the metrics and the rates.
+            rows: One or more dicts, each with `event`, `step`, `epoch`, the metrics and the rates.
         """
         raise NotImplementedError
 
     async def on_run_start(self, event: RunStart) -> None:
         self.__windows.begin(event)
         self.__step = event.step
-        # A subclass that sees the start for itself may cut its own rows back.
+        # A subclass that overrides `on_run_start` may cut its own rows back.
         self.__outgoing.begin(event, type(self).on_run_start is MetricLog.on_run_start)
         if self.__outgoing.sent_bad_steps and self._is_plain:
             self._has_bad_steps(int(changes.first_bad_step(event)))
@@ -115,7 +115,7 @@ class MetricLog:
             await self._write_media(event)
 
     async def _write_media(self, event: Logged) -> None:
-        """A log of rows has no place for these."""
+        """Write text, images and tables. A log of rows has no place for them, and does nothing."""
 
     async def on_val_end(self, event: ValEnd) -> None:
         self.__windows.validation(event)
@@ -163,7 +163,7 @@ class MetricLog:
 
 
 class Outgoing:
-    """Holds the rows that a guard may yet roll back, and leaves out those that are made twice."""
+    """Holds back rows that a guard may still roll back, and drops rows that are made twice."""
 
     def __init__(self) -> None:
         self.begin(RunStart(0, 0), drops_repeats=False)

@@ -16,7 +16,7 @@ from trainbus.sinks.support.appending import AppendFile
 from trainbus.sinks.support.console import logger
 
 RECENT_CELLS = 200_000
-"""How much of its latest rows a log remembers, to add them again to an older copy of its file."""
+"""How many cells of its latest rows a log keeps, to add them again to an older copy of its file."""
 SETTLE_SECONDS = 0.05
 
 
@@ -34,7 +34,7 @@ class Line(NamedTuple):
 
 
 class RowFile:
-    """A subclass adds the format. Each method blocks, and is safe to repeat after an error.
+    """A log's file, in a subclass's format. Each method blocks, and is safe to repeat.
 
     A file that only trainbus wrote is appended to and cut in place. One that a person has saved is
     read whole, once, and its rows are told apart by their steps.
@@ -55,7 +55,7 @@ class RowFile:
         return True
 
     def _filter(self, data: bytes, keeps: Callable[[Line], bool]) -> bytes:
-        """A file as a person saved it, ready to append to, with only the lines that `keeps`.
+        """Make a file that a person saved ready to append to, with only the lines that `keeps`.
 
         Raises `ValueError` if it cannot be continued.
         """
@@ -88,7 +88,7 @@ class RowFile:
         self._file.sync()
 
     def _follow_edit(self) -> None:
-        """An editor saves the file as it was when opened. The rows since then are missing."""
+        """Take over an edited file, and find the rows written since the editor opened it."""
         kept, cut, data = self._split(lambda line: line.ended or line.row is not None)
         self._keep_cut(line.text.encode(errors="replace") + b"\n" for line in cut)
         covers = _reach(kept).covers()

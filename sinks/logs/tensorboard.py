@@ -141,7 +141,7 @@ class TensorBoardLog(MetricLog):
 
 
 def _verbatim(text: str) -> str:
-    """TensorBoard reads text as Markdown."""
+    """Wrap text in `<pre>`, since TensorBoard reads text as Markdown."""
     return f"<pre>{html.escape(text)}</pre>"
 
 

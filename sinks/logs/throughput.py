@@ -41,7 +41,7 @@ class Throughput:
     def on_iter_end(self, event: IterEnd) -> Log:
         self._times.append(now := perf_counter())
         self._unread.append(event)
-        while self._unread and self._unread[0].ready:  # To read one earlier would wait for the GPU.
+        while self._unread and self._unread[0].ready:  # Reading earlier would sync the GPU.
             if counts := self._unread.popleft().counts:
                 self._counts.append(counts.get("train/loss", max(counts.values())))
         if now - self._looked_at >= MEMORY_SECONDS:

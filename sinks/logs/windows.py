@@ -73,7 +73,7 @@ class Windows:
     times: list[float]
     """The time of the event that ended each row."""
     began: float
-    """When the run first started, which tells it from any other."""
+    """When the run first started. This tells the run from any other."""
     _to_resend: list[Row]
 
     def __init__(self, every: Every, per_epoch: bool, drop_last: bool, resends: bool) -> None:
@@ -105,7 +105,7 @@ class Windows:
             self._close(event)
 
     def logged(self, event: Logged) -> None:
-        """A number that is logged on some steps of a window is the mean over those."""
+        """Add logged numbers. A row has each number's mean over the steps that logged it."""
         if event.during != "iter_end":
             self._logged = {**self._logged, **event.numbers}
         elif event.numbers:
@@ -168,7 +168,7 @@ class Windows:
 
 
 class WindowStandIn:
-    """Keeps a tracker's window a second time, on a thread that the tracker's client cannot hold."""
+    """Keeps a copy of a tracker's window, on a thread that the tracker's client cannot block."""
 
     traits = Traits(fork_safe=True)
 

@@ -31,17 +31,18 @@ class MirrorOpened(Event):
     """A `Mirror` publishes this as a run starts, so that `run.json` can wait for its upload."""
 
     listeners: list[Callable[[BaseException | None], None]]
-    """A handler adds a function to this. The mirror calls it with its last upload's error, or with
-    None. After None it uploads what the function has written, and calls again if that fails."""
+    """A handler adds a function to this list. The mirror calls it with the last upload's error, or
+    None. After None, the mirror uploads what the function wrote, and calls again if that fails.
+    """
 
 
 class Mirror:
     """Keeps a copy of the run's files on any fsspec file system. It needs the `mirror` extra.
 
-    A new checkpoint goes up within about a second, after the logs that precede it, and so does a
-    change of the rates. Other files go up once a minute, and everything at the end. It deletes only
-    what this run has superseded. An outage is logged and retried, and holds no step. Uploads run in
-    the background, except for the last one. That holds `fit`, which raises `SinkError` if it fails.
+    A new checkpoint is uploaded within about a second, after the logs that precede it, and so is a
+    change of the rates. Other files are uploaded once a minute, and everything at the end. Only
+    files that this run has superseded are deleted. An outage is logged and retried, and blocks no
+    step. `fit` waits only for the last upload, and raises `SinkError` if that fails.
 
     Args:
         url: Where the copy goes, such as `s3://bucket/run` or a path.
@@ -67,10 +68,10 @@ class Mirror:
         self._trouble: type[Exception] | None = None
 
     def restore(self, folder: StrPath) -> None:
-        """Bring `folder` up to date, if the mirror is ahead. Local files that lose are set aside.
+        """Bring `folder` up to date if the mirror is ahead. Replaced local files are set aside.
 
-        If the mirror cannot be reached this warns. If the folder has no checkpoint either, it
-        raises, rather than let a run start afresh.
+        If the mirror cannot be reached, this warns. If the folder has no checkpoint either, it
+        raises, so that the run does not start afresh by mistake.
 
         Args:
             folder: The local folder of the run.
@@ -104,7 +105,7 @@ class Mirror:
         self._watching = asyncio.create_task(self._watch(uploader))
 
     async def on_changed(self, event: Changed) -> None:
-        """A resume on another machine needs the entries that steer the run. Notes can wait."""
+        """Upload soon after a change that steers the run, since a resume elsewhere needs it."""
         self._has_news |= event.kind in ("lr", "rollback", "settings", "reopen")
 
     async def _watch(self, uploader: Uploader) -> None:
@@ -178,7 +179,7 @@ class Mirror:
         raise SinkError(words)
 
     def _call(self, call: Callable[[], None], announce: bool = False) -> None:
-        """Give up on a call that stands still. No other starts until that one has returned."""
+        """Make a call, and give up if it stands still. No new call starts until it has returned."""
         if not self._uploading.acquire(blocking=False):
             raise TimeoutError("An earlier upload has not returned")
 

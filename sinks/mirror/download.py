@@ -38,7 +38,7 @@ TRIES = 3
 
 
 def restore(remote: Remote, folder: Path) -> bool:
-    """Returns whether the folder is still without a checkpoint, as the mirror has none either."""
+    """Restore a folder. Returns True if neither the folder nor the mirror has a checkpoint."""
     return aio.retry(_restore, remote, folder)
 
 
@@ -147,9 +147,10 @@ class _Download:
         return True
 
     def _fetch(self) -> set[str]:
-        """Returns the names that are not whole.
+        """Download the files. Returns the names of those that are missing or damaged.
 
-        The shared files go first, to verify the checkpoints. Then the newest, before it is pruned.
+        The shared files come first, to verify the checkpoints. The newest checkpoint comes next,
+        before a live run prunes it.
         """
         groups: dict[str, list[str]] = {}
         for name in sorted(self._files, key=step_of, reverse=True):
@@ -255,9 +256,9 @@ def _install(folder: Path) -> list[Path]:
 
 
 def _replace(path: Path, new: Path, run_has_changed: bool) -> None:
-    """Of two files of which one continues the other, as logs do, the longer is kept.
+    """Put a fetched file in place. Of two logs where one continues the other, keep the longer.
 
-    But after a roll-back or a command elsewhere, a longer log here goes on in another way.
+    After a roll-back or a command elsewhere, the mirror's log wins even if the local log is longer.
     """
     if path.exists() and not (path.name == STEPS or path.samefile(new) or _starts_with(new, path)):
         is_log = not (owner_of(str(path)) or frozen.is_shared(path))

@@ -30,7 +30,7 @@ def versions(files: Listing) -> set[str]:
 
 
 def version(name: str, files: Listing) -> str:
-    """Tells a file from the others that have had its name."""
+    """A key that tells a file from other files that have had its name."""
     return f"{name} {files[name][0]} {files[name][1]}"
 
 
@@ -47,8 +47,9 @@ class Note:
     set_aside: set[str] = field(default_factory=set)
     """The local checkpoints that had been set aside when the last attempt started."""
     first_at: str = ""
-    """The URL at which the run started afresh, until it has a checkpoint there. If it is killed
-    before that, its job starts afresh on the next machine, and the two are one run."""
+    """The URL at which the run started afresh, until it has a checkpoint there. If the run is
+    killed before that, its job starts afresh on the next machine, and both count as one run.
+    """
     checked: float = 0.0
     """When a rank last asked the mirror, unless the run has started since."""
 

@@ -18,7 +18,7 @@ MANIFEST, IDENTITY = "mirror.json", ".run-id"
 OUTSIDE, SET_ASIDE = ".outside", "set-aside"
 
 _OF_RELEASE_0_1 = {"format": 1, "run": "", "rewound": 0, "writer": "", "rooted": False}
-"""The migration: the first release wrote only `files`. `read` then derives the run's id."""
+"""Defaults for a manifest of release 0.1, which had only `files`. `read` derives the run's id."""
 
 Listing = dict[str, list[int]]
 """For each file's relative path, its size and time of change."""

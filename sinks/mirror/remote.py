@@ -24,7 +24,7 @@ ANNOUNCE_SECONDS = 5.0
 
 
 class Remote:
-    """It connects when it is first needed, and again after an error."""
+    """A remote file system. It connects when first needed, and again after an error."""
 
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         self._fsspec = packages.optional("fsspec", "mirror")
@@ -155,7 +155,7 @@ class Remote:
             fs.mv(path, target)
 
     def copy(self, name: str, new_name: str) -> None:
-        """A file that is missing is passed over."""
+        """Copy a file within the mirror. A missing file is skipped."""
         with self._connected() as fs:
             path, target = self._path(name), self._path(new_name)
             try:
@@ -191,6 +191,6 @@ class Remote:
 
 
 def _make_folder_of(path: str, fs: Any) -> None:
-    """An object store has no folders, and would take this for a wish to create the bucket."""
+    """Create a file's folder, except on an object store, which would try to create the bucket."""
     if not fs.async_impl:
         fs.makedirs(path.rpartition("/")[0], exist_ok=True)

@@ -32,7 +32,7 @@ from trainbus.sinks.mirror.remote import Remote
 
 
 class Withheld(Exception):
-    """The mirror is not this attempt's to change. The message completes "The mirror URL …"."""
+    """This attempt may not change the mirror. The message completes "The mirror URL …"."""
 
 
 class AnotherRun(Withheld):
@@ -41,7 +41,7 @@ class AnotherRun(Withheld):
 
 
 class Uploader:
-    """For one thread at a time. Every round starts from what the mirror says that it holds."""
+    """Uploads in rounds, one thread at a time. Each round starts from the mirror's manifest."""
 
     def __init__(self, remote: Remote, start: RunStart, folder: Path | None, first: bool) -> None:
         self._remote, self._start, self._folder, self._first = remote, start, folder, first
@@ -204,7 +204,7 @@ class Uploader:
             stack.close()
 
     def _set_aside(self, losers: Sequence[str], step: int) -> None:
-        """Keep a copy of each file that is to go, unless this folder has itself superseded it."""
+        """Keep a copy of each file that will be removed, unless this folder superseded it."""
         held, note = self._manifest.files, self._note
         for name in losers:
             if version(name, held) not in note.known or step_of(name) > step:
@@ -252,8 +252,8 @@ def _is_saved(name: str) -> bool:
 def _with_shared_files(listing: Listing, paths: dict[str, Path], sent: Listing) -> Listing:
     """The listing with just the shared files that its checkpoints need.
 
-    One that is lost or damaged here must not cost the mirror its copy, which is listed instead. If
-    there is no such copy, the checkpoints that need it are left out.
+    If a shared file is lost or damaged here, the mirror's copy is listed instead, so that it stays.
+    If there is no such copy, the checkpoints that need the file are left out.
     """
     users: dict[str, list[str]] = {}
     for head in filter(_is_head, listing):

@@ -15,7 +15,7 @@ MAX_UNSYNCED_BYTES = 4 << 20
 
 
 class AppendFile:
-    """Each method blocks, and is safe to repeat after an error.
+    """A file to append to. Each method blocks, and is safe to repeat after an error.
 
     Every call opens the path anew, so nothing goes into a file that was replaced or moved. There is
     no buffer, so what has been appended survives a `kill -9`.
@@ -48,7 +48,7 @@ class AppendFile:
         self._unsynced, self._in_doubt = bytearray(), False
 
     def is_intact(self) -> bool:
-        """Whether the file is as it was left. What an error did to it is mended first."""
+        """Whether the file is as it was left. Any damage from a failed write is mended first."""
         with contextlib.suppress(FileNotFoundError), self._open("r+b") as file:
             if (_sample(file, len(self._head)), _sample(file, self._synced)) != (
                 self._head,
@@ -104,8 +104,8 @@ class AppendFile:
 class LogCalls:
     """Makes one log's calls to its file, with retries.
 
-    A log that may lose rows (`errors="warn"`) outlives its retries. From then until a write works,
-    it tries each call only once, so that a dead disk does not hold training at every row.
+    A log with `errors="warn"` goes on after its retries have failed. From then until a write works,
+    it tries each call only once, so that a dead disk does not block training at every row.
     """
 
     def __init__(self, may_lose: bool) -> None:

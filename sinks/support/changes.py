@@ -19,7 +19,7 @@ def earliest_return(start: RunStart) -> int:
 
 
 def lineage(start: RunStart) -> str:
-    """Tells a fork from its parent, whose identity it has from the checkpoint. Else it is empty."""
+    """Text that tells a fork from its parent. It is empty for a run that is not a fork."""
     return "".join(f" {entry.time!r}" for entry in start.journal if entry.kind == "fork")
 
 

@@ -38,7 +38,7 @@ def output_failed(error: Exception) -> None:
         return
     _failed_output = sys.stdout
     with contextlib.suppress(OSError, ValueError):
-        logger.warning("The output cannot be written, and trainbus goes on without: %r", error)
+        logger.warning("The output cannot be written, and trainbus goes on without it: %r", error)
     _drop_dead_streams(only_gone=True)
     atexit.register(_drop_dead_streams, only_gone=False)
 

@@ -23,7 +23,7 @@ _WAITS_FOR = {
 
 
 class Silence:
-    """Make it in a handler. Then one thread may call `look`, about once a second or more often."""
+    """Times the loop's silence. Create it in a handler, and call `look` at least once a second."""
 
     def __init__(self) -> None:
         self.beat, self._looked_at = heartbeat(), monotonic()
@@ -32,7 +32,7 @@ class Silence:
 
     def look(self) -> bool:
         """Bring `phase` and `seconds` up to date. Says whether the run has advanced meanwhile."""
-        if self.beat is None:  # No run is behind these events, as in a replay.
+        if self.beat is None:  # There is no run, as in `trainbus.replay`.
             return True
         phase, seconds, now = self.beat.phase, self.beat.seconds, monotonic()
         gap, self._looked_at = now - self._looked_at, now

@@ -122,7 +122,7 @@ def extend(old: bytes, rows: Sequence[Mapping[str, Any]]) -> bytes:
 
 
 def find_columns(titles: Sequence[str], names: Iterable[str]) -> dict[str, int]:
-    """The column of each name that has one. Letter case only decides between rivals."""
+    """The column of each name that has one. Case matters only where two titles would match."""
     found: dict[str, int] = {}
     names = list(names)
     for key in (_key, _caseless):
@@ -152,8 +152,8 @@ def _writable(text: str) -> str:
 
 def _decode(data: bytes) -> tuple[str, str]:
     """The text and its encoding."""
-    # Left to judge how natural the text looks, it takes a short UTF-8 table with "€" for cp1252.
-    # With a sample of one byte and no threshold, it picks the first encoding that fits every byte.
+    # By its own judgement, charset_normalizer takes a short UTF-8 table with "€" for cp1252. With a
+    # sample of one byte and no threshold, it picks the first encoding that fits.
     decoded = from_bytes(
         data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS
     ).best()

@@ -17,7 +17,7 @@ import time
 import traceback
 
 ANSWER_SECONDS = 1.0
-"""How long all workers together may keep silent."""
+"""How long to wait for all workers' stacks together."""
 _asking = threading.Lock()
 
 
@@ -34,7 +34,7 @@ def prepare_workers() -> int | None:
 
 
 def all_stacks(training_thread: int) -> str:
-    """The training thread's comes first, then the workers', and then the other threads'."""
+    """The stacks as text: the training thread's first, then the workers', then other threads'."""
     names = {thread.ident: f"Thread {thread.name}" for thread in threading.enumerate()}
     names[training_thread] = "The training thread"
     threads = {
@@ -60,7 +60,7 @@ def _of_workers() -> list[str]:
 
 
 def _ask(pid: int, file: int, patience: float) -> str:
-    """The answer is whole when the file has grown, and then stopped growing."""
+    """Ask a worker for its stack, and wait until the file has grown and then stopped growing."""
     start = size = os.fstat(file).st_size
     deadline = time.monotonic() + patience
     with contextlib.suppress(ProcessLookupError):

@@ -6,7 +6,7 @@ Status = Literal["failed", "diverged", "finished", "stopped"]
 
 
 def status_of_end(reason: str, final: bool, failed: bool) -> Status:
-    """The arguments are those fields of `RunEnd`."""
+    """A run's status, from these three fields of its `RunEnd`."""
     if failed:
         return "failed"
     if reason.startswith("diverged"):

@@ -1,4 +1,4 @@
-"""What an attempt notes of its time as it goes."""
+"""Notes how an attempt spends its time."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -55,9 +55,9 @@ class Stopwatch:
         self._saves = [*saves, [save.step, save.time - self._began, useful_in(self._waits)]]
 
     def note_row(self, step: int, at: float) -> None:
-        """The log's rows have no times, so the report's time axis goes by these readings."""
+        """Note when a row was written, for the report's time axis. The log's rows have no times."""
         readings = [each for each in self._clock if each[0] < step]
-        if len(readings) >= MAX_READINGS:  # The one whose neighbours are closest says least.
+        if len(readings) >= MAX_READINGS:  # Drop the reading whose neighbours are closest.
             gaps = [
                 later[1] - earlier[1]
                 for earlier, later in zip(readings, readings[2:], strict=False)

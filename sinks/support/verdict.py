@@ -22,7 +22,7 @@ class Difference(TypedDict):
 
 
 class Verdict(TypedDict):
-    """`run.json` stores this for each resume, so its keys and the causes never change."""
+    """The result of one comparison. `run.json` stores it, so its keys and causes never change."""
 
     steps: int
     """The number of steps that were compared, and had the same loss."""
@@ -34,7 +34,7 @@ class Verdict(TypedDict):
 
 
 def describe(verdict: Verdict | None) -> str:
-    """A few words for `trainbus show` and the report. None stands for no verdict on record."""
+    """Describe a verdict for `trainbus show` and the report. None means that none was recorded."""
     if verdict is None:
         return "not compared"
     steps = verdict["steps"]

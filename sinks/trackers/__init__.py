@@ -1,1 +1,1 @@
-"""Experiment trackers: one run there for one run here, whatever happens to the process."""
+"""Experiment trackers. Each run here is one run there, even across kills and resumes."""

@@ -92,10 +92,10 @@ class MlflowLog(Tracker):
         await super().on_run_start(event)
 
     def _has_bad_steps(self, first: int) -> None:
-        """Nothing to warn of."""
+        """Do not warn, since `_cut_back` removes the bad steps."""
 
     def _cut_back(self, run: Any, first: int, tags: dict[str, str]) -> Any:
-        """MLflow deletes no value. So a run that has rolled-back steps is replaced by a copy."""
+        """Replace a run that has rolled-back steps by a copy, since MLflow deletes no value."""
         client, info, run_id = self._client, run.info, run.info.run_id
         points = [p for name in run.data.metrics for p in client.get_metric_history(run_id, name)]
         if any(point.step >= first for point in points):
@@ -153,11 +153,11 @@ class MlflowLog(Tracker):
 
 
 def _rollbacks_in(run: Any) -> int:
-    """How many of the journal's roll-backs a run is known to hold no step of."""
+    """How many of the journal's roll-backs have already been cut out of an MLflow run."""
     return int(run.data.tags.get(ROLLBACKS_TAG, 0))
 
 
 def _key(name: str) -> str:
-    """MLflow takes few characters in a name, and none that reads as another path."""
+    """Make a name safe for MLflow, which allows few characters and nothing like `..`."""
     parts = re.sub(r"[^\w\-. /]", "_", name).split("/")
     return "/".join(part if part.strip(".") else "_" for part in parts)[:250]

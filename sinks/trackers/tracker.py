@@ -22,11 +22,11 @@ Points = list[tuple[int, dict[str, float]]]
 
 
 class Tracker(MetricLog):
-    """A subclass talks to its client, on this subscriber's thread.
+    """Base for trackers. A subclass talks to its client, on this subscriber's thread.
 
-    A checkpoint does not wait for a tracker, so a kill can leave it behind the checkpoint or ahead.
-    The checkpoint therefore holds the latest rows, which a resume sends again. Whatever the tracker
-    says that it has already is then left out.
+    A checkpoint does not wait for a tracker, so a kill can leave the tracker behind or ahead. The
+    checkpoint therefore holds the latest rows, which a resume sends again, except those that the
+    tracker says it already has.
     """
 
     _resends = True
@@ -39,10 +39,10 @@ class Tracker(MetricLog):
         self._scalars: Scalars | None = None
         """None until the tracker's run is open."""
         self._media: deque[Logged] = deque()
-        """What is held back, since a guard may yet undo its step."""
+        """The media that are held back, since a guard may still undo their step."""
 
     def _open(self, key: str, config: dict[str, Any]) -> dict[str, int]:
-        """Find or make the run with this key. Returns the last step that it has of each name."""
+        """Find or make the run with this key. Returns the last step that it has of each metric."""
         raise NotImplementedError
 
     def _send(self, points: Points) -> None:
@@ -55,19 +55,19 @@ class Tracker(MetricLog):
         raise NotImplementedError
 
     def _folder_name(self) -> str | None:
-        """That of the `RunFolder`, if there is one."""
+        """The name of the `RunFolder`, if there is one."""
         outputs = self._start.outputs
         folders = (each for each in outputs if each / CHECKPOINTS in outputs)
         return next(map(short_name_of_run, folders), None)
 
     def _call(self, call: Callable[..., T], *arguments: object) -> T:
-        """Clients draw run names and retry delays from `random`, which belongs to training."""
+        """Call the client, and keep it from drawing from `random`, which belongs to training."""
         jitter.install_switches(self._client_class)
         with jitter.private_draws():
             return call(*arguments)
 
     def _opened(self) -> Scalars:
-        """If the tracker cannot be reached, each later write tries again."""
+        """Open the tracker's run if need be. If that fails, each later write tries again."""
         if self._scalars is None:
             start = self._start
             key = hashlib.sha256(f"{self._began()!r}{changes.lineage(start)}".encode()).hexdigest()
