@@ -44,15 +44,15 @@ def peek(path: Path) -> dict[str, Any]:
 
 
 def means_damage(error: Exception) -> bool:
-    """A damaged archive fails in all sorts of ways, so this rules out the other causes."""
+    """Whether an error means a damaged file. Damage raises all kinds, so rule out the others."""
     return not (isinstance(error, MemoryError) or _is_io_error(error))
 
 
 def read(reader: Callable[[Path], T], path: Path) -> T:
-    """Call `reader`, and raise an I/O error as such, however zipfile or torch has wrapped it.
+    """Call `reader`, and raise any I/O error as an `OSError`, even if zipfile or torch wraps it.
 
-    Some they drop without a trace. So a failure stands only if it comes again after a plain read
-    of the whole file has worked.
+    They drop some I/O errors without a trace. So any other failure counts only if it comes again
+    after a plain read of the whole file has worked.
     """
     outside, again = sys.exception(), False
     while True:
@@ -86,12 +86,12 @@ def _io_error_in(error: BaseException | None, outside: BaseException | None) -> 
 
 
 def _is_io_error(error: BaseException) -> bool:
-    """A damaged archive can make zipfile seek to an impossible place, which gives EINVAL."""
+    """Whether the disk failed. EINVAL does not count, since a damaged archive can cause it."""
     return isinstance(error, OSError) and error.errno not in (None, errno.EINVAL, errno.EOVERFLOW)
 
 
 def check(path: Path) -> None:
-    """torch writes a CRC for each member of its zip archive, but never checks one."""
+    """Verify the CRC of each member of the zip archive. torch writes them, but checks none."""
     with zipfile.ZipFile(path) as archive:
         # torch would take a member flagged as a folder for empty, and leave its tensor unset.
         flagged = next((m.filename for m in archive.infolist() if m.external_attr), None)

@@ -61,8 +61,8 @@ class Checkpoint:
     def read(cls, path: StrPath) -> "Checkpoint":
         """Verify every byte of a file and its shared files, or raise `DamagedCheckpoint`.
 
-        An I/O error says nothing about the file. It is retried, and then raised as it is. Another
-        tool's checkpoint raises a `ValueError` that says how to start from its weights.
+        An I/O error says nothing about the file, so the read is retried, and the error then raised
+        as it is. Another tool's checkpoint raises a `ValueError` that says how to use its weights.
 
         Args:
             path: A checkpoint's `.pt` file.
@@ -131,7 +131,7 @@ class Checkpoint:
         load_weights(model, weights[name], in_eval, f"{name!r} in {self.path}")
 
     def load_lazily(self) -> dict[str, Any]:
-        """As `load`, but a sharded tensor is read only when, and as far as, a resume needs it."""
+        """As `load`, but a sharded tensor stays on disk until a resume reads its own share."""
         read = functools.partial(_whole, lazily=True)
         return aio.retry(archive.read, read, self.path)
 

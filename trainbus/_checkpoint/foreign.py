@@ -28,7 +28,7 @@ def is_ours(contents: object) -> bool:
 
 
 def advice_for_contents(contents: object, name: str, source: str) -> str:
-    """The words for contents that are not ours. `source` is the code that gives the contents."""
+    """The message for contents that are not ours. `source` is the code that loads them."""
     found: Mapping[Any, Any] = contents if isinstance(contents, Mapping) else {}
     if found and all(isinstance(each, Tensor) for each in found.values()):
         kind = "a Hugging Face model's weights" if "pytorch_model" in name else "a bare state dict"
@@ -41,7 +41,7 @@ def advice_for_contents(contents: object, name: str, source: str) -> str:
 
 
 def advice_for_path(path: Path) -> str | None:
-    """The words for another tool's sound file or folder. Anything else gives None."""
+    """The message for another tool's intact file or folder. Anything else gives None."""
     if path.is_dir():
         names = {each.name for each in path.iterdir()}
         marks = names & {"config.json", "adapter_config.json", "trainer_state.json"}

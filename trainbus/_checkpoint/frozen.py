@@ -1,7 +1,7 @@
 """Reading the shared files, which hold the tensors that several checkpoints have in common.
 
-A shared file maps keys to tensors. A key is a hash of the tensor, so a checkpoint is never given
-other values than its own, whichever file has come to bear the name.
+A shared file maps keys to tensors. A key is a hash of the tensor, so a checkpoint can never get
+wrong values, even if another file has taken the shared file's name.
 """
 
 import functools
@@ -34,7 +34,7 @@ class Pieces(TypedDict):
     """Stands in place of a sharded tensor. Each rank has put its piece into a file of its own."""
 
     pieces: list[tuple[list[int], Reference]]
-    """With the index of each piece's first element."""
+    """Each piece, with the index of its first element."""
     shape: list[int]
     tie: int
 
@@ -69,7 +69,7 @@ def needed_by(path: Path) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=1 << 14)
 def _names_in(path: Path, size: int, changed: int) -> frozenset[str]:
-    """Searches the pickle's bytes, since unpickling would hold the interpreter."""
+    """Find the shared files' names in the pickle's bytes, since unpickling would hold the GIL."""
 
     def search(path: Path) -> list[bytes]:
         with zipfile.ZipFile(path) as members:
@@ -96,7 +96,7 @@ def is_whole(path: Path) -> bool:
 
 
 def verify(path: Path, contents: Mapping[str, Any]) -> None:
-    """An `OSError` means that the disk could not be read. Any other error means damage."""
+    """Check the shared files. An `OSError` means a disk error, and any other means damage."""
     for name, keys in keys_by_file(contents).items():
         file = path.with_name(name)
         if not file.is_file():

@@ -79,7 +79,7 @@ def _loop(old: Stored, state: Stored) -> Stored:
 
 
 def _with_rates(settings: list[Stored], first: float | None, optimizer: object) -> list[Stored]:
-    """Release 0.1 noted only the first group's rate. If that still holds, so do the others'."""
+    """Add each group's rate, which release 0.1 noted only for the first group."""
     settings, latest = [dict(each) for each in settings], schema.saved_groups(optimizer)
     for index, (given, group) in enumerate(zip(settings, latest, strict=False)):
         if "lr" not in given and group.get("lr") is not None:
@@ -91,7 +91,7 @@ def _with_rates(settings: list[Stored], first: float | None, optimizer: object) 
 
 
 def _subscriber(state: object, position: Stored) -> object:
-    """Add what release 0.1's subscribers lacked. They go by their keys, to include subclasses."""
+    """Add what release 0.1's subscribers lacked. Match by keys, so that subclasses count too."""
     if not isinstance(state, dict):
         return state
     if state.keys() == {"best", "waited", "seen"}:  # EarlyStopping
@@ -127,7 +127,7 @@ class Job:
 
 
 def completed(saved: schema.Contents, job: Job) -> schema.Contents:
-    """A migrated checkpoint with what only the job can tell. Any other is returned as it is."""
+    """Complete a migrated checkpoint from the job. Any other checkpoint is returned as it is."""
     loop: Stored = dict(saved["loop"])
     if not loop.pop(_INCOMPLETE, False):
         return saved
@@ -148,7 +148,7 @@ def _is_indexed(loop: Stored) -> bool:
 
 
 def _rank(own: Stored, feed: schema.FeedState, loop: Stored) -> Stored:
-    """What `EpochStart` handlers found was not saved, so they meet the pass's opening."""
+    """Migrate a rank's entry. Format 1 lacks the state before `EpochStart`, so use the pass's."""
     setup, step, opening = loop["setup"], loop["position"]["step"], feed["opening"]
     batches = setup[schema.ACCUMULATE] * (1 if setup[schema.GLOBAL_BATCHES] else len(loop["ranks"]))
     start: Stored = {"by_path": {}, "state": {}, "subscribers": {}, "tuning": loop["tuning"]}
@@ -186,7 +186,7 @@ def _feed(old: Stored, loop: Stored, rank: int, job: Job) -> schema.FeedState:
         seed = job.mix(source["seed"] or 0, number, 0 if share["start"] else rank)
         order |= {"seed": seed, "seed_draw": "before the sampler" if number == 1 else None}
 
-    # Workers and split streams now draw other numbers, so their batches cannot be compared.
+    # Workers and shared streams now draw other numbers, so their batches cannot be compared.
     is_alike = not has_workers and (is_indexed or not is_split or is_global) and not share["start"]
     is_wrapped = job.sharing == schema.ONE_ORDER and (world > 1 or is_global)
     parts = _by_path(old, job, is_wrapped and not is_indexed)
@@ -248,7 +248,7 @@ def _host_states(streams: Stored) -> Stored:
 
 
 def _unwrapped(path: str, was_a_dataset: bool) -> str:
-    """`split` put a wrapper around the sampler, or held a stream as its `dataset`."""
+    """Migrate a path. `split` used to wrap the sampler, or to hold a stream as its `dataset`."""
     path = path.replace("sampler.inner", "sampler", 1)
     return path.replace("data.dataset", "data", 1) if was_a_dataset else path
 

@@ -58,7 +58,7 @@ class SplitMark(TypedDict):
     total: float | None
     """The sum of all numbers in the batches. None if that differs from pass to pass."""
     passes: int
-    """How many passes it was measured in. Two show whether the data is the same each time."""
+    """How many passes have been measured. Two show whether the data is the same each time."""
     forks: int
     """How many times the run had been forked by then."""
 
@@ -103,11 +103,11 @@ class Order(TypedDict):
     """How a pass's order is drawn. A resume follows it, whatever a new pass would do."""
 
     seed: int | None
-    """Of random streams that only the data draws from. With None, it draws from the run's."""
+    """The seed of random streams that only the data uses. With None, it uses the run's."""
     reseeds: Literal["all", "torch", "none"]
     """Which of the sampler's own generators get that seed too."""
     seed_draw: Literal["before the sampler", "after the sampler"] | None
-    """When the number is drawn that torch would seed workers with."""
+    """When to draw the number that torch would seed workers with."""
 
 
 class Opening(Moment):
@@ -155,9 +155,9 @@ class DataChecks(TypedDict):
     samples: dict[str, int]
     """By path, the dataset's length and checksums of its subsets, as the script built them."""
     run_picks_samples: bool
-    """Whether the run has changed those since."""
+    """Whether the run itself has changed that length or those subsets since."""
     chosen: dict[str, int]
-    """Checksums of the same, and of a sampler's weights, at the save."""
+    """Checksums of the length, the subsets and a sampler's weights, at the save."""
     first: FirstBatch | None
     edited: int | None
     """A checksum of the loader's settings, if they have changed since the first batch."""
@@ -182,7 +182,7 @@ class FeedState(LoaderParts):
 
 
 class BeforeEpochStart(Moment):
-    """What the user's `EpochStart` handlers found. It has only small states."""
+    """The small states as they were before the user's `EpochStart` handlers ran."""
 
     step: int
     tuning: "ParamChangesState"
@@ -207,7 +207,7 @@ class RankState(TypedDict):
     replaced: NotRequired[dict[str, dict[str, str]]]
     aliases: NotRequired[dict[str, Any]]
     unlisted: NotRequired[dict[str, Unlisted]]
-    """With several ranks, it is here and not in `Contents`."""
+    """With several ranks, this is stored here and not in `Contents`."""
 
 
 class ParamChangesState(TypedDict):
@@ -259,7 +259,7 @@ class Loop(TypedDict):
     schedulers: dict[str, dict[str, str]]
     """Each torch scheduler's `last_epoch`, and the settings that the run has not changed."""
     accumulate: NotRequired[int]
-    """It is there if the run has changed it. `setup` has the script's."""
+    """Present only if the run has changed `accumulate`. `setup` has the script's value."""
     optimizers: dict[str, str]
     """The name of each optimizer's class."""
 
@@ -275,7 +275,7 @@ class Contents(TypedDict):
     scored: NotRequired[dict[str, dict[str, Any]]]
     """For each of `modules`, the entries of its state that validation sees with other values."""
     unlisted: NotRequired[dict[str, Unlisted]]
-    """For those of `modules` that have any."""
+    """The unlisted state of those `modules` that have any."""
     best: Places
     """The steps that the subscribers report as best. `Checkpoints` adds its own ranking."""
     flaw: NotRequired[str]
@@ -298,7 +298,7 @@ def saved_groups(saved: Any) -> list[dict[str, Any]]:
 
 
 def base_rate(group: Mapping[str, Any]) -> float:
-    """A group's rate before any scheduler or factor. One that was set by hand since counts."""
+    """A group's rate before any scheduler or factor. A rate set by hand since then counts."""
     rate = float(group["lr"])
     still_scaled = math.isclose(rate, group.get("scaled_lr", math.nan), rel_tol=1e-6)
     return float(group.get("initial_lr", group["base_lr"] if still_scaled else rate))
@@ -309,7 +309,7 @@ DTYPE: Final = "__numpy_dtype__"
 
 
 def encode_array(array: NDArray[Any]) -> dict[str, Any]:
-    """The "bytes" are a tensor, which shares the array's memory where it can."""
+    """Store an array as a dict. Its "bytes" tensor shares the array's memory if it can."""
     fortran = array.flags.f_contiguous and not array.flags.c_contiguous
     flat = np.require(array.ravel("F" if fortran else "C"), requirements=["C", "W"])
     return {
@@ -321,7 +321,7 @@ def encode_array(array: NDArray[Any]) -> dict[str, Any]:
 
 
 def decode_arrays(state: Any) -> Any:
-    """Saved state with its arrays as arrays again. What holds none is not copied."""
+    """Turn the stored arrays in a state back into arrays. Parts without any are not copied."""
 
     def is_array(value: object) -> bool:
         return isinstance(value, dict) and DTYPE in value

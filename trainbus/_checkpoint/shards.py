@@ -52,7 +52,7 @@ def write(path: Path, contents: Mapping[str, Any], group: dist.ProcessGroup) -> 
 def _write_together(
     path: Path, tensors: dict[str, Any], group: dist.ProcessGroup
 ) -> dict[str, Any]:
-    """If any rank meets a passing error, all ranks try again, or all give up."""
+    """Write the shards. If any rank has a temporary error, all try again or all give up."""
     deadline = None
     while True:
         # A fresh name, since writing into the folder of a committed checkpoint would not be atomic.
@@ -109,7 +109,7 @@ def folder_of(path: Path, contents: Mapping[str, Any]) -> Path | None:
 
 
 def verify(path: Path, contents: Mapping[str, Any]) -> None:
-    """An `OSError` means that the disk could not be read. Any other error means damage."""
+    """Check the shards. An `OSError` means a disk error, and any other means damage."""
     if folder := folder_of(path, contents):
         for name, crc in contents["shards"]["crc32"].items():
             if not (folder / name).is_file() or _crc(folder / name) != crc:

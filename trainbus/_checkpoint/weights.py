@@ -19,7 +19,7 @@ StateDict = dict[str, Any]
 
 
 def without_optimizers(contents: Contents) -> dict[str, Any]:
-    """The contents of a weights-only file: all that may have earned a score, and no more.
+    """The contents of a weights-only file: all that may affect a score, and no more.
 
     Any entry of `state` and any subscriber may hold weights, so only the optimizers and the loop
     are left out. Nothing resumes from the file, so its `state` holds the scored weights.
@@ -98,8 +98,8 @@ def load_weights(
 ) -> None:
     """Load strictly, or raise before anything is changed.
 
-    Some layers change their weights in `train()` and `eval()`. So the model loads in the modes in
-    which it was saved, with the submodules named `in_eval` in eval mode. Then it gets its own back.
+    Some layers change their weights in `train()` and `eval()`. So the model is loaded in its saved
+    modes, with the submodules named in `in_eval` in eval mode. Its own modes are then restored.
     """
     live = model.state_dict()
     keys = {plain_key(model, key): key for key in live}

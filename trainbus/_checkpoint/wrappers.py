@@ -46,7 +46,7 @@ def encode(value: Any) -> Any:
 
 
 def decode(state: Any) -> Any:
-    """Saved state with its wrappers as wrappers again. What holds none is not copied."""
+    """Turn the stored wrappers in a state back into tensors. Parts without any are not copied."""
     return map_leaves(state, lambda each: _rebuilt(each) if is_stored(each) else each, is_stored)
 
 
@@ -84,7 +84,7 @@ def _class_named(name: str, is_tensor: bool) -> type | None:
 
 
 def form_of(value: Any) -> object:
-    """What must be equal for one value to be loaded into another. It can be put in a message."""
+    """A value's shape or type, which must match for a load. It can be shown in a message."""
     if is_stored(value):
         return f"a {value[CLASS]}, which has not been imported,"
     if is_wrapper(value):

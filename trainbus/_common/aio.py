@@ -1,4 +1,4 @@
-"""The writers' file I/O, and the one policy for I/O errors that may pass.
+"""The writers' file I/O, and the one policy for temporary I/O errors.
 
 Each call runs on the default executor of the writer's event loop, so a cancelled handler stops at
 its next call or retry. A call that has begun runs to its end, even if its task is cancelled.
@@ -37,7 +37,7 @@ _GAVE_UP = "trainbus tried again until its time for retries was over."
 
 
 def may_pass(error: OSError) -> bool:
-    """Whether waiting could mend it."""
+    """Whether an error may be temporary, so that a retry could work."""
     return error.errno in _PASSING or type(error) is ConnectionError
 
 
@@ -66,7 +66,7 @@ class _Retries:
 
 
 async def run(function: Callable[..., T], *args: object) -> T:
-    """Call a function that blocks on I/O, and again after a passing error.
+    """Call a function that blocks on I/O, and retry it after a temporary error.
 
     It must be safe to repeat. A failed `fsync` may have dropped the data, so a repeat must write
     the data again, as `atomic_write` does.

@@ -18,7 +18,7 @@ class FolderLost(OSError):
 
 
 def claim(folder: Path, *inner: Path) -> None:
-    """Until this run has ended, `folder` is lost if it or one of the `inner` folders goes away."""
+    """Claim a folder until the run ends. It is lost if it, or an `inner` folder, goes away."""
 
     def release() -> None:
         if _claims.get(folder) is held:

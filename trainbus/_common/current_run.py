@@ -15,7 +15,7 @@ _run = _Run()
 
 @contextlib.contextmanager
 def running(beat: Callable[[], None], on_error: Callable[[BaseException], None]) -> Iterator[None]:
-    """The engine holds this on the training thread, from before `RunStart` until after `Closed`."""
+    """Entered by the engine on the training thread, from before `RunStart` to after `Closed`."""
     outer, calls = (_run.last_calls, _run.beat), list[Callable[[], object]]()
     _run.last_calls, _run.beat = calls, beat
     try:

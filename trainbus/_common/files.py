@@ -16,9 +16,9 @@ STACKS, PROFILES = "stacks.txt", "profiles"
 COMPARISON, EDITS, LATER_SCORES = "comparison.html", "edits", "scores.jsonl"
 CHECKPOINTS, PREDICTIONS, MEDIA = "checkpoints", "predictions", "media"
 LOCK = ".lock"
-"""In a folder of checkpoints."""
+"""The lock file in a folder of checkpoints."""
 STEPS = ".steps"
-"""In a folder of checkpoints."""
+"""The record of the steps, in a folder of checkpoints."""
 OWNER = ".run-folder"
 """In a folder of checkpoints that a run folder links to. It holds the run folder's path."""
 
@@ -28,7 +28,7 @@ PARTIAL = ".partial"
 
 
 def resolve(path: StrPath) -> Path:
-    """An absolute path, so that a later chdir cannot move a run's files."""
+    """Make a path absolute, so that a later chdir cannot move a run's files."""
     if "://" in os.fspath(path):
         raise ValueError(f"{path} is not a local path. Write locally, and attach Mirror(url).")
     return Path(path).expanduser().resolve()
@@ -67,7 +67,7 @@ def atomic_copy(source: Path, path: Path) -> None:
 
 
 def name_of_run(path: str) -> str:
-    """A plug-in's run folder is always `trainbus`, so the folders above it name the run."""
+    """The path that names a run. For a plug-in's `trainbus` folder, that is its parent."""
     above, name = os.path.split(path)
     return above if above and name in ("trainbus", "_trainbus") else path
 

@@ -23,7 +23,7 @@ _SECRET = re.compile(
     r"|subscription|service|db|smtp|aws|hf|wandb|openai|github)_?(key|pass|pat|token)s?(_id)?"
     r"|^pass|(password|api_?key|secret_key)_(?!file|path|dir|env|len)\w+|token_(hf|wandb|github))$"
 )
-"""Like the next two, it is for a name in snake case."""
+"""Matches a secret's name in snake case, as do the next two patterns."""
 _TOKEN = re.compile(r"token$")
 _OF_A_MODEL = re.compile(
     r"(^|_)(pad|padding|eos|bos|sos|eot|eod|unk|oov|sep|cls|class|mask|blank|start|end|stop|special"
@@ -97,7 +97,7 @@ def without(secrets: Collection[str], text: str) -> str:
 
 
 def _is_secret(name: str, value: str) -> bool:
-    """Models have tokens and dicts have keys too, so for such a name the value has a say."""
+    """Whether a value is a secret. For a name like "token" or "key", the value decides."""
     name = re.sub(r"[\W_]+|(?<=[a-z\d])(?=[A-Z])", "_", name).lower().strip("_0123456789")
     if _NO_SECRET.fullmatch(value):
         return False

@@ -35,13 +35,13 @@ def plain_key(module: nn.Module, key: str) -> str:
 
 
 def submodules(module: nn.Module) -> dict[str, nn.Module]:
-    """By plain name, parents first. A wrapper gives way to what it wraps."""
+    """All submodules by plain name, parents first. A wrapper is replaced by what it wraps."""
     named = module.named_modules(remove_duplicate=False)
     return {plain_key(module, name): each for name, each in named}
 
 
 def set_modes(modes: Iterable[tuple[nn.Module, bool]]) -> None:
-    """Put each module in train mode or not. Parents come first, so their children have the say."""
+    """Set each module's mode. Pass parents first, so that their children's modes win."""
     for module, training in modes:
         if module.training != training:
             module.train(training)

@@ -25,7 +25,7 @@ _warned: dict[tuple[int, int | None, str], object] = {}
 
 
 def _warn_once(folder: Path, error: OSError, lack: str) -> None:
-    """Once for each file system. `setdefault` is atomic, so only one thread gets to warn."""
+    """Warn once for each file system. `setdefault` is atomic, so only one thread warns."""
     key, mine = (folder.stat().st_dev, error.errno, lack), object()
     if _warned.setdefault(key, mine) is mine:
         logging.getLogger("trainbus").warning("The file system of %s %s. (%s)", folder, lack, error)

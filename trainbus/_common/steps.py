@@ -15,7 +15,7 @@ MAGIC = b"TBSTEPS1"
 HEADER, ROW = struct.Struct("<8sqqq"), struct.Struct("<dIf")
 NO_LOSS = sys.float_info.max
 UNKNOWN, WITNESS = 1, 2
-"""In the place of a hash: the samples are not known, or the step was undone after a stop."""
+"""In place of a hash: the samples are not known, or the step was undone after a stop."""
 GPU_TOLERANCE = 1e-3
 SUMMING_ERROR = 1e-12
 """A witness step's batches and ranks are averaged in another order than a real step's."""
@@ -27,7 +27,7 @@ class Header(NamedTuple):
     steps_per_epoch: int = 0
     total_steps: int = 0
     last_rate_change: int = 0
-    """Its number in the journal."""
+    """The journal's number for the last change of the rates."""
 
 
 class Row(NamedTuple):
@@ -56,7 +56,7 @@ class Row(NamedTuple):
 
 
 def loss_name(metrics: Mapping[str, float]) -> str | None:
-    """The metric that stands for a step. Any other may be a clock reading, or count memory."""
+    """The metric by which steps are compared. Others may be clock readings or memory sizes."""
     if "train/loss" in metrics:
         return "train/loss"
     names = [name for name in metrics if "time" not in name]

@@ -14,7 +14,7 @@ def is_shard(value: object) -> bool:
 
 
 def is_on_disk(value: object) -> bool:
-    """Whether this is one of the tensors that `LoadableLazily` describes."""
+    """Whether this tensor's data is still on disk. See `Loadable` in `engine/protocols.py`."""
     return hasattr(type(value), "on_disk")
 
 

@@ -1,4 +1,4 @@
-"""Every use of torch's private API, so that a new version of torch has one file to be checked by.
+"""Every use of torch's private API, so that a new torch needs only one file checked.
 
 Nothing here is looked up in a way that could fail the import. If torch renames a member, its user
 falls back on a slower public way, or raises an error that names the feature and the remedy.
@@ -56,7 +56,7 @@ def is_profiling() -> bool:
 
 
 def lazy_clone(tensor: Tensor) -> Tensor | None:
-    """A copy-on-write clone, or None. A wrong one tears a save, so only tested versions get it."""
+    """A copy-on-write clone, or None. A faulty clone corrupts a save, so torch must be tested."""
     with contextlib.suppress(RuntimeError, AttributeError):  # Shared or pinned memory, or gone.
         return tensor._lazy_clone() if IS_TESTED else None
     return None
@@ -179,7 +179,7 @@ def saves_buffer(module: nn.Module, name: str) -> bool:
 
 
 def loads_in_its_own_way(module: nn.Module | None) -> bool:
-    """Such a module may resize its tensors as it loads, as quantization observers do."""
+    """Whether a module has its own loading code, which may resize tensors, as observers do."""
     load = _member(type(module), "_load_from_state_dict")
     return load is not None and not load.__module__.startswith("torch.nn.")
 
@@ -198,10 +198,10 @@ def set_module_versions(state: Any, versions: Mapping[str, Any] | None) -> None:
 
 
 def runs_hooks(optimizer: Any) -> bool:
-    """False for a wrapper that never ran `Optimizer.__init__`, or passes hooks on to another."""
+    """Whether an optimizer runs its own hooks. A wrapper may lack them, or pass them on."""
 
     def hook(*_: object) -> None:
-        """Only its place is of interest."""
+        """Does nothing. Only the table that it lands in matters."""
 
     with contextlib.suppress(AttributeError), optimizer.register_step_pre_hook(hook):
         tables = [each for each in vars(optimizer).values() if isinstance(each, dict)]
@@ -267,7 +267,7 @@ def kept_iterators(loader: object) -> dict[str, object]:
 
 
 def end_workers(iterator: object) -> None:
-    """Without this, they end when their iterator is collected."""
+    """End a loader iterator's workers now, and not when the iterator is collected."""
     if shut_down := _member(iterator, "_shutdown_workers"):
         shut_down()
 
@@ -280,7 +280,7 @@ class WorkerQueues:
 
     @staticmethod
     def are_known() -> bool:
-        """If not, batches are loaded no further ahead than torch loads them."""
+        """Whether torch's iterator is as expected. If not, trainbus loads nothing early."""
         kind = _member(dataloader, "_MultiProcessingDataLoaderIter")
         return _uses(_member(kind, "_try_get_data"), "_data_queue") and _uses(
             _member(kind, "_try_put_index"), "_tasks_outstanding"
@@ -325,7 +325,7 @@ def timeout_of_default_group() -> timedelta | None:
 
 
 def parameters_of_ddp(wrapper: DistributedDataParallel) -> list[Tensor]:
-    """Those that its module had when it was built, but for the ones that it was told to ignore."""
+    """The module's parameters when DDP was built, except those that DDP was told to ignore."""
     if (known := _member(wrapper, "_module_parameters")) is not None:
         return list(known)
     named = wrapper.module.named_parameters()
@@ -348,7 +348,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def _not_compiled(function: F) -> F:
-    """The public way imports the compiler, which takes seconds."""
+    """Keep a function out of `torch.compile`. The public way takes seconds to import."""
     disable: Callable[[F], F] = _member(torch, "_disable_dynamo") or torch.compiler.disable
     return disable(function)
 

@@ -126,7 +126,7 @@ def map_leaves(
 ) -> Any:
     """The value with `change` applied to each leaf.
 
-    Containers keep their types. One in which nothing changed is the same object, unless `rebuild`.
+    Containers keep their types. Without `rebuild`, an unchanged container is not copied.
     """
     if (inside := children(value)) is None or (is_leaf and is_leaf(value)):
         return change(value)
@@ -172,7 +172,7 @@ class Difference(NamedTuple):
 
 
 def differences(one: Any, other: Any, at: Path = ()) -> Iterator[Difference]:
-    """Tensors and arrays must agree in dtype and in every bit. A list may stand for a tuple."""
+    """Yield where two values differ. Tensors must agree in every bit. A list equals a tuple."""
     if isinstance(one, Mapping) and isinstance(other, Mapping):
         for key in {**one, **other}:
             yield from differences(one.get(key, MISSING), other.get(key, MISSING), (*at, key))
