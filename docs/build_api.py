@@ -28,7 +28,7 @@ SECTIONS = {
 }
 """Each name goes under the longest start of its module's name, in this order."""
 CALLED_BY_THE_ENGINE = {
-    *("best_scores", "checkpoint_before", "load_lazily", "run_config"),
+    *("best_scores", "load_lazily", "run_config"),
     *("finish_window", "parts_to_save"),
 }
 HEAD = """# API reference

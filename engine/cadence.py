@@ -11,9 +11,9 @@ class Every:
     """How often something happens, in exactly one unit.
 
     Args:
-        steps: The number of updates between two times, counted from the start of the run.
-        epochs: The number of epochs between two times. Each time is at an epoch's end.
-        seconds: The time between two times. Each is at the first step after that long.
+        steps: Due after every `steps` updates, counted from the start of the run.
+        epochs: Due at the end of every `epochs`-th epoch.
+        seconds: Due at the first step after this many seconds.
 
     Example:
         >>> trainer.fit(train_loader, steps=6, evals=evals, eval_every=Every(steps=3))

@@ -120,7 +120,7 @@ class Log:
             raise TypeError(f"Log takes a dict, like Log({{'name': 1.0}}); got {self.values!r:.60}")
         for name, value in self.values.items():
             if not isinstance(name, str) or name in ("", "event", "step", "epoch"):
-                raise ValueError(f"{name!r} cannot name a logged value. Use other text.")
+                raise ValueError(f"{name!r} cannot name a logged value. Choose another name.")
             kinds = (Real, str, Image, Tensor, np.ndarray, np.generic, list, tuple)
             if not isinstance(value, kinds) or getattr(value, "ndim", 0) > 2:
                 raise TypeError(

@@ -46,8 +46,8 @@ class Changed(Event):
     """
 
     kind: str = ""
-    """"rollback", "settings", "reopen", or the kind of a `Change`, such as "lr" or "fork". One that
-    could not be carried out is sent as "refused", and is no entry."""
+    """One of "rollback", "settings" and "reopen", or the kind of a `Change`, such as "lr". A change
+    that could not be carried out is sent as "refused", and is not in the journal."""
     text: str = ""
     details: Mapping[str, Any] = field(default_factory=ReadOnlyDict)
     number: int = 0
@@ -143,12 +143,8 @@ class IterEnd(Event):
         # One is made for every step, and a frozen dataclass's own __init__ is three times slower.
         own = self.__dict__
         own["step"], own["epoch"], own["time"] = step, epoch, now() if time is None else time
-        own["metrics"], own["counts"], own["rates"], own["samples"] = (
-            metrics,
-            counts,
-            rates,
-            samples,
-        )
+        own["metrics"], own["counts"], own["rates"] = metrics, counts, rates
+        own["samples"] = samples
         if paced_step is not None:
             own["paced_step"] = paced_step
 

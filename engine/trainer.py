@@ -116,7 +116,7 @@ class Engine:
         return feed.index if (feed := self._config.feed()) else 0
 
     def attach(self, *subscribers: object) -> Self:
-        """Connect the `on_...` methods of each object, and raise if any of them is mistaken.
+        """Connect the `on_...` methods of each object, and raise now if any method is wrong.
 
         A subscriber replaces another of its class and name that writes the same files, or that ran
         in an earlier `fit`. So a notebook cell can be run again. Other duplicates cause a warning.
@@ -377,7 +377,8 @@ class Engine:
             data: The batches. On several ranks every rank gets all records, and `split(data)`
                 shares the work.
             step: `step(batch)` returns a list with an item for each sample, a tensor with a row for
-                each sample, or a dict or tuple of those. Each record is then a dict or a tuple.
+                each sample, or a dict or tuple of those. A dict gives a dict for each sample,
+                and a tuple gives a tuple.
 
         Example:
             >>> guesses = trainer.predict(val_loader, lambda batch: model(batch[0]).argmax(1))

@@ -27,15 +27,7 @@ from trainbus.engine.runtime import rng
 from trainbus.engine.state.copying import Copy, Unsavable
 from trainbus.engine.trainer import Engine
 
-_OURS = (
-    "trainbus",
-    "torch",
-    "numpy",
-    "blinker",
-    "threading",
-    "asyncio",
-    "logging",
-)
+_OURS = ("trainbus", "torch", "numpy", "blinker", "threading", "asyncio", "logging")
 
 
 def verify_resume(build: Callable[[], tuple[Any, ...]], *, steps: int = 6) -> None:

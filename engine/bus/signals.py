@@ -23,6 +23,7 @@ from trainbus.engine.bus.subscribers import (
     check_handler,
     check_subscriber,
     is_async,
+    is_built_in,
     label_of,
     offers_of,
     refuse_namesakes,
@@ -59,10 +60,7 @@ class EventSignal(Signal):
     @property
     def users_handlers(self) -> list[Handler]:
         """The `def` handlers that are not trainbus's own."""
-        handlers = [handler for _, handler in self.sync_handlers]
-        return [
-            x for x in handlers if not str(getattr(x, "__module__", "")).startswith("trainbus.")
-        ]
+        return [handler for _, handler in self.sync_handlers if not is_built_in(handler)]
 
     def send(  # type: ignore[override]
         self, event: object, /, *, _async_wrapper: Callable[[Handler], Handler] | None = None
@@ -170,7 +168,9 @@ class Bus:
         """The signal of an event class, either the loop's or your own. It is made on first use."""
         if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)) or kind is events.Event:
             names = ", ".join(known.__name__ for known in LOOP_EVENTS)
-            raise TypeError(f"{kind!r:.60} is no event class. Use a dataclass, or one of {names}.")
+            raise TypeError(
+                f"{kind!r:.60} is not an event class. Use a dataclass or one of {names}."
+            )
         if kind not in self.signals:
             refuse_namesakes([*self.signals, kind])
             self.signals[kind] = EventSignal(kind, self)

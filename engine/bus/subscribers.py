@@ -170,17 +170,18 @@ def is_async(handler: Any) -> bool:
 def refuse_namesakes(kinds: Iterable[type]) -> None:
     """Refuse an event class of the user's whose handler has the name of a built-in event's."""
     by_method: dict[str, type] = {}
-    for kind in sorted(kinds, key=_is_built_in, reverse=True):
+    for kind in sorted(kinds, key=is_built_in, reverse=True):
         first = by_method.setdefault(method_name(kind), kind)
-        if first is not kind and _is_built_in(first):
+        if first is not kind and is_built_in(first):
             raise TypeError(
                 f"The event {kind.__module__}.{kind.__qualname__} has the name of trainbus's "
                 f"{first.__name__}, so {method_name(kind)} would get both. Rename your class."
             )
 
 
-def _is_built_in(kind: type) -> bool:
-    return kind.__module__.startswith("trainbus.")
+def is_built_in(code: object) -> bool:
+    """Whether a class or a function is trainbus's own."""
+    return str(getattr(code, "__module__", "")).startswith("trainbus.")
 
 
 def _with_subclasses(kind: type) -> list[type]:
@@ -195,7 +196,7 @@ def check_subscriber(target: object, kinds: Iterable[type]) -> dict[str, type]:
     """
     if isinstance(target, type):
         raise TypeError(f"attach takes instances: write {target.__name__}(...), not the class")
-    known = sorted([*_with_subclasses(events.Event), *kinds], key=_is_built_in)
+    known = sorted([*_with_subclasses(events.Event), *kinds], key=is_built_in)
     methods = {method_name(kind): kind for kind in known}
     label, found = label_of(target), {}
     for name in (name for name in dir(target) if name.startswith("on_")):
@@ -209,7 +210,7 @@ def check_subscriber(target: object, kinds: Iterable[type]) -> dict[str, type]:
                 f"{', '.join(LOOP_EVENTS.values())}. An event of your own must inherit from "
                 "Event, or be named first with trainer.bus.signal(MyEvent)."
             )
-        if not _is_built_in(type(target)):
+        if not is_built_in(type(target)):
             refuse_namesakes(each for each in known if method_name(each) == name)
         check_handler(handler, kind, f"{label}.{name}")
         found[name] = kind

@@ -49,7 +49,7 @@ class Batches:
     """Passes over some data, with the same number of batches on every rank."""
 
     def __init__(self, data: Any, job: Job, trains: bool) -> None:
-        self._job, self._device, self._ranks, self._limit = job, job.device, job.ranks, job.limit
+        self._device, self._ranks, self._limit = job.device, job.ranks, job.limit
         ranks, is_split = job.ranks, isinstance(data, splitting.Split)
         if job.window and ranks.is_distributed and not is_split:
             splitting.check_can_be_split(data, ranks)

@@ -85,7 +85,7 @@ class DataCheck:
         for path, now in self._samples.items():
             if (then := saved["samples"].get(path, now)) != now:
                 if not path.startswith("len"):
-                    return f"{path} are not those trained on"
+                    return f"{path} differ from those trained on"
                 return None if may_be_resized else f"it had {then:,} samples and has {now:,}"
         return None
 

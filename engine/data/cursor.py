@@ -60,15 +60,15 @@ class Tape:
     def __init__(self, entries: schema.Tape) -> None:
         self.entries, self._left = dict(entries), rng.host_states()
 
-    def read(self, items: Iterator[Any], number: int, is_replay: bool) -> Any:
-        if is_replay:
+    def read(self, items: Iterator[Any], number: int, is_reread: bool) -> Any:
+        if is_reread:
             rng.set_host_states(self.entries.get(number, {}))
         before, item = rng.host_states(), next(items, END)
         if (after := rng.host_states()) != before:
             drawn = [name for name in after if after[name] != before[name]]
             noted = {name: before[name] for name in drawn if before[name] != self._left[name]}
             self._left.update((name, after[name]) for name in drawn)
-            if noted and not is_replay:
+            if noted and not is_reread:
                 self.entries[number] = noted
                 if len(self.entries) > TAPE_LENGTH:
                     del self.entries[list(self.entries)[1]]  # The first may be the shuffle's.
@@ -89,7 +89,7 @@ class Cursor:
         records: bool = False,
     ) -> None:
         self._apart = streams.in_use if streams else contextlib.nullcontext
-        self._to_replay = place["asked"] if place else 0
+        self._to_reread = place["asked"] if place else 0
         with self._apart():
             self._items = start()
             self.tape = Tape(place["tape"] if place else {}) if records else None
@@ -111,7 +111,7 @@ class Cursor:
         with self._apart():
             for number in range(self.asked, count):
                 if self.tape:
-                    item = self.tape.read(self._items, number, number < self._to_replay)
+                    item = self.tape.read(self._items, number, number < self._to_reread)
                 else:
                     item = next(self._items, END)
                 self.asked, self.has_ended = number + 1, item is END

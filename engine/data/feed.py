@@ -309,7 +309,7 @@ class Feed(Batches):
         checks &= bool(self.check.first) and self.can_go_back and not self._keeps_its_place
         checks &= not self.loader_state.follows_the_run()
         if place and self._opening:
-            reread = self._replay(self._opening, state, place, checks)
+            reread = self._find_the_place(self._opening, state, place, checks)
             symptoms = self._symptoms(state, place)
         else:
             reread = self._read_last_pass_again(state) if checks and is_new else []
@@ -327,7 +327,7 @@ class Feed(Batches):
         where = state["checks"], self._number, self.is_open
         return causes + self.check.differences(*where, reread, symptoms)
 
-    def _replay(
+    def _find_the_place(
         self, opening: schema.Opening, state: schema.FeedState, place: schema.Place, checks: bool
     ) -> list[int]:
         """Open the pass as before, and skip what is done. Returns the first batch's checksums."""
@@ -358,7 +358,9 @@ class Feed(Batches):
         if isinstance(source, StatefulSource) and state["own_place"]:
             return source.read_back(state["own_place"])
         if "last" in place and place["last"] != checksum(source.last):
-            return [f"reading the data again did not lead to the batch last trained on. {OTHER_DATA}"]
+            return [
+                f"reading the data again did not lead to the batch last trained on. {OTHER_DATA}"
+            ]
         return []
 
     def _read_last_pass_again(self, state: schema.FeedState) -> list[int]:

@@ -36,7 +36,6 @@ NEAR = 300
 """A loader that holds more objects than this is searched only once, unless a part is replaced."""
 _PUT_ASIDE: Any = WeakIdKeyDictionary()
 """For a part that applies a loaded state only later: its `state_dict` now, and the loaded state."""
-_SAVABLE = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size}
 
 
 class LoaderState:
@@ -278,5 +277,5 @@ def is_savable(value: Any) -> bool:
         return all(map(is_savable, value))
     if kind is np.ndarray:
         return value.dtype.kind in "biufc"
-    plain = kind in _SAVABLE or (kind is bytes and bool(value))
+    plain = kind in schema.SCALARS or (kind is bytes and bool(value))
     return plain or isinstance(value, torch.Tensor) or _is_number(value)

@@ -21,7 +21,7 @@ from trainbus.engine.runtime import rng
 from trainbus.engine.runtime.checksums import checksum, fingerprint
 from trainbus.engine.runtime.device import Device
 
-LONG_REPLAY_BATCHES, LONG_REPLAY_SECONDS = 100, 5.0
+LONG_SKIP_BATCHES, LONG_SKIP_SECONDS = 100, 5.0
 
 
 class Loaded(NamedTuple):
@@ -137,7 +137,7 @@ class Source:
         """Skip the first `count` batches. With `check`, return the first batch's fingerprints."""
         began, is_announced, found = monotonic(), False, []
         for number in range(count):
-            is_long = count >= LONG_REPLAY_BATCHES or monotonic() - began > LONG_REPLAY_SECONDS
+            is_long = count >= LONG_SKIP_BATCHES or monotonic() - began > LONG_SKIP_SECONDS
             if is_long and not is_announced:
                 is_announced = True
                 logging.getLogger("trainbus").warning(

@@ -14,6 +14,7 @@ from typing import Any
 from torch.utils.data import dataloader
 
 from trainbus._common import torch_private
+from trainbus._common.platform import STOP_SIGNALS
 
 dead_workers: list[RuntimeError] = []
 """The errors that `deferring_dead_workers` has held back. The next fetch raises one."""
@@ -70,10 +71,9 @@ def start_workers(loader: Any) -> Any:
     """
     if not (getattr(loader, "num_workers", 0) and hasattr(loader, "worker_init_fn")):
         return iter(loader)
-    names = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1") if hasattr(signal, "sigtimedwait") else ()
     handled = {
         number
-        for number in (signal.Signals[name] for name in names)
+        for number in (STOP_SIGNALS if hasattr(signal, "sigtimedwait") else ())
         if callable(handler := signal.getsignal(number))
         and handler is not signal.default_int_handler
     }

@@ -33,7 +33,7 @@ def explain(config: EngineConfig, fit: FitConfig, step: int, skipped: int) -> Ex
         watched.probe.bookmark.stay()
     matches, difference = max(matches, checked[0]), difference or checked[1]
     if difference:
-        warning = "So what follows may be of another step."
+        warning = "So these findings may be about a different step."
         lines.insert(0, f"The replay differs from the record: {difference}. {warning} {REMEDY}")
     elif matches:
         tolerance = watched.replay.tolerance

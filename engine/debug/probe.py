@@ -7,21 +7,23 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainbus._common import torch_private
-from trainbus._common.modules import submodules
+from trainbus._common.modules import parameters_of, submodules
+from trainbus._common.tensors import is_wrapper, local_part
 from trainbus.engine.data.indices import as_indices
 from trainbus.engine.debug.replay import Bookmark
 from trainbus.engine.metrics.values import bring_to_host, merge, read
 from trainbus.engine.optim import update
 from trainbus.engine.optim.backprop import STEP_CONTEXT, Backprop, StepContext, tapped
-from trainbus.engine.ranks.collectives import RankError
+from trainbus.engine.ranks.collectives import Collectives, RankError
 from trainbus.engine.ranks.replicas import WRAPPERS
 from trainbus.engine.run.attempt import Attempt
-from trainbus.engine.run.diagnostics import first_nan
 from trainbus.engine.runtime import rng
+from trainbus.engine.state.finite import is_finite
 from trainbus.engine.state.registry import State
 
 T = TypeVar("T")
@@ -76,12 +78,25 @@ def modules_of(state: State) -> dict[str, nn.Module]:
     return {name: module for module, name in found.items()}
 
 
-def _parameters_of(state: State) -> dict[str, Tensor]:
+def _named_parameters(state: State) -> dict[str, Tensor]:
     found = {}
     for key, tensor in state.named_tensors().items():
         name, _, path = key.partition(".")
         found[_prefix(state, name) + path if name in state.modules else key] = tensor
     return found
+
+
+def first_nan(state: State, ranks: Collectives) -> str | None:
+    """The name of a trained weight that is NaN on any rank. It makes one sync for each device."""
+    trained = {k: local_part(v) for k, v in state.named_tensors().items() if v.requires_grad}
+    real = {k: v.detach() for k, v in trained.items() if not (nn.parameter.is_lazy(v) or v.is_meta)}
+    found = [name for name, each in real.items() if is_wrapper(each) and not is_finite(each)]
+    real = {name: each for name, each in real.items() if not is_wrapper(each)}
+    for device in {each.device for each in real.values()}:
+        names = [name for name, each in real.items() if each.device == device]
+        flags = torch.stack([real[name].isnan().any() for name in names]).tolist()
+        found += [name for name, flag in zip(names, flags, strict=True) if flag]
+    return min(filter(None, ranks.gather(min(found, default=None))), default=None)
 
 
 class Probe:
@@ -137,8 +152,8 @@ class Probe:
             self._note_norms([optimizer])
 
     def _note_norms(self, held: Sequence[Optimizer]) -> None:
-        ours = {id(p) for each in held for group in each.param_groups for p in group["params"]}
-        for name, parameter in _parameters_of(self._state).items():
+        ours = set(map(id, parameters_of(held)))
+        for name, parameter in _named_parameters(self._state).items():
             if id(parameter) in ours and parameter.grad is not None:
                 self.grad_norms[name] = float(update.total_norm([parameter], True) or 0)
 

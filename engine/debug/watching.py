@@ -7,11 +7,10 @@ from typing import Any
 
 from trainbus.engine.data.cursor import END
 from trainbus.engine.data.indices import as_indices
-from trainbus.engine.debug.probe import Outcome, Probe, Taken, modules_of
+from trainbus.engine.debug.probe import Outcome, Probe, Taken, first_nan, modules_of
 from trainbus.engine.debug.replay import Replay
 from trainbus.engine.debug.tracing import Trace
 from trainbus.engine.events import IterEnd
-from trainbus.engine.run.diagnostics import first_nan
 
 
 class WatchedStep:

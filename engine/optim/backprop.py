@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from trainbus._common import torch_private
 from trainbus._common.checks import require_count, require_positive
+from trainbus._common.modules import parameters_of
 from trainbus.engine.metrics.values import Mean
 from trainbus.engine.optim import update
 from trainbus.engine.optim.any_ranks import AnyRanks
@@ -411,7 +412,7 @@ def _check_parts(model: object, optimizers: Sequence[Any], loss: object) -> None
         )
     if any(isinstance(each, torch.optim.LBFGS) for each in optimizers):
         raise TypeError("LBFGS needs a closure. Write a step that calls optimizer.step(closure).")
-    held = [{id(p) for group in each.param_groups for p in group["params"]} for each in optimizers]
+    held = [set(map(id, parameters_of([each]))) for each in optimizers]
     trained = set[int]().union(*held)
     if len(trained) < sum(map(len, held)):
         raise ValueError("A parameter is in two of the optimizers. Give each to one of them.")

@@ -37,14 +37,9 @@ class Update:
 
     @property
     def is_a_bare_step(self) -> bool:
-        extras = (
-            self.clip_norm,
-            self.clip_value,
-            self.skip_nonfinite,
-            self.average,
-            self.before_clip,
-        )
-        return len(self.optimizers) == 1 and not any(extras)
+        clips = self.clip_norm or self.clip_value
+        has_extras = clips or self.skip_nonfinite or self.average or self.before_clip
+        return len(self.optimizers) == 1 and not has_extras
 
     def parameters(self) -> list[Tensor]:
         groups = [group for each in self.optimizers for group in each.param_groups]

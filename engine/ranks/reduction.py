@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from trainbus._common import torch_private
+from trainbus._common.modules import parameters_of
 from trainbus._common.tensors import is_shard
 from trainbus.engine.ranks import parallel
 from trainbus.engine.ranks.replicas import WRAPPERS, Replicated, average_gradients
@@ -37,16 +38,12 @@ class Reduction:
             if isinstance(wrapper, Replicated):
                 wrapper.synced = False
 
-    def _parameters(self) -> list[Tensor]:
-        groups = [group for each in self._optimizers for group in each.param_groups]
-        return [each for group in groups for each in group["params"]]
-
     def _find_outside(self) -> None:
         """Find the parameters outside the wrappers, and give new ones rank 0's values."""
         known, held = set(map(id, self._outside)), self._held
         self._outside = [
             each
-            for each in self._parameters()
+            for each in parameters_of(self._optimizers)
             if id(each) not in held and not is_shard(each) and not is_lazy(each)
         ]
         if new := [each for each in self._outside if id(each) not in known]:
@@ -64,7 +61,7 @@ class Reduction:
         """After a window's last backward pass, average whatever that pass has left local."""
         for wrapper in self._wrappers:
             if after_no_sync or (isinstance(wrapper, Replicated) and not wrapper.synced):
-                ours = self._held & set(map(id, self._parameters()))
+                ours = self._held & set(map(id, parameters_of(self._optimizers)))
                 left = [
                     each for each in torch_private.parameters_of_ddp(wrapper) if id(each) in ours
                 ]

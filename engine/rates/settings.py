@@ -27,7 +27,7 @@ _Values = tuple[tuple[str, Any, str], str, str, str]
 
 
 class Settings:
-    """For the training thread. A scheduler's settings are what the run itself has not changed."""
+    """Finds and applies edits. A scheduler's settings are the values that the run leaves alone."""
 
     def __init__(self, state: State, rates: LearningRates, holders: Mapping[str, object]) -> None:
         """`holders` are the objects that may be or hold a torch scheduler, by name."""

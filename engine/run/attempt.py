@@ -257,12 +257,8 @@ class Attempt:
         try:
             try:
                 if worth_saving and not (why_not := self.loop.undo(cast(Exception, error))):
-                    place = (
-                        position.step,
-                        position.epoch,
-                        position.validation_due,
-                        position.in_epoch,
-                    )
+                    stage = position.validation_due, position.in_epoch
+                    place = position.step, position.epoch, *stage
             finally:
                 together = self.ranks.fail(error, place, in_step)
             if together:

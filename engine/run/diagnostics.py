@@ -8,7 +8,6 @@ from collections.abc import Collection
 import torch
 from torch import nn
 
-from trainbus._common.tensors import is_wrapper, local_part
 from trainbus.engine.bus.subscribers import Subscriber
 from trainbus.engine.data.feed import NO_GOING_BACK
 from trainbus.engine.data.loaders import is_one_shot
@@ -19,7 +18,6 @@ from trainbus.engine.protocols import is_stepper
 from trainbus.engine.ranks.collectives import Collectives
 from trainbus.engine.run.config import FitConfig
 from trainbus.engine.run.position import Position
-from trainbus.engine.state.finite import is_finite
 from trainbus.engine.state.registry import State
 
 NAME_THEM = "Engine(step, state={'model': model, 'optimizer': optimizer})"
@@ -89,19 +87,6 @@ def explain_first_failure(error: Exception, step: object, data: object) -> None:
             "A module was called with the whole batch. Pass a function that takes the batch apart, "
             "as in Engine(Backprop(model, optimizer, lambda batch: model(**batch).loss))."
         )
-
-
-def first_nan(state: State, ranks: Collectives) -> str | None:
-    """The name of a trained weight that is NaN on any rank. It makes one sync for each device."""
-    trained = {k: local_part(v) for k, v in state.named_tensors().items() if v.requires_grad}
-    real = {k: v.detach() for k, v in trained.items() if not (nn.parameter.is_lazy(v) or v.is_meta)}
-    found = [name for name, each in real.items() if is_wrapper(each) and not is_finite(each)]
-    real = {name: each for name, each in real.items() if not is_wrapper(each)}
-    for device in {each.device for each in real.values()}:
-        names = [name for name, each in real.items() if each.device == device]
-        flags = torch.stack([real[name].isnan().any() for name in names]).tolist()
-        found += [name for name, flag in zip(names, flags, strict=True) if flag]
-    return min(filter(None, ranks.gather(min(found, default=None))), default=None)
 
 
 def tell_of_unscored_weights(position: Position) -> None:

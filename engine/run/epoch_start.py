@@ -47,14 +47,12 @@ class EpochSettings(Part):
         if not (self.is_saved and self.bus.epoch_start.users_handlers):
             yield
             return
-        state = self.state
-        others = state.parts.keys() - {*state.modules, *state.optimizers, *state.averages}
         self._before = {
             **self.feed.loader_state.capture(),
             "step": self.position.step,
             "tuning": self.structure.changes(),
             "streams": rng.capture(self.device),
-            "state": _small(state.state_dict(others)),
+            "state": _small(self.state.state_dict(self.state.other_names())),
             "subscribers": _small(self._deciders_states()),
         }
         with self.feed.check.around_handlers(at_start=True):

@@ -114,7 +114,9 @@ class Host:
         commands = self._loop.commands
         was_wanted, answers = commands.wants_a_save, self._loop.bus.signal(type(event)).send(event)
         askers = [by for by, given in answers if Save in map(type, commands_in(given, ""))]
-        are_stores = [hasattr(getattr(by, "__self__", None), "checkpoint_before") for by in askers]
+        owners = [self._loop.bus.find(getattr(by, "__self__", None)) for by in askers]
+        savers = {x for store in self._loop.journal.stores for x in (store, store.parent) if x}
+        are_stores = [owner in savers for owner in owners]
         if any(self._loop.ranks.gather(any(are_stores))):
             self._snapshot()
         if all(are_stores) and not was_wanted:

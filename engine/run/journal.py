@@ -137,7 +137,7 @@ class Journal:
     ) -> None:
         """Add an entry for all that the script has changed since the checkpoint."""
         beaten = self.pending_of("settings")
-        text = (words or "the saved settings hold") + _in_place_of(beaten)
+        text = (words or "the saved settings are kept") + _in_place_of(beaten)
         self.add(step, epoch, "settings", text, {"edits": edits, "new": new}, beaten)
 
     def add_rollback(
@@ -260,9 +260,8 @@ def _essence(step: int, change: Change | Changed) -> object:
 
 
 def _in_place_of(entries: list[Changed]) -> str:
-    steps = ", ".join(f"{entry.step:,}" for entry in entries[:3]) + " and later" * (
-        len(entries) > 3
-    )
+    steps = ", ".join(f"{entry.step:,}" for entry in entries[:3])
+    steps += " and later" * (len(entries) > 3)
     return f", in place of the change at step {steps}" if entries else ""
 
 

@@ -19,8 +19,7 @@ def as_before_the_score(state: State, bus: Bus) -> Callable[[dict[str, Any]], No
 
     Subscribers that write files or only show things are left out, so logs and bests keep the score.
     """
-    trained = {*state.modules, *state.optimizers, *state.averages}
-    entries = Copy().take(state.state_dict(state.parts.keys() - trained), "state")
+    entries = Copy().take(state.state_dict(state.other_names()), "state")
     groups = {
         name: [
             Copy().take({k: v for k, v in x.items() if k != "params"}) for x in each.param_groups

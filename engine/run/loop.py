@@ -374,7 +374,7 @@ class TrainLoop(Listener):
         if not commands.is_empty:
             if not self._may_pause() and self.position.validated_step != self.position.step:
                 commands.put_off_save()  # A best can be saved only at its own step.
-            decision = commands.decide(self._may_pause(), self.run_state.disk_is_free())
+            decision = commands.decide(self._may_pause(), self.run_state.snapshots.is_free())
         if (error := self.failures.main) is not None:
             decision = replace(decision, stop=merge_stops(decision.stop, stop_for(error)))
         if self.ranks.is_distributed:

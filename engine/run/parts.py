@@ -171,7 +171,7 @@ class Structure(Part):
             )
         restore.orders = state.group_orders(restore.layout, added)
         regrouped = sorted(name for name, order in restore.orders.items() if order is None)
-        restore.changes += [f"{name} had other groups, and those hold" for name in regrouped]
+        restore.changes += [f"{name} had other groups, which are kept" for name in regrouped]
 
     def load(self, restore: Restore) -> None:
         self._changes.load_state_dict(self._saved_changes(restore))
@@ -201,8 +201,7 @@ class Entries(Part):
     def _unlike_rank_0s(self) -> dict[str, Any]:
         """The entries, such as a simulator, in which this rank differs from rank 0."""
         state = self._state
-        rest = state.parts.keys() - {*state.modules, *state.optimizers, *state.averages}
-        if not rest:
+        if not (rest := state.other_names()):
             return {}
         entries = savable(state.state_dict(rest), "state")
         sums = {name: digest(entry) for name, entry in entries.items()}
@@ -226,7 +225,7 @@ class Entries(Part):
         restore.changes += [f"state no longer has {name!r}" for name in gone]
         self._switched = state.modes.edited(saved["loop"]["built_in_eval"], saved["modes"])
         for name in list(self._switched)[:1]:
-            restore.changes.append(f"{name} is built in another mode, which holds")
+            restore.changes.append(f"{name} is built in another mode, which is kept")
 
     def load(self, restore: Restore) -> None:
         state, new = self._state, restore.new_in(self._state)
@@ -409,7 +408,7 @@ class Data(Part):
         if resharing.keeps_the_bits(before, setup):
             self._is_same_job = changed == [schema.RANKS] and not restore.swaps
             if names := sorted({name for each in loop["ranks"] for name in each.get("state", ())}):
-                restore.changes.append(f"each rank had its own {names}, and now there are others")
+                restore.changes.append(f"each rank had its own {names}, and the ranks have changed")
             return [key for key in changed if key != schema.RANKS]
         is_lost = bool(saved["place"]) and not resharing.finds_the_place(saved, self.feed.sharing)
         restore.changes.append(resharing.in_words(before, setup, is_lost))

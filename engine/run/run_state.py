@@ -104,9 +104,6 @@ class RunState:
         step, bests = self.position.step, self.bests().items()
         self.position.last_bests = {k: (float(v.value), step) for k, v in bests if v.step == step}
 
-    def disk_is_free(self) -> bool:
-        return self.snapshots.is_free()
-
     def save(self, needed: Needed | None = None) -> None:
         """Start a snapshot, which is completed and written in the background.
 

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from trainbus._checkpoint import schema, wrappers
+from trainbus._checkpoint.schema import SCALARS
 from trainbus._common import torch_private
 from trainbus._common.tensors import is_on_disk, is_opaque, is_shard, is_wrapper, local_part
 from trainbus.engine.runtime.device import Device, Wait
@@ -23,7 +24,6 @@ from trainbus.engine.runtime.device import Device, Wait
 SMALL_BYTES = 4096
 """Up to this size, a plain clone is as quick as a lazy one."""
 
-_PLAIN = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size}
 _UNSAFE = (
     "could not be loaded safely. Keep to tensors, arrays, numbers, text, None, lists, tuples, sets "
     "and dicts in its state."
@@ -78,18 +78,18 @@ class Copy:
         kind = type(value)
         if kind is Tensor:
             return self._tensor(value)
-        if kind in _PLAIN or (kind is bytes and value):
+        if kind in SCALARS or (kind is bytes and value):
             return value
         if kind in (dict, OrderedDict, Counter):
             copy: Any = kind()
             for key, item in value.items():
                 try:
-                    if type(key) not in _PLAIN:
+                    if type(key) not in SCALARS:
                         key = self._take(key)
                     if type(item) is Tensor:
                         copy[key] = self._tensor(item)
                     else:
-                        copy[key] = item if type(item) in _PLAIN else self._take(item)
+                        copy[key] = item if type(item) in SCALARS else self._take(item)
                 except Unsavable as error:
                     error.path = f".{key}{error.path}"
                     raise
@@ -97,7 +97,7 @@ class Copy:
                 torch_private.set_module_versions(copy, torch_private.module_versions(value))
             return copy
         if kind in (list, tuple, set):
-            return kind([item if type(item) in _PLAIN else self._take(item) for item in value])
+            return kind([item if type(item) in SCALARS else self._take(item) for item in value])
         if is_shard(value):
             if is_wrapper(local := value.to_local()):
                 raise Unsavable(local, "cannot be saved in shards. Shard only plain tensors.")
@@ -112,7 +112,7 @@ class Copy:
             return self._take(schema.encode_array(value))
         if isinstance(value, torch.nn.Parameter) and not torch.nn.parameter.is_lazy(value):
             return self._take(value.detach())
-        if isinstance(value, np.generic) and type(value.item()) in _PLAIN:
+        if isinstance(value, np.generic) and type(value.item()) in SCALARS:
             return value.item()
         if isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value):
             return self._tensor(value.as_subclass(Tensor))

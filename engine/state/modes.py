@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from trainbus._common import torch_private
-from trainbus._common.modules import plain_key, set_modes, submodules, unwrapped
+from trainbus._common.modules import parameters_of, plain_key, set_modes, submodules, unwrapped
 from trainbus.engine.optim.ema import WeightAverage
 from trainbus.engine.ranks import parallel
 
@@ -142,13 +142,13 @@ class Modes:
             optimizer.train()
 
     def _learns(self, module: nn.Module) -> bool:
-        trained = set(map(id, _parameters_of(self._optimizers.values())))
+        trained = set(map(id, parameters_of(self._optimizers.values())))
         wanted = (each for each in module.parameters() if each.requires_grad)
         return any(id(each) in trained or not trained for each in wanted)
 
     def note_teachers(self) -> None:
         """Before a fresh run, find the networks in eval mode that no optimizer trains."""
-        held = set(map(id, _parameters_of(self._optimizers.values())))
+        held = set(map(id, parameters_of(self._optimizers.values())))
         self._teachers = {
             path: network
             for name, module in self._modules.items()
@@ -257,7 +257,7 @@ class Modes:
         """The id and version counter of each averaged weight. In-place writes raise the counter."""
         covered: dict[object, list[Tensor]] = {
             **{each: [weight for weight, _ in each.pairs()] for each in self._averages},
-            **{each: _parameters_of([each]) for each in self._two_mode},
+            **{each: parameters_of([each]) for each in self._two_mode},
         }
         return {
             each: [(id(p), torch_private.write_count(p)) for p in own]
@@ -282,7 +282,7 @@ class Modes:
             yield
 
     def _averaged_weights(self) -> dict[str, dict[str, Tensor]]:
-        moved = set(map(id, _parameters_of(self._two_mode)))
+        moved = set(map(id, parameters_of(self._two_mode)))
         pairs = [pair for average in self._averages for pair in average.pairs()]
         copies = {id(parameter): average.to(parameter.dtype) for parameter, average in pairs}
         moved |= copies.keys()
@@ -315,7 +315,7 @@ def _is_small_and_plain(buffer: object) -> TypeGuard[Tensor]:
 
 def _backup(optimizers: Collection[Any], others: Iterable[Tensor] = ()) -> Callable[[], None]:
     """Return a function that restores these optimizers' parameters and groups, and `others`."""
-    tensors = [*_parameters_of(optimizers), *others]
+    tensors = [*parameters_of(optimizers), *others]
     groups = [(group, dict(group)) for each in optimizers for group in each.param_groups]
     pairs = [(each, each.detach().clone()) for each in tensors if not nn.parameter.is_lazy(each)]
 
@@ -326,10 +326,6 @@ def _backup(optimizers: Collection[Any], others: Iterable[Tensor] = ()) -> Calla
             group.update(settings)
 
     return undo
-
-
-def _parameters_of(optimizers: Iterable[Any]) -> list[Tensor]:
-    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
 
 
 def _has_modes(optimizer: object) -> bool:

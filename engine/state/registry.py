@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from trainbus._checkpoint import schema, wrappers
 from trainbus._checkpoint.schema import Layout, Unlisted
 from trainbus._common import torch_private
-from trainbus._common.modules import plain_key
+from trainbus._common.modules import parameters_of, plain_key
 from trainbus._common.trees import tensors_by_path
 from trainbus.engine.optim.ema import WeightAverage
 from trainbus.engine.protocols import is_stateful, is_stepper
@@ -52,7 +52,7 @@ class State:
             for name, part in stepper.parts_to_save().items():
                 named_already = prefix and any(part is known for known in self.parts.values())
                 if not named_already and self.parts.setdefault(prefix + name, part) is not part:
-                    raise ValueError(f"state[{prefix + name!r}] is Backprop's. Use another name.")
+                    raise ValueError(f"state[{prefix + name!r}] is Backprop's own. Rename yours.")
         self.modules = {k: v for k, v in self.parts.items() if isinstance(v, nn.Module)}
         self.optimizers = {k: v for k, v in self.parts.items() if hasattr(v, "param_groups")}
         self.values = {k: v for k, v in self.parts.items() if isinstance(v, Value)}
@@ -67,6 +67,10 @@ class State:
         if device is not None:
             self._move(device)
         self._saved_modules = {name: SavedModule(each) for name, each in self.modules.items()}
+
+    def other_names(self) -> set[str]:
+        """The names of the parts that are not modules, optimizers or weight averages."""
+        return self.parts.keys() - {*self.modules, *self.optimizers, *self.averages}
 
     def batches_per_update(self) -> int:
         lengths = {each.accumulate for each in self.steppers} or {1}
@@ -133,8 +137,7 @@ class State:
                 optimizers.load(optimizer, optimizer.state_dict(), keep_dtypes=True)
 
     def trained_parameters(self) -> list[Tensor]:
-        groups = [group for each in self.optimizers.values() for group in each.param_groups]
-        return [parameter for group in groups for parameter in group["params"]]
+        return parameters_of(self.optimizers.values())
 
     def named_tensors(self, without: Collection[str] = ()) -> dict[str, Tensor]:
         """The modules' parameters, and then the tensors in the plain values."""

@@ -129,7 +129,8 @@ class Snapshots:
         self._overlap, self._judge = overlap, judge
         self._sets = [BufferSet(Buffers(device))]
         """The set in use comes last. A second set is added once the disk has fallen behind."""
-        self._spare_bytes, self._bytes = spare_bytes, 0
+        self._spare_bytes, self.nbytes = spare_bytes, 0
+        """`nbytes` is the size of the latest snapshot."""
         self._unsent = False
         """Whether a snapshot is waiting for its turn among the events."""
         self.latest_is_dropped = self._disk_is_slow = self._told_of_slow_write = False
@@ -167,11 +168,6 @@ class Snapshots:
         self._sets[-1].busy.append((done.done, "snapshot:copying", copier))
         copier.wake()
 
-    @property
-    def nbytes(self) -> int:
-        """The size of the latest snapshot."""
-        return self._bytes
-
     def is_free(self) -> bool:
         """Whether no snapshot is being copied or written. Only rank 0 can tell."""
         return not (self._ranks.rank or self._unsent or any(s.waits_for() for s in self._sets))
@@ -191,7 +187,7 @@ class Snapshots:
             if not cause.startswith("snapshot:writing"):
                 self._pool.wait(is_over, cause, [worker])
         if latest.waits_for() and not self._sharded:
-            if len(sets) == 1 and self._bytes < self._spare_bytes:
+            if len(sets) == 1 and self.nbytes < self._spare_bytes:
                 sets.insert(0, BufferSet(Buffers(self._device)))
             is_held = needed is not None and self._is_held_by_a_slow_disk(sets[0])
             # A ruined state is not written, so no snapshot may be dropped for it.
@@ -289,7 +285,7 @@ class Snapshots:
             None if self._sharded else needed,  # All ranks write shards, so none may drop one.
         )
         self._pending = taken.copied, copy.launch(self._untouched(live)), copy.shared
-        self._bytes = copy.nbytes
+        self.nbytes = copy.nbytes
         if copy.needs_the_copier:
             self._on_copier(self._copy, taken)
         else:
@@ -316,7 +312,7 @@ class Snapshots:
         writers = [self._pool.worker(owner) for owner, _ in signal.async_handlers]
         for worker in writers:
             worker.call_after_pending(
-                functools.partial(setattr, worker, "saving_bytes", self._bytes)
+                functools.partial(setattr, worker, "saving_bytes", self.nbytes)
             )
         delivery = self._sets[-1].delivery = Delivery(event, taken.needed)
         self._dispatcher.send_snapshot(Deferred(delivery.receive))
@@ -393,12 +389,8 @@ class Snapshots:
                 contents = _with_shards(contents, taken.copy.shards, self._group)
             if flaw:
                 contents["flaw"] = flaw
-            step, epoch, metrics = (
-                contents["step"],
-                contents["epoch"],
-                ReadOnlyDict(contents["metrics"]),
-            )
-            group, waits = self._group, taken.waits
+            step, epoch = contents["step"], contents["epoch"]
+            metrics, group, waits = ReadOnlyDict(contents["metrics"]), self._group, taken.waits
             event.set_result(
                 Snapshot(step, epoch, metrics, contents, ruined, group, waits, time=taken.time)
             )

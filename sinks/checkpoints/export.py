@@ -32,7 +32,7 @@ def export_weights(checkpoint: Checkpoint, module: str | None, path: Path) -> No
     tensors, seen = {}, set()
     for key, value in _unwrapped(wrappers.encode(dict(weights))):
         if not isinstance(value, torch.Tensor):
-            raise ValueError(f"{module}.{key} is no tensor, and safetensors holds nothing else")
+            raise ValueError(f"{module}.{key} is not a tensor, so safetensors cannot hold it")
         storage = value.untyped_storage().data_ptr()
         tensors[key] = (value.clone() if storage in seen else value).contiguous()
         seen.add(storage)

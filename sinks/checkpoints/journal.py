@@ -141,5 +141,5 @@ def _entry(fields: dict[str, Any]) -> Changed:
     if entry.kind == "rollback" and not 1 <= int(details["first"]) <= int(details["last"]):
         raise ValueError("the steps are out of order")
     if entry.kind == "settings" and not all(type(details[k]) is list for k in ("edits", "new")):
-        raise ValueError("the edits are no list")
+        raise ValueError("the edits are not a list")
     return entry

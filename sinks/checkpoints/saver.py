@@ -154,10 +154,6 @@ class Checkpoints(Watcher):
         """All checkpoints that a run can resume from, oldest first. Each file is verified."""
         return aio.retry(self._store.all_whole)
 
-    def checkpoint_before(self, step: int) -> Checkpoint | None:
-        """The newest whole checkpoint before a step."""
-        return aio.retry(self._store.latest, step)
-
     def best_scores(self) -> dict[str, tuple[float, int]]:
         """Each monitor's best value and its step. After the last save, only written steps count."""
         is_written = self._store.lock.held and self._saved_step >= self._latest_step

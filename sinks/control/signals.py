@@ -34,10 +34,13 @@ class StopOnSignal:
 
     The current step finishes, a validation is abandoned, and the run saves and lets its writers
     finish. `fit` then raises `KeyboardInterrupt`, or `SystemExit(128 + signal)`. A second Ctrl-C
-    aborts at once. The run gives up on a stuck writer after ten seconds, or longer for a large
-    checkpoint. If the step is stuck, a warning says so, and the same signal again ends the process
-    without saving. A handler that the script had set for the signal is called after the save. A
-    forked process gets the script's handlers back.
+    aborts at once.
+
+    The run gives up on a stuck writer after ten seconds, or longer for a large checkpoint. If the
+    step is stuck, a warning says so, and the same signal again ends the process without saving.
+
+    A handler that the script had set for the signal is called after the save. A forked process gets
+    the script's handlers back.
 
     Python delivers signals to the main thread only, so on another thread this does nothing.
 

@@ -109,7 +109,7 @@ class Inbox:
                 return self._take_profile(path.stem, fields["steps"])
             change = _change_for(fields["action"], fields.get("factor"), path.stem)
         except Exception as error:  # Such as a number too large for a float.
-            problem = f"{path} is damaged, or is no command ({error!r})"
+            problem = f"{path} is damaged, or is not a command ({error!r})"
             logger.warning("%s. It is ignored.", printable(problem))
             self._tickets[path.stem] = Ticket("", False, 0, problem)
             return

@@ -122,10 +122,8 @@ class Progress:
         self._validating = None
         # The parts of a score, such as one for each class, come last.
         names = sorted(event.metrics, key=lambda name: name.count("/"))[:ROW_METRICS]
-        metrics, more = (
-            {name: event.metrics[name] for name in names},
-            len(event.metrics) - len(names),
-        )
+        metrics = {name: event.metrics[name] for name in names}
+        more = len(event.metrics) - len(names)
         plain = f"epoch {event.epoch}  step {event.step:,}  {brief(metrics)}"
         plain += f"  and {more:,} more" * bool(more)
         if not self._live:

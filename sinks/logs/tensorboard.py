@@ -89,10 +89,8 @@ class TensorBoardLog(MetricLog):
                 texts[name] = _html_table(table)
         record = self._proto.Event(wall_time=event.time, step=event.step)
         for name, image in images.items():
-            value, (height, width, channels) = (
-                record.summary.value.add(tag=name),
-                image.to_array().shape,
-            )
+            value = record.summary.value.add(tag=name)
+            height, width, channels = image.to_array().shape
             value.image.height, value.image.width, value.image.colorspace = height, width, channels
             value.image.encoded_image_string = pictures.png(image)
         for name, text in texts.items():

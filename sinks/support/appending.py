@@ -50,10 +50,8 @@ class AppendFile:
     def is_intact(self) -> bool:
         """Whether the file is as it was left. Any damage from a failed write is mended first."""
         with contextlib.suppress(FileNotFoundError), self._open("r+b") as file:
-            if (_sample(file, len(self._head)), _sample(file, self._synced)) != (
-                self._head,
-                self._tail,
-            ):
+            samples = _sample(file, len(self._head)), _sample(file, self._synced)
+            if samples != (self._head, self._tail):
                 return False
             if self._in_doubt:
                 file.seek(self._synced)

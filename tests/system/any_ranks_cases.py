@@ -207,7 +207,7 @@ def refusals():
     trainer = Engine(Backprop(*parts, global_batches=WORLD))
     with pytest.raises(ValueError, match="every rank must read the same stream"):
         trainer.fit(DataLoader(Numbered(), 4), epochs=1)
-    with pytest.raises(ValueError, match="split already, by the DistributedSampler"):
+    with pytest.raises(ValueError, match="ranks already, by the DistributedSampler"):
         trainer.fit(by_sampler(), epochs=1)
 
 

@@ -117,7 +117,7 @@ def data_that_is_split_already_is_noticed(folder):
         split(DataLoader(rows, 2)),
         split(Repeat(DataLoader(rows, 2))),
     ):
-        with pytest.raises(ValueError, match="split already"):
+        with pytest.raises(ValueError, match="ranks already"):
             split(twice)
     for share in (Subset(rows, range(RANK, 16, 2)), list(rows[RANK::2]), range(8 + RANK)):
         with listening() as said:

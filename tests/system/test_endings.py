@@ -310,4 +310,4 @@ def test_an_average_that_is_mostly_the_starting_weights_is_named():
     with listening() as said:
         linear(ema=0.9)[0].fit(DATA, epochs=5)
         linear(ema=0.999)[0].fit(DATA, epochs=5)
-    assert_said(said, "ema=0.999, the average that validation scores will still be 95%")
+    assert_said(said, "ema=0.999, validation scores an average that will still be 95%")

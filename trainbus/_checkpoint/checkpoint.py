@@ -86,7 +86,7 @@ class Checkpoint:
             if isinstance(error, pickle.UnpicklingError):
                 cause = "it holds objects that are not safe to load"
             raise DamagedCheckpoint(
-                f"{path} is damaged or no trainbus checkpoint ({cause})"
+                f"{path} is damaged or is not a trainbus checkpoint ({cause})"
             ) from error
         return cls(path, step, epoch, metrics, contents.get("best", {}))
 

@@ -96,6 +96,6 @@ def _advice_for_pickle(pickled: Any, path: Path) -> str | None:
 def _advice(name: str, kind: str, weights: str, counters: str = "") -> str:
     more = f" To count on from its {counters}, pass fit(start_at=(steps, epochs))."
     return (
-        f"{name} is {kind}, and no trainbus checkpoint. To start from its weights, call "
+        f"{name} is {kind}, not a trainbus checkpoint. To start from its weights, call "
         f"model.load_state_dict({weights}), and then fit without resume.{more if counters else ''}"
     )

@@ -52,7 +52,7 @@ def keys_by_file(contents: Mapping[str, Any]) -> dict[str, set[str]]:
     found: dict[str, set[str]] = {}
     for each in _references(contents) if "frozen" in contents else ():
         if not re.fullmatch(NAME, each["frozen"]):
-            raise ValueError(f"{each['frozen']!r} is no name of a shared file")
+            raise ValueError(f"{each['frozen']!r} is not the name of a shared file")
         found.setdefault(each["frozen"], set()).add(each["key"])
     return found
 

@@ -152,10 +152,8 @@ def _rank(own: Stored, feed: schema.FeedState, loop: Stored) -> Stored:
     setup, step, opening = loop["setup"], loop["position"]["step"], feed["opening"]
     batches = setup[schema.ACCUMULATE] * (1 if setup[schema.GLOBAL_BATCHES] else len(loop["ranks"]))
     start: Stored = {"by_path": {}, "state": {}, "subscribers": {}, "tuning": loop["tuning"]}
-    streams, step = (
-        opening["streams"] if opening else own["streams"],
-        step - feed["done"] // batches,
-    )
+    streams = opening["streams"] if opening else own["streams"]
+    step -= feed["done"] // batches
     return {**own, "feed": feed, "epoch_start": {**start, "streams": streams, "step": max(step, 0)}}
 
 

@@ -30,6 +30,9 @@ ONE_ORDER: Final = "one order"
 BY_SAMPLER: Final = "sampler"
 BY_THE_USER: Final = "unknown"
 
+SCALARS = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size}
+"""The types that a checkpoint holds as they are."""
+
 EXTRA_PARAMETERS: Final = "loose_parameters"
 """The entry of `state` for trained parameters that no module holds."""
 

@@ -1,8 +1,9 @@
 """Modules under their plain names, which lack the parts that `torch.compile` and DDP put in."""
 
 from collections.abc import Iterable
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trainbus._common import torch_private
@@ -45,3 +46,7 @@ def set_modes(modes: Iterable[tuple[nn.Module, bool]]) -> None:
     for module, training in modes:
         if module.training != training:
             module.train(training)
+
+
+def parameters_of(optimizers: Iterable[Any]) -> list[Tensor]:
+    return [p for each in optimizers for group in each.param_groups for p in group["params"]]

@@ -79,7 +79,7 @@ def check_depth(depth: int) -> None:
     if depth >= MAX_NESTING:
         raise ValueError(
             f"A batch or a state is nested more than {MAX_NESTING} levels deep, or contains "
-            "itself. Flatten it: a batch in the loader's collate_fn."
+            "itself. Flatten it. For a batch, do that in the loader's collate_fn."
         )
 
 

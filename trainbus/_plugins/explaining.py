@@ -1,5 +1,6 @@
 """`explain` for a plugged-in job, once its own loop has been brought to the step before."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -40,8 +41,12 @@ class Question:
             )
         return earlier[-1] if earlier else None
 
-    def factors(self) -> dict[int, float]:
-        """By step, the factors on the rates that the run was given."""
+    def factor_after(self, step: int) -> float:
+        """The factor on the rates that the run had been given by that step."""
+        return self._factors.get(max((x for x in self._factors if x <= step), default=0), 1)
+
+    @functools.cached_property
+    def _factors(self) -> dict[int, float]:
         assert self.folder
         journal = JournalFile(self.folder, self.folder).whole_journal()
         return {each.step: each.details["factor"] for each in journal if each.kind == "lr"}

@@ -28,7 +28,7 @@ class Passes:
         """The search for state in the loaders stops at what is `apart`, such as the trainer."""
         self._device, self._apart = device, apart
         self._opening: dict[str, Any] | None = None
-        self._replayed: Mapping[str, Any] | None = None
+        self._resumed: Mapping[str, Any] | None = None
         self._tape, self._count = Tape({}), 0
         self._first: int | None = None
         self.follow([])
@@ -46,7 +46,7 @@ class Passes:
         rng.restore(moment["streams"], self._device)
 
     def open(self) -> None:
-        saved, self._count, self._first = self._replayed, 0, None
+        saved, self._count, self._first = self._resumed, 0, None
         if saved:
             if not saved["opening"]["has_workers"]:
                 _end_workers(self._loaders)
@@ -56,7 +56,7 @@ class Passes:
         self._tape = Tape(saved["tape"] if saved else {})
 
     def read(self, fetch: Callable[[], Any]) -> Any:
-        batch = self._tape.read(iter(fetch, END), self._count, self._replayed is not None)
+        batch = self._tape.read(iter(fetch, END), self._count, self._resumed is not None)
         if batch is END:
             raise StopIteration
         if not self._count:
@@ -73,22 +73,22 @@ class Passes:
         return not any(map(is_one_shot, self._loaders))
 
     @contextlib.contextmanager
-    def replaying(self, saved: Mapping[str, Any]) -> Iterator[None]:
+    def reading_again(self, saved: Mapping[str, Any]) -> Iterator[None]:
         """Open the pass and read batches again inside this. On exit, the first batch is checked."""
-        self._replayed = saved
+        self._resumed = saved
         if saved["opening"]["has_workers"]:
             start_workers(self._loaders)
         try:
             with contextlib.suppress(StopIteration):
                 yield
         finally:
-            self._replayed = None
+            self._resumed = None
         if None not in (self._first, saved["first"]) and self._first != saved["first"]:
             warn_inexact(
                 "the epoch now begins with another batch. If the script splits its data at random, "
                 "seed the split. If the data has state of its own, or a hook edits it, give it "
                 "state_dict and load_state_dict methods. If it draws random numbers in persistent "
-                "workers, do without those."
+                "workers, set persistent_workers=False."
             )
 
     def go_to_the_save(self, saved: Mapping[str, Any]) -> None:

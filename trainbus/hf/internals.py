@@ -135,10 +135,8 @@ class Loop:
     def saving(self, writer: Writer, added: Callable[[Path], dict[str, Any]]) -> Iterator[None]:
         """Each checkpoint also holds what `added` returns for its folder."""
         trainer, args = self._trainer, self._trainer.args
-        has_own_way = trainer._save_checkpoint.__module__.partition(".")[0] not in (
-            "transformers",
-            "trl",
-        )
+        package = trainer._save_checkpoint.__module__.partition(".")[0]
+        has_own_way = package not in ("transformers", "trl")
 
         def save_streams(original: Callable[[str], None], folder: str) -> None:
             original(folder)
@@ -169,10 +167,8 @@ class Loop:
         self.interim = folder if is_interim else None
 
         def rotate(original: Callable[..., None], *given: Any, **named: Any) -> None:
-            if earlier and earlier not in (
-                folder,
-                Path(state.best_model_checkpoint or "").resolve(),
-            ):
+            best = Path(state.best_model_checkpoint or "").resolve()
+            if earlier and earlier not in (folder, best):
                 shutil.rmtree(earlier, ignore_errors=True)
             if not is_interim:
                 original(*given, **named)

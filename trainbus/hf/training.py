@@ -51,15 +51,10 @@ class Job:
             self.stack.enter_context(wrapped(trainer, get_batch_samples=self._fetch))
             self.stack.enter_context(self.loop.around_acts(self.act))
             if self._to_resume:
-                epoch, batches = (
-                    (self.epoch, self.batches) if self.in_epoch else (self.epoch + 1, 0)
-                )
-                is_over = self.saved["stopped_at"] == [
-                    trainer.args.max_steps,
-                    trainer.args.num_train_epochs,
-                ]
-                is_over = is_over and not self.saved["control"]
-                self.stack.enter_context(self.loop.starting_at(epoch, batches, is_over))
+                epoch, done = (self.epoch, self.batches) if self.in_epoch else (self.epoch + 1, 0)
+                limits = [trainer.args.max_steps, trainer.args.num_train_epochs]
+                is_over = self.saved["stopped_at"] == limits and not self.saved["control"]
+                self.stack.enter_context(self.loop.starting_at(epoch, done, is_over))
             self.plug_in()
             return trainer.train(resume_from_checkpoint=self._folder and str(self._folder))
 
@@ -113,7 +108,7 @@ class Job:
         loader, data = self._loader, self.saved["data"]
         if data["opening"] and self.passes.can_be_read_again:
             getattr(loader, "set_epoch", int)(self.epoch)
-            with self.passes.replaying(data):
+            with self.passes.reading_again(data):
                 self.passes.open()
                 self.passes.read(iter(loader).__next__)
             getattr(loader, "end", int)()  # Accelerate notes which loader is in use.
@@ -131,7 +126,7 @@ class Job:
         self, original: Callable[..., Any], batches: Iterator[Any], count: int, *more: Any
     ) -> Any:
         if self._to_resume:
-            with self.passes.replaying(self.saved["data"]):
+            with self.passes.reading_again(self.saved["data"]):
                 self.passes.open()
                 for _ in range(self.batches):
                     self.passes.read(batches.__next__)
@@ -302,7 +297,7 @@ class Replay(Job):
 
     def __init__(self, trainer: Any, question: Question) -> None:
         super().__init__(trainer, question.checkpoint(trainer.state.global_step))
-        self._question, self._factors = question, question.factors()
+        self._question = question
 
     def plug_in(self) -> None:
         handler = self.trainer.callback_handler
@@ -318,8 +313,8 @@ class Replay(Job):
         self.stack.callback(self._steering.set, 1.0)
 
     def before_fetch(self, batches: Iterator[Any], count: int) -> None:
-        step, factors = self.trainer.state.global_step, self._factors
-        self._steering.set(factors.get(max((x for x in factors if x <= step), default=0), 1))
+        step = self.trainer.state.global_step
+        self._steering.set(self._question.factor_after(step))
         if step + 1 < self._question.step:
             return
         if taken := [x for _, x in zip(range(count + BATCHES_TO_COMPARE), batches, strict=False)]:

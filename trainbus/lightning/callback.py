@@ -34,10 +34,8 @@ class TrainbusCallback(_Callback):  # type: ignore[misc]
     def __init__(
         self, folder: str | os.PathLike[str] | None = None, *, subscribers: Iterable[Any] = ()
     ) -> None:
-        self._folder, self._subscribers = (
-            Path(folder).resolve() if folder else None,
-            tuple(subscribers),
-        )
+        self._folder = Path(folder).resolve() if folder else None
+        self._subscribers = tuple(subscribers)
         check_subscribers(self._subscribers, "Lightning")
         self.run_folder: Path | None = None
         """The run folder of the latest `fit`."""

@@ -161,7 +161,7 @@ class Job:
             else:
                 next(batches, None)  # A loader that stood at its end first finishes that pass.
         elif data["opening"] and (goes_on or needs_the_batch or self._can_check_the_last_pass()):
-            with self.passes.replaying(data):
+            with self.passes.reading_again(data):
                 batches = loop.reopen()
                 for _ in range(loop.batches_done if goes_on or needs_the_batch else 1):
                     fetched = next(batches)
@@ -308,11 +308,8 @@ class Fit(Job):
         super().__init__(trainer, prefetch)
         given = runs.own_folder(subscribers)
         self._home, self._own_folder = files.home_of(trainer), given.path if given else folder
-        self._subscribers, self._wants_last, self._has_folder = (
-            subscribers,
-            wants_last,
-            bool(folder),
-        )
+        self._subscribers, self._wants_last = subscribers, wants_last
+        self._has_folder = bool(folder)
         self._writer, self._batches = Writer(), list[dict[str, Any]]()
         self._file: Path | None = None
         self._abandons = self._is_paused = self._is_last = False

@@ -23,11 +23,8 @@ def as_file(
 ) -> dict[Path, int]:
     """Write the file, and return its path and step. Skip another job's run, or an older one."""
     contents, folder = old.load(), old.path.parents[1]
-    state, position, ranks = (
-        contents["state"],
-        contents["loop"]["position"],
-        contents["loop"]["ranks"],
-    )
+    state, loop = contents["state"], contents["loop"]
+    position, ranks = loop["position"], loop["ranks"]
     saved_to = {Path(each).name for each in state["job"]["identity"]}
     if not (is_ours or saved_to & {each.name for each in places}):
         return {}

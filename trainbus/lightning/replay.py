@@ -33,7 +33,7 @@ class _Noting:
 class Replay(Job):
     def __init__(self, trainer: Any, prefetch: bool, question: Question) -> None:
         super().__init__(trainer, prefetch)
-        self._question, self._factors = question, question.factors()
+        self._question = question
         self._steering = Steering([])
 
     def plug_in(self, stack: contextlib.ExitStack) -> None:
@@ -64,9 +64,7 @@ class Replay(Job):
             self._examine()
         self._steering.set(1.0)
         self._steering = Steering(self.trainer.optimizers)
-        self._steering.set(
-            self._factors.get(max((x for x in self._factors if x <= step), default=0), 1)
-        )
+        self._steering.set(self._question.factor_after(step))
         advance(fetcher)
 
     def _examine(self) -> None:
@@ -76,11 +74,8 @@ class Replay(Job):
                 batches.append(self.loop.next_batch())
         if not batches:
             raise StopIteration  # A stream has ended, so the step is the next epoch's first.
-        own, loaders, indices = (
-            min(trainer.accumulate_grad_batches, len(batches)),
-            self.loop.loaders,
-            None,
-        )
+        own = min(trainer.accumulate_grad_batches, len(batches))
+        loaders, indices = self.loop.loaders, None
         if len(loaders) == 1 and is_indexed(loaders[0]) and trainer.world_size == 1:
             indices = [
                 as_indices(x) or [] for x in sampler_of(loaders[0]).given[first : first + own]

@@ -98,7 +98,7 @@ def test_a_shuffled_stream_in_a_stateful_loader_is_said_to_lose_samples(
     with listening() as said:
         for stop in (2, None):
             fit(lambda: stateful_loader(shuffled(rows), 4), tmp_path, stop)
-    assert_said(said, "In a plain DataLoader it is replayed")
+    assert_said(said, "A plain DataLoader reads the stream again")
 
 
 @pytest.mark.parametrize("wrap", [lambda x: x, lambda x: x.with_format("torch"), stream])

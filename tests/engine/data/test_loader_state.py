@@ -231,7 +231,7 @@ WARNED = {
         "two different batches.* num_workers=0",
     ),
     "part in workers": (lambda: DataLoader(RampedData(), 4, **KEPT), r"data\.dataset changes in"),
-    "arrays": (Arrays, "replaying the data"),
+    "arrays": (Arrays, "reading the data again"),
     "unseeded split": (unseeded_split, r"data\.dataset\.indices"),
 }
 

@@ -126,7 +126,7 @@ class Unseeded:
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (Unseeded, "replaying the data"),
+        (Unseeded, "reading the data again"),
         (lambda: stateful_loader(num_workers=1), "random streams of its workers"),
     ],
 )

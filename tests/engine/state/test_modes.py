@@ -45,7 +45,7 @@ def test_a_mode_edited_in_the_script_holds_and_is_named(tmp_path):
     run.trainer.attach(saver).fit(run.data, steps=2)
     run = job()
     run.model[1].eval()
-    with pytest.warns(ResumeWarning, match="model.1 is built in another mode, which holds"):
+    with pytest.warns(ResumeWarning, match="model.1 is built in another mode, which is kept"):
         run.trainer.fit(run.data, steps=4, resume=saver.latest())
     assert run.model[1].num_batches_tracked == 2
 

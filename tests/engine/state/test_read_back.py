@@ -81,5 +81,5 @@ def test_state_that_a_replay_moves_is_put_back_and_named(where, tmp_path):
         return state_of(run), games.value
 
     fit("b", 8)
-    with pytest.warns(ResumeWarning, match="replaying the epoch's data changed (games|Holder)"):
+    with pytest.warns(ResumeWarning, match="batches again changed (games|Holder)"):
         assert_same(fit("b", None), fit("a", None))
