@@ -34,11 +34,11 @@ LOOP_EVENTS = {
 _ONLY_ASYNC: dict[type, str] = {
     events.Snapshot: "snapshots are completed in the background",
     events.Logged: "logged values reach the host later",
-    events.Changed: "a change is told once it is on disk",
+    events.Changed: "a change is announced once it is on disk",
 }
 _ONLY_SYNC: dict[type, str] = {
-    events.Closed: "the background has ended by then",
-    events.Waiting: "the background is what is being waited for",
+    events.Closed: "the writers' threads have ended by then",
+    events.Waiting: "the event says that the loop is waiting for the writers",
     events.SplitStart: "it is for acting while the model is in eval mode",
     events.SplitEnd: "its answer joins the scores. Writers get those with ValEnd",
 }
@@ -56,7 +56,7 @@ class Offers:
     best_scores: Callable[[], Mapping[str, tuple[float, int]]] | None = None
     run_config: Mapping[str, Any] = field(default_factory=dict)
     rollback_reach: int = 0
-    """Above 0 for a guard."""
+    """Above 0 for a guard, which is a subscriber that may ask for a roll-back."""
     traits: Traits = field(default_factory=Traits)
 
 
@@ -94,7 +94,7 @@ def offers_of(target: object) -> Offers:
 
 
 def held_by(holder: object, kind: type[T]) -> list[T]:
-    """The object itself or its attributes, as far as they are of this kind."""
+    """Those of an object's attributes that are of this kind, and the object itself if it is."""
     found = (*getattr(holder, "__dict__", {}).values(), holder)
     return [each for each in found if isinstance(each, kind)]
 
@@ -132,7 +132,7 @@ class Subscriber:
         return self.offers.best_scores() if self.offers.best_scores else {}
 
     def is_named_by(self, given: object) -> bool:
-        """Whether `detach(given)` means this one: the thing itself, its class or its name."""
+        """Whether `detach(given)` means this subscriber: by its object, its class or its name."""
         if isinstance(given, type):
             return self.parent is None and isinstance(self.target, given)
         if isinstance(given, str):
@@ -141,8 +141,10 @@ class Subscriber:
 
 
 def relabel(subscribers: Iterable[Subscriber], name: str) -> None:
-    """Number those that share a name. State is saved by label, so where their files tell them
-    apart, attach order has no say."""
+    """Number the subscribers that share a name.
+
+    State is saved by label, so they are sorted by their files and not by the order of attaching.
+    """
     namesakes = [subscriber for subscriber in subscribers if subscriber.name == name]
     namesakes.sort(key=lambda subscriber: subscriber.offers.outputs or ())
     for number, subscriber in enumerate(namesakes, 1):
@@ -168,17 +170,18 @@ def is_async(handler: Any) -> bool:
 def refuse_namesakes(kinds: Iterable[type]) -> None:
     """Refuse an event class of the user's whose handler has the name of a built-in event's."""
     by_method: dict[str, type] = {}
-    for kind in sorted(kinds, key=_is_built_in, reverse=True):
+    for kind in sorted(kinds, key=is_built_in, reverse=True):
         first = by_method.setdefault(method_name(kind), kind)
-        if first is not kind and _is_built_in(first):
+        if first is not kind and is_built_in(first):
             raise TypeError(
                 f"The event {kind.__module__}.{kind.__qualname__} has the name of trainbus's "
                 f"{first.__name__}, so {method_name(kind)} would get both. Rename your class."
             )
 
 
-def _is_built_in(kind: type) -> bool:
-    return kind.__module__.startswith("trainbus.")
+def is_built_in(code: object) -> bool:
+    """Whether a class or a function is trainbus's own."""
+    return str(getattr(code, "__module__", "")).startswith("trainbus.")
 
 
 def _with_subclasses(kind: type) -> list[type]:
@@ -193,7 +196,7 @@ def check_subscriber(target: object, kinds: Iterable[type]) -> dict[str, type]:
     """
     if isinstance(target, type):
         raise TypeError(f"attach takes instances: write {target.__name__}(...), not the class")
-    known = sorted([*_with_subclasses(events.Event), *kinds], key=_is_built_in)
+    known = sorted([*_with_subclasses(events.Event), *kinds], key=is_built_in)
     methods = {method_name(kind): kind for kind in known}
     label, found = label_of(target), {}
     for name in (name for name in dir(target) if name.startswith("on_")):
@@ -207,7 +210,7 @@ def check_subscriber(target: object, kinds: Iterable[type]) -> dict[str, type]:
                 f"{', '.join(LOOP_EVENTS.values())}. An event of your own must inherit from "
                 "Event, or be named first with trainer.bus.signal(MyEvent)."
             )
-        if not _is_built_in(type(target)):
+        if not is_built_in(type(target)):
             refuse_namesakes(each for each in known if method_name(each) == name)
         check_handler(handler, kind, f"{label}.{name}")
         found[name] = kind

@@ -11,14 +11,14 @@ from trainbus.engine.runtime import rng
 
 END: Any = object()
 TAPE_LENGTH = 256
-"""Each entry of a tape takes up to 10 kB of a checkpoint."""
+"""The most entries on a `Tape`. Each takes up to 10 kB of a checkpoint."""
 
 
 class OwnStreams:
     """Random streams that only the data draws from. Without a seed, they start as the global ones.
 
-    `generators` are seeded too, and are as they were whenever the data is not being read. With
-    `torch_only`, the data is known to use neither Python's stream nor NumPy's, which saves time.
+    `generators` are seeded too, and are restored whenever the data is not being read. Pass
+    `torch_only` to save time, if the data is known to use neither `random` nor NumPy.
     """
 
     def __init__(
@@ -34,7 +34,7 @@ class OwnStreams:
                 rng.seed_host(seed)
 
     def _states(self) -> Callable[[], None]:
-        """Returns what brings back the states as they are now."""
+        """Return a function that restores the random states as they are now."""
         if not self._torch_only:
             return rng.Streams(torch.device("cpu"), self._generators[1:]).restore
         states = [rng.state_of(each) for each in self._generators]
@@ -52,23 +52,23 @@ class OwnStreams:
 
 
 class Tape:
-    """Lets a replay draw what the data drew, where it shares the global streams with the step.
+    """Records global random states, so that data which is read again draws the same numbers.
 
-    A stream's state is noted if the data draws from it, and something else has since the data did.
+    A stream's state is recorded when the data draws from it, if other code has drawn in between.
     """
 
     def __init__(self, entries: schema.Tape) -> None:
         self.entries, self._left = dict(entries), rng.host_states()
 
-    def read(self, items: Iterator[Any], number: int, is_replay: bool) -> Any:
-        if is_replay:
+    def read(self, items: Iterator[Any], number: int, is_reread: bool) -> Any:
+        if is_reread:
             rng.set_host_states(self.entries.get(number, {}))
         before, item = rng.host_states(), next(items, END)
         if (after := rng.host_states()) != before:
             drawn = [name for name in after if after[name] != before[name]]
             noted = {name: before[name] for name in drawn if before[name] != self._left[name]}
             self._left.update((name, after[name]) for name in drawn)
-            if noted and not is_replay:
+            if noted and not is_reread:
                 self.entries[number] = noted
                 if len(self.entries) > TAPE_LENGTH:
                     del self.entries[list(self.entries)[1]]  # The first may be the shuffle's.
@@ -78,7 +78,7 @@ class Tape:
 class Cursor:
     """Gives the items of one pass by number, from 0. None is read before it is asked for.
 
-    `start` opens the pass. With `streams`, it and all reading draw from those.
+    `start` opens the pass. With `streams`, opening and reading draw from those streams.
     """
 
     def __init__(
@@ -89,7 +89,7 @@ class Cursor:
         records: bool = False,
     ) -> None:
         self._apart = streams.in_use if streams else contextlib.nullcontext
-        self._to_replay = place["asked"] if place else 0
+        self._to_reread = place["asked"] if place else 0
         with self._apart():
             self._items = start()
             self.tape = Tape(place["tape"] if place else {}) if records else None
@@ -105,13 +105,13 @@ class Cursor:
         return self.held.get(number, END)
 
     def read(self, count: int) -> None:
-        """Go on until the data has been asked that often."""
+        """Read on until the data has been asked for `count` items."""
         if self.has_ended or count <= self.asked:
             return
         with self._apart():
             for number in range(self.asked, count):
                 if self.tape:
-                    item = self.tape.read(self._items, number, number < self._to_replay)
+                    item = self.tape.read(self._items, number, number < self._to_reread)
                 else:
                     item = next(self._items, END)
                 self.asked, self.has_ended = number + 1, item is END

@@ -1,4 +1,4 @@
-"""Keeps signals to a loader's workers, and their deaths, from tearing a step."""
+"""Keeps a signal to a loader's workers, or a worker's death, from interrupting a step."""
 
 import contextlib
 import functools
@@ -14,6 +14,7 @@ from typing import Any
 from torch.utils.data import dataloader
 
 from trainbus._common import torch_private
+from trainbus._common.platform import STOP_SIGNALS
 
 dead_workers: list[RuntimeError] = []
 """The errors that `deferring_dead_workers` has held back. The next fetch raises one."""
@@ -21,10 +22,10 @@ dead_workers: list[RuntimeError] = []
 
 @contextlib.contextmanager
 def deferring_dead_workers() -> Iterator[None]:
-    """Keep a loader worker's death from tearing a step.
+    """Hold back the error for a dead loader worker until the next fetch.
 
-    torch raises for it in a SIGCHLD handler, so wherever the main thread happens to be. Inside a
-    loader that is left as it is, since the fetch might otherwise never return.
+    torch raises that error in a SIGCHLD handler, so it can interrupt any line of a step. Inside a
+    loader it is still raised at once, since the fetch might otherwise never return.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -47,7 +48,7 @@ def deferring_dead_workers() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _bearing_a_closed_output() -> Iterator[None]:
-    """Python flushes the output before it forks a worker, and raises if that is a closed pipe."""
+    """Ignore a closed pipe when Python flushes the output before forking a worker."""
     name = "_flush_std_streams"
     flush = getattr(multiprocessing.util, name)
 
@@ -70,10 +71,9 @@ def start_workers(loader: Any) -> Any:
     """
     if not (getattr(loader, "num_workers", 0) and hasattr(loader, "worker_init_fn")):
         return iter(loader)
-    names = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1") if hasattr(signal, "sigtimedwait") else ()
     handled = {
         number
-        for number in (signal.Signals[name] for name in names)
+        for number in (STOP_SIGNALS if hasattr(signal, "sigtimedwait") else ())
         if callable(handler := signal.getsignal(number))
         and handler is not signal.default_int_handler
     }

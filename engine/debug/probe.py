@@ -1,4 +1,4 @@
-"""Calls the step on a batch from one fixed state, as often as needed, and sees what comes of it."""
+"""Calls the step on any batch, always from the same state, and reports the outcome."""
 
 import contextlib
 import functools
@@ -7,21 +7,23 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainbus._common import torch_private
-from trainbus._common.modules import submodules
+from trainbus._common.modules import parameters_of, submodules
+from trainbus._common.tensors import is_wrapper, local_part
 from trainbus.engine.data.indices import as_indices
 from trainbus.engine.debug.replay import Bookmark
 from trainbus.engine.metrics.values import bring_to_host, merge, read
 from trainbus.engine.optim import update
 from trainbus.engine.optim.backprop import STEP_CONTEXT, Backprop, StepContext, tapped
-from trainbus.engine.ranks.collectives import RankError
+from trainbus.engine.ranks.collectives import Collectives, RankError
 from trainbus.engine.ranks.replicas import WRAPPERS
 from trainbus.engine.run.attempt import Attempt
-from trainbus.engine.run.diagnostics import first_nan
 from trainbus.engine.runtime import rng
+from trainbus.engine.state.finite import is_finite
 from trainbus.engine.state.registry import State
 
 T = TypeVar("T")
@@ -54,7 +56,7 @@ class Outcome:
 
     @property
     def sizes(self) -> dict[str, float]:
-        """What a spike shows in."""
+        """The losses and the gradient's norm, which are the numbers that show a spike."""
         norm = {GRAD_NORM: math.hypot(*self.grad_norms.values())} if self.grad_norms else {}
         return self.losses | norm
 
@@ -68,7 +70,7 @@ def _prefix(state: State, name: str) -> str:
 
 
 def modules_of(state: State) -> dict[str, nn.Module]:
-    """By the names that their model gives them. A model itself has its name in `state`."""
+    """All submodules, by their names in their model. A model itself has its name in `state`."""
     found: dict[nn.Module, str] = {}
     for name, model in state.modules.items():
         for path, module in submodules(model).items():
@@ -76,7 +78,7 @@ def modules_of(state: State) -> dict[str, nn.Module]:
     return {name: module for module, name in found.items()}
 
 
-def _parameters_of(state: State) -> dict[str, Tensor]:
+def _named_parameters(state: State) -> dict[str, Tensor]:
     found = {}
     for key, tensor in state.named_tensors().items():
         name, _, path = key.partition(".")
@@ -84,8 +86,21 @@ def _parameters_of(state: State) -> dict[str, Tensor]:
     return found
 
 
+def first_nan(state: State, ranks: Collectives) -> str | None:
+    """The name of a trained weight that is NaN on any rank. It makes one sync for each device."""
+    trained = {k: local_part(v) for k, v in state.named_tensors().items() if v.requires_grad}
+    real = {k: v.detach() for k, v in trained.items() if not (nn.parameter.is_lazy(v) or v.is_meta)}
+    found = [name for name, each in real.items() if is_wrapper(each) and not is_finite(each)]
+    real = {name: each for name, each in real.items() if not is_wrapper(each)}
+    for device in {each.device for each in real.values()}:
+        names = [name for name, each in real.items() if each.device == device]
+        flags = torch.stack([real[name].isnan().any() for name in names]).tolist()
+        found += [name for name, flag in zip(names, flags, strict=True) if flag]
+    return min(filter(None, ranks.gather(min(found, default=None))), default=None)
+
+
 class Probe:
-    """Build it just before a step. All ranks must make the same calls, and try the same batches."""
+    """Tries batches at one state. Build it just before a step. All ranks make the same calls."""
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt, self._state, self._ranks = attempt, attempt.config.state, attempt.ranks
@@ -132,19 +147,19 @@ class Probe:
         args: tuple[object, ...],
         kwargs: dict[str, object],
     ) -> None:
-        """A closure makes the gradients inside the optimizer's step."""
+        """Note the norms before the optimizer's step, or after it if the step has a closure."""
         if is_over == any(map(callable, (*args, *kwargs.values()))):
             self._note_norms([optimizer])
 
     def _note_norms(self, held: Sequence[Optimizer]) -> None:
-        ours = {id(p) for each in held for group in each.param_groups for p in group["params"]}
-        for name, parameter in _parameters_of(self._state).items():
+        ours = set(map(id, parameters_of(held)))
+        for name, parameter in _named_parameters(self._state).items():
             if id(parameter) in ours and parameter.grad is not None:
                 self.grad_norms[name] = float(update.total_norm([parameter], True) or 0)
 
     @contextlib.contextmanager
     def measuring(self) -> Iterator[None]:
-        """Inside, each update notes `grad_norms`: a `Backprop`'s before it clips."""
+        """Inside, each update sets `grad_norms`. A `Backprop` does so before it clips."""
         steps = [each for each in self._state.steppers if isinstance(each, Backprop)]
         covered = {id(each) for step in steps for each in step.optimizers}
         with contextlib.ExitStack() as stack:
@@ -162,12 +177,12 @@ class Probe:
             yield
 
     def require_agreement(self, error: Exception) -> None:
-        """An error of one rank alone ends `explain`, as it ends `fit`."""
+        """Raise an error that only this rank has had. It ends `explain`, as it would end `fit`."""
         if self._ranks.is_distributed and error is not self.agreed_on:
             raise error
 
     def __call__(self, taken: Taken) -> Outcome:
-        """What an update on this batch alone gives. Every rank gets the first one's answer."""
+        """Make an update on this batch alone. Every rank gets rank 0's outcome."""
         self.bookmark.put_back()
         return self._try(taken, updates=True)
 
@@ -180,7 +195,7 @@ class Probe:
             yield
 
     def train_on(self, batches: Sequence[Taken], factor: float) -> list[Outcome]:
-        """What these batches give one after the other, with every rate times `factor`."""
+        """Train on these batches in order, with every rate times `factor`. Returns the outcomes."""
         attempt, per_update = self._attempt, self._state.batches_per_update()
         self.bookmark.put_back()
         attempt.loop.rates.steer(attempt.journal.factor * factor)
@@ -196,7 +211,7 @@ class Probe:
         attempt, state, outcome = self._attempt, self._state, Outcome()
         rng.restore(taken.streams, attempt.device.where)
         batch, self.grad_norms = attempt.device.upload(self.on_host(taken.batch)), {}
-        context = self._context or StepContext(state.steppers)  # A new one begins a new update.
+        context = self._context or StepContext(state.steppers)  # A new context begins a new update.
         context.batch, context.size, context.is_last = batch, taken.size, updates
         self._context, outer = None if updates else context, STEP_CONTEXT.set(context)
         try:

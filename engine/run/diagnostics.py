@@ -8,7 +8,6 @@ from collections.abc import Collection
 import torch
 from torch import nn
 
-from trainbus._common.tensors import is_wrapper, local_part
 from trainbus.engine.bus.subscribers import Subscriber
 from trainbus.engine.data.feed import NO_GOING_BACK
 from trainbus.engine.data.loaders import is_one_shot
@@ -19,7 +18,6 @@ from trainbus.engine.protocols import is_stepper
 from trainbus.engine.ranks.collectives import Collectives
 from trainbus.engine.run.config import FitConfig
 from trainbus.engine.run.position import Position
-from trainbus.engine.state.finite import is_finite
 from trainbus.engine.state.registry import State
 
 NAME_THEM = "Engine(step, state={'model': model, 'optimizer': optimizer})"
@@ -37,7 +35,7 @@ def warn_of_plan(
     for average in state.averages.values() if (start.total_steps or 0) >= 50 else ():
         if (share := average.decay ** (steps := start.total_steps or 0)) > 0.25 and not ranks.rank:
             logging.getLogger("trainbus").warning(
-                "With ema=%g, the average that validation scores will still be %.0f%% the starting "
+                "With ema=%g, validation scores an average that will still be %.0f%% the starting "
                 "weights after all %d steps. For a run of this length, try ema=%.3g.",
                 *(average.decay, 100 * share, steps, 1 - 10 / steps),
             )
@@ -59,7 +57,7 @@ def warn_of_plan(
 
 
 def check_guards(subscribers: Collection[Subscriber], data: object) -> None:
-    """Refuse now a roll-back that could not be made later."""
+    """Raise now if a subscriber may ask for a roll-back that cannot be made."""
     guard = next((each.label for each in subscribers if each.offers.rollback_reach), None)
     if guard and not any(each.offers.traits.store for each in subscribers):
         raise ValueError(f"{guard} goes back to a checkpoint. Attach a RunFolder or Checkpoints.")
@@ -68,7 +66,7 @@ def check_guards(subscribers: Collection[Subscriber], data: object) -> None:
 
 
 def warn_of_rnn_dropout(state: State) -> None:
-    """On a resume. cuDNN draws an RNN's dropout from a state of its own, which cannot be saved."""
+    """Warn on a resume if an RNN has dropout on a GPU, since cuDNN's state cannot be saved."""
     for name, module in state.modules.items() if torch.backends.cudnn.enabled else ():
         for path, part in module.named_modules(prefix=name):
             drops = isinstance(part, nn.RNNBase) and part.dropout and part.num_layers > 1
@@ -91,24 +89,11 @@ def explain_first_failure(error: Exception, step: object, data: object) -> None:
         )
 
 
-def first_nan(state: State, ranks: Collectives) -> str | None:
-    """The name of a trained weight that is NaN on any rank. It makes one sync for each device."""
-    trained = {k: local_part(v) for k, v in state.named_tensors().items() if v.requires_grad}
-    real = {k: v.detach() for k, v in trained.items() if not (nn.parameter.is_lazy(v) or v.is_meta)}
-    found = [name for name, each in real.items() if is_wrapper(each) and not is_finite(each)]
-    real = {name: each for name, each in real.items() if not is_wrapper(each)}
-    for device in {each.device for each in real.values()}:
-        names = [name for name, each in real.items() if each.device == device]
-        flags = torch.stack([real[name].isnan().any() for name in names]).tolist()
-        found += [name for name, flag in zip(names, flags, strict=True) if flag]
-    return min(filter(None, ranks.gather(min(found, default=None))), default=None)
-
-
 def tell_of_unscored_weights(position: Position) -> None:
-    """After a handler has stopped the run for good between two validations."""
+    """Warn if a handler has ended the run between two validations."""
     if 0 <= position.validated_step < position.step:
         logging.getLogger("trainbus").warning(
             "The final weights, of step %d, were never scored, so they cannot be the best. The "
-            "last validation was at step %d. End the run on one, or call trainer.evaluate.",
+            "last validation was at step %d. To score them, call trainer.evaluate.",
             *(position.step, position.validated_step),
         )

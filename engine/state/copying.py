@@ -1,4 +1,4 @@
-"""Copies state to the host so that it cannot tear, holding the loop as briefly as is safe.
+"""Copies a consistent state to the host, and blocks the loop as briefly as is safe.
 
 A parameter or moment on the CPU gets a copy-on-write clone, which takes microseconds and keeps its
 values whatever is written to the original. The bytes are then copied out of the clone in the
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from trainbus._checkpoint import schema, wrappers
+from trainbus._checkpoint.schema import SCALARS
 from trainbus._common import torch_private
 from trainbus._common.tensors import is_on_disk, is_opaque, is_shard, is_wrapper, local_part
 from trainbus.engine.runtime.device import Device, Wait
@@ -23,7 +24,6 @@ from trainbus.engine.runtime.device import Device, Wait
 SMALL_BYTES = 4096
 """Up to this size, a plain clone is as quick as a lazy one."""
 
-_PLAIN = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size}
 _UNSAFE = (
     "could not be loaded safely. Keep to tensors, arrays, numbers, text, None, lists, tuples, sets "
     "and dicts in its state."
@@ -42,7 +42,7 @@ class Copy:
     """One copy of some state. Build it on the thread that owns the state; `complete` it on any.
 
     Without `buffers`, everything is cloned at once. Only the storage of the `fixed` tensors may be
-    cloned lazily, since torch crashes when a tensor that shares its storage so is resized.
+    cloned lazily, since torch crashes when a copy-on-write tensor is resized.
     """
 
     def __init__(
@@ -62,7 +62,7 @@ class Copy:
 
     @functools.cached_property
     def _fixed(self) -> set[torch.UntypedStorage]:
-        """Only large tensors on the host ask for it."""
+        """The storages of the `fixed` tensors, found only when a large CPU tensor is copied."""
         local = map(local_part, self._unread_fixed)
         return {each.untyped_storage() for each in local if _is_plain(each)}
 
@@ -78,18 +78,18 @@ class Copy:
         kind = type(value)
         if kind is Tensor:
             return self._tensor(value)
-        if kind in _PLAIN or (kind is bytes and value):
+        if kind in SCALARS or (kind is bytes and value):
             return value
         if kind in (dict, OrderedDict, Counter):
             copy: Any = kind()
             for key, item in value.items():
                 try:
-                    if type(key) not in _PLAIN:
+                    if type(key) not in SCALARS:
                         key = self._take(key)
                     if type(item) is Tensor:
                         copy[key] = self._tensor(item)
                     else:
-                        copy[key] = item if type(item) in _PLAIN else self._take(item)
+                        copy[key] = item if type(item) in SCALARS else self._take(item)
                 except Unsavable as error:
                     error.path = f".{key}{error.path}"
                     raise
@@ -97,7 +97,7 @@ class Copy:
                 torch_private.set_module_versions(copy, torch_private.module_versions(value))
             return copy
         if kind in (list, tuple, set):
-            return kind([item if type(item) in _PLAIN else self._take(item) for item in value])
+            return kind([item if type(item) in SCALARS else self._take(item) for item in value])
         if is_shard(value):
             if is_wrapper(local := value.to_local()):
                 raise Unsavable(local, "cannot be saved in shards. Shard only plain tensors.")
@@ -112,7 +112,7 @@ class Copy:
             return self._take(schema.encode_array(value))
         if isinstance(value, torch.nn.Parameter) and not torch.nn.parameter.is_lazy(value):
             return self._take(value.detach())
-        if isinstance(value, np.generic) and type(value.item()) in _PLAIN:
+        if isinstance(value, np.generic) and type(value.item()) in SCALARS:
             return value.item()
         if isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value):
             return self._tensor(value.as_subclass(Tensor))
@@ -151,7 +151,7 @@ class Copy:
             self._streamed.append((buffer, tensor))
             return buffer
         # Storage that is not resizable came from torch.load or is shared with NumPy. A lazy clone
-        # of the first segfaults on the next write, and one of the second misses writes.
+        # of loaded storage segfaults on the next write, and a lazy clone of NumPy's misses writes.
         fixed = storage in self._fixed
         lazily = self._lazy and fixed and tensor.is_cpu and storage.resizable()
         if lazily and (clone := torch_private.lazy_clone(tensor)) is not None:
@@ -210,7 +210,7 @@ def loadable_copy(value: object, path: str) -> Any:
 
 
 def savable(value: object, path: str) -> Any:
-    """The form in which `value` would be saved, around its own tensors. Raises `Unsavable`."""
+    """Return `value` as it would be saved, without copying its tensors. Raises `Unsavable`."""
     return _NoCopy().take(value, path)
 
 
@@ -275,7 +275,7 @@ class Buffers:
 
 
 Slab = tuple[int, list[tuple[int, int]]]
-"""Its bytes, and the index and offset of each piece in it."""
+"""A slab's size in bytes, and the index and offset of each piece in it."""
 
 
 def plan_slabs(sizes: Sequence[int]) -> list[Slab]:

@@ -1,5 +1,6 @@
 """`explain` for a plugged-in job, once its own loop has been brought to the step before."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,7 +30,7 @@ class Question:
     answer: Explanation | None = None
 
     def checkpoint(self, steps_trained: int) -> Path | None:
-        """The job's newest checkpoint before the step. With None, the model as built will do."""
+        """The job's newest checkpoint before the step, or None to start from the model as built."""
         if self.folder is None or not (self.folder / RECORD).exists():
             raise ValueError(f"explain needs the run's folder, as run=...; got {self.folder}")
         earlier = [path for path, step in files_of(self.folder).items() if step < self.step]
@@ -40,8 +41,12 @@ class Question:
             )
         return earlier[-1] if earlier else None
 
-    def factors(self) -> dict[int, float]:
-        """By step, the factors on the rates that the run was given."""
+    def factor_after(self, step: int) -> float:
+        """The factor on the rates that the run had been given by that step."""
+        return self._factors.get(max((x for x in self._factors if x <= step), default=0), 1)
+
+    @functools.cached_property
+    def _factors(self) -> dict[int, float]:
         assert self.folder
         journal = JournalFile(self.folder, self.folder).whole_journal()
         return {each.step: each.details["factor"] for each in journal if each.kind == "lr"}
@@ -56,7 +61,7 @@ class Question:
         epochs_done: int,
         indices: list[list[int]] | None = None,
     ) -> None:
-        """Raises `Explained`. The first `own` batches are the step's, and the rest follow it."""
+        """Explain the step, and raise `Explained`. The first `own` batches are the step's own."""
         engine = Engine(Backprop(model, optimizer, loss, accumulate=own))
         found = engine.explain(self.step, list(batches), start_at=(self.step - 1, epochs_done))
         lines = [each for each in found.findings if each != NOT_VERIFIED]

@@ -21,13 +21,10 @@ def is_old(snapshot: Checkpoint) -> bool:
 def as_file(
     old: Checkpoint, found: Path | None, places: Collection[Path], is_ours: bool, name: str
 ) -> dict[Path, int]:
-    """Returns the file's path and step, or nothing if it is another job's, or `found` is newer."""
+    """Write the file, and return its path and step. Skip another job's run, or an older one."""
     contents, folder = old.load(), old.path.parents[1]
-    state, position, ranks = (
-        contents["state"],
-        contents["loop"]["position"],
-        contents["loop"]["ranks"],
-    )
+    state, loop = contents["state"], contents["loop"]
+    position, ranks = loop["position"], loop["ranks"]
     saved_to = {Path(each).name for each in state["job"]["identity"]}
     if not (is_ours or saved_to & {each.name for each in places}):
         return {}
