@@ -19,6 +19,8 @@ LOOK_BACK, STRETCH = 1000, 10
 """The healthy loss is the lowest maximum of `STRETCH` steps in a row, in the last `LOOK_BACK`."""
 SICK, DIVERGED = 3.0, 10.0
 """Multiples of the healthy loss."""
+STEADY_SAMPLES = 8
+"""With so many samples in a step, even a single loss says what is healthy."""
 LOWER_RATES = 0.1, 0.01
 
 
@@ -31,7 +33,7 @@ class Diagnosis:
         self.step, self.epoch, self.outcome = watched.step, watched.epoch, watched.outcome
         self.taken: list[Taken] = in_turns(self._ranks.gather(watched.taken))
         self._in_loader = any(self._ranks.gather(watched.unloaded is not None))
-        self._others: list[Taken] = []
+        self._others = [] if self._in_loader else list(watched.later_batches(OTHER_BATCHES))
         self.lines: list[str] = []
         self.culprits: list[int] = []
         self.earlier: int | None = None
@@ -60,8 +62,10 @@ class Diagnosis:
             if line := users_line(reversed(list(traceback.walk_tb(error.__traceback__)))):
                 say(f"The last line of yours before it is {line}.")
         origin, is_forward = self._origin(trace)
+        has_masks = bool(origin and is_forward and self._is_also_in_a_good_batch(origin))
+        origin = None if has_masks else origin
         if not (error or (origin and origin.module)):  # Compiled code hides its modules and lines.
-            lines = LossLines(trace := Trace(modules_of(self._attempt.config.state)))
+            lines = LossLines(trace := Trace(modules_of(self._attempt.config.state), has_masks))
             for taken in self.taken:
                 with torch.compiler.set_stance("force_eager"), trace.watching(), lines:
                     self._probe(taken)
@@ -76,11 +80,19 @@ class Diagnosis:
             elif origin.came_in:
                 say("The model's input already contains a NaN or an infinity.")
         elif all(map(math.isfinite, outcome.sizes.values())) and outcome.ruined:
-            say(f"The gradients are finite, and the optimizer's step makes {outcome.ruined} NaN.")
+            say(f"The gradients are finite, and the optimizer's step ruins {outcome.ruined}.")
         elif not error:
             place = f"the loss's {way} pass" + f", at {line}" * bool(line)
             say(f"A NaN or infinity first arises outside the modules, in {place}.")
         return origin.module if origin else None
+
+    def _is_also_in_a_good_batch(self, origin: Origin) -> bool:
+        """A model may put -inf into every output, to rule some classes out."""
+        for other in self._others[:1]:
+            with (trace := Trace(modules_of(self._attempt.config.state))).watching():
+                is_good = not self._probe(other).fails
+            return is_good and origin in self._ranks.gather(trace.forward)
+        return False
 
     def _origin(self, trace: Trace) -> tuple[Origin | None, bool]:
         """Where the value arose on any rank, and whether that was in the forward pass."""
@@ -108,8 +120,7 @@ class Diagnosis:
             return
         if watched.ruined:
             name, self.earlier = watched.ruined
-            return say(f"{name} was NaN before this step.")
-        self._others = list(watched.later_batches(OTHER_BATCHES))
+            return say(f"{name} was not finite before this step.")
         others = [self._probe(each) for each in self._others]
         self._levels = levels_of(others)
         all_fail = sum(map(self._fails_alike, others)) > len(others) / 2
@@ -158,9 +169,10 @@ class Diagnosis:
     def _go_back_if_bad_before(self, all_fail: bool) -> bool:
         """If other batches are bad at these weights too, find the step at which that began."""
         losses = self._earlier_losses()
-        name, healthy = steps.loss_name(self.outcome.metrics), _healthy_levels(losses)
-        level = self._levels.get(name or "")
-        rise = level.usual / healthy[-1] if level and healthy[-1] > 0 else 0.0
+        healthy = _healthy_levels(losses, sum(each.size for each in self.taken) >= STEADY_SAMPLES)
+        levels = map(self._levels.get, steps.loss_names(self.outcome.metrics))
+        now = sum(each.usual for each in levels if each)
+        rise = now / healthy[-1] if healthy[-1] > 0 else 0.0
         sick = 0
         while sick < len(losses) and 0 < SICK * healthy[-2 - sick] < losses[-1 - sick]:
             sick += 1
@@ -235,11 +247,12 @@ class Diagnosis:
         return bool(culprits)
 
 
-def _healthy_levels(losses: list[float]) -> list[float]:
+def _healthy_levels(losses: list[float], is_steady: bool) -> list[float]:
     """What counted as a healthy loss before each of these steps, and after the last. 0 if none."""
     levels, lowest = [0.0], math.inf
     for count in range(1, len(losses) + 1):
         highest = max(losses[max(count - STRETCH, 0) : count])
-        lowest = min(lowest, highest) if count >= 3 else math.inf  # One or two losses say little.
+        if count >= 3 or is_steady:  # One or two losses say little, so they get a margin.
+            lowest = min(lowest, highest if count >= 3 else SICK * highest)
         levels.append(min(lowest, highest))
     return levels

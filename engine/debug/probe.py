@@ -7,23 +7,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainbus._common import torch_private
 from trainbus._common.modules import parameters_of, submodules
-from trainbus._common.tensors import is_wrapper, local_part
 from trainbus.engine.data.indices import as_indices
 from trainbus.engine.debug.replay import Bookmark
 from trainbus.engine.metrics.values import bring_to_host, merge, read
 from trainbus.engine.optim import update
 from trainbus.engine.optim.backprop import STEP_CONTEXT, Backprop, StepContext, tapped
-from trainbus.engine.ranks.collectives import Collectives, RankError
+from trainbus.engine.ranks.collectives import RankError
 from trainbus.engine.ranks.replicas import WRAPPERS
 from trainbus.engine.run.attempt import Attempt
 from trainbus.engine.runtime import rng
-from trainbus.engine.state.finite import is_finite
 from trainbus.engine.state.registry import State
 
 T = TypeVar("T")
@@ -48,7 +45,7 @@ class Outcome:
     grad_norms: dict[str, float] = field(default_factory=dict)
     error: Exception | None = None
     ruined: str | None = None
-    """The name of a weight that is NaN afterwards."""
+    """The name of a weight that is not finite afterwards."""
 
     @property
     def losses(self) -> dict[str, float]:
@@ -84,19 +81,6 @@ def _named_parameters(state: State) -> dict[str, Tensor]:
         name, _, path = key.partition(".")
         found[_prefix(state, name) + path if name in state.modules else key] = tensor
     return found
-
-
-def first_nan(state: State, ranks: Collectives) -> str | None:
-    """The name of a trained weight that is NaN on any rank. It makes one sync for each device."""
-    trained = {k: local_part(v) for k, v in state.named_tensors().items() if v.requires_grad}
-    real = {k: v.detach() for k, v in trained.items() if not (nn.parameter.is_lazy(v) or v.is_meta)}
-    found = [name for name, each in real.items() if is_wrapper(each) and not is_finite(each)]
-    real = {name: each for name, each in real.items() if not is_wrapper(each)}
-    for device in {each.device for each in real.values()}:
-        names = [name for name, each in real.items() if each.device == device]
-        flags = torch.stack([real[name].isnan().any() for name in names]).tolist()
-        found += [name for name, flag in zip(names, flags, strict=True) if flag]
-    return min(filter(None, ranks.gather(min(found, default=None))), default=None)
 
 
 class Probe:
@@ -226,5 +210,5 @@ class Probe:
             outcome.error = RankError(str(error))  # Its traceback would keep the graph alive.
         finally:
             STEP_CONTEXT.reset(outer)
-        outcome.ruined = first_nan(state, self._ranks)
+        outcome.ruined = attempt.loop.divergence.ruined_weight()
         return self._ranks.gather(outcome)[0]

@@ -180,7 +180,7 @@ class Replay:
             event = self.events[step]
             now = steps.row_of(event.metrics, event.samples, {})
             if before.has_other_loss(now, self.tolerance):
-                name = steps.loss_name(event.metrics)
+                name = " + ".join(steps.loss_names(event.metrics))
                 words = f"{name} at step {step:,} is {now.loss!r}, and was {before.loss!r}"
                 words += ", with other samples" * bool(before.has_other_samples(now))
                 if self.tolerance:

@@ -32,12 +32,13 @@ def _floats_in(value: object) -> list[Tensor]:
     return [x for x in found if isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())]
 
 
-def is_finite(value: object) -> bool:
+def is_finite(value: object, but_for_masks: bool = False) -> bool:
     """Whether all tensors in a nested value are finite. This syncs the device."""
     for tensor in _floats_in(value):
         with contextlib.suppress(RuntimeError):  # As under vmap, where values cannot be read.
             own = local_part(tensor.detach())
-            if not (own.coalesce().values() if own.is_sparse else own).isfinite().all():
+            own = own.coalesce().values() if own.is_sparse else own
+            if not (own.isfinite() | own.eq(-torch.inf) if but_for_masks else own.isfinite()).all():
                 return False
     return True
 
@@ -49,7 +50,9 @@ class Trace:
     in-place operations. A node belongs to the innermost module that was running when it was made.
     """
 
-    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+    def __init__(self, modules: Mapping[str, nn.Module], has_masks: bool = False) -> None:
+        """With `has_masks`, a value of -inf in the forward pass is taken to be meant."""
+        self.is_sound = functools.partial(is_finite, but_for_masks=has_masks)
         self._modules = modules
         self.forward: Origin | None = None
         self.backward: Origin | None = None
@@ -80,7 +83,7 @@ class Trace:
     def _enter(self, name: str, module: nn.Module, *inputs: object) -> None:
         if torch.compiler.is_compiling():
             return
-        finite = is_finite(inputs)
+        finite = self.is_sound(inputs)
         self._claim(inputs)
         if not (finite or self.forward) and all(each[1] for each in self._running):
             self.forward = Origin(self.innermost) if self._running else None
@@ -91,7 +94,7 @@ class Trace:
             return
         self._claim(output)
         name, finite_inputs, was_known = self._running.pop()
-        if not is_finite(output):
+        if not self.is_sound(output):
             self.forward = self.forward or Origin(name, came_in=not finite_inputs)
         elif _floats_in(output) and not (self._is_settled or (finite_inputs and was_known)):
             self.forward = None  # The value was harmless, like the -inf of an attention mask.
@@ -140,7 +143,7 @@ class LossLines(TorchFunctionMode):
             self._has_gone_back = "backward" in getattr(function, "__name__", "")
             for each in _floats_in(output):
                 if each.grad_fn is not None:  # This ignores a batch that is only moved or sliced.
-                    self.forward = self.forward or (None if is_finite(each) else line)
+                    self.forward = self.forward or (None if self._trace.is_sound(each) else line)
                     each.grad_fn.register_hook(functools.partial(self._after_node, line))
         return output
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainbus.engine.data.cursor import END
 from trainbus.engine.data.indices import as_indices
-from trainbus.engine.debug.probe import Outcome, Probe, Taken, first_nan, modules_of
+from trainbus.engine.debug.probe import Outcome, Probe, Taken, modules_of
 from trainbus.engine.debug.replay import Replay
 from trainbus.engine.debug.tracing import Trace
 from trainbus.engine.events import IterEnd
@@ -24,7 +24,8 @@ class WatchedStep:
         self.unloaded: list[int] | None = None
         """If this rank's loader raised in the step, the indices of that batch."""
         self.ruined: tuple[str, int] | None = None
-        """A weight that was NaN before the step, and the first step after which it was NaN."""
+        """A weight that was not finite before the step, and the step that made it so."""
+        self._ruined_weight = self._attempt.loop.divergence.ruined_weight
         self._probe: Probe | None = None
         self._in_step = contextlib.ExitStack()
         with self._in_step, self._attempt.bus.iter_end.connected_to(self._after_step):
@@ -51,11 +52,8 @@ class WatchedStep:
         with self.trace.watching():
             return self._attempt.config.step(batch)
 
-    def _first_nan(self) -> str | None:
-        return first_nan(self._attempt.config.state, self._attempt.ranks)
-
     def _look_at_weights(self, step: int) -> None:
-        if not self.ruined and (name := self._first_nan()):
+        if not self.ruined and (name := self._ruined_weight()):
             self.ruined = name, step
 
     def _after_step(self, event: IterEnd) -> None:
@@ -63,7 +61,7 @@ class WatchedStep:
             return self._look_at_weights(event.step)
         norms = self.probe.grad_norms
         self._in_step.close()
-        self.outcome = replace(self.outcome, grad_norms=norms, ruined=self._first_nan())
+        self.outcome = replace(self.outcome, grad_norms=norms, ruined=self._ruined_weight())
 
     def _note_error(self, error: Exception) -> None:
         attempt = self._attempt

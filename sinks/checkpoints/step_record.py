@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainbus._common import claims, steps
-from trainbus._common.files import STEPS
+from trainbus._common.files import STEPS, atomic_copy
 from trainbus._common.steps import Header, Row
 from trainbus.engine import (
     Changed,
@@ -54,6 +54,8 @@ class StepRecord:
         self._header = Header(event.steps_per_epoch or 0, event.total_steps or 0, last_change)
         self._before = self._header
         with contextlib.suppress(OSError):
+            if parents := changes.in_parent(event, self._path):  # A fork shares its first steps.
+                atomic_copy(parents, self._path)
             found = steps.read_header(self._path) if event.resumed else None
             self._before = before = found or self._header
             # After any of these steps, the run is expected to differ from the record.
@@ -98,7 +100,7 @@ class StepRecord:
             name, values = "lr", (float(f"{before.rate:.7g}"), float(f"{now.rate:.7g}"))
             cause = "length" if self._before.total_steps != self._header.total_steps else cause
         elif before.has_other_loss(now, tolerance):
-            name, values = str(steps.loss_name(event.metrics)), (before.loss, now.loss)
+            name, values = " + ".join(steps.loss_names(event.metrics)), (before.loss, now.loss)
             if before.has_other_samples(now):
                 cause = "samples"
             elif tolerance and event.step > self._start.step + 1:  # Rounding has had time to grow.

@@ -163,7 +163,11 @@ def _mean_of(runs: Sequence[Cells]) -> Cells:
             numbers = np.array(values, float)
             with np.errstate(all="ignore"):
                 row[title] = float(numbers.mean())
-                row |= {f"{title} sd": float(numbers.std(ddof=1))} if len(values) > 1 else {}
+                row |= (
+                    {f"{title} sd": float((numbers - numbers[0]).std(ddof=1))}
+                    if len(values) > 1
+                    else {}
+                )
             row |= {f"{title} count": len(values)} if len(values) < len(runs) else {}
     return row
 

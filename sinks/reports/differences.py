@@ -78,6 +78,8 @@ def _first_difference(*paths: Path) -> tuple[str, bool | None]:
         if a.has_other_loss(b) or a.has_other_samples(b):
             return _in_words(step, a, b, rate_from), False
         rate_from = rate_from or (step if a.has_other_rate(b) else None)
+    if steps.NO_LOSS in (one["loss"][shared].min(), other["loss"][shared].min()):
+        return "The samples are the same, but the steps reported no loss to compare.", None
     return f"The {int(shared.sum()):,} steps that they share are the same.", True
 
 

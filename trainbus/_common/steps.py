@@ -5,6 +5,7 @@ Step N has the Nth row, so a resume cuts nothing. A row of zeros is a step that 
 
 import contextlib
 import math
+import re
 import struct
 import sys
 from collections.abc import Iterable, Mapping
@@ -16,6 +17,7 @@ HEADER, ROW = struct.Struct("<8sqqq"), struct.Struct("<dIf")
 NO_LOSS = sys.float_info.max
 UNKNOWN, WITNESS = 1, 2
 """In place of a hash: the samples are not known, or the step was undone after a stop."""
+_MEASURES_THE_MACHINE = re.compile(r"time|sec|mem|speed|throughput|[_/]m?s$", re.IGNORECASE)
 GPU_TOLERANCE = 1e-3
 SUMMING_ERROR = 1e-12
 """A witness step's batches and ranks are averaged in another order than a real step's."""
@@ -55,19 +57,19 @@ class Row(NamedTuple):
         )
 
 
-def loss_name(metrics: Mapping[str, float]) -> str | None:
-    """The metric by which steps are compared. Others may be clock readings or memory sizes."""
+def loss_names(metrics: Mapping[str, float]) -> list[str]:
+    """The metrics whose sum is taken for a step's loss. Others may read a clock or the memory."""
     if "train/loss" in metrics:
-        return "train/loss"
-    names = [name for name in metrics if "time" not in name]
-    return next(
-        (x for x in names if "loss" in x), names[0] if len(metrics) == len(names) == 1 else None
-    )
+        return ["train/loss"]
+    names = [name for name in metrics if not _MEASURES_THE_MACHINE.search(name)]
+    return [name for name in names if "loss" in name] or names[:1]
 
 
 def row_of(metrics: Mapping[str, float], samples: int, rates: Mapping[str, float]) -> Row:
-    name, hashed = loss_name(metrics), max(samples % 2**32, WITNESS + 1) if samples else UNKNOWN
-    return Row(metrics[name] if name else NO_LOSS, hashed, min(sum(rates.values()), 1e38))
+    names = loss_names(metrics)
+    loss = sum(map(metrics.__getitem__, names)) if names else NO_LOSS
+    hashed = max(samples % 2**32, WITNESS + 1) if samples else UNKNOWN
+    return Row(loss, hashed, min(sum(rates.values()), 1e38))
 
 
 def tolerance_on(device: str) -> float:

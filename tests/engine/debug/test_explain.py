@@ -277,6 +277,27 @@ def test_a_fault_in_validation_names_its_split_and_samples(fault, caplog):
     assert said.count("batch 3 of evals['bad'], with the dataset indices 6, 7, 8.") == 1
 
 
+def test_a_run_that_has_stayed_diverged_since_its_first_step_is_traced_back_there():
+    made = job(middle=nn.Tanh())
+    optimizer = torch.optim.Adam(made.model.parameters(), 5.0)
+    step = Backprop(made.model, optimizer, lambda x: F.mse_loss(made.model(x[0]), x[1]))
+    found = Engine(step).explain(6, made.data)
+    assert found.began_at == 1 and "the rate is too high" in str(found)
+
+
+def test_a_mask_in_every_output_is_not_taken_for_the_cause():
+    made = job()
+    made.y.abs_()[13] = 0
+    model = nn.Sequential(nn.Linear(6, 16), Attention.Mask())
+
+    def loss(batch):
+        return (model(batch[0]).logsumexp(1) - batch[1][:, 0].log()).mean()
+
+    trainer = Engine(Backprop(model, torch.optim.SGD(model.parameters(), 0.01), loss))
+    found = trainer.explain(2, DataLoader(made.data.dataset, 8))
+    assert (found.first_nonfinite, found.culprits) == (None, [13]) and __file__ in str(found)
+
+
 def test_what_cannot_be_explained_is_refused_with_the_remedy():
     made = job()
     with pytest.raises(ValueError, match="ends at step 12, before step 13"):

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from tests.support import ENV, At, job, python
-from trainbus import RunFolder
+from trainbus import Engine, RunFolder
 from trainbus.sinks import cli
 
 
@@ -46,6 +46,28 @@ def test_diff_names_the_first_step_and_whether_its_samples_differ(tmp_path, caps
     assert "0 → 7" in diff(capsys, tmp_path / "a", tmp_path / "seeded")[1]
     (tmp_path / "a/checkpoints/.steps").unlink()
     assert diff(capsys, tmp_path / "a", tmp_path / "short")[0] == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*hold no weights")
+@pytest.mark.parametrize(
+    ("metrics", "status"),
+    [(lambda x: {"d": x, "g": 0}, 1), (lambda x: {"d_loss": 0, "g_loss": x}, 1), (lambda x: {}, 2)],
+)
+def test_diff_never_calls_steps_the_same_that_it_cannot_compare(metrics, status, tmp_path, capsys):
+    for value in (1, 2):
+        files = RunFolder(tmp_path / str(value), progress=False, report=False)
+        Engine(lambda _, value=value: metrics(value)).attach(files).fit([0], epochs=2)
+    assert diff(capsys, tmp_path / "1", tmp_path / "2")[0] == status
+
+
+def test_a_fork_shares_its_parents_steps(tmp_path, capsys):
+    train(tmp_path / "parent", epochs=1)
+    run = job()
+    run.trainer.attach(RunFolder(tmp_path / "fork", progress=False, report=False))
+    run.trainer.fit(
+        run.data, epochs=2, evals=run.evals, resume=RunFolder(tmp_path / "parent").latest()
+    )
+    assert "The 6 steps that they share" in diff(capsys, tmp_path / "parent", tmp_path / "fork")[1]
 
 
 def test_mean_over_joins_the_runs_that_differ_only_in_that(tmp_path, capsys):
