@@ -71,5 +71,6 @@ def hugging_face(*subscribers, resume=None):
 
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
+    sys.orig_argv = ["python", "train.py"]
     lightning(Pause())
     hugging_face(Pause())

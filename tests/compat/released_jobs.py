@@ -17,7 +17,10 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from trainbus import Backprop, Checkpoints, Engine, Eval, Every, IterEnd, Monitor, RunFolder, Stop
 
 STOP = 8  # The second of six batches in epoch 2.
-DUE_WITH_WORKERS = [3, 8, 5, 10, 0, 6, 9, 11]
+DUE_WITH_WORKERS = {
+    **dict.fromkeys(("format-1", "release-0.2", "release-0.3"), (3, 8, 5, 10, 0, 6, 9, 11)),
+    "release-0.4": (0, 2, 11, 6, 5, 4, 7, 10),
+}
 """The samples with which the releases themselves finished that epoch."""
 
 

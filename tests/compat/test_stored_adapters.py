@@ -20,10 +20,17 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:
         (jobs.hugging_face, functools.partial(jobs.hugging_face, resume=True), "out/trainbus"),
     ],
 )
-def test_a_job_goes_on_exactly_and_in_its_folder(fresh, resumed, folder, tmp_path, monkeypatch):
+@pytest.mark.parametrize("release", ["release-0.3", "release-0.4"])
+def test_a_job_goes_on_exactly_and_in_its_folder(
+    release, fresh, resumed, folder, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     whole, _ = fresh()
-    stored = shutil.copytree(ROOT / "tests/fixtures/release-0.3/adapters", tmp_path / "old")
+    stored = shutil.copytree(
+        ROOT / "tests/fixtures" / release / "adapters", tmp_path / "old", symlinks=True
+    )
+    for newest in stored.glob("files/last-interim.ckpt"):
+        newest.touch()  # git keeps no times, and "last" goes by them.
     monkeypatch.chdir(stored)
     weights, steps = resumed()
     assert steps == list(range(jobs.STOP + 1, 13))

@@ -15,7 +15,7 @@ from trainbus import Checkpoint, RunFolder, replay
 each_run = pytest.mark.parametrize("name", SCRIPTS)
 
 
-@pytest.fixture(params=["release-0.2", "release-0.3"])
+@pytest.fixture(params=["release-0.2", "release-0.3", "release-0.4"])
 def stored(request, tmp_path):
     for package in ("fsspec", "tensorboard"):
         pytest.importorskip(package)

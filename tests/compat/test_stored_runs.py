@@ -26,7 +26,7 @@ from trainbus.sinks.reports.summary import summarise
 LOSS = Monitor("val/loss", "min")
 
 
-@pytest.fixture(params=["format-1", "release-0.2", "release-0.3"])
+@pytest.fixture(params=["format-1", "release-0.2", "release-0.3", "release-0.4"])
 def stored(request, tmp_path):
     return shutil.copytree(ROOT / "tests/fixtures" / request.param, tmp_path / "stored")
 
@@ -39,10 +39,10 @@ def test_a_job_without_workers_resumes_to_its_bits(kind, stored):
     assert released_jobs.train(kind, saver, seed=1) == end
 
 
-def test_a_job_with_workers_finishes_its_epoch_with_the_samples_still_due(stored):
+def test_a_job_with_workers_finishes_its_epoch_with_the_samples_still_due(stored, request):
     seen = []
     released_jobs.train("workers", Checkpoints(stored / "loaders/workers"), seed=1, seen=seen)
-    assert seen[:8] == released_jobs.DUE_WITH_WORKERS
+    assert tuple(seen[:8]) == released_jobs.DUE_WITH_WORKERS[request.node.callspec.params["stored"]]
     assert sorted(seen[8:]) == list(range(12))
 
 
