@@ -44,7 +44,10 @@ soak: $(VENV)/dev.installed
 gpu: $(VENV)/dev.installed $(VENV)/peers.installed
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
+# aiobotocore lags behind the newest boto3. pip matches the two in seconds when they are installed
+# first, and searches for ten minutes when they come with everything else.
 $(VENV)/%.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	test $* != dev || $(BIN)/python -m pip install --quiet aiobotocore boto3
 	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[$*]"
 	touch $@
