@@ -168,7 +168,8 @@ def test_alone_it_mirrors_the_other_subscribers_files_and_refuses_another_run(tm
     (tmp_path / "a/private.txt").touch()
     train(tmp_path / "a")
     before = {p: p.read_bytes() for p in (tmp_path / "remote").rglob("*") if p.is_file()}
-    assert {p.name for p in before} == {"mirror.json", ".run-id", "log", "step-00000006.pt"}
+    names = {"mirror.json", ".run-id", ".steps", "log", "step-00000006.pt"}
+    assert {p.name for p in before} == names
     with pytest.raises(SinkError, match="holds another run"):
         train(tmp_path / "b")
     assert before == {p: p.read_bytes() for p in before}
