@@ -130,7 +130,7 @@ def test_an_outage_then_a_new_machine(s3, tmp_path, caplog):
     )
     local = {str(p.relative_to(tmp_path / "old")) for p in (tmp_path / "old").rglob("[!.]*.*")}
     assert "report.html" in local
-    assert set(s3.manifest()) == local
+    assert set(s3.manifest()) == local | {"checkpoints/.steps"}
     assert {name[7:] for name in s3.fs.find("runs/a") if name.endswith(".pt")} == {
         n for n in local if n.endswith(".pt")
     }
