@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.adapters.lightning_jobs import Choices, build, outcome, random_choices
-from tests.support import ENV, Kill, Noisy, Once, StopAt, assert_same, read_log
+from tests.support import ENV, Kill, Noisy, Once, StopAt, assert_same, python, read_log
 from trainbus import Change, ResumeWarning, RollBackOnSpike, RunFolder
 from trainbus.lightning import TrainbusCallback, Trainer
 
@@ -381,6 +381,21 @@ def test_the_package_follows_the_module():
     assert isinstance(trainer, pl.Trainer)
     trainer.fit(module, DataLoader(TensorDataset(torch.rand(8, 4)), 2))
     assert isinstance(trainer, pytorch_lightning.Trainer) and trainer.global_step == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+def test_a_script_that_silences_lightning_stays_silent(package, tmp_path):
+    script = f"""
+import logging, sys, {package}
+from trainbus.lightning import Trainer
+Trainer()
+print("silenced", file=sys.stderr)
+logging.getLogger("{package}").setLevel(logging.ERROR)
+Trainer()
+"""
+    before, after = python("-c", script, cwd=tmp_path).stderr.split("silenced")
+    assert "GPU available" in before and "GPU available" not in after
 
 
 def shipped_callbacks():

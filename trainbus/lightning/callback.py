@@ -1,7 +1,6 @@
 """The Lightning callback."""
 
 import contextlib
-import importlib
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -12,14 +11,13 @@ from trainbus._plugins.explaining import Question
 from trainbus._plugins.patching import wrapped
 from trainbus._plugins.run import check_subscribers, own_folder, plain_name
 from trainbus.lightning.fit import MARK, Fit, Job
-from trainbus.lightning.packages import installed, package_of, require_supported
+from trainbus.lightning.packages import callback_classes, package_of, require_supported
 from trainbus.lightning.replay import Replay
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as _Callback
 else:
-    _bases = tuple(importlib.import_module(name).Callback for name in installed())
-    _Callback = type("Callback", _bases, {"__module__": __name__})
+    _Callback = type("Callback", callback_classes(), {"__module__": __name__})
 
 
 class TrainbusCallback(_Callback):  # type: ignore[misc]

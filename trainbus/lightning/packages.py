@@ -5,6 +5,8 @@ import importlib.util
 import sys
 from types import ModuleType
 
+from trainbus._plugins.patching import patched
+
 PACKAGES = "lightning.pytorch", "pytorch_lightning"
 OLDEST = 2, 2
 
@@ -24,6 +26,16 @@ def installed() -> list[str]:
             'or in a clone of trainbus: pip install ".[lightning]"'
         )
     return sorted(found, key=lambda name: name not in sys.modules)
+
+
+def callback_classes() -> tuple[type, ...]:
+    """The `Callback` class of each installed package."""
+    names = installed()
+    importlib.import_module(names[0])
+    # Importing a package sends the messages of both to its logger, past the level a script has set.
+    messages = importlib.import_module("lightning_utilities.core.rank_zero")
+    with patched(messages, log=messages.log):
+        return tuple(importlib.import_module(name).Callback for name in names)
 
 
 def require_supported(package: str) -> None:
