@@ -45,14 +45,16 @@ class StepRecord:
         self._path = checkpoints / STEPS
         self.traits = Traits(fork_safe=True, steps=self._path)
         self._new: list[bytes] = []
+        self._valid_until = math.inf
+        """The rows after this step are outdated. They must be cut off before any is written."""
 
     async def on_run_start(self, event: RunStart) -> None:
         await self.flush()
         self._start, self._written, self._earlier = event, event.step, dict[int, Row]()
-        rate_changes = [each for each in event.journal if each.kind == "lr"]
-        last_change = max((each.number for each in rate_changes), default=0)
+        last_change = max(_turning_points(event), default=0)
         self._header = Header(event.steps_per_epoch or 0, event.total_steps or 0, last_change)
         self._before = self._header
+        self._valid_until = event.step  # In case the record cannot be read.
         with contextlib.suppress(OSError):
             if parents := changes.in_parent(event, self._path):  # A fork shares its first steps.
                 atomic_copy(parents, self._path)
@@ -61,10 +63,10 @@ class StepRecord:
             # After any of these steps, the run is expected to differ from the record.
             ends = [changes.first_bad_step(event) - 1 if found else 0]
             ends += [x.step for x in event.pending if x.kind in ("settings", "fork")]
-            ends += [x.step for x in rate_changes if x.number > before.last_rate_change]
+            ends += [x for n, x in _turning_points(event).items() if n > before.last_change]
             ends += [event.step] * (before.steps_per_epoch != self._header.steps_per_epoch)
-            if (end := min(ends)) < math.inf:
-                self._cut(int(end))
+            self._valid_until = min(ends)
+            self._cut()
             self._earlier = steps.read_rows(self._path, event.step)
         self._verdict: Verdict = {"steps": 0, "complete": not self._earlier, "difference": None}
         if tolerance := steps.tolerance_on(event.device):
@@ -73,7 +75,7 @@ class StepRecord:
 
     async def on_changed(self, event: Changed) -> None:
         if event.kind == "lr":
-            self._header = self._header._replace(last_rate_change=event.number)
+            self._header = self._header._replace(last_change=event.number)
             await self._end_comparison(event.step)
 
     async def on_iter_end(self, event: IterEnd) -> None:
@@ -128,9 +130,9 @@ class StepRecord:
 
     async def _end_comparison(self, last_step: int) -> None:
         """Stop comparing, and delete the record's rows after that step."""
-        self._earlier = {}
+        self._earlier, self._valid_until = {}, min(self._valid_until, last_step)
         with contextlib.suppress(OSError):
-            self._cut(last_step)
+            self._cut()
         if not self._verdict["complete"]:
             self._verdict["complete"] = True
             await self._report()
@@ -140,13 +142,17 @@ class StepRecord:
         if start.resumed and not start.rolled_back:
             await publish(ResumeCompared(start.step, start.epoch, self._path, self._verdict.copy()))
 
-    def _cut(self, last_step: int) -> None:
+    def _cut(self) -> None:
+        """Delete the outdated rows, if there are any, and write the header."""
+        if self._valid_until == math.inf:
+            return
         claims.require_own(self._path)
         self._path.touch()
         with self._path.open("r+b") as file:
-            file.truncate(min(file.seek(0, 2), steps.offset_after(last_step)))
+            file.truncate(min(file.seek(0, 2), steps.offset_after(int(self._valid_until))))
             file.seek(0)
             file.write(steps.HEADER.pack(steps.MAGIC, *self._header))
+        self._valid_until = math.inf
 
     async def flush(self) -> None:
         if not self._new:
@@ -154,6 +160,7 @@ class StepRecord:
         new, self._new, after = self._new, [], self._written
         self._written += len(new)
         with contextlib.suppress(OSError):
+            self._cut()
             claims.require_own(self._path)
             with self._path.open("r+b") as file:
                 file.seek(steps.offset_after(after))
@@ -171,3 +178,12 @@ class StepRecord:
             await self._end_comparison(event.step)
         elif self._earlier:
             await self._report()
+
+
+def _turning_points(start: RunStart) -> dict[int, int]:
+    """For each roll-back and change of the rates, by its number: the last step it leaves alone."""
+    return {
+        each.number: each.details["first"] - 1 if each.kind == "rollback" else each.step
+        for each in start.journal
+        if each.kind in ("lr", "rollback")
+    }

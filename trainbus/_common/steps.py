@@ -28,8 +28,8 @@ class Header(NamedTuple):
 
     steps_per_epoch: int = 0
     total_steps: int = 0
-    last_rate_change: int = 0
-    """The journal's number for the last change of the rates."""
+    last_change: int = 0
+    """The journal's number for the last roll-back or change of the rates that the rows follow."""
 
 
 class Row(NamedTuple):

@@ -1,15 +1,18 @@
 """The record of the steps, and the comparison of a resume with it."""
 
 import contextlib
+import errno
 import json
 import math
 import shutil
+import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support import At, Once, StopAt, job
+from tests.support import At, Once, StopAt, job, until
 from trainbus import (
     Change,
     Checkpoints,
@@ -18,9 +21,11 @@ from trainbus import (
     IterEnd,
     Mean,
     ResumeWarning,
+    Rollback,
     RunFolder,
     RunStart,
     SinkError,
+    Stop,
     WarmupCosine,
 )
 from trainbus._common import steps
@@ -141,6 +146,41 @@ def test_a_new_change_of_the_rate_ends_the_comparison(tmp_path):
     train(tmp_path, crash(11))
     halve = Change("lr", "halved", {"factor": 0.5}, outside=True)
     assert train(tmp_path, Once(at8=halve)) == verified(2)
+
+
+@pytest.mark.parametrize("recovers", [False, True])
+def test_a_roll_back_on_a_full_disk_leaves_no_row_that_misleads_a_resume(
+    recovers, tmp_path, monkeypatch
+):
+    full, cut_has_failed, real_open = threading.Event(), threading.Event(), Path.open
+
+    def open_unless_full(path, mode="r", *more, **options):
+        if path.name == ".steps" and mode == "r+b" and full.is_set():
+            cut_has_failed.set()
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real_open(path, mode, *more, **options)
+
+    class Guard:
+        rollback_reach, went_back = 5, False
+
+        def on_run_start(self, event):
+            self.went_back = event.rolled_back
+
+        def on_iter_end(self, event):
+            if event.step == 12 and self.went_back:
+                if recovers:
+                    until(cut_has_failed.is_set)
+                    full.clear()
+                return Stop("paused", final=False)
+            if event.step == 16 and not self.went_back:
+                until(lambda: 15 in steps.read_rows(tmp_path / ".steps"))
+                full.set()
+                return Rollback(14, 14)
+
+    monkeypatch.setattr(Path, "open", open_unless_full)
+    fit(tmp_path, value, Guard())
+    full.clear()
+    assert fit(tmp_path)["difference"] is None
 
 
 def test_the_record_goes_through_a_mirror(tmp_path):
