@@ -260,6 +260,9 @@ class ParamChanges:
                 parameter.requires_grad = trained
             parameter.grad = None
         for name, optimizer in self._optimizers.items():
+            for group in optimizer.param_groups[self._groups[name] :]:
+                for parameter in group["params"]:
+                    getattr(optimizer, "state", {}).pop(parameter, None)
             del optimizer.param_groups[self._groups[name] :]
 
     def renumbered(self, state: ParamChangesState, then: list[Tensor]) -> ParamChangesState:

@@ -13,7 +13,7 @@ def is_short(history):
     return [chapter.last_epoch for chapter in history.chapters] == [1, 2]
 
 
-@numbers(range(25), 100)
+@numbers([*range(25), 973], 100)  # 973 rolls back over an added group of lazy parameters.
 def test_a_job_equals_a_hand_written_loop_and_resumes_exactly(number):
     assert check(number) == "exact"
 
