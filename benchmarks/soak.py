@@ -176,6 +176,7 @@ def train(attempt: Attempt, rank: int, meeting: Path) -> None:
             eval_every=Every(steps=7),
             resume=run.latest(),
         )
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # The exit still waits for the other ranks.
         sys.exit(0 if result.reason == "finished" else ASKED_TO_STOP)
     sys.exit(128 + signal.SIGINT)
 
