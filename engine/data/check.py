@@ -166,7 +166,9 @@ class DataCheck:
         """List how the data differs, once its place is found. `seen` has earlier findings."""
         first, settings = self.first, self._settings()
         self._first_settings = None if saved["edited"] else settings
-        for path, now in self._chosen().items() if mid_epoch or not self.set_at_start else ():
+        # After a roll-back to step 0, the data still has the last epoch that it was given.
+        is_set_anew = self.set_at_start or (not epoch and self._read_here())
+        for path, now in self._chosen().items() if mid_epoch or not is_set_anew else ():
             if saved["chosen"].get(path, now) != now:
                 return [f"{path} is not as it was when the run was saved. {OTHER_DATA}"]
         if first is None or self._loader.follows_the_run():

@@ -184,6 +184,7 @@ class Entries(Part):
     def __init__(self, state: State, ranks: Collectives) -> None:
         self._state, self._ranks = state, ranks
         self._scripts_modes = self._first_modes = state.modes.in_eval()
+        self._switched: dict[str, tuple[torch.nn.Module, bool]] = {}
         """The modules in eval mode, as built by this script and by the run's first script."""
         self._as_built: dict[str, Any] = {}
         """The first values of the entries that a checkpoint lacks. Each load restores them."""
@@ -223,7 +224,8 @@ class Entries(Part):
                 )
         gone = [name for name in saved["state"] if name not in state.parts]
         restore.changes += [f"state no longer has {name!r}" for name in gone]
-        self._switched = state.modes.edited(saved["loop"]["built_in_eval"], saved["modes"])
+        if restore.is_first:  # A later `fit` may begin in modes that an earlier step did not have.
+            self._switched = state.modes.edited(saved["loop"]["built_in_eval"], saved["modes"])
         for name in list(self._switched)[:1]:
             restore.changes.append(f"{name} is built in another mode, which is kept")
 

@@ -13,7 +13,8 @@ def is_short(history):
     return [chapter.last_epoch for chapter in history.chapters] == [1, 2]
 
 
-@numbers([*range(25), 973], 100)  # 973 rolls back over an added group of lazy parameters.
+# The last three roll back over a dataset's growth, an unfreezing, and an added lazy group.
+@numbers([*range(25), 168, 596, 973], 100)
 def test_a_job_equals_a_hand_written_loop_and_resumes_exactly(number):
     assert check(number) == "exact"
 
