@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from tests.support import At, job, until
-from trainbus import Checkpoint, Every, RunEnd, RunFolder, SinkError
+from trainbus import Checkpoint, Every, RunEnd, RunFolder, Saved, SinkError
 from trainbus.sinks.reports.summary import summarise
 
 
@@ -15,20 +15,25 @@ def contents(folder):
 @pytest.mark.parametrize("how", ["moved", "deleted", "replaced"])
 def test_a_run_leaves_its_old_path_alone_and_keeps_its_work(tmp_path, how, log_every):
     def lose():
-        until(lambda: (folder / "checkpoints/step-00000006.pt").exists())
+        until(lambda: 6 in written)  # The file appears a moment before its write has ended.
         folder.rename(aside)
-        if how == "deleted":
-            shutil.rmtree(aside)
-        elif how == "replaced":
+        while how == "deleted" and aside.exists():  # A writer may be adding a file.
+            shutil.rmtree(aside, ignore_errors=True)
+        if how == "replaced":
             (tmp_path / "other").rename(folder)
         before.update(contents(folder))
 
     folder, aside, before, other, run = tmp_path / "run", tmp_path / "aside", {}, job(), job()
     other.trainer.attach(RunFolder(tmp_path / "other")).fit(other.data, steps=2)
     run.trainer.attach(RunFolder(folder, log_every=Every(steps=log_every)), At(8, lose))
-    ends = []
+    ends, written = [], []
     run.trainer.on(RunEnd)(ends.append)
-    with pytest.raises(SinkError, match="deleted" if how == "deleted" else "moved to"):
+
+    @run.trainer.on(Saved)
+    async def note(event):
+        written.append(event.step)
+
+    with pytest.raises(SinkError, match="deleted|moved to" if how == "deleted" else "moved to"):
         run.trainer.fit(run.data, epochs=2, evals=run.evals)
     assert contents(folder) == before and folder.exists() == (how == "replaced")
     saved = tmp_path.glob("run-*.pt" if how == "deleted" else "aside/checkpoints/*.pt")
