@@ -16,9 +16,11 @@ def contents(folder):
 def test_a_run_leaves_its_old_path_alone_and_keeps_its_work(tmp_path, how, log_every):
     def lose():
         until(lambda: 6 in written)  # The file appears a moment before its write has ended.
-        folder.rename(aside)
-        while how == "deleted" and aside.exists():  # A writer may be adding a file.
-            shutil.rmtree(aside, ignore_errors=True)
+        if how == "deleted":
+            while folder.exists():  # A writer may be adding a file.
+                shutil.rmtree(folder, ignore_errors=True)
+        else:
+            folder.rename(aside)
         if how == "replaced":
             (tmp_path / "other").rename(folder)
         before.update(contents(folder))
@@ -33,7 +35,7 @@ def test_a_run_leaves_its_old_path_alone_and_keeps_its_work(tmp_path, how, log_e
     async def note(event):
         written.append(event.step)
 
-    with pytest.raises(SinkError, match="deleted|moved to" if how == "deleted" else "moved to"):
+    with pytest.raises(SinkError, match="deleted" if how == "deleted" else "moved to"):
         run.trainer.fit(run.data, epochs=2, evals=run.evals)
     assert contents(folder) == before and folder.exists() == (how == "replaced")
     saved = tmp_path.glob("run-*.pt" if how == "deleted" else "aside/checkpoints/*.pt")
