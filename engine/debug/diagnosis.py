@@ -88,11 +88,11 @@ class Diagnosis:
 
     def _is_also_in_a_good_batch(self, origin: Origin) -> bool:
         """A model may put -inf into every output, to rule some classes out."""
-        for other in self._others[:1]:
-            with (trace := Trace(modules_of(self._attempt.config.state))).watching():
-                is_good = not self._probe(other).fails
-            return is_good and origin in self._ranks.gather(trace.forward)
-        return False
+        if not self._others:
+            return False
+        with (trace := Trace(modules_of(self._attempt.config.state))).watching():
+            is_good = not self._probe(self._others[0]).fails
+        return is_good and origin in self._ranks.gather(trace.forward)
 
     def _origin(self, trace: Trace) -> tuple[Origin | None, bool]:
         """Where the value arose on any rank, and whether that was in the forward pass."""

@@ -163,11 +163,8 @@ def _mean_of(runs: Sequence[Cells]) -> Cells:
             numbers = np.array(values, float)
             with np.errstate(all="ignore"):
                 row[title] = float(numbers.mean())
-                row |= (
-                    {f"{title} sd": float((numbers - numbers[0]).std(ddof=1))}
-                    if len(values) > 1
-                    else {}
-                )
+                if len(values) > 1:  # Shifted, so that equal values give exactly 0.
+                    row[f"{title} sd"] = float((numbers - numbers[0]).std(ddof=1))
             row |= {f"{title} count": len(values)} if len(values) < len(runs) else {}
     return row
 
